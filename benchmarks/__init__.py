@@ -1,0 +1,1 @@
+"""Comparisons of polystage with other servers. See README.md in this folder."""
