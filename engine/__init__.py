@@ -1,0 +1,1 @@
+"""What a stage does: scheduling, caching, running and sampling."""

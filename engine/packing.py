@@ -1,0 +1,69 @@
+"""A scheduled step as flat host arrays: all that a rank needs in order to run it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from polystage.engine.scheduler import Entry
+
+Ints = NDArray[np.int64]
+
+
+@dataclass
+class PackedStep:
+    tokens: Ints  # [rows]
+    positions: Ints  # [axes, rows]
+    starts: Ints  # [sequences]
+    counts: Ints
+    slots: Ints
+    tables: Ints  # [sequences, most blocks]
+    sampled: Ints  # the rows whose logits are wanted
+    embedded_rows: Ints | None = None
+    embedded: Any = None  # a host tensor
+    codes: Ints | None = None
+
+
+def _ints(values: Any) -> Ints:
+    return np.array(values, dtype=np.int64)
+
+
+def pack(step: list[Entry], axes: int) -> PackedStep:
+    starts, counts = _ints([entry.start for entry in step]), _ints([len(entry.tokens) for entry in step])
+    firsts = counts.cumsum() - counts
+    places = np.arange(counts.sum()) + np.repeat(starts - firsts, counts)
+    packed = PackedStep(
+        tokens=_ints([token for entry in step for token in entry.tokens]),
+        positions=np.tile(places, (axes, 1)),
+        starts=starts,
+        counts=counts,
+        slots=_ints([entry.sequence.slot for entry in step]),
+        tables=np.zeros((len(step), max(len(entry.sequence.blocks) for entry in step)), np.int64),
+        sampled=_ints([]),
+    )
+    sampled: list[int] = []
+    embedded_rows: list[int] = []
+    embedded, codes = [], []
+    for number, (entry, first) in enumerate(zip(step, firsts.tolist(), strict=True)):
+        sequence, start, count = entry.sequence, entry.start, len(entry.tokens)
+        packed.tables[number, : len(sequence.blocks)] = sequence.blocks
+        sampled += range(first + count - entry.samples, first + count)
+        if sequence.request.positions is not None:
+            packed.positions[:, first : first + count] += sequence.shift
+            if given := sequence.request.positions[start : start + count]:
+                packed.positions[:, first : first + len(given)] = _ints(given).T
+        for each in sequence.request.embeddings:
+            low, high = max(start, each.start), min(start + count, each.start + len(each.values))
+            if low < high:
+                embedded_rows += range(first + low - start, first + high - start)
+                embedded.append(each.values[low - each.start : high - each.start])
+        if sequence.codes is not None:
+            codes += sequence.codes[start : start + count]
+    packed.sampled = _ints(sampled)
+    if embedded:
+        packed.embedded_rows, packed.embedded = _ints(embedded_rows), torch.cat(embedded)
+    if codes:
+        packed.codes = _ints(codes)
+    return packed

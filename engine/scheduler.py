@@ -1,0 +1,190 @@
+"""Deciding what each step computes: continuous batching, chunked prefill, prefix caching and preemption.
+
+There are no phases. A sequence has tokens, some of which the cache covers, and a step covers more. The oldest
+sequence is served first and is never preempted, and one sequence always fits the cache, so every request finishes.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from polystage.engine.blocks import BlockPool
+from polystage.engine.request import Limits, Output, Request
+from polystage.engine.sequence import Sequence
+
+UNREAD = -1  # stands for the token that the step before sampled, which only the device knows yet
+
+Drafter = Callable[[Sequence], list[int]]
+
+
+class Entry(NamedTuple):
+    """One sequence's rows in a step."""
+
+    sequence: Sequence
+    epoch: int
+    start: int
+    tokens: list[int]
+    samples: int  # how many of the last rows are sampled; all but the first of those are guesses
+
+
+class Sampled(NamedTuple):
+    """What came of an entry's sampled rows."""
+
+    tokens: list[int]
+    codes: list[list[int]] | None = None
+    error: str | None = None
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, run_ahead: bool = False, drafter: Drafter | None = None) -> None:
+        """With ``run_ahead``, a sequence may be scheduled before its last token has been read.
+
+        A ``drafter`` guesses the next tokens. They are checked in one step, and kept where sampling agrees.
+        """
+        if limits.blocks * limits.block_size < limits.max_model_len - 1:
+            raise ValueError("the cache must hold one sequence of the longest length")
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks, limits.kept_blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first, and all older than any that waits
+        self.preemptions = 0
+        self._by_id: dict[str, Sequence] = {}
+        self._slots = list(reversed(range(limits.max_num_seqs)))
+        self._run_ahead = run_ahead
+        self._drafter = drafter
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def add(self, request: Request) -> None:
+        sequence = Sequence(request, self.limits.block_size)
+        if request.id in self._by_id:
+            raise ValueError(f"the request id {request.id} is in use")
+        if not request.prompt or not len(sequence.tokens) < sequence.limit <= self.limits.max_model_len:
+            raise ValueError(f"a request needs a prompt, and room to answer within {self.limits.max_model_len} tokens")
+        self._by_id[request.id] = sequence
+        self.waiting.append(sequence)
+
+    def remove(self, request_id: str) -> None:
+        """Forget a request, if it is still here."""
+        sequence = self._by_id.pop(request_id, None)
+        if sequence is None:
+            return
+        if sequence.blocks:
+            self._suspend(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Entry]:
+        """The next step. Empty if everything is waiting for a step in flight."""
+        step: list[Entry] = []
+        budget, preemptions = self.limits.max_num_batched_tokens, self.preemptions
+        index = 0
+        while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
+            sequence = self.running[index]
+            index += 1
+            tokens, samples = self._next_rows(sequence, budget)
+            if not tokens:
+                continue
+            if not self._grow(sequence, sequence.scheduled + len(tokens)):
+                break
+            step.append(Entry(sequence, sequence.epoch, sequence.scheduled, tokens, samples))
+            sequence.scheduled += len(tokens)
+            sequence.drafting = samples > 1
+            budget -= len(tokens)
+        return step
+
+    def commit(self, step: list[Entry], results: list[Sampled]) -> list[Output]:
+        """Take in a step's results. Steps are committed in the order they were scheduled."""
+        outputs = []
+        for entry, result in zip(step, results, strict=True):
+            sequence = entry.sequence
+            if entry.epoch != sequence.epoch:
+                continue
+            output = Output(sequence.request.id, [], cached=sequence.cached or 0)
+            if result.error:
+                output.finish, output.error = "error", result.error
+            else:
+                self._extend(entry, result, output)
+                self._publish(sequence, entry.start + len(entry.tokens) - entry.samples + len(output.tokens))
+            if output.finish:
+                self.remove(output.id)
+            if output.tokens or output.finish:
+                outputs.append(output)
+        return outputs
+
+    def _next_rows(self, sequence: Sequence, budget: int) -> tuple[list[int], int]:
+        start, known = sequence.scheduled, len(sequence.tokens)
+        if start >= known:
+            # Penalties and codes are worked out from the tokens on the host, so those sequences wait for them.
+            blind = self._run_ahead and not sequence.request.sampling.penalizes and sequence.codes is None
+            return ([UNREAD], 1) if blind and not sequence.drafting and start + 1 < sequence.limit else ([], 0)
+        tokens = sequence.tokens[start : start + budget]
+        if start + len(tokens) < known:
+            return tokens, 0
+        room = min(budget - len(tokens), sequence.limit - known - 1)
+        guesses = self._drafter(sequence)[:room] if self._drafter else []
+        return tokens + guesses, 1 + len(guesses)
+
+    def _admit(self) -> bool:
+        """Start the oldest waiting sequence, if there is room for all the tokens it has."""
+        if not self.waiting or not self._slots:
+            return False
+        sequence, size = self.waiting[0], self.limits.block_size
+        # The last token is always computed, since its logits are needed.
+        reusable = (len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0
+        found = self.pool.acquire(-(-len(sequence.tokens) // size), map(sequence.key, range(reusable)))
+        if found is None:
+            return False
+        sequence.blocks, sequence.published = found
+        sequence.scheduled, sequence.slot = sequence.published * size, self._slots.pop()
+        if sequence.cached is None:
+            sequence.cached = min(sequence.scheduled, len(sequence.request.prompt))
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _grow(self, sequence: Sequence, length: int) -> bool:
+        """Get blocks for ``length`` positions, from younger sequences if need be."""
+        needed = -(-length // self.limits.block_size) - len(sequence.blocks)
+        if needed <= 0:
+            return True
+        while (found := self.pool.acquire(needed)) is None:
+            youngest = self.running[-1]
+            if youngest is sequence:
+                return False
+            self._suspend(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+        sequence.blocks += found[0]
+        return True
+
+    def _suspend(self, sequence: Sequence) -> None:
+        # A step in flight may still write to these blocks. Steps run in order, so their next holder writes later.
+        self.running.remove(sequence)
+        self.pool.release(sequence.blocks)
+        self._slots.append(sequence.slot)
+        sequence.blocks, sequence.drafting = [], False
+        sequence.epoch += 1
+
+    def _extend(self, entry: Entry, result: Sampled, output: Output) -> None:
+        sequence = entry.sequence
+        guesses = entry.tokens[len(entry.tokens) - entry.samples + 1 :]
+        for token, guess in zip(result.tokens, [*guesses, None], strict=False):
+            sequence.tokens.append(token)
+            output.tokens.append(token)
+            if token in sequence.stop_tokens:
+                output.finish = "stop"
+            elif len(sequence.tokens) == sequence.limit:
+                output.finish = "length"
+            if output.finish or token != guess:
+                break
+        if sequence.codes is not None and result.codes:
+            output.codes = result.codes
+            sequence.codes += result.codes
+        if guesses:
+            sequence.scheduled, sequence.drafting = len(sequence.tokens) - 1, False
+
+    def _publish(self, sequence: Sequence, computed: int) -> None:
+        while self.limits.prefix_caching and sequence.published < computed // self.limits.block_size:
+            self.pool.publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
+            sequence.published += 1

@@ -1,0 +1,1 @@
+"""Model families, the layers they share, and checkpoint reading."""

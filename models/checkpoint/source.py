@@ -1,0 +1,112 @@
+"""Where a model's files are: a folder, or a repository on the hub and its cached copy."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from polystage.platforms.errors import PolystageError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml"]
+_OTHER_RUNTIMES = ["onnx/*", "original/*", "coreml/*", "openvino/*", "runs/*"]
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a hub id or an absolute path; with ``revision``, enough to open the same files on another node
+    revision: str | None  # the commit of a hub repository, None for a folder
+    folder: Path
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "Source":
+        """Find a model, and fetch its configs and tokenizer but none of its weights."""
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(str(path.resolve()), None, path.resolve())
+        if path.exists():
+            raise PolystageError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+        if not _HUB_ID.fullmatch(name):
+            raise PolystageError(f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name.")
+        with _hub(name), _quietly():
+            folder = Path(_snapshot(name, revision))
+        return cls(name, folder.name, folder)
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """A file that holds one JSON object, or None if there is no such file."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise PolystageError(f"{path} cannot be read as JSON ({error}). Restore it from the model's source.") from None
+        if not isinstance(content, dict):
+            raise PolystageError(f"{path} is not a JSON object. Restore it from the model's source.")
+        return content
+
+    def fetch(self, names: list[str]) -> None:
+        """Download those of these files that are not here yet, showing progress. A folder has nothing to download."""
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if self.revision and missing:
+            with _hub(self.name):
+                hub.snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
+
+    def remote_header(self, name: str) -> dict[str, Any] | None:
+        """The tensor table of a safetensors file that is still on the hub, or None if the hub has no such file."""
+        with _hub(self.name):
+            try:
+                found = hub.parse_safetensors_file_metadata(self.name, name, revision=self.revision)
+            except hub_errors.EntryNotFoundError:
+                return None
+        return {key: vars(info) for key, info in found.tensors.items()}
+
+
+def _snapshot(name: str, revision: str | None) -> str:
+    def download(offline: bool) -> Any:
+        patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": _OTHER_RUNTIMES}
+        return hub.snapshot_download(name, revision=revision, local_files_only=offline, **patterns)
+
+    # A commit never changes, so a node that has it need not ask the hub.
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        try:
+            return download(offline=True)
+        except hub_errors.LocalEntryNotFoundError:
+            pass
+    return download(offline=False)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    if are_progress_bars_disabled():
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
+
+
+@contextmanager
+def _hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError:
+        raise PolystageError(f"{name} is gated. Accept its licence on the hub, then set HF_TOKEN.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        message = f"{name} is neither a folder nor a model on the hub. Check the name; a private model needs HF_TOKEN."
+        raise PolystageError(message) from None
+    except hub_errors.RevisionNotFoundError:
+        raise PolystageError(f"{name} has no such revision. Check --revision.") from None
+    except Exception as error:  # each release of the hub's client raises its own HTTP library's errors
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        message = f"{name} is not a folder, and the hub did not supply it ({cause}). Check the name and the connection."
+        raise PolystageError(message) from None

@@ -1,0 +1,95 @@
+"""The one decoder. A family describes its layers, and this assembles a rank's part of them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from polystage.models.batch import Batch, TokenModel
+from polystage.models.layers.attention import Attention, AttentionSpec
+from polystage.models.layers.feed_forward import Dense, DenseSpec, Experts, ExpertsSpec
+from polystage.models.layers.norm import RMSNorm
+from polystage.models.layers.rotary import Rotary, RotarySpec
+from polystage.models.layers.vocabulary import Vocabulary
+from polystage.models.scope import Scope
+from polystage.platforms.reference.rowwise import Rotation
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec
+    feed_forward: DenseSpec | ExpertsSpec
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    hidden_size: int
+    norm_eps: float
+    tied: bool  # the output head is the embedding table
+    rotary: RotarySpec
+    layers: tuple[LayerSpec, ...]
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies what each mixer and feed-forward adds to the stream
+    logit_divisor: float = 1.0
+    prefix: str = "model"  # names in the checkpoint
+    feed_forward_name: str = "mlp"
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, ExpertsSpec) for layer in self.layers)
+
+    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
+        """Whether this is a possible tensor-parallel degree."""
+        return all(each.mixer.splits(ranks) and each.feed_forward.splits(ranks, whole_experts) for each in set(self.layers))
+
+
+class Layer:
+    def __init__(self, spec: DecoderSpec, layer: LayerSpec, scope: Scope) -> None:
+        hidden, inner = spec.hidden_size, layer.feed_forward
+        self._scale = spec.residual_scale
+        self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden, spec.norm_eps)
+        self.self_attn = Attention(layer.mixer, scope / "self_attn", hidden)
+        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden, spec.norm_eps)
+        scope /= spec.feed_forward_name
+        self.mlp = Dense(inner, scope, hidden) if isinstance(inner, DenseSpec) else Experts(inner, scope, hidden)
+
+    def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch, rotation: Rotation) -> Tensor:
+        """Takes the update that the layer before has not yet added to the stream, and returns its own.
+
+        Deferring the sum lets it share a kernel with the next norm.
+        """
+        norm = self.input_layernorm
+        x = norm(stream) if update is None else norm.after_adding(stream, update, self._scale)
+        return self.mlp(self.post_attention_layernorm.after_adding(stream, self.self_attn(x, batch, rotation), self._scale))
+
+
+class Decoder(TokenModel):
+    """The first ranks of a pipeline hold both ends of the model, so tied weights exist once and rank 0 can sample."""
+
+    def __init__(self, spec: DecoderSpec, scope: Scope) -> None:
+        self._spec = spec
+        self.axes = max(1, len(spec.rotary.sections))
+        body, mine = scope / spec.prefix, scope.site.mesh.layers or range(len(spec.layers))
+        if mine.start == 0:
+            self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
+            self.norm = RMSNorm(body / "norm", spec.hidden_size, spec.norm_eps)
+            self.lm_head = self.embed_tokens if spec.tied else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size)
+        self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
+        self.rotary = Rotary(spec.rotary, scope.site.device)
+
+    def embed(self, batch: Batch) -> Tensor:
+        hidden = self.embed_tokens.embed(batch.tokens)
+        if batch.embedded is not None:
+            hidden.index_copy_(0, *batch.embedded)
+        return hidden if self._spec.embedding_scale == 1 else hidden.mul_(self._spec.embedding_scale)
+
+    def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
+        rotation, update = self.rotary(batch.positions), None
+        for layer in self.layers:
+            update = layer(hidden, update, batch, rotation)
+        assert update is not None
+        return hidden.add_(update.mul_(self._spec.residual_scale))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.lm_head.logits(self.norm(hidden))
+        return logits if self._spec.logit_divisor == 1 else logits.div_(self._spec.logit_divisor)

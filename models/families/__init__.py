@@ -1,0 +1,1 @@
+"""One file per family: its mathematics and its checkpoint names."""

@@ -1,0 +1,91 @@
+"""Gated feed-forward layers: one dense, or many experts behind a router."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from polystage.models.checkpoint.weights import Weight
+from polystage.models.scope import Scope
+
+_UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
+
+
+@dataclass(frozen=True)
+class DenseSpec:
+    width: int
+    bias: bool = False
+
+    def splits(self, ranks: int, whole_experts: bool) -> bool:
+        return ranks <= self.width
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    experts: int
+    top_k: int
+    width: int
+    normalize: bool  # the chosen experts' weights sum to one
+
+    def splits(self, ranks: int, whole_experts: bool) -> bool:
+        return ranks <= (self.experts if whole_experts else self.width)
+
+
+def _projections(scope: Scope, hidden: int, width: int) -> list[Weight]:
+    """Gate, up and down."""
+    inward = scope.linears({"gate_proj": width, "up_proj": width}, hidden, fused=("gate_up_proj", "up_gate_proj"))
+    return [*inward, scope.linear("down_proj", hidden, width)]
+
+
+class Dense:
+    def __init__(self, spec: DenseSpec, scope: Scope, hidden: int) -> None:
+        self._group = scope.site.mesh.tensor
+        mine = self._group.share(spec.width, _UNIT)
+        gate, up, down = _projections(scope, hidden, spec.width)
+        self.gate_up_proj = scope.matrix(gate.narrow(rows=mine), up.narrow(rows=mine), gated=True)
+        self.down_proj = scope.matrix(down.narrow(columns=mine))
+        self.gate_up_bias = self.down_bias = None
+        if spec.bias:
+            biases = (scope.weight(f"{name}.bias", spec.width) for name in ("gate_proj", "up_proj"))
+            self.gate_up_bias = scope.vector(*(bias.narrow(columns=mine) for bias in biases))
+            if self._group.rank == 0:
+                self.down_bias = scope.vector(scope.weight("down_proj.bias", hidden))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._group.all_reduce(self.down_proj(self.gate_up_proj(x, self.gate_up_bias), self.down_bias))
+
+
+class Experts:
+    """Every rank routes every row. It holds a slice of each expert, or some experts whole; one sum joins either."""
+
+    def __init__(self, spec: ExpertsSpec, scope: Scope, hidden: int) -> None:
+        mesh = scope.site.mesh
+        self._spec, self._kernels, self._group = spec, scope.site.kernels, mesh.tensor
+        experts = mesh.tensor.share(spec.experts) if mesh.whole_experts else range(spec.experts)
+        mine = range(spec.width) if mesh.whole_experts else mesh.tensor.share(spec.width, _UNIT)
+        self._first = experts.start
+
+        router = scope.find("router.layer", "router") or "gate"
+        self.gate = scope.matrix(scope.weight(f"{router}.weight", spec.experts, hidden))
+        weights = [_expert(scope, spec, hidden, expert) for expert in experts]
+        self.gate_up_proj = scope.stack([[g.narrow(rows=mine), u.narrow(rows=mine)] for g, u, _ in weights], gated=True)
+        self.down_proj = scope.stack([[down.narrow(columns=mine)] for _, _, down in weights])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ids, weights = self._kernels.route(self.gate(x), self._spec.top_k, self._spec.normalize, None)
+        if self._first:
+            ids = ids - self._first
+        return self._group.all_reduce(self.gate_up_proj.experts(self.down_proj, x, ids, weights))
+
+
+_STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
+
+
+def _expert(scope: Scope, spec: ExpertsSpec, hidden: int, expert: int) -> list[Weight]:
+    """Gate, up and down, from a module per expert or from two tensors that stack them all."""
+    name, width = scope.find(*_STACKED), spec.width
+    if name is None:
+        return _projections(scope / "experts" / expert, hidden, width)
+    inward = scope.weight(name, spec.experts, 2 * width, hidden)
+    outward = scope.weight(_STACKED[name], spec.experts, hidden, width)
+    gate, up = (inward.narrow(rows=range(half * width, (half + 1) * width)) for half in (2 * expert, 2 * expert + 1))
+    return [gate, up, outward.narrow(rows=range(expert * hidden, (expert + 1) * hidden))]

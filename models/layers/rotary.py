@@ -1,0 +1,131 @@
+"""Rotary positions: the frequencies that each scaling gives, and the angles for a batch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polystage.models.config import Config
+from polystage.platforms.reference.rowwise import Rotation
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    frequencies: tuple[float, ...]  # one per pair of channels
+    context: int  # the positions they are valid for
+    gain: float = 1.0  # multiplies queries and keys
+    interleaved: bool = False
+    sections: tuple[int, ...] = ()  # with several axes, how many pairs each one turns
+
+
+class Rotary:
+    def __init__(self, spec: RotarySpec, device: torch.device) -> None:
+        self._spec = spec
+        self._frequencies = torch.tensor(spec.frequencies, dtype=torch.float32).to(device)
+        axes = [axis for axis, pairs in enumerate(spec.sections) for _ in range(pairs)]
+        self._axes = torch.tensor(axes).to(device) if axes else None
+
+    def __call__(self, positions: Tensor) -> Rotation:
+        """``positions`` is [axes, rows]."""
+        per_pair = positions if self._axes is None else positions.index_select(0, self._axes)
+        angles = (per_pair.T.float() * self._frequencies).contiguous()
+        cos, sin = angles.cos(), angles.sin()
+        if self._spec.gain != 1:
+            cos, sin = cos * self._spec.gain, sin * self._spec.gain
+        return Rotation(cos, sin, self._spec.interleaved)
+
+
+def read_rotary(config: Config, head_size: int, context: int, theta: float = 10_000) -> RotarySpec:
+    """Read ``rope_parameters``, or the older ``rope_scaling`` and the keys beside it. The rest are defaults."""
+    context = config.count("max_position_embeddings", context)
+    # Where both are present, the older key is what a model card told the user to add, and transformers prefers it.
+    newer, older = config.section("rope_parameters"), config.section("rope_scaling")
+    rope = older if older.values else newer
+
+    def setting(key: str, default: float) -> float:
+        return rope.number(key, newer.number(key, config.number(key, default)))
+
+    theta = setting("rope_theta", theta)
+    if setting("partial_rotary_factor", 1) != 1:
+        holder = next(each for each in (rope, newer, config) if "partial_rotary_factor" in each)
+        raise holder.refuse("partial_rotary_factor", "this family rotates whole heads")
+    if head_size % 2:
+        raise config.refuse("head_dim", f"rotary positions need an even head size, not {head_size}")
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", *_SCALINGS)
+    trained = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
+    plain = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    frequencies, context, gain = _SCALINGS[kind](rope, _Unscaled(plain, theta, trained, context))
+    rope.get("type")
+    rope.refuse_unread(everything=True)
+    return RotarySpec(tuple(frequencies.tolist()), context, gain)
+
+
+@dataclass(frozen=True)
+class _Unscaled:
+    frequencies: Tensor
+    theta: float
+    trained: int  # the context before it was stretched
+    context: int
+
+
+_Scaled = tuple[Tensor, int, float]  # frequencies, context, gain
+
+
+def _dynamic(rope: Config, base: _Unscaled) -> _Scaled:
+    # It departs from the plain frequencies only beyond the context, where they would vary with a request's length.
+    rope.number("factor")
+    return base.frequencies, base.context, 1
+
+
+def _llama3(rope: Config, base: _Unscaled) -> _Scaled:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        raise rope.refuse("high_freq_factor", "must exceed low_freq_factor")
+    turns = base.trained * base.frequencies / (2 * math.pi)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return torch.lerp(base.frequencies / rope.number("factor"), base.frequencies, kept), base.context, 1
+
+
+def _yarn(rope: Config, base: _Unscaled) -> _Scaled:
+    factor, pairs = rope.number("factor", base.context / base.trained), len(base.frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(base.trained / (2 * math.pi * times), base.theta)
+
+    def gain_at(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    gain = gain_at(rope.number("mscale")) / gain_at(rope.number("mscale_all_dim")) if above and below else gain_at(1)
+    rope.get("finetuned")  # a note from training
+    frequencies = torch.lerp(base.frequencies, base.frequencies / factor, stretched)
+    return frequencies, max(base.context, int(base.trained * factor)), rope.number("attention_factor", gain)
+
+
+def _longrope(rope: Config, base: _Unscaled) -> _Scaled:
+    # The long factors replace the short ones when a request outgrows the trained context, which would invalidate
+    # its cache. The context therefore ends there.
+    short = rope.items("short_factor", (int, float))
+    if len(short) != len(base.frequencies) or min(short) <= 0:
+        raise rope.refuse("short_factor", f"must hold {len(base.frequencies)} positive numbers")
+    rope.get("long_factor")
+    factor = rope.number("factor", base.context / base.trained)
+    gain = math.sqrt(1 + math.log(max(factor, 1), base.trained))
+    return base.frequencies / torch.tensor(short), base.trained, rope.number("attention_factor", gain)
+
+
+_SCALINGS: dict[str, Callable[[Config, _Unscaled], _Scaled]] = {
+    "default": lambda rope, base: (base.frequencies, base.context, 1),
+    "linear": lambda rope, base: (base.frequencies / rope.number("factor"), base.context, 1),
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

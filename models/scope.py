@@ -1,0 +1,134 @@
+"""Declaring a model's parameters and state. The same declarations serve the planner, on the meta device, and the loader."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from polystage.models.batch import SlotSpec
+from polystage.models.checkpoint.weights import Checkpoint, Weight
+from polystage.platforms.collectives import Mesh
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.reference.matrix import Matrix, MatrixSpec
+from polystage.platforms.reference.pages import PageSpec
+
+BLOCK_WEIGHTS = 1 << 20  # how many are read and converted at a time
+LOADERS = 4  # threads that do so
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where and how one rank computes."""
+
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels = field(default_factory=Kernels)
+    mesh: Mesh = field(default_factory=Mesh)
+
+
+@dataclass
+class Parameter:
+    """Allocated, and empty until ``load`` is called."""
+
+    value: Tensor | Matrix
+    load: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A prefix of tensor names. ``scope / "mlp"`` is a longer one that adds to the same declarations."""
+
+    checkpoint: Checkpoint
+    site: Site
+    prefix: str = ""
+    parameters: list[Parameter] = field(default_factory=list)
+    states: list[PageSpec | SlotSpec] = field(default_factory=list)
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return Scope(self.checkpoint, self.site, f"{self.prefix}{name}.", self.parameters, self.states)
+
+    def find(self, *names: str) -> str | None:
+        """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
+        full = (self.prefix + name for name in names)
+        return next((n for n, f in zip(names, full, strict=True) if f in self.checkpoint or f"{f}.weight" in self.checkpoint), None)
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        return self.checkpoint.weight(self.prefix + name, *shape)
+
+    def linear(self, module: str, outputs: int, inputs: int) -> Weight:
+        return self.weight(f"{module}.weight", outputs, inputs)
+
+    def linears(self, modules: dict[str, int], inputs: int, fused: tuple[str, ...]) -> list[Weight]:
+        """The weights of modules with the same input, stored apart or one after another under a ``fused`` name."""
+        name = self.find(*fused)
+        if name is None:
+            return [self.linear(module, outputs, inputs) for module, outputs in modules.items()]
+        whole, parts, start = self.linear(name, sum(modules.values()), inputs), [], 0
+        for outputs in modules.values():
+            parts.append(whole.narrow(rows=range(start, start + outputs)))
+            start += outputs
+        return parts
+
+    def vector(self, *parts: Weight, dtype: torch.dtype | None = None) -> Tensor:
+        """Declare a vector made of ``parts``, end to end."""
+        size = sum(len(part.columns) for part in parts)
+        value = torch.empty(size, dtype=dtype or self.site.dtype, device=self.site.device)
+
+        def load() -> None:
+            value.copy_(torch.cat([part.read().flatten().to(value.dtype) for part in parts]))
+
+        self.parameters.append(Parameter(value, load))
+        return value
+
+    def matrix(self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None) -> Matrix:
+        """Declare a matrix whose rows are those of ``parts``, in order."""
+        return self.stack([list(parts)], gated, dtype)
+
+    def stack(self, groups: list[list[Weight]], gated: bool = False, dtype: torch.dtype | None = None) -> Matrix:
+        """Declare one matrix per group, all of one shape."""
+        stored = functools.reduce(torch.promote_types, {part.dtype for parts in groups for part in parts})
+        spec = MatrixSpec(sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns), stored, len(groups), gated)
+        value = self.site.kernels.matrix(spec, dtype or self.site.dtype, self.site.device)
+
+        def load() -> None:
+            for group, parts in enumerate(groups):
+                row = 0
+                for block in _blocks(parts):
+                    value.write(group, row, block.read())
+                    row += len(block.rows)
+
+        self.parameters.append(Parameter(value, load))
+        return value
+
+    def state(self, spec: PageSpec | SlotSpec) -> int:
+        """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
+        self.states.append(spec)
+        return len(self.states) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.value.nbytes for parameter in self.parameters)
+
+    def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
+        """Fill every parameter that has been declared."""
+        done, total, threads = 0, self.nbytes, torch.get_num_threads()
+        # Blocks are too small to share among threads, so whole parameters are dealt out instead.
+        torch.set_num_threads(1)
+        try:
+            with ThreadPoolExecutor(min(threads, LOADERS)) as pool:
+                loads = pool.map(torch.inference_mode()(lambda each: each.load()), self.parameters)
+                for parameter, _ in zip(self.parameters, loads, strict=True):
+                    done += parameter.value.nbytes
+                    progress(done / total)
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _blocks(parts: list[Weight]) -> Iterator[Weight]:
+    for part in parts:
+        height = max(1, BLOCK_WEIGHTS // len(part.columns) // 128) * 128
+        for start in range(0, len(part.rows), height):
+            yield part.narrow(rows=range(start, start + height))

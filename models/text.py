@@ -1,0 +1,52 @@
+"""The text side of a model: its tokenizer, its chat template and its own generation defaults."""
+
+from typing import Any
+
+from polystage.models.checkpoint.source import Source
+from polystage.platforms.errors import PolystageError
+
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class TemplateRefusal(Exception):
+    """The chat template will not render these messages."""
+
+
+class Text:
+    def __init__(self, source: Source) -> None:
+        from transformers import AutoTokenizer  # seconds of imports that a rank does not need
+
+        if not any((source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise PolystageError(f"{source.name} has no tokenizer. Add tokenizer.json from the model's source.")
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise PolystageError(f"The tokenizer of {source.name} does not load ({cause}). Download it again.") from None
+        added = self.tokenizer.added_tokens_decoder
+        self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
+
+        generation = source.json("generation_config.json") or {}
+        self.defaults: dict[str, Any] = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
+        if generation.get("do_sample") is False:
+            self.defaults["temperature"] = 0.0
+        ends = generation.get("eos_token_id", (source.json("config.json") or {}).get("eos_token_id"))
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        self.end_tokens: list[int] = sorted({token for token in ends if token is not None})
+
+    @property
+    def chats(self) -> bool:
+        return self.tokenizer.chat_template is not None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        try:
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateRefusal(str(error)) from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -1,0 +1,27 @@
+"""What a kind of device can do. Code asks this, never who made the device."""
+
+from dataclasses import dataclass
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    platform: str
+    memory: int  # usable bytes
+    reserve: int  # kept free, per rank, for kernel workspace, communicators and fragmentation
+    dtypes: tuple[str, ...]  # what it computes in natively, best first
+    block_size: int = 16  # positions in a page of the cache
+    batch_tokens: int = 2048  # rows in a step, unless the user says
+    batch_sequences: int = 256
+    host: bool = False  # its memory is the node's own, shared with everything else and taken only when touched
+
+
+@dataclass(frozen=True)
+class Device:
+    """One card in one node."""
+
+    card: Card
+    index: int  # the id that visibility masks and Ray know it by
+    capacity: int  # bytes free to be used

@@ -1,0 +1,16 @@
+"""The CPU's kernels. They compute in float32, and give a row the same bits in any batch and under any chunking."""
+
+from polystage.platforms.cpu import rowwise, sampling
+from polystage.platforms.cpu.matrix import PanelMatrix
+from polystage.platforms.cpu.pages import PanelPages
+from polystage.platforms.kernels import Kernels
+
+KERNELS = Kernels(
+    matrix=PanelMatrix,
+    pages=PanelPages,
+    rms_norm=rowwise.rms_norm,
+    add_rms_norm=rowwise.add_rms_norm,
+    rotate=rowwise.rotate,
+    route=rowwise.route,
+    sample=sampling.sample,
+)

@@ -1,0 +1,114 @@
+"""Norms, rotary positions and expert routing, each as one pass over a row."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polystage.platforms.cpu.jit import kernel, launch, routine
+from polystage.platforms.cpu.simd import F32, I64, LANES, Pointer, fma, load_some, pointer, splat, total
+from polystage.platforms.reference.rowwise import Rotation
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    shape = x.shape
+    heads = shape[1] if len(shape) == 3 else 1
+    return launch(_rms_norm, x.new_empty(shape), x, x.stride(0), shape[0], heads, shape[-1], weight, float(eps))
+
+
+def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+    out = torch.empty_like(residual)
+    return launch(_add_rms_norm, out, residual, update, float(scale), *residual.shape, weight, float(eps))
+
+
+def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
+    cos, sin, interleaved = rotation
+    pairs = cos.shape[1]
+    launch(_rotate, queries, queries.stride(0), *queries.shape, cos, sin, pairs, interleaved)
+    launch(_rotate, keys, keys.stride(0), *keys.shape, cos, sin, pairs, interleaved)
+
+
+def route(logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    rows, experts = logits.shape
+    ids, weights = logits.new_empty((rows, top_k), dtype=torch.int64), logits.new_empty((rows, top_k))
+    scratch = logits.new_empty(2 * experts)
+    launch(_route, ids, weights, logits, scratch, rows, experts, top_k, normalize, 0 if bias is None else bias)
+    return ids, weights
+
+
+@routine
+def _normalize(out: Pointer, x: Pointer, width: int, weight: Pointer, eps: float) -> None:
+    squares = splat(0)
+    for at in range(0, width, LANES):
+        part = load_some(x + at, width - at, 0)
+        squares = fma(part, part, squares)
+    factor = np.float32(1 / math.sqrt(total(squares) / width + eps))
+    for at in range(width):
+        out[at] = x[at] * factor * weight[at]
+
+
+@kernel
+def _rms_norm(out: int, x: int, pitch: int, rows: int, heads: int, width: int, weight: int, eps: float) -> None:
+    for row in range(rows):
+        for head in range(heads):
+            source = pointer(x, F32) + (row * pitch + head * width)
+            _normalize(pointer(out, F32) + (row * heads + head) * width, source, width, pointer(weight, F32), eps)
+
+
+@kernel
+def _add_rms_norm(
+    out: int, residual: int, update: int, scale: float, rows: int, width: int, weight: int, eps: float
+) -> None:
+    for row in range(rows):
+        stream, added = pointer(residual, F32) + row * width, pointer(update, F32) + row * width
+        for at in range(width):
+            stream[at] += added[at] * np.float32(scale)
+        _normalize(pointer(out, F32) + row * width, stream, width, pointer(weight, F32), eps)
+
+
+@kernel
+def _rotate(x: int, pitch: int, rows: int, heads: int, size: int, cos: int, sin: int, pairs: int, adjacent: bool) -> None:
+    for row in range(rows):
+        c, s = pointer(cos, F32) + row * pairs, pointer(sin, F32) + row * pairs
+        for head in range(heads):
+            channels = pointer(x, F32) + (row * pitch + head * size)
+            if adjacent:
+                for i in range(pairs):
+                    a, b = channels[2 * i], channels[2 * i + 1]
+                    channels[2 * i], channels[2 * i + 1] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+            else:
+                for i in range(pairs):
+                    a, b = channels[i], channels[pairs + i]
+                    channels[i], channels[pairs + i] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+
+
+@kernel
+def _route(
+    ids: int, weights: int, logits: int, scratch: int, rows: int, experts: int, top_k: int, normalize: bool, bias: int
+) -> None:
+    probabilities, merits = pointer(scratch, F32), pointer(scratch, F32) + experts
+    for row in range(rows):
+        scores = pointer(logits, F32) + row * experts
+        chosen, shares = pointer(ids, I64) + row * top_k, pointer(weights, F32) + row * top_k
+        peak, mass = scores[0], 0.0
+        for expert in range(experts):
+            peak = max(peak, scores[expert])
+        for expert in range(experts):
+            probabilities[expert] = math.exp(scores[expert] - peak)
+            mass += probabilities[expert]
+        for expert in range(experts):
+            probabilities[expert] /= mass
+            merits[expert] = probabilities[expert] + (pointer(bias, F32)[expert] if bias else 0)
+
+        kept = 0.0
+        for rank in range(top_k):
+            best = 0
+            for expert in range(1, experts):
+                if merits[expert] > merits[best]:
+                    best = expert
+            chosen[rank], shares[rank], merits[best] = best, probabilities[best], -np.inf
+            kept += shares[rank]
+        if normalize:
+            for rank in range(top_k):
+                shares[rank] /= max(kept, 1e-12)

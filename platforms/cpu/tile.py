@@ -1,0 +1,111 @@
+"""The inner loop of every product: a few rows of inputs times one panel, ``LANES`` columns wide, summed in registers.
+
+Each sum is one chain of multiply-adds in order of depth. That is why a row's bits do not depend on the rows beside
+it, on the tile's height or on the number of threads.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from polystage.platforms.cpu.jit import routine
+from polystage.platforms.cpu.simd import (
+    LANES,
+    Pointer,
+    emit_fma,
+    emit_splat,
+    load,
+    prefetch,
+    primitive,
+    splat,
+    store,
+    vector,
+)
+
+HEIGHT = 8 if LANES == 32 else 6  # as many sums as leave registers for the operands
+_MIDDLE = 4
+
+
+@primitive
+def _first(_: Any, place: Any, count: Any, height: Any) -> Any:
+    """A tuple of ``height`` float pointers from a table of addresses. Past ``count``, the last one repeats."""
+    kind = types.UniTuple(types.CPointer(types.float32), height.literal_value)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        last = builder.sub(args[1], args[1].type(1))
+        rows = [last.type(row) for row in range(kind.count)]
+        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+        addresses = [builder.load(builder.gep(args[0], [row])) for row in rows]
+        return cgutils.pack_array(builder, [builder.inttoptr(a, ir.FloatType().as_pointer()) for a in addresses])
+
+    return kind(place, types.int64, height), emit
+
+
+def _slots(builder: ir.IRBuilder, sums: ir.Value, height: int) -> list[ir.Value]:
+    vectors = builder.bitcast(sums, ir.VectorType(ir.FloatType(), LANES).as_pointer())
+    return [builder.gep(vectors, [ir.IntType(64)(row)]) for row in range(height)]
+
+
+@primitive
+def _take(_: Any, sums: Any, rows: Any) -> Any:
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        return cgutils.pack_array(builder, [builder.load(at, align=4) for at in _slots(builder, args[0], rows.count)])
+
+    return types.UniTuple(vector, rows.count)(sums, rows), emit
+
+
+@primitive
+def _put(_: Any, sums: Any, held: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> Any:
+        for at, value in zip(_slots(builder, args[0], held.count), cgutils.unpack_tuple(builder, args[1]), strict=True):
+            builder.store(value, at, align=4)
+        return context.get_dummy_value()
+
+    return types.void(sums, held), emit
+
+
+@primitive
+def _step(_: Any, held: Any, rows: Any, at: Any, weights: Any) -> Any:
+    """``held[r] + rows[r][at] * weights`` for every r."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        inputs = [builder.load(builder.gep(row, [args[2]])) for row in cgutils.unpack_tuple(builder, args[1])]
+        pairs = zip(inputs, cgutils.unpack_tuple(builder, args[0]), strict=True)
+        return cgutils.pack_array(builder, [emit_fma(builder, emit_splat(builder, x), args[3], s) for x, s in pairs])
+
+    return held(held, rows, types.int64, vector), emit
+
+
+@routine
+def _sweep(sums: Pointer, rows: Any, start: int, stop: int, panel: Pointer, pitch: int, ahead: int, pace: int) -> None:
+    held = _take(sums, rows)
+    for at in range(start, stop):
+        prefetch(ahead)
+        held = _step(held, rows, at, load(panel))
+        panel = panel + pitch
+        ahead += pace
+    _put(sums, held)
+
+
+@routine
+def clear(sums: Pointer) -> None:
+    for row in range(HEIGHT):
+        store(sums + row * LANES, splat(0))
+
+
+@routine
+def accumulate(
+    sums: Pointer, rows: Pointer, count: int, start: int, stop: int, panel: Pointer, pitch: int, ahead: int, pace: int
+) -> None:
+    """``sums[r] += rows[r][k] * panel[(k - start) * pitch]`` for the first ``count`` rows and k in [start, stop).
+
+    ``sums`` is [HEIGHT, LANES] and ``rows`` holds addresses. Meanwhile memory from the address ``ahead`` is fetched,
+    ``pace`` bytes for each k.
+    """
+    if count <= 2:
+        _sweep(sums, _first(rows, count, 2), start, stop, panel, pitch, ahead, pace)
+    elif count <= _MIDDLE:
+        _sweep(sums, _first(rows, count, _MIDDLE), start, stop, panel, pitch, ahead, pace)
+    else:
+        _sweep(sums, _first(rows, count, HEIGHT), start, stop, panel, pitch, ahead, pace)

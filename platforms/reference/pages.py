@@ -1,0 +1,128 @@
+"""One layer's paged cache of keys and values, and causal attention over it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+TILE_ROWS = 128  # queries of one sequence that share a gather of its keys
+GATHERED_KEYS = 1 << 16  # the most keys, and the most query-key pairs, that are in memory at once
+SCORED_PAIRS = 1 << 21
+
+
+@dataclass(frozen=True)
+class PageSpec:
+    kv_heads: int
+    head_size: int
+
+
+class Layout(NamedTuple):
+    """Where the rows of a packed batch belong. Host arrays, one entry per sequence."""
+
+    starts: NDArray[np.int64]  # the position of its first row
+    counts: NDArray[np.int64]  # how many rows it has
+    tables: NDArray[np.int64]  # [sequences, most blocks]: its blocks in order, then padding
+
+
+class _Tiles(NamedTuple):
+    """Runs of queries, each from one sequence, padded to one height by repeating their last row."""
+
+    rows: Tensor  # [tiles, height]
+    positions: Tensor  # [tiles, height]
+    tables: Tensor  # [tiles, blocks]
+    longest: int
+
+
+class _Index(NamedTuple):
+    slots: Tensor  # [rows]: where each row's key and value go
+    tilings: list[_Tiles]
+    order: Tensor  # [rows]: where each row is among the concatenated tiles
+
+
+class Pages:
+    def __init__(self, spec: PageSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec = spec
+        self.block_size = block_size
+        self.keys, self.values = (torch.empty(shape, dtype=dtype, device=device) for shape in self._shapes(blocks))
+
+    def _shapes(self, blocks: int) -> list[tuple[int, ...]]:
+        return [(blocks * self.block_size, self.spec.kv_heads, self.spec.head_size)] * 2
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+    @classmethod
+    def index(cls, layout: Layout, block_size: int, device: torch.device) -> Any:
+        """Whatever ``attend`` needs to know about a batch. Made once per step and shared by all layers."""
+        starts, counts, tables = layout
+        owners = np.repeat(np.arange(len(counts)), counts)
+        within = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        positions = starts[owners] + within
+        slots = tables[owners, positions // block_size] * block_size + positions % block_size
+
+        def put(array: NDArray[np.int64]) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        tilings, order, placed = [], np.empty_like(within), 0
+        # Single rows are tiled apart from runs, so that decoding sequences are not padded to a prefill's height.
+        for members in (counts == 1, counts > 1):
+            if not members.any():
+                continue
+            height = min(TILE_ROWS, int(counts[members].max()))
+            mine = np.flatnonzero(members[owners])
+            heads = within[mine] % height == 0
+            firsts = mine[heads]
+            remaining = counts[owners[firsts]] - within[firsts]
+            rows = firsts[:, None] + np.minimum(np.arange(height), remaining[:, None] - 1)
+            order[mine] = placed + (heads.cumsum() - 1) * height + within[mine] % height
+            placed += rows.size
+            longest = int(positions[mine].max()) + 1
+            tilings.append(_Tiles(put(rows), put(positions[rows]), put(tables[owners[firsts]]), longest))
+        return _Index(put(slots), tilings, put(order))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Any, scale: float, window: int) -> Tensor:
+        """Store this step's keys and values, then attend. Returns [rows, heads * head size].
+
+        Inputs are [rows, heads, head size], contiguous within a row. A query sees its own position and those before
+        it, ``window`` in all unless that is 0.
+        """
+        self.keys[index.slots] = keys
+        self.values[index.slots] = values
+        results = [self._attend(queries, tiles, scale, window) for tiles in index.tilings]
+        return torch.cat(results).index_select(0, index.order)
+
+    def _attend(self, queries: Tensor, tiles: _Tiles, scale: float, window: int) -> Tensor:
+        count, height = tiles.rows.shape
+        kv_heads, size = self.spec.kv_heads, self.spec.head_size
+        # [tiles, kv heads, height * heads per kv head, size]
+        q = (queries[tiles.rows] * scale).view(count, height, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
+        own = tiles.positions.repeat_interleave(q.shape[2] // height, dim=1)[:, None, :, None]
+        lowest = torch.finfo(torch.float32).min
+        peak = torch.full((*q.shape[:3], 1), lowest, device=q.device)
+        total = torch.zeros_like(peak)
+        mixed = torch.zeros(q.shape, device=q.device)
+
+        # A running softmax over spans of keys keeps the memory independent of the context.
+        span = max(self.block_size, min(GATHERED_KEYS // count, SCORED_PAIRS // (count * height)))
+        for start in range(0, tiles.longest, span):
+            positions = torch.arange(start, min(start + span, tiles.longest), device=q.device)
+            # Slots past a sequence's end may hold anything, NaN included, so its last one is read in their place.
+            written = torch.minimum(positions, tiles.positions[:, -1:])
+            slots = tiles.tables.gather(1, written // self.block_size) * self.block_size + written % self.block_size
+            hidden = (positions > own) | (positions <= own - window) if window else positions > own
+            scores = (q @ self.keys[slots].permute(0, 2, 3, 1)).float().masked_fill_(hidden, -torch.inf)
+            earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
+            decay = (earlier - peak).exp_()
+            weights = scores.sub_(peak).exp_()
+            mass = weights.sum(-1, keepdim=True)
+            # Normalised before the product, where a sum over thousands of keys could overflow float16.
+            part = weights.div_(mass.clamp(min=1e-30)).to(q.dtype) @ self.values[slots].transpose(1, 2)
+            total = total * decay + mass
+            mixed = mixed * decay + part * mass
+            del scores, weights
+        mixed = (mixed / total).to(q.dtype)
+        return mixed.view(count, kv_heads, height, -1).transpose(1, 2).reshape(count * height, -1)

@@ -1,0 +1,53 @@
+"""Operations that treat each row by itself: norms, rotary positions and expert routing."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rotation(NamedTuple):
+    """One angle per row and pair of channels. Channels beyond the pairs are not rotated."""
+
+    cos: Tensor  # [rows, pairs], float32
+    sin: Tensor
+    interleaved: bool  # a pair is channels (2i, 2i + 1) rather than (i, i + pairs)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise the last axis of ``x``, which is [rows, width] or [rows, heads, width]."""
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+
+def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+    """Add ``scale * update`` to ``residual`` in place, and return its norm."""
+    residual += update if scale == 1 else update * scale
+    return rms_norm(residual, weight, eps)
+
+
+def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
+    """Rotate both, each [rows, heads, head size], in place."""
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    pairs = cos.shape[-1]
+    for x in (queries, keys):
+        if rotation.interleaved:
+            first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+        else:
+            first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+        turned = first * cos - second * sin
+        second.copy_(second * cos + first * sin)
+        first.copy_(turned)
+
+
+def route(logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Choose ``top_k`` experts for each row of ``logits``. Returns their ids and float32 weights, best first.
+
+    ``bias`` is added to the probabilities for the choice only. ``normalize`` makes a row's weights sum to one.
+    """
+    probabilities = logits.float().softmax(-1)
+    ids = (probabilities if bias is None else probabilities + bias).topk(top_k, dim=-1).indices
+    weights = probabilities.gather(-1, ids)
+    if normalize:
+        weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-12)
+    return ids, weights

@@ -1,0 +1,140 @@
+"""Comparing each fast kernel with its reference on the device itself, before anything is served with it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.reference.matrix import MatrixSpec
+from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.rowwise import Rotation
+from polystage.platforms.reference.sampling import Draws
+
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class Bench(NamedTuple):
+    """The conditions that kernels are tried under: those they will serve under."""
+
+    device: torch.device
+    dtype: torch.dtype
+    stored: torch.dtype
+    block_size: int
+
+
+def checked(kernels: Kernels, bench: Bench) -> tuple[Kernels, list[str]]:
+    """``kernels`` with the reference in place of each one that disagrees with it, and a note for each of those."""
+    reference, notes = Kernels(), []
+    for name in PROBES:
+        if getattr(kernels, name) is not getattr(reference, name) and (fault := compare(name, kernels, bench)):
+            kernels = dataclasses.replace(kernels, **{name: getattr(reference, name)})
+            notes.append(f"The fast {name} kernel {fault}, so the slower reference runs in its place.")
+    return kernels, notes
+
+
+@torch.inference_mode()
+def compare(name: str, kernels: Kernels, bench: Bench) -> str | None:
+    """What is wrong with one kernel beside its reference on the CPU, if anything."""
+    expected = PROBES[name](Kernels(), _Inputs(bench._replace(device=torch.device("cpu"))))
+    try:
+        actual = [each.cpu() for each in PROBES[name](kernels, _Inputs(bench))]
+    except Exception as error:
+        return f"failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+    for wanted, got in zip(expected, actual, strict=True):
+        if got.shape != wanted.shape:
+            return f"gave shape {tuple(got.shape)} for {tuple(wanted.shape)}"
+        miss = float((got.float() - wanted.float()).abs().max() / wanted.float().abs().max())
+        if not miss <= (_TOLERANCE[bench.dtype] if wanted.is_floating_point() else 0):
+            return f"differs from its reference by {miss:.1e} of the largest value"
+    return None
+
+
+class _Inputs:
+    """The same random values on any device."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self._generator = torch.Generator().manual_seed(0)
+
+    def host(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def wide(self, *shape: int) -> Tensor:
+        return self.host(*shape).to(self.bench.device)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return self.host(*shape).to(self.bench.dtype).to(self.bench.device)
+
+
+def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    device, dtype, stored, _ = random.bench
+    made = []
+    for rows, columns, groups, gated in ((80, 128, 1, False), (256, 128, 3, True), (128, 128, 3, False)):
+        spec = MatrixSpec(rows, columns, stored, groups, gated)
+        made.append(kernels.matrix(spec, dtype, device))
+        for group in range(groups):
+            for row in range(0, rows, spec.outputs):
+                made[-1].write(group, row, (random.host(spec.outputs, columns) / 11).to(stored))
+    plain, up, down = made
+    ids = (torch.arange(22).view(11, 2) % 4).to(device)
+    return [
+        plain(random(1, 128)),
+        plain(random(11, 128), random(80)),
+        plain.lookup(ids[:, 1] * 25),
+        up.experts(down, random(11, 128), ids, random.wide(11, 2)),
+    ]
+
+
+def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    device, dtype, _, block_size = random.bench
+    pages = kernels.pages(PageSpec(kv_heads=2, head_size=64), 4, block_size, dtype, device)
+    tables, results = np.array([[2, 0], [3, 1]]), []
+    for starts, counts, window in (([0, 0], [block_size + 3, 5], 0), ([block_size + 3, 5], [1, 4], 7)):
+        index = kernels.pages.index(Layout(np.array(starts), np.array(counts), tables), block_size, device)
+        queries, keys, values = random(sum(counts), 8, 64).split([4, 2, 2], dim=1)
+        results.append(pages.attend(queries, keys, values, index, 0.125, window))
+    return results
+
+
+def _rms_norm(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    return [kernels.rms_norm(x, random(x.shape[-1]), 1e-6) for x in (random(3, 80), random(3, 4, 64)[:, :2])]
+
+
+def _add_rms_norm(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    residual = random(3, 80)
+    return [kernels.add_rms_norm(residual, random(3, 80), 0.5, random(80), 1e-6), residual]
+
+
+def _rotate(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    results = []
+    for pairs, interleaved in ((32, False), (16, True)):
+        results.append(random(3, 6, 64))
+        angles = random.wide(3, pairs)
+        kernels.rotate(results[-1][:, :4], results[-1][:, 4:], Rotation(angles.cos(), angles.sin(), interleaved))
+    return results
+
+
+def _route(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    return [*kernels.route(random(5, 16), 3, True, None), *kernels.route(random(5, 16), 2, False, random.wide(16))]
+
+
+def _sample(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    temperature, top_p, min_p, uniform = np.array(
+        [[0, 1, 0.7, 1, 1.3], [1, 1, 1, 0.8, 0.9], [0, 0, 0, 0, 0.05], [0.5, 0.3, 0.9, 0.6, 0.2]], np.float32
+    )
+    return [kernels.sample(random.wide(5, 100) * 3, Draws(temperature, np.array([0, 0, 5, 0, 20]), top_p, min_p, uniform))]
+
+
+PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
+    "matrix": _matrix,
+    "pages": _pages,
+    "rms_norm": _rms_norm,
+    "add_rms_norm": _add_rms_norm,
+    "rotate": _rotate,
+    "route": _route,
+    "sample": _sample,
+}

@@ -1,0 +1,19 @@
+"""An inference server on Ray. The names in ``__all__`` are the whole public Python API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from polystage.platforms.errors import PolystageError
+
+if TYPE_CHECKING:
+    from polystage.cluster.python_api import run, serve
+    from polystage.cluster.server import Server
+
+__all__ = ["PolystageError", "Server", "run", "serve"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use: they bring in Ray, which the engine's users and --help do without.
+    if name in __all__:
+        return getattr(importlib.import_module("polystage.cluster.python_api"), name)
+    raise AttributeError(f"module 'polystage' has no attribute {name!r}")
