@@ -1,0 +1,47 @@
+"""What a pipeline and its ranks say to each other, besides the engine's requests and outputs."""
+
+from dataclasses import dataclass
+
+from polystage.placement.plan import StagePlan
+
+
+@dataclass
+class Assignment:
+    """A rank's first message: what it is to be."""
+
+    source: str
+    revision: str | None
+    stage: StagePlan
+    rank: int  # an index into the stage's ranks
+
+
+@dataclass
+class Abort:
+    id: str
+
+
+@dataclass
+class Progress:
+    doing: str
+    fraction: float | None = None
+
+
+@dataclass
+class Loaded:
+    notes: list[str]
+
+
+@dataclass
+class Load:
+    """How full an engine is."""
+
+    running: int = 0
+    waiting: int = 0
+    blocks_used: int = 0
+    preemptions: int = 0
+
+
+@dataclass
+class Failed:
+    cause: str
+    log: str | None = None  # where the traceback is, on the rank's node

@@ -1,0 +1,142 @@
+"""Connecting to a Ray cluster, or starting a private one that talks to nothing outside this machine."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from polystage.platforms.errors import PolystageError
+
+# For every process that our job starts, Serve's controller and proxy among them.
+_JOB = {
+    # On a busy machine the defaults kill the proxy before it has started, or while ranks hold every core.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+    # Each hop between threads costs time on every streamed chunk.
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
+_EMBEDDED = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    # Workers started in advance lack the job's environment, and would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray's own processes contact nothing outside. ``home`` is a folder for their use."""
+    # Without this file in its home folder, Ray asks the cloud metadata addresses whose machine it is on.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # a head that `ray start` began would still report that reports are off
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # use 127.0.0.1, rather than find an address by way of public DNS
+    }
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster to use, or None for an embedded one."""
+    if ray.is_initialized():
+        return "auto"
+    address = address or os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    if "://" in address:
+        raise PolystageError(f"{address} is not a head's address. Give its host:port, such as HOST:6379, or auto.")
+    try:
+        with _hushed():
+            ray.init(address, runtime_env={"env_vars": _unless_set(_JOB)}, **_QUIET)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise PolystageError(
+            f"Could not join the Ray cluster at {address}: {cause}\n"
+            "Run this on one of its nodes, with its token in RAY_AUTH_TOKEN."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def embedded() -> Iterator[None]:
+    """A Ray on this machine alone. None of its processes outlives the block."""
+    with tempfile.TemporaryDirectory(prefix="polystage-") as home:
+        job = _unless_set(_JOB) | {"HOME": str(Path.home())}
+        # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        others = set(psutil.Process().children())
+        clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        daemons = None
+        try:
+            with _environment(_unless_set(_EMBEDDED) | private_environment(Path(home))), _hushed():
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **_QUIET)
+            daemons = set(psutil.Process().children()) - others
+            yield
+        finally:
+            _end(set(psutil.Process().children()) - others if daemons is None else daemons)
+            ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+def _end(daemons: set[psutil.Process]) -> None:
+    processes = set(daemons)
+    for daemon in daemons:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes.update(daemon.children(recursive=True))
+    try:
+        ray.shutdown()
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=5)
+
+
+def _unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)

@@ -1,0 +1,132 @@
+"""The bodies of chat and completion requests. A null field is an absent one."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from polystage.cluster.api.errors import ApiError
+
+# Fields that would change the result and are not implemented, each with the values that change nothing.
+_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "cache_salt": (),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "logit_bias": ({},),
+    "logprobs": (),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} is half of a surrogate pair; send whole characters") from None
+    return text
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _joined(content: Any) -> Any:
+    """Content given as parts, as one text."""
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError('this model takes only parts like {"type": "text", "text": "..."}')
+    return "\n".join(part["text"] for part in content)
+
+
+def _one_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return _unicode(prompt)
+    if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
+        raise ValueError("must be one text, or one list of token ids")
+    return prompt
+
+
+Unicode = Annotated[str, AfterValidator(_unicode)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(_Body):
+    include_usage: bool = False
+
+
+class Generation(_Body):
+    """What chat and completions share. A sampling field left out takes the model's own default."""
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[list[Annotated[Unicode, Field(max_length=1024)]], BeforeValidator(_listed)] = Field([], max_length=64)
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def refuse_unimplemented(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNIMPLEMENTED and value not in _UNIMPLEMENTED[name] and (name != "logprobs" or value is not False):
+                raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
+
+
+class Message(_Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Unicode, BeforeValidator(_joined)] = ""
+
+
+class ChatRequest(Generation):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: Count | None = None
+
+
+class CompletionRequest(Generation):
+    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
+    add_special_tokens: bool = True

@@ -1,0 +1,62 @@
+"""One answer, with no HTTP in the way: the pipeline runs in the caller's process."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pydantic import ValidationError
+
+from polystage.cluster.api.errors import invalid
+from polystage.cluster.api.schema import CompletionRequest
+from polystage.cluster.launch import launched
+from polystage.cluster.service import Service
+from polystage.cluster.terminal import Terminal
+from polystage.placement.options import Options
+from polystage.placement.plan import Plan
+from polystage.platforms.errors import PolystageError
+
+
+def answer_once(
+    model: str,
+    prompt: str,
+    fields: dict[str, Any],
+    options: Options,
+    address: str | None,
+    terminal: Terminal,
+    write: Callable[[str], object],
+) -> None:
+    """``fields`` are those of a request's body. The answer goes to ``write`` as it arrives."""
+    try:
+        CompletionRequest.model_validate({"prompt": prompt, **fields})
+    except ValidationError as error:
+        raise invalid(error.errors()) from None
+    with contextlib.ExitStack() as stack:
+        stack.callback(terminal.done)
+        plan = stack.enter_context(launched(model, options, address, terminal))
+        # On a thread of its own, since the caller's may already run a loop, as in a notebook.
+        loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+        task = loop.create_task(_answer(plan, prompt, fields, terminal, write))
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        stack.callback(loop.call_soon_threadsafe, task.cancel)
+        thread.submit(loop.run_until_complete, task).result()
+
+
+async def _answer(
+    plan: Plan, prompt: str, fields: dict[str, Any], terminal: Terminal, write: Callable[[str], object]
+) -> None:
+    service = Service(plan)
+    try:
+        while (status := service.status).state == "starting":
+            terminal.doing(status.progress.doing, status.progress.fraction)
+            await asyncio.sleep(0.05)
+        if status.failure:
+            raise PolystageError(status.failure)
+        terminal.done()
+        terminal.notes(status.notes)
+        answer = await service.accept(service.ask(prompt, **fields))
+        async for piece in answer.pieces():
+            write(piece.text)
+    finally:
+        service.stop()

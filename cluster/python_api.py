@@ -1,0 +1,44 @@
+"""The Python API. ``options`` are the command line's flags as keywords, such as ``max_model_len=4096``."""
+
+import os
+from typing import Any
+
+from polystage.cluster.one_shot import answer_once
+from polystage.cluster.server import Server
+from polystage.cluster.terminal import Terminal
+from polystage.placement.options import Options
+
+
+def serve(
+    model: str | os.PathLike[str],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    address: str | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Server:
+    """Serve a model, and return once it has answered a request. Port 0 takes any free one.
+
+    It runs on the Ray that this process is connected to, or the one at ``address`` or ``RAY_ADDRESS``, or else an
+    embedded one.
+    """
+    return Server(os.fspath(model), Options(**options), host, port, address, Terminal(quiet))
+
+
+def run(
+    model: str | os.PathLike[str],
+    prompt: str,
+    *,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> str:
+    """Load a model, answer one prompt and let the model go."""
+    pieces: list[str] = []
+    fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    answer_once(os.fspath(model), prompt, fields, Options(**options), address, Terminal(quiet), pieces.append)
+    return "".join(pieces)

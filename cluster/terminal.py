@@ -1,0 +1,43 @@
+"""What a launch shows while it works. It goes to standard error, which leaves standard output for results."""
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+
+
+class Terminal:
+    """One live line on a terminal; a line for each step in a log."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        # No markup: model names, paths and answers are shown as they are.
+        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._doing = ""
+        self._noted: set[str] = set()
+
+    def doing(self, what: str, fraction: float | None = None) -> None:
+        if not self.console.is_terminal:
+            if what != self._doing:
+                self.console.print(f"{what} ...")
+        else:
+            if self._bar is None:
+                columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+                self._bar = Progress(*columns, console=self.console, transient=True, redirect_stdout=False)
+                self._bar.start()
+            if what != self._doing:
+                for task in self._bar.task_ids:
+                    self._bar.remove_task(task)
+                self._bar.add_task(what, total=None if fraction is None else 1)
+            self._bar.update(self._bar.task_ids[0], completed=fraction)
+        self._doing = what
+
+    def done(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        self._bar, self._doing = None, ""
+
+    def notes(self, notes: list[str]) -> None:
+        """Show those that have not been shown."""
+        for note in notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                self.console.print(note, style="dim")

@@ -1,0 +1,1 @@
+"""Fleets, memory estimates and the planner."""
