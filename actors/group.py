@@ -120,6 +120,10 @@ class RankGroup:
         self.ranks[number].state = "failed"
         if not self.failure.done():
             rank = self.stage.ranks[number]
-            where = f"Stage {self.stage.name}, rank {number}, failed on node {rank.node}, {rank.device} ({rank.card.name})."
-            self.failure.set_result("\n".join([where, failed.cause, *([f"Traceback: {failed.log}"] if failed.log else [])]))
+            where = (
+                f"Stage {self.stage.name}, rank {number}, failed on node {rank.node}, {rank.device} ({rank.card.name})."
+            )
+            self.failure.set_result(
+                "\n".join([where, failed.cause, *([f"Traceback: {failed.log}"] if failed.log else [])])
+            )
             self._loaded.set()

@@ -6,8 +6,8 @@ import threading
 import ray
 
 from polystage.actors import wire
+from polystage.actors.heap import long_lived
 from polystage.actors.mailbox import Mailbox
-from polystage.actors.worker import work
 
 
 class Rank:
@@ -16,6 +16,9 @@ class Rank:
 
     def start(self, assignment: bytes) -> int:
         """Begin loading. Returns the process id."""
+        with long_lived():
+            from polystage.actors.worker import work  # here, since those who only call a rank need not import torch
+
         arguments = (wire.decode(assignment), self._inbox, self._outbox)
         threading.Thread(target=work, args=arguments, name="engine", daemon=True).start()
         return os.getpid()

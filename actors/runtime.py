@@ -25,6 +25,8 @@ _JOB = {
     # Each hop between threads costs time on every streamed chunk.
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
 }
 _EMBEDDED = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
@@ -34,6 +36,14 @@ _EMBEDDED = {
     # Workers started in advance lack the job's environment, and would never be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",
+    # Ranks on the CPU wait for their slowest thread, so whatever wakes up beside them stalls them all. Nobody reads
+    # this Ray's statistics, and it has no dashboard.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_debug_dump_period_milliseconds": "0",
 }
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 

@@ -34,9 +34,13 @@ def survey() -> Fleet:
             raise PolystageError(f"Node {name} did not answer in {_TIMEOUT:.0f} s. Check it with ray status.") from None
         except RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
-            raise PolystageError(f"Node {name} cannot run polystage ({cause}). Install the same release there.") from None
+            raise PolystageError(
+                f"Node {name} cannot run polystage ({cause}). Install the same release there."
+            ) from None
         cores = max(1, min(found.cores, int(node["Resources"]["CPU"])))
-        fleet.append(dataclasses.replace(found, name=name, cores=cores, selector=selector, local=node["NodeID"] == here))
+        fleet.append(
+            dataclasses.replace(found, name=name, cores=cores, selector=selector, local=node["NodeID"] == here)
+        )
     return fleet
 
 

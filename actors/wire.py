@@ -7,12 +7,12 @@ dataclass field that is declared as a tuple.
 import dataclasses
 import functools
 import pkgutil
+import sys
 import typing
 from typing import Any
 
 import msgpack
 import numpy as np
-import torch
 
 _RECORD, _TENSOR, _ARRAY = range(3)
 
@@ -31,7 +31,8 @@ def _pack(value: Any) -> Any:
         return msgpack.ExtType(_RECORD, encode([name, *(getattr(value, field) for field in _record(name)[1])]))
     if isinstance(value, np.ndarray):
         return msgpack.ExtType(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
-    if isinstance(value, torch.Tensor):
+    torch = sys.modules.get("torch")  # not imported here, so that an ingress can start its ranks seconds sooner
+    if torch and isinstance(value, torch.Tensor):
         raw = value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
         return msgpack.ExtType(_TENSOR, encode([str(value.dtype).removeprefix("torch."), list(value.shape), raw]))
     raise TypeError(f"{type(value).__name__} has no wire format")
@@ -45,6 +46,8 @@ def _unpack(code: int, data: bytes) -> Any:
     shape, raw = rest
     if code == _ARRAY:
         return np.frombuffer(raw, kind).reshape(shape).copy()
+    import torch
+
     tensor = torch.empty(shape, dtype=getattr(torch, kind))
     tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(raw, np.uint8)
     return tensor

@@ -1,14 +1,15 @@
 """What a rank's working thread does: set up its device, load its weights, then run steps for as long as it lives."""
 
-import gc
 import os
 import time
 import traceback
 
 import torch
 
+from polystage.actors.heap import long_lived
 from polystage.actors.mailbox import Mailbox
 from polystage.actors.messages import Abort, Assignment, Failed, Load, Loaded, Progress
+from polystage.actors.pacer import Pacer
 from polystage.engine.request import Output
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
@@ -22,9 +23,9 @@ from polystage.platforms.selfcheck import Bench, checked
 
 def work(assignment: Assignment, inbox: Mailbox, outbox: Mailbox) -> None:
     try:
-        engine = _load(assignment, outbox)
-        gc.freeze()  # a full collection of torch's objects would stall a step
-        _serve(engine, inbox, outbox)
+        with long_lived():
+            engine = _load(assignment, outbox)
+        _serve(engine, inbox, outbox, assignment.stage.stream_interval)
     except PolystageError as error:
         outbox.put(Failed(str(error)))
     except BaseException as error:
@@ -43,7 +44,9 @@ def _load(assignment: Assignment, outbox: Mailbox) -> TokenEngine:
     stage = open_model(assignment.source, assignment.revision).stages[plan.name]
     stage.fetch()
     outbox.put(Progress("preparing kernels"))
-    kernels, notes = checked(platform.kernels(rank.card), Bench(device, dtype, stage.stored_dtype, plan.limits.block_size))
+    kernels, notes = checked(
+        platform.kernels(rank.card), Bench(device, dtype, stage.stored_dtype, plan.limits.block_size)
+    )
     model, scope = stage.build(Site(device, dtype, kernels))
     scope.load(lambda fraction: outbox.put(Progress("loading weights", fraction)))
     engine = TokenEngine(Runner(model, scope, plan.limits), plan.limits)
@@ -51,22 +54,22 @@ def _load(assignment: Assignment, outbox: Mailbox) -> TokenEngine:
     return engine
 
 
-def _serve(engine: TokenEngine, inbox: Mailbox, outbox: Mailbox) -> None:
-    scheduler, reported = engine.scheduler, Load()
+def _serve(engine: TokenEngine, inbox: Mailbox, outbox: Mailbox, interval: float) -> None:
+    scheduler, pacer = engine.scheduler, Pacer(interval)
     while True:
         for message in inbox.take(0 if engine.busy else None):
             if isinstance(message, Abort):
                 engine.abort(message.id)
+                pacer.forget(message.id)
                 continue
             try:
                 engine.add(message)
             except ValueError as error:
                 outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
-        outputs = engine.step()
-        used = scheduler.pool.size - scheduler.pool.available
-        load = Load(len(scheduler.running), len(scheduler.waiting), used, scheduler.preemptions)
-        if outputs or load != reported:
-            outbox.put(reported := load, *outputs)
+        due = pacer.add(engine.step(), time.monotonic())
+        if due or not engine.busy:
+            used = scheduler.pool.size - scheduler.pool.available
+            outbox.put(Load(len(scheduler.running), len(scheduler.waiting), used, scheduler.preemptions), *due)
 
 
 def _log_traceback(assignment: Assignment) -> str | None:

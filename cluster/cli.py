@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
+from polystage.actors.heap import long_lived
 from polystage.cluster.bench import bench
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
@@ -65,15 +66,19 @@ def serve(
     address: Address = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint."""
-    from polystage.cluster.server import Server
-    from polystage.cluster.service import FIRST_QUESTION
-    from polystage.cluster.terminal import Terminal
+    with long_lived():
+        from polystage.cluster.server import Server
+        from polystage.cluster.service import FIRST_QUESTION
+        from polystage.cluster.terminal import Terminal
 
     with Server(model, options, host, port, address, Terminal()) as server:
         body = json.dumps({"model": server.model, "messages": [{"role": "user", "content": "Tell me a joke."}]})
         print(f"Serving {server.model} at {server.url}/v1\n")
         print(f"  > {FIRST_QUESTION}\n  {json.dumps(server._first_answer, ensure_ascii=False)}\n")
-        print(f"curl {server.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}", flush=True)
+        print(
+            f"curl {server.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+            flush=True,
+        )
         with contextlib.suppress(KeyboardInterrupt):
             server.wait()
 
@@ -91,8 +96,9 @@ def run(
     address: Address = None,
 ) -> None:
     """Answer one prompt."""
-    from polystage.cluster.one_shot import answer_once
-    from polystage.cluster.terminal import Terminal
+    with long_lived():
+        from polystage.cluster.one_shot import answer_once
+        from polystage.cluster.terminal import Terminal
 
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise PolystageError(f"Cannot write to {output}. Give -o a file in a folder that exists.")

@@ -53,7 +53,9 @@ class StopMatcher:
         if found:
             end, start, self.matched = min(found)
             return text[: end if self._include else start]
-        safe = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        safe = next(
+            (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )
         self._held = text[safe:]
         return text[:safe]
 

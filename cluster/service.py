@@ -14,7 +14,6 @@ from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Generat
 from polystage.cluster.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.pipeline import Pipeline
 from polystage.engine.request import Request, Sampling
-from polystage.models.registry import open_model
 from polystage.models.text import TemplateRefusal, Text
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
@@ -41,7 +40,7 @@ class Service:
         self.pipeline = Pipeline(plan)
         self._first_answer: str | None = None
         self._failure: str | None = None
-        self._starting = asyncio.create_task(self._start())
+        self.starting = asyncio.create_task(self._start())
 
     @property
     def status(self) -> Status:
@@ -50,7 +49,7 @@ class Service:
         return Status(state, self.pipeline.progress, failure, self._first_answer, self.pipeline.plan.notes)
 
     def stop(self) -> None:
-        self._starting.cancel()
+        self.starting.cancel()
         self.pipeline.stop()
 
     def check_name(self, name: str) -> None:
@@ -81,6 +80,8 @@ class Service:
             self.pipeline.stop()
 
     def _open(self) -> None:
+        from polystage.models.registry import open_model  # torch is imported while the ranks start, not before
+
         model = open_model(self.pipeline.plan.source, self.pipeline.plan.revision)
         self._vocab_size = model.stages[self.pipeline.plan.stages[0].name].spec.vocab_size
         self._text = Text(model.source)
@@ -111,7 +112,9 @@ class Service:
 
     def _encode(self, body: ChatRequest | CompletionRequest) -> list[int]:
         if isinstance(body, CompletionRequest):
-            return self._text.encode(body.prompt, body.add_special_tokens) if isinstance(body.prompt, str) else body.prompt
+            return (
+                self._text.encode(body.prompt, body.add_special_tokens) if isinstance(body.prompt, str) else body.prompt
+            )
         if not self._text.chats:
             raise ApiError(f"{self.name} has no chat template. Use /v1/completions.", "messages")
         # Templates know the developer role by its older name.

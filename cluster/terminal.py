@@ -20,7 +20,12 @@ class Terminal:
                 self.console.print(f"{what} ...")
         else:
             if self._bar is None:
-                columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+                columns = (
+                    SpinnerColumn(),
+                    TextColumn("{task.description}", markup=False),
+                    BarColumn(),
+                    TaskProgressColumn(),
+                )
                 self._bar = Progress(*columns, console=self.console, transient=True, redirect_stdout=False)
                 self._bar.start()
             if what != self._doing:

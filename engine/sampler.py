@@ -63,9 +63,13 @@ class Sampler:
         parts = list(self._penalties(logits.shape[1]))
         if not parts:
             return
-        places, factors, costs = (torch.from_numpy(np.concatenate(each)).to(logits.device) for each in zip(*parts, strict=True))
+        places, factors, costs = (
+            torch.from_numpy(np.concatenate(each)).to(logits.device) for each in zip(*parts, strict=True)
+        )
         seen = logits.view(-1)[places]
-        logits.view(-1)[places] = (torch.where(seen > 0, seen / factors, seen * factors) - costs).clamp(-_LARGEST, _LARGEST)
+        logits.view(-1)[places] = (torch.where(seen > 0, seen / factors, seen * factors) - costs).clamp(
+            -_LARGEST, _LARGEST
+        )
 
     def _penalties(self, vocab_size: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each row with penalties: where its seen tokens' logits are, their factor, and what comes off them."""
@@ -75,7 +79,9 @@ class Sampler:
                 continue
             # Guessed rows count the guesses before them as said.
             known = entry.sequence.tokens
-            said = Counter(known[len(request.prompt) :] + entry.tokens[len(known) - entry.start : position - entry.start])
+            said = Counter(
+                known[len(request.prompt) :] + entry.tokens[len(known) - entry.start : position - entry.start]
+            )
             seen = np.fromiter(said, np.int64, len(said))
             costs = np.fromiter(said.values(), np.float32, len(said)) * request.sampling.frequency_penalty
             costs += request.sampling.presence_penalty

@@ -127,5 +127,9 @@ class Config:
     def refuse_unread(self, everything: bool = False) -> None:
         """Once a family has read what it implements: refuse what is left and matters, or ``everything`` left."""
         for key, value in self.values.items():
-            if key not in self._read and value is not None and value not in _NEUTRAL.get(key, () if everything else [value]):
+            if (
+                key not in self._read
+                and value is not None
+                and value not in _NEUTRAL.get(key, () if everything else [value])
+            ):
                 raise self.refuse(key, "polystage does not implement that for this model, and will not ignore it")

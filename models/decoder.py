@@ -40,7 +40,9 @@ class DecoderSpec:
 
     def splits(self, ranks: int, whole_experts: bool = False) -> bool:
         """Whether this is a possible tensor-parallel degree."""
-        return all(each.mixer.splits(ranks) and each.feed_forward.splits(ranks, whole_experts) for each in set(self.layers))
+        return all(
+            each.mixer.splits(ranks) and each.feed_forward.splits(ranks, whole_experts) for each in set(self.layers)
+        )
 
 
 class Layer:
@@ -60,7 +62,9 @@ class Layer:
         """
         norm = self.input_layernorm
         x = norm(stream) if update is None else norm.after_adding(stream, update, self._scale)
-        return self.mlp(self.post_attention_layernorm.after_adding(stream, self.self_attn(x, batch, rotation), self._scale))
+        return self.mlp(
+            self.post_attention_layernorm.after_adding(stream, self.self_attn(x, batch, rotation), self._scale)
+        )
 
 
 class Decoder(TokenModel):
@@ -73,7 +77,9 @@ class Decoder(TokenModel):
         if mine.start == 0:
             self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
             self.norm = RMSNorm(body / "norm", spec.hidden_size, spec.norm_eps)
-            self.lm_head = self.embed_tokens if spec.tied else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size)
+            self.lm_head = (
+                self.embed_tokens if spec.tied else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size)
+            )
         self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
         self.rotary = Rotary(spec.rotary, scope.site.device)
 

@@ -53,7 +53,10 @@ class Scope:
     def find(self, *names: str) -> str | None:
         """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
         full = (self.prefix + name for name in names)
-        return next((n for n, f in zip(names, full, strict=True) if f in self.checkpoint or f"{f}.weight" in self.checkpoint), None)
+        return next(
+            (n for n, f in zip(names, full, strict=True) if f in self.checkpoint or f"{f}.weight" in self.checkpoint),
+            None,
+        )
 
     def weight(self, name: str, *shape: int) -> Weight:
         return self.checkpoint.weight(self.prefix + name, *shape)
@@ -90,7 +93,9 @@ class Scope:
     def stack(self, groups: list[list[Weight]], gated: bool = False, dtype: torch.dtype | None = None) -> Matrix:
         """Declare one matrix per group, all of one shape."""
         stored = functools.reduce(torch.promote_types, {part.dtype for parts in groups for part in parts})
-        spec = MatrixSpec(sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns), stored, len(groups), gated)
+        spec = MatrixSpec(
+            sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns), stored, len(groups), gated
+        )
         value = self.site.kernels.matrix(spec, dtype or self.site.dtype, self.site.device)
 
         def load() -> None:

@@ -33,7 +33,9 @@ class TokenStage:
     @cached_property
     def stored_dtype(self) -> torch.dtype:
         """The type of the largest floating-point tensor; configs are sometimes wrong about it."""
-        floats = [each for each in (self.table or {}).values() if each.dtype.is_floating_point and each.dtype.itemsize > 1]
+        floats = [
+            each for each in (self.table or {}).values() if each.dtype.is_floating_point and each.dtype.itemsize > 1
+        ]
         return max(floats, key=lambda each: torch.Size(each.shape).numel()).dtype if floats else self.declared_dtype
 
     def fetch(self) -> None:

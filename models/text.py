@@ -22,7 +22,9 @@ class Text:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            raise PolystageError(f"The tokenizer of {source.name} does not load ({cause}). Download it again.") from None
+            raise PolystageError(
+                f"The tokenizer of {source.name} does not load ({cause}). Download it again."
+            ) from None
         added = self.tokenizer.added_tokens_decoder
         self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
 

@@ -38,6 +38,7 @@ class StagePlan:
     tensor_parallel: int = 1
     expert_parallel: int = 1
     pipeline_parallel: int = 1
+    stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
 
 
 @dataclass

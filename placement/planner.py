@@ -31,12 +31,16 @@ def make_plan(name: str, model: Model, fleet: Fleet, options: Options) -> Plan:
         if length > context:
             plan.problems.append(f"The model has {context} positions. Use --max-model-len {context} or less.")
         elif room < needed:
-            plan.problems.append(f"The weights and {length} tokens of cache do not fit in memory. Lower --max-model-len.")
+            plan.problems.append(
+                f"The weights and {length} tokens of cache do not fit in memory. Lower --max-model-len."
+            )
         blocks = min(max(needed, room // 2), sequences * length // card.block_size) or needed
         batch = options.max_num_batched_tokens or card.batch_tokens
-        limits = Limits(length, sequences, batch, card.block_size, max(blocks, needed), options.enable_prefix_caching, GIB // block)
+        limits = Limits(
+            length, sequences, batch, card.block_size, max(blocks, needed), options.enable_prefix_caching, GIB // block
+        )
         sizes = (node.host.capacity, scope.nbytes, scope.nbytes, limits.blocks * block, 0)
         rank = RankPlan(node.name, "cpu:0", card, *sizes, options.threads_per_rank or node.cores, node.selector)
         stored = str(stage.stored_dtype).removeprefix("torch.")
-        plan.stages.append(StagePlan(stage.name, stage.kind, "float32", stored, limits, [rank]))
+        plan.stages.append(StagePlan(stage.name, stage.kind, "float32", stored, limits, [rank], stream_interval=0.1))
     return plan

@@ -126,7 +126,9 @@ def _sample(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     temperature, top_p, min_p, uniform = np.array(
         [[0, 1, 0.7, 1, 1.3], [1, 1, 1, 0.8, 0.9], [0, 0, 0, 0, 0.05], [0.5, 0.3, 0.9, 0.6, 0.2]], np.float32
     )
-    return [kernels.sample(random.wide(5, 100) * 3, Draws(temperature, np.array([0, 0, 5, 0, 20]), top_p, min_p, uniform))]
+    return [
+        kernels.sample(random.wide(5, 100) * 3, Draws(temperature, np.array([0, 0, 5, 0, 20]), top_p, min_p, uniform))
+    ]
 
 
 PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {

@@ -102,7 +102,9 @@ class Generation(_Body):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Annotated[Unicode, Field(max_length=1024)]], BeforeValidator(_listed)] = Field([], max_length=64)
+    stop: Annotated[list[Annotated[Unicode, Field(max_length=1024)]], BeforeValidator(_listed)] = Field(
+        [], max_length=64
+    )
     stop_token_ids: list[int] = Field([], max_length=1024)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -113,7 +115,11 @@ class Generation(_Body):
 
     def refuse_unimplemented(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            if name in _UNIMPLEMENTED and value not in _UNIMPLEMENTED[name] and (name != "logprobs" or value is not False):
+            if (
+                name in _UNIMPLEMENTED
+                and value not in _UNIMPLEMENTED[name]
+                and (name != "logprobs" or value is not False)
+            ):
                 raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
 
 

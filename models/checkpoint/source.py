@@ -47,7 +47,9 @@ class Source:
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            raise PolystageError(f"{path} cannot be read as JSON ({error}). Restore it from the model's source.") from None
+            raise PolystageError(
+                f"{path} cannot be read as JSON ({error}). Restore it from the model's source."
+            ) from None
         if not isinstance(content, dict):
             raise PolystageError(f"{path} is not a JSON object. Restore it from the model's source.")
         return content

@@ -124,6 +124,10 @@ def _parse(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored]:
         if name == "__metadata__":
             continue
         if entry["dtype"] not in _DTYPES:
-            raise PolystageError(f"{name} in {path} has the unsupported type {entry['dtype']}. Use a 16-bit checkpoint.")
-        table[name] = Stored(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, start + entry["data_offsets"][0])
+            raise PolystageError(
+                f"{name} in {path} has the unsupported type {entry['dtype']}. Use a 16-bit checkpoint."
+            )
+        table[name] = Stored(
+            name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, start + entry["data_offsets"][0]
+        )
     return table

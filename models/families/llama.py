@@ -12,7 +12,9 @@ from polystage.models.layers.rotary import read_rotary
 def read_attention(config: Config, kv_heads: int | None = None, head_size: int | None = None) -> AttentionSpec:
     """The arguments are the family's defaults."""
     heads = config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads if "num_key_value_heads" in config.values else kv_heads or heads)
+    kv_heads = config.count(
+        "num_key_value_heads", heads if "num_key_value_heads" in config.values else kv_heads or heads
+    )
     if heads % kv_heads:
         raise config.refuse("num_attention_heads", f"must be a multiple of num_key_value_heads, {kv_heads}")
     head_size = config.count("head_dim", head_size or config.count("hidden_size") // heads)
@@ -36,7 +38,9 @@ def read_window(config: Config) -> int:
     return config.count("sliding_window", 0 if "sliding_window" in config.values else 4096)
 
 
-def per_layer(config: Config, attention: AttentionSpec, window: int = 0, first_windowed: int = 0) -> list[AttentionSpec]:
+def per_layer(
+    config: Config, attention: AttentionSpec, window: int = 0, first_windowed: int = 0
+) -> list[AttentionSpec]:
     """Each layer's attention: ``window`` applies where ``layer_types`` says, or else from ``first_windowed`` on."""
     count, kinds = config.count("num_hidden_layers"), config.items("layer_types", str)
     if kinds and (len(kinds) != count or set(kinds) - {"full_attention", "sliding_attention"}):

@@ -55,7 +55,9 @@ class Attention:
         self.qkv_bias = self.o_bias = self.q_norm = self.k_norm = None
         if spec.qkv_bias:
             whole = [scope.weight(f"{name}.bias", width) for name, width in widths.items()]
-            self.qkv_bias = scope.vector(*(each.narrow(columns=mine) for each, mine in zip(whole, channels, strict=True)))
+            self.qkv_bias = scope.vector(
+                *(each.narrow(columns=mine) for each, mine in zip(whole, channels, strict=True))
+            )
         if spec.output_bias and self._group.rank == 0:
             self.o_bias = scope.vector(scope.weight("o_proj.bias", hidden))
         if spec.qk_norm_eps is not None:

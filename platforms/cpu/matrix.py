@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.cpu.jit import kernel, launch, routine, threaded
+from polystage.platforms.cpu.memory import in_huge_pages
 from polystage.platforms.cpu.simd import (
     BF16,
     F16,
@@ -49,23 +50,15 @@ class PanelMatrix(Matrix):
     def _allocate(self, device: torch.device) -> Tensor:
         spec = self.spec
         shape = (spec.groups, -(-spec.outputs // LANES), 1 + spec.gated, spec.columns, LANES)
-        data = torch.empty(shape, dtype=spec.stored, device=device)
+        data = in_huge_pages(torch.empty(shape, dtype=spec.stored, device=device))
         if spec.outputs % LANES:
             data[:, -1] = 0
         return data
 
     def write(self, group: int, row: int, block: Tensor) -> None:
         half, row = divmod(row, self._outputs)
-        panels = self.data[group, :, half]
-        block = block.to(panels.dtype)
-        # Whole panels are transposed in one copy; the ragged rows at either end go one by one.
-        lead = min(len(block), -row % LANES)
-        whole = (len(block) - lead) // LANES
-        body = block[lead : lead + whole * LANES].unflatten(0, (whole, LANES))[:, self._lane_of.argsort()]
-        first = (row + lead) // LANES
-        panels[first : first + whole] = body.transpose(1, 2)
-        ragged = torch.cat([torch.arange(lead), torch.arange(lead + whole * LANES, len(block))])
-        panels[(row + ragged) // LANES, :, self._lane_of[(row + ragged) % LANES]] = block[ragged]
+        panels, block = self.data[group, :, half], block.to(self.data.dtype).contiguous()
+        launch(_pack, panels, panels.stride(0), block, self._shape[1], row, *block.shape, self._lane_of)
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.data[0, ids // LANES, 0, :, self._lane_of.to(ids.device)[ids % LANES]].to(self.dtype)
@@ -84,6 +77,16 @@ class PanelMatrix(Matrix):
         routing = (ids, weights, count, top_k, groups, tables)
         out = x.new_empty((count, down._outputs))
         return launch(_experts, out, x, middle, results, *routing, self._shape, down._shape, torch.get_num_threads())
+
+
+@kernel
+def _pack(out: int, pitch: int, block: int, element: Any, first: int, rows: int, columns: int, lane_of: int) -> None:
+    for left in range(0, columns, 64):  # a strip of a panel fits the first-level cache
+        for row in range(first, first + rows):
+            source = pointer(block, element) + (row - first) * columns
+            lane = pointer(out, element) + (row // LANES * pitch + pointer(lane_of, I64)[row % LANES])
+            for column in range(left, min(left + 64, columns)):
+                lane[column * LANES] = source[column]
 
 
 @kernel
@@ -134,7 +137,15 @@ def _experts(
 
 @threaded
 def _mix(
-    share: int, shares: int, out: int, results: int, places: Pointer, weights: Pointer, count: int, top_k: int, width: int
+    share: int,
+    shares: int,
+    out: int,
+    results: int,
+    places: Pointer,
+    weights: Pointer,
+    count: int,
+    top_k: int,
+    width: int,
 ) -> None:
     for row in range(count * share // shares, count * (share + 1) // shares):
         for column in range(0, width, LANES):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.cpu.jit import kernel, launch, routine, threaded
+from polystage.platforms.cpu.memory import in_huge_pages
 from polystage.platforms.cpu.simd import (
     F32,
     I64,
@@ -29,9 +30,11 @@ from polystage.platforms.cpu.simd import (
     total,
 )
 from polystage.platforms.cpu.tile import HEIGHT, accumulate, clear
-from polystage.platforms.reference.pages import Layout, Pages
+from polystage.platforms.reference.pages import Layout, Pages, PageSpec
 
 _SUMS = HEIGHT * LANES
+_LARGEST_HEAD = 1024
+_ALL_SUMS = HEIGHT * _LARGEST_HEAD
 
 
 class _Index(NamedTuple):
@@ -45,8 +48,13 @@ class _Index(NamedTuple):
 class PanelPages(Pages):
     """The block size must be a multiple of ``LANES``. Memory is touched only as blocks are first written."""
 
+    def __init__(self, spec: PageSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        assert block_size % LANES == 0 and spec.head_size <= _LARGEST_HEAD
+        super().__init__(spec, blocks, block_size, dtype, device)
+        in_huge_pages(self.keys)
+        in_huge_pages(self.values)
+
     def _shapes(self, blocks: int) -> list[tuple[int, ...]]:
-        assert self.block_size % LANES == 0
         heads, size = self.spec.kv_heads, self.spec.head_size
         return [(blocks, heads, size, self.block_size), (blocks, heads, self.block_size, -(-size // LANES) * LANES)]
 
@@ -112,7 +120,9 @@ def _store(
                     for channel in range(size):
                         cache[0][(page * size + channel) * block_size + slot] = k[row * k_pitch + head * size + channel]
                     for channel in range(size):
-                        cache[1][(page * block_size + slot) * padded + channel] = v[row * v_pitch + head * size + channel]
+                        cache[1][(page * block_size + slot) * padded + channel] = v[
+                            row * v_pitch + head * size + channel
+                        ]
             row += 1
 
 
@@ -175,14 +185,18 @@ def _tile(
     begin, end = max(0, ends[0] - window) if window else 0, ends[count - 1]
     low, high = begin // LANES * LANES, -(-end // LANES) * LANES
     last = (end - 1) // block_size
-    sums, weights, totals = stack(_SUMS, F32), stack(HEIGHT, I64), stack(HEIGHT, F32)
+    keys, values = cache[0] + kv_head * size * block_size, cache[1] + kv_head * block_size * padded
+    sums, weights, totals = stack(_ALL_SUMS, F32), stack(HEIGHT, I64), stack(HEIGHT, F32)
 
     for at in range(low, high, LANES):
         block = at // block_size
-        keys = cache[0] + ((table[block] * kv_heads + kv_head) * size * block_size + at % block_size)
-        ahead = address_of(cache[0] + (table[min(block + 1, last)] * kv_heads + kv_head) * size * block_size)
+        page = keys + (table[block] * kv_heads * size * block_size + at % block_size)
+        if block < last:
+            ahead = address_of(keys + table[block + 1] * kv_heads * size * block_size)
+        else:
+            ahead = address_of(values + table[begin // block_size] * kv_heads * block_size * padded)
         clear(sums)
-        accumulate(sums, queries, count, 0, size, keys, block_size, ahead, 4 * block_size)
+        accumulate(sums, queries, count, 0, size, page, block_size, ahead + 4 * size * (at % block_size), 4 * LANES)
         for r in range(count):
             store(scores + (r * pitch + at), load(sums + r * LANES) * splat(scale))
 
@@ -191,15 +205,21 @@ def _tile(
         totals[r] = _softmax(scores + r * pitch, low, max(0, ends[r] - window) if window else 0, ends[r], high)
 
     # A hidden position has weight zero and adds exactly nothing, so it does not matter where a tile starts or ends.
-    for channel in range(0, size, LANES):
-        clear(sums)
-        for block in range(begin // block_size, last + 1):
-            start, stop = max(begin, block * block_size), min(end, (block + 1) * block_size)
-            values = cache[1] + ((table[block] * kv_heads + kv_head) * block_size + start % block_size) * padded
-            ahead = address_of(cache[1] + (table[min(block + 1, last)] * kv_heads + kv_head) * block_size * padded)
-            accumulate(sums, weights, count, start, stop, values + channel, padded, ahead + 4 * channel, 4 * padded)
-        for r in range(count):
-            store_some(pointer(outs[r], F32) + channel, size - channel, load(sums + r * LANES) / splat(totals[r]))
+    for panel in range(padded // LANES):
+        clear(sums + panel * _SUMS)
+    for block in range(begin // block_size, last + 1):
+        start, stop = max(begin, block * block_size), min(end, (block + 1) * block_size)
+        page = values + (table[block] * kv_heads * block_size + start % block_size) * padded
+        ahead = address_of(values + table[min(block + 1, last)] * kv_heads * block_size * padded)
+        for panel in range(padded // LANES):
+            accumulate(
+                sums + panel * _SUMS, weights, count, start, stop, page + panel * LANES, padded, ahead, 4 * LANES
+            )
+            ahead += 4 * LANES * block_size
+    for r in range(count):
+        for channel in range(0, size, LANES):
+            mixed = load(sums + (channel * HEIGHT + r * LANES)) / splat(totals[r])
+            store_some(pointer(outs[r], F32) + channel, size - channel, mixed)
 
 
 @routine

@@ -8,6 +8,7 @@ import torch
 
 from polystage.platforms.base import Platform
 from polystage.platforms.cards import GIB, Card, Device
+from polystage.platforms.cpu.memory import keep_freed_memory
 from polystage.platforms.kernels import Kernels
 
 CPU = Card("cpu", "cpu", 0, GIB, ("float32",), block_size=32, batch_tokens=512, batch_sequences=64, host=True)
@@ -22,6 +23,7 @@ class CpuPlatform(Platform):
         return [Device(CPU, 0, free_memory())]
 
     def activate(self, index: int) -> torch.device:
+        keep_freed_memory()
         return torch.device("cpu")
 
     def kernels(self, card: Card) -> Kernels:
@@ -41,7 +43,10 @@ def cores() -> int:
 def free_memory() -> int:
     """Bytes that can be taken without swapping, within this container's limit."""
     free = psutil.virtual_memory().available
-    for limit, stat, key in (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss")):
+    for limit, stat, key in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
         if found := _cgroup(limit):
             # The usage counters include the page cache, which gives way.
             used = dict(line.split() for line in _cgroup_text(stat).splitlines()).get(key, 0)

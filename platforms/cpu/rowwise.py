@@ -68,7 +68,9 @@ def _add_rms_norm(
 
 
 @kernel
-def _rotate(x: int, pitch: int, rows: int, heads: int, size: int, cos: int, sin: int, pairs: int, adjacent: bool) -> None:
+def _rotate(
+    x: int, pitch: int, rows: int, heads: int, size: int, cos: int, sin: int, pairs: int, adjacent: bool
+) -> None:
     for row in range(rows):
         c, s = pointer(cos, F32) + row * pairs, pointer(sin, F32) + row * pairs
         for head in range(heads):

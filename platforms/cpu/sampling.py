@@ -43,7 +43,15 @@ def _sample(tokens: int, logits: int, pitch: int, rows: int, size: int, scratch:
 
 @threaded
 def _sample_rows(
-    share: int, shares: int, tokens: Pointer, logits: Pointer, pitch: int, rows: int, size: int, room: Pointer, draws: Any
+    share: int,
+    shares: int,
+    tokens: Pointer,
+    logits: Pointer,
+    pitch: int,
+    rows: int,
+    size: int,
+    room: Pointer,
+    draws: Any,
 ) -> None:
     padded = -(-size // LANES) * LANES
     weights = room + share * padded

@@ -205,7 +205,9 @@ def where_at_least(builder: ir.IRBuilder, x: ir.Value, floor: ir.Value, value: i
 
 def _fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
     while (half := value.type.count // 2) > 0:
-        value = join(_shuffle(builder, value, value, range(half)), _shuffle(builder, value, value, range(half, 2 * half)))
+        value = join(
+            _shuffle(builder, value, value, range(half)), _shuffle(builder, value, value, range(half, 2 * half))
+        )
     return builder.extract_element(value, _I32(0))
 
 

@@ -13,6 +13,7 @@ from polystage.platforms.cpu.jit import routine
 from polystage.platforms.cpu.simd import (
     LANES,
     Pointer,
+    address_of,
     emit_fma,
     emit_splat,
     load,
@@ -82,6 +83,8 @@ def _sweep(sums: Pointer, rows: Any, start: int, stop: int, panel: Pointer, pitc
     held = _take(sums, rows)
     for at in range(start, stop):
         prefetch(ahead)
+        if address_of(panel + LANES) - address_of(panel) > 64:  # decided when compiling
+            prefetch(ahead + 64)
         held = _step(held, rows, at, load(panel))
         panel = panel + pitch
         ahead += pace
