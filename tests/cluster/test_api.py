@@ -1,0 +1,227 @@
+"""SmolLM2 behind an embedded Ray, through the official client and plain HTTP."""
+
+import json
+import shlex
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.processes import Served, alive, polystage, until
+from tests.support.real import QUESTIONS, TOKENS, expected_answers
+from tests.support.tiny import SMOL
+
+CONTEXT = 8000
+IDS = {"return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def served():
+    with Served(SMOL, "--max-model-len", CONTEXT, "--max-num-seqs", 4) as server:
+        yield server.ready()
+        # Ctrl-C leaves no process behind.
+        assert server.interrupt() == 0
+        assert len(server.members()) > 5 and alive(server.members()) == []
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+def chat(served, content="Write a story about a dragon.", extra=None, **fields):
+    fields = {"temperature": 0, "max_tokens": 12, "messages": [{"role": "user", "content": content}]} | fields
+    return served.client.chat.completions.create(model=SMOL, extra_body=IDS | (extra or {}), **fields)
+
+
+def tokens(served, extra=None, **fields):
+    return chat(served, extra=extra, **fields).choices[0].token_ids
+
+
+def test_the_terminal_shows_progress_a_first_answer_and_a_curl_line_that_works(served):
+    lines = [line for line in served.output.splitlines() if line]
+    assert "loading weights ..." in lines and "Paris" in served.output
+    assert not [line for line in lines if any(word in line for word in ("INFO", "WARNING", "Warning", "pid="))]
+    words = shlex.split(lines[-1])
+    reply = httpx.post(words[1], json=json.loads(words[-1]) | {"max_tokens": 2}, trust_env=False)
+    assert reply.json()["usage"]["completion_tokens"] == 2
+
+
+def test_it_talks_and_listens_on_loopback_only(served):
+    connections = [each for process in alive(served.members()) for each in process.net_connections()]
+    peers = {each.raddr.ip.removeprefix("::ffff:") for each in connections if each.raddr and each.raddr.port != 443}
+    assert peers == {"127.0.0.1"}
+    (api,) = (
+        each.laddr for each in connections if each.status == "LISTEN" and served.url.endswith(f":{each.laddr.port}")
+    )
+    assert api.ip == "127.0.0.1"
+
+
+def test_rays_processes_have_a_token_and_no_reason_to_look_outside(served):
+    (gcs,) = (process.environ() for process in alive(served.members()) if process.name() == "gcs_server")
+    assert gcs["RAY_AUTH_MODE"] == "token" and len(gcs["RAY_AUTH_TOKEN"]) == 64
+    assert gcs["RAY_USAGE_STATS_ENABLED"] == "0"
+    with open(f"{gcs['HOME']}/ray_bootstrap_config.yaml") as file:  # noqa: PTH123
+        assert "local" in file.read()
+
+
+def test_probes_models_and_cluster(served):
+    assert served.http.get("/health").status_code == served.http.get("/live").status_code == 200
+    assert [(each.id, each.max_model_len) for each in served.client.models.list()] == [(SMOL, CONTEXT)]
+    assert served.client.models.retrieve(SMOL).id == SMOL
+    plan = served.plan()
+    (stage,) = plan["stages"]
+    (rank,) = stage["ranks"]
+    assert (plan["model"], plan["fits"], plan["problems"]) == (SMOL, True, [])
+    assert (stage["kind"], stage["dtype"], stage["weight_format"]) == ("token", "float32", "bfloat16")
+    assert (rank["state"], rank["restarts"]) == ("ready", 0)
+    assert rank["weights"] == pytest.approx(2 * 134_515_008, rel=0.001)
+    assert rank["cache"] == 4 * CONTEXT * 30 * 2 * 3 * 64 * 4
+    assert psutil.Process(rank["pid"]) in served.members()
+
+
+def test_chats_at_once_give_the_tokens_of_transformers(served, tokenizer):
+    prompts, expected = expected_answers(SMOL)
+    with ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(lambda q: chat(served, q, {"ignore_eos": True}, max_tokens=TOKENS), QUESTIONS * 2))
+    for reply, prompt, answer in zip(replies, prompts * 2, expected * 2, strict=True):
+        (choice,) = reply.choices
+        assert (reply.prompt_token_ids, choice.token_ids, choice.finish_reason) == (prompt, answer, "length")
+        assert choice.message.content == tokenizer.decode(answer, skip_special_tokens=True)
+        assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(prompt), len(prompt) + TOKENS)
+
+
+def test_a_chat_stops_at_the_models_end_token(served):
+    (choice,) = chat(served, QUESTIONS[0], max_tokens=None).choices
+    assert (choice.message.role, choice.message.content) == ("assistant", "The capital of France is Paris.")
+    assert (choice.finish_reason, choice.token_ids[-1]) == ("stop", 2)
+
+
+def test_a_stream_adds_up_to_the_whole_reply_and_ends_with_usage(served):
+    whole = chat(served, max_tokens=30)
+    *chunks, last = chat(served, max_tokens=30, stream=True, stream_options={"include_usage": True})
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert len(choices) > 1 and choices[0].delta.role == "assistant"
+    assert "".join(each.delta.content for each in choices) == whole.choices[0].message.content
+    assert [token for each in choices for token in each.token_ids] == whole.choices[0].token_ids
+    assert [each.finish_reason for each in choices] == [None] * (len(choices) - 1) + ["length"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_completions_from_text_or_ids_streamed_or_not(served, tokenizer):
+    def complete(prompt, **fields):
+        return served.client.completions.create(model=SMOL, prompt=prompt, temperature=0, extra_body=IDS, **fields)
+
+    prompt = "🙂你好🙂你好🙂你好🙂你好"
+    (choice,) = complete(prompt).choices
+    assert len(choice.token_ids) == 16 and choice.text == tokenizer.decode(choice.token_ids) and "你好" in choice.text
+    assert complete(tokenizer.encode(prompt)).choices[0].text == choice.text
+    *pieces, last = (chunk.choices[0].text for chunk in complete(prompt, stream=True))
+    assert "".join(pieces) + last == choice.text and "\ufffd" not in "".join(pieces)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_that_spans_tokens_is_never_shown(served, stream):
+    reply = chat(served, QUESTIONS[0], stop=["never", "f Fran"], stream=stream)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    assert "".join((each.delta if stream else each.message).content for each in choices) == "The capital o"
+    assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("stop", "f Fran")
+
+
+def test_stop_token_ids(served):
+    plain = tokens(served)
+    (choice,) = chat(served, extra={"stop_token_ids": [plain[3]]}).choices
+    assert (choice.token_ids, choice.finish_reason, choice.stop_reason) == (plain[:4], "stop", plain[3])
+
+
+def test_sampling_fields(served):
+    greedy, hot = tokens(served), {"temperature": 1.8, "seed": 5}
+    assert tokens(served, **hot) == tokens(served, **hot) not in (greedy, tokens(served, temperature=1.8, seed=6))
+    assert tokens(served, temperature=1.8) != tokens(served, temperature=1.8)
+    for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
+        assert tokens(served, narrow, **hot) == greedy
+
+
+@pytest.mark.parametrize("penalty", [{"repetition_penalty": 2}, {"presence_penalty": 2}, {"frequency_penalty": 2}])
+def test_penalties_break_a_loop(served, penalty):
+    def distinct(**fields):
+        body = {"prompt": "The cat sat on the mat.", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
+        return len(set(served.http.post("/v1/completions", json=body | IDS | fields).json()["choices"][0]["token_ids"]))
+
+    assert distinct(**penalty) > distinct()
+
+
+def test_message_shapes_that_mean_the_same(served):
+    plain = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a\nb"}]
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    other = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": None}]
+    harmless = {"n": 1, "logprobs": False, "user": "someone", "stop": None, "max_completion_tokens": 2}
+    reply = chat(served, messages=other, **harmless)
+    assert reply.prompt_token_ids == chat(served, messages=plain, max_tokens=1).prompt_token_ids
+    assert reply.usage.completion_tokens == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_its_work(served, stream):
+    # Left to run, this would outlast the wait below several times over.
+    body = json.dumps({"prompt": "Once", "max_tokens": CONTEXT - 1, "ignore_eos": True, "stream": stream})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        until(lambda: served.load()["running"] == 1, "the request to run")
+    until(lambda: served.load()["running"] == served.load()["blocks_used"] == 0, "its work to be freed", timeout=20)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"messages": [{"role": "user", "content": " a" * 9000}]}, "messages", "8000 tokens, but the prompt has 9030"),
+        ({"max_tokens": 7990}, "messages", "31 and 7990 more were asked for. Ask for at most 7969"),
+        ({"max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
+        ({"temperature": -1}, "temperature", "greater than or equal to 0"),
+        ({"temperature": float("nan")}, "temperature", "finite"),
+        ({"top_p": 1.5}, "top_p", "less than or equal to 1"),
+        ({"seed": 2**70}, "seed", "less than"),
+        ({"stop": 3}, "stop", "list"),
+        ({"stop_token_ids": [49152]}, "stop_token_ids", "0 to 49151"),
+        ({"messages": []}, "messages", "at least 1"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "'user'"),
+        ({"messages": [{"role": "user", "content": "\ud83d"}]}, "messages[0].content", "surrogate"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "only parts"),
+        ({"best_of": 2}, "best_of", "not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_field_gets_a_400_that_names_it_before_any_stream(served, fields, param, words):
+    body = {"model": SMOL, "messages": [{"role": "user", "content": "hi"}], "stream": True} | fields
+    reply = served.http.post(
+        "/v1/chat/completions", content=json.dumps(body), headers={"Content-Type": "application/json"}
+    )
+    error = reply.json()["error"]
+    assert (reply.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize("prompt", ["", [], [-1], [49152], [1.5], {"a": 1}], ids=str)
+def test_a_bad_prompt(served, prompt):
+    reply = served.http.post("/v1/completions", json={"prompt": prompt})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "prompt")
+
+
+def test_other_mistakes_have_openais_shape(served):
+    with pytest.raises(openai.NotFoundError, match=f"gpt-4 does not exist. This server has {SMOL}"):
+        served.client.completions.create(model="gpt-4", prompt="hi")
+    for content in (b"{", b"[]", b"", b"\xff"):
+        reply = served.http.post("/v1/completions", content=content, headers={"Content-Type": "application/json"})
+        assert reply.status_code == 400 and "body" in reply.json()["error"]["message"]
+    assert "Not Found" in served.http.get("/v1/nothing").json()["error"]["message"]
+
+
+def test_bench_measures_it(served):
+    result = polystage("bench", served.url, "--concurrency", 2, "--requests", 2, "--output-tokens", 5)
+    assert "2 succeeded and 0 failed" in result.stdout and "5 tokens a request" in result.stdout, result.stderr

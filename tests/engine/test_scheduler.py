@@ -1,0 +1,181 @@
+"""The scheduler against a pretend device whose cache and outputs show any mistake in the accounting."""
+
+import random
+from collections import deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from polystage.engine.blocks import BlockPool
+from polystage.engine.request import Limits, Request
+from polystage.engine.scheduler import UNREAD, Sampled, Scheduler
+
+STOP = 0
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 11
+
+
+def alone(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Device:
+    """Each cache slot holds the whole prefix it was computed from, so a stale or foreign one cannot pass."""
+
+    def __init__(self, limits):
+        self.limits, self.cache, self.last = limits, {}, {}
+
+    def run(self, step):
+        assert 0 < sum(len(entry.tokens) for entry in step) <= self.limits.max_num_batched_tokens
+        assert len({entry.sequence.slot for entry in step}) == len(step) <= self.limits.max_num_seqs
+        return [self.run_entry(entry) for entry in step]
+
+    def run_entry(self, entry):
+        size, sequence = self.limits.block_size, entry.sequence
+        slots = [(sequence.blocks[at // size], at % size) for at in range(entry.start + len(entry.tokens))]
+        prefix = self.cache[slots[entry.start - 1]] if entry.start else ()
+        assert [self.cache[slot] for slot in slots[: entry.start]] == [prefix[: at + 1] for at in range(entry.start)]
+        sampled = []
+        for slot, token in zip(slots[entry.start :], entry.tokens, strict=True):
+            prefix = self.cache[slot] = (*prefix, self.last[sequence.slot] if token == UNREAD else token)
+            sampled.append(next_token(prefix))
+        if entry.samples:
+            self.last[sequence.slot] = sampled[-1]
+        return Sampled(sampled[len(sampled) - entry.samples :])
+
+
+def guesser(rng):
+    def draft(sequence):
+        tokens = list(sequence.tokens)
+        for _ in range(rng.randrange(4)):
+            tokens.append(next_token(tokens) if rng.random() < 0.7 else 3)
+        return tokens[len(sequence.tokens) :]
+
+    return draft
+
+
+@st.composite
+def any_limits(draw):
+    size = draw(st.sampled_from([1, 2, 5]))
+    return Limits(
+        max_model_len=24,
+        max_num_seqs=draw(st.integers(1, 6)),
+        max_num_batched_tokens=draw(st.integers(1, 30)),
+        block_size=size,
+        blocks=-(-23 // size) + draw(st.sampled_from([0, 1, 5, 40])),
+        prefix_caching=draw(st.booleans()),
+        kept_blocks=draw(st.sampled_from([None, 0, 3])),
+        steps_in_flight=draw(st.integers(1, 3)),
+    )
+
+
+def random_request(rng, name):
+    # Few stems and a small alphabet, so that prefixes are often shared.
+    prompt = [rng.choice([1, 2])] * rng.randrange(12) + rng.choices(range(1, 4), k=rng.randint(1, 5))
+    return Request(name, prompt, rng.randint(1, 24 - len(prompt)), stop_tokens=[STOP] * rng.randrange(2))
+
+
+class Harness:
+    def __init__(self, limits, run_ahead=False, drafter=None):
+        self.scheduler, self.device = Scheduler(limits, run_ahead, drafter), Device(limits)
+        self.flights, self.answers, self.finished = deque(), {}, set()
+
+    def tick(self):
+        while len(self.flights) < self.device.limits.steps_in_flight and (step := self.scheduler.schedule()):
+            self.flights.append((step, self.device.run(step)))
+        assert self.flights or not len(self.scheduler), "requests are waiting and nothing runs"
+        for output in self.scheduler.commit(*self.flights.popleft()) if self.flights else []:
+            assert output.id not in self.finished
+            self.answers.setdefault(output.id, []).extend(output.tokens)
+            if output.finish:
+                self.finished.add(output.id)
+        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
+        assert self.scheduler.pool.available == self.scheduler.pool.size - len(held)
+
+    def drain(self):
+        for _ in range(5000):
+            self.tick()
+            if not self.flights and not len(self.scheduler):
+                return
+        pytest.fail("requests never finished")
+
+
+@settings(max_examples=400)
+@given(any_limits(), st.booleans(), st.booleans(), st.integers(0, 10**6))
+def test_every_request_gets_its_own_answer_and_no_block_leaks(limits, run_ahead, drafts, seed):
+    rng = random.Random(seed)
+    harness = Harness(limits, run_ahead, guesser(rng) if drafts else None)
+    requests, aborted = [], set()
+    for number in range(12):
+        requests.append(random_request(rng, str(number)))
+        harness.scheduler.add(requests[-1])
+        for _ in range(rng.randrange(4)):
+            harness.tick()
+        if rng.random() < 0.2:
+            aborted.add(victim := rng.choice(requests).id)
+            harness.scheduler.remove(victim)
+    harness.drain()
+
+    for request in requests:
+        answer, expected = harness.answers.get(request.id, []), alone(request)
+        assert answer == (expected[: len(answer)] if request.id in aborted else expected)
+        assert request.id in harness.finished | aborted
+    blocks, _ = harness.scheduler.pool.acquire(limits.blocks)
+    assert sorted(blocks) == list(range(limits.blocks))
+
+
+@settings(max_examples=100)
+@given(any_limits(), st.booleans(), st.integers(0, 10**6))
+def test_a_long_request_is_not_starved_by_an_endless_stream_of_later_ones(limits, run_ahead, seed):
+    rng, harness = random.Random(seed), Harness(limits, run_ahead)
+    earlier = 3
+    for number in range(earlier):
+        harness.scheduler.add(random_request(rng, f"earlier {number}"))
+    harness.scheduler.add(Request("long", [5] * 12, 12))
+    # The oldest request gains a position at least once per round of the steps in flight.
+    for tick in range((earlier + 1) * 24 * limits.steps_in_flight):
+        harness.scheduler.add(Request(f"later {tick}", [rng.randrange(1, 9)], 3))
+        harness.tick()
+    assert "long" in harness.finished
+
+
+def test_pressure_preempts_the_youngest():
+    harness = Harness(Limits(24, 4, 64, 2, 12))
+    for name in "ab":
+        harness.scheduler.add(Request(name, [ord(name)] * 4, 20))
+    while not harness.scheduler.preemptions:
+        harness.tick()
+    assert [each.request.id for each in harness.scheduler.waiting] == ["b"]
+
+
+def test_a_repeated_prompt_is_computed_only_from_its_last_block():
+    harness = Harness(Limits(24, 4, 64, 4, 12))
+    harness.scheduler.add(Request("first", list(range(1, 13)), 1))
+    harness.drain()
+    harness.scheduler.add(Request("second", list(range(1, 13)), 1))
+    (entry,) = harness.scheduler.schedule()
+    assert (entry.start, entry.tokens) == (8, [9, 10, 11, 12])
+
+
+def test_idle_prefixes_beyond_those_kept_take_no_more_memory():
+    pool = BlockPool(1000, kept=10)
+    for number in range(200):
+        blocks, _ = pool.acquire(2)
+        for block in blocks:
+            pool.publish(block, f"{number} {block}".encode())
+        pool.release(blocks)
+    assert pool.touched <= 13
+
+
+@pytest.mark.parametrize("request_", [Request("a", [], 1), Request("a", [1] * 20, 5), Request("a", [1], 1, answer=[2])])
+def test_a_request_that_cannot_run_is_refused(request_):
+    with pytest.raises(ValueError, match="room to answer"):
+        Scheduler(Limits(24, 4, 64, 4, 12)).add(request_)

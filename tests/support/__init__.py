@@ -1,0 +1,1 @@
+"""What the tests share: tiny checkpoints, engines without Ray, and processes."""

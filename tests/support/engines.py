@@ -1,0 +1,62 @@
+"""Token engines in the test's own process."""
+
+import functools
+import random
+
+import torch
+
+from polystage.engine.request import Limits
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import TokenEngine
+from polystage.models.registry import open_model
+from polystage.models.scope import Site
+from polystage.platforms.kernels import Kernels
+
+CPU = torch.device("cpu")
+BACK_ENDS = ["cpu", "reference"]
+
+
+def kernels_of(back_end):
+    if back_end == "reference":
+        return Kernels()
+    from polystage.platforms.cpu.kernels import KERNELS
+
+    return KERNELS
+
+
+def load(name, back_end="cpu", dtype=torch.float32):
+    stage = open_model(str(name)).stages["language"]
+    stage.check()
+    stage.fetch()
+    model, scope = stage.build(Site(CPU, dtype, kernels_of(back_end)))
+    scope.load()
+    return model, scope
+
+
+load_once = functools.cache(load)
+
+
+def make_engine(loaded, drafter=None, **limits):
+    defaults = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 64, "block_size": 32, "blocks": 32}
+    limits = Limits(**defaults | limits)
+    return TokenEngine(Runner(*loaded, limits), limits, drafter)
+
+
+def drain(engine, *requests):
+    """Run these requests, and any already added, to their ends. Returns every output by request id."""
+    for request in requests:
+        engine.add(request)
+    outputs = {}
+    while engine.busy:
+        for output in engine.step():
+            outputs.setdefault(output.id, []).append(output)
+    return outputs
+
+
+def answers(engine, *requests):
+    outputs = drain(engine, *requests)
+    return [[token for output in outputs[request.id] for token in output.tokens] for request in requests]
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(256), k=length)

@@ -1,0 +1,160 @@
+"""Real processes for the tests: the command line, a server, and Ray clusters. Each is ended by its own ids."""
+
+import contextlib
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+from polystage.actors.runtime import private_environment
+
+BIN = Path(sys.executable).parent
+
+
+def until(condition, what, timeout=180):
+    """The condition's value, once it is true."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def clean_environment(extra=None):
+    return {key: value for key, value in os.environ.items() if not key.startswith("RAY_")} | (extra or {})
+
+
+def polystage(*arguments, env=None, cwd=None):
+    command = [BIN / "polystage", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=clean_environment(env), cwd=cwd, timeout=400)
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
+
+
+class Tree:
+    """A process in a session of its own, with its output in a file."""
+
+    def __init__(self, command, env):
+        self._log = tempfile.NamedTemporaryFile("w+", suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=env,
+            start_new_session=True,
+        )
+        self._root = psutil.Process(self.process.pid)
+        self._seen = {self._root}
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def members(self):
+        """It and every descendant seen so far."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._seen.update(self._root.children(recursive=True))
+        return list(self._seen)
+
+    def expect(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, f"ended without printing {pattern}:\n{self.output}"
+            return match
+
+        return until(found, pattern, timeout=400)
+
+    def interrupt(self):
+        """Ctrl-C, as a terminal sends it. Returns the exit status."""
+        self.members()
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(timeout=120)
+
+    def kill(self):
+        for process in self.members():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._log.close()
+
+
+class Served(Tree):
+    """``polystage serve`` on a free port."""
+
+    def __init__(self, model, *arguments, env=None):
+        super().__init__([BIN / "polystage", "serve", model, "--port", 0, *arguments], clean_environment(env))
+
+    def ready(self):
+        self.model, self.url = self.expect(r"Serving (\S+) at (http://\S+)/v1[\s\S]*\ncurl .*\n").groups()
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        return self
+
+    def plan(self):
+        return self.http.get("/v1/cluster").json()["models"][0]
+
+    def load(self):
+        return self.plan()["stages"][0]["load"]
+
+
+class Cluster(contextlib.ExitStack):
+    """A Ray cluster begun with ``ray start``, with token authentication on and no way out of this machine."""
+
+    def __init__(self):
+        super().__init__()
+        self._home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)))
+        self.address = f"127.0.0.1:{free_port()}"
+        self.env = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        self.nodes = []
+
+    def add_node(self, *arguments, env=None):
+        """The first one is the head."""
+        role = [f"--address={self.address}"]
+        if not self.nodes:
+            role = ["--head", f"--port={self.address.split(':')[1]}", "--include-dashboard=false"]
+            role += [f"--temp-dir={self._home}", f"--ray-client-server-port={free_port()}"]
+        ports = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        caches = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))}
+        caches["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+        command = [BIN / "ray", "start", "--block", "--object-store-memory=100000000", *role, *ports, *arguments]
+        environment = clean_environment(caches | private_environment(self._home) | self.env | (env or {}))
+        node = self.enter_context(Tree(command, environment | {"PYTHONUNBUFFERED": "1"}))
+        node.expect("Ray runtime started")
+        self.nodes.append(node)
+        return node

@@ -1,0 +1,125 @@
+"""Tiny random checkpoints in the real layout, written by transformers, which is also their reference."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+VOCAB = 263  # odd, so that it divides among neither ranks nor vector lanes
+
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": 257,
+}
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "llama-dynamic": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+    "llama-3": (
+        "llama",
+        {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}},
+    ),
+    "llama-yarn": ("llama", {"rope_scaling": {"rope_type": "yarn", **STRETCHED}}),
+    "llama-yarn-tuned": (
+        "llama",
+        {
+            "rope_scaling": {"rope_type": "yarn", "beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5}
+            | {"truncate": False, **STRETCHED}
+        },
+    ),
+    "llama-longrope": (
+        "llama",
+        {
+            "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 4, "long_factor": [3.0] * 8}
+            | {"factor": 2.0, "original_max_position_embeddings": 128}
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": 19, "head_dim": 40}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_experts": 7, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "mlp_only_layers": [1]},
+    ),
+    "qwen3-moe-normalised": (
+        "qwen3_moe",
+        {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
+        | {"decoder_sparse_step": 2},
+    ),
+    "granite": (
+        "granitemoe",
+        {"num_local_experts": 5, "num_experts_per_tok": 2, "tie_word_embeddings": True, "logits_scaling": 0.5}
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4},
+    ),
+}
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def write_tokenizer(folder):
+    """One token for each byte, then the special ones."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+
+def write_model(folder, name, dtype=torch.bfloat16, shard="1GB", **overrides):
+    family, settings = MODELS[name]
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | settings | overrides)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    # The default initialisation leaves biases at zero, norms at one and attention flat, which would hide mistakes.
+    for key, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = 1 + 0.2 * noise if "norm" in key else noise * parameter.shape[-1] ** -0.5 * 1.5
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    write_tokenizer(folder)
+    return folder
+
+
+def reference(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager").float().eval()
+
+
+@torch.no_grad()
+def greedy(model, prompt, count):
+    """``count`` tokens with no stopping and none of the model's generation defaults."""
+    tokens, cache = list(prompt), None
+    for _ in range(count):
+        output = model(torch.tensor([tokens if cache is None else tokens[-1:]]), past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        tokens.append(int(output.logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def edit_json(path, drop=(), **changes):
+    values = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(values | changes))
+
+
+def edit_tensors(folder, change):
+    """``change`` alters the dict of a one-file checkpoint in place."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
