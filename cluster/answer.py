@@ -32,10 +32,11 @@ class Answer:
     async def pieces(self) -> AsyncGenerator[Piece, None]:
         """Work starts with the first read, and stops when the generator is closed."""
         with self.pipeline.submit(self.request) as entry:
-            async for tokens, finish in entry.read():
-                if finish == "error":
+            while True:
+                tokens = await entry.after(self.completion_tokens)
+                if entry.finish == "error":
                     raise ApiError(entry.error or "The request failed.", status=500)
-                piece = self._piece(tokens, finish)
+                piece = self._piece(tokens, entry.finish)
                 self.completion_tokens += len(piece.tokens)
                 self.cached_tokens = entry.cached
                 yield piece

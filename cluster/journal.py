@@ -1,7 +1,6 @@
 """The record of one request in flight: what was asked, and what has been emitted for it so far."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 from polystage.engine.request import Output, Request
 
@@ -21,12 +20,9 @@ class JournalEntry:
         self.finish, self.error, self.cached = output.finish, output.error, output.cached
         self._news.set()
 
-    async def read(self) -> AsyncIterator[tuple[list[int], str | None]]:
-        """New tokens, and with the last of them why they ended. A slow reader gets more at a time."""
-        taken, finish = 0, None
-        while finish is None:
-            await self._news.wait()
+    async def after(self, count: int) -> list[int]:
+        """The tokens after the first ``count``, once there are any or it has finished. A slow reader gets more."""
+        while len(self.request.answer) <= count and self.finish is None:
             self._news.clear()
-            tokens, finish = self.request.answer[taken:], self.finish
-            taken += len(tokens)
-            yield tokens, finish
+            await self._news.wait()
+        return self.request.answer[count:]

@@ -16,7 +16,7 @@ class Group:
         self.size = size
 
     def share(self, count: int, unit: int = 1, rank: int | None = None) -> range:
-        """A rank's run of ``count`` items, cut at multiples of ``unit`` if there are enough. No share exceeds rank 0's."""
+        """A rank's run of ``count`` items, cut at multiples of ``unit`` if there are enough. Rank 0's is longest."""
         rank = self.rank if rank is None else rank
         if count < unit * self.size:
             unit = 1

@@ -8,7 +8,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.tiny import SMOL
 
-TEXTS = st.lists(st.sampled_from([*"ab \n.é你好𝔘", "👩‍👩‍👧", " the", "  "]), max_size=20).map("".join)
+TEXTS = st.lists(st.sampled_from([*"ab \n.é你好𓂀", "👩‍👩‍👧", " the", "  "]), max_size=20).map("".join)
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
@@ -46,7 +46,7 @@ def test_a_completion_continues_its_prompt(codec, before, after):
 def test_a_character_that_is_cut_off_is_marked_only_at_the_end(codec):
     encode, decode, _ = codec
     stream = Detokenizer(decode, ())
-    assert "".join(map(stream.add, encode("a𝔘")[:-1])) == "a"
+    assert "".join(map(stream.add, encode("a𓂀")[:-1])) == "a"
     assert set(stream.flush()) == {"\ufffd"}
 
 

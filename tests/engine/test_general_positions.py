@@ -47,7 +47,7 @@ def test_three_rotary_axes_match_qwen2_vl(tiny):
 
 
 class Recurrent(TokenModel):
-    """Its state is a running hash of every row, tokens and codes, so one row lost or repeated changes all that follows."""
+    """Its state is a running hash of tokens and codes, so one row lost or repeated changes all that follows."""
 
     code_width = 2
 

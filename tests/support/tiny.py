@@ -105,12 +105,9 @@ def reference(name):
 @torch.no_grad()
 def greedy(model, prompt, count):
     """``count`` tokens with no stopping and none of the model's generation defaults."""
-    tokens, cache = list(prompt), None
-    for _ in range(count):
-        output = model(torch.tensor([tokens if cache is None else tokens[-1:]]), past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
-        tokens.append(int(output.logits[0, -1].argmax()))
-    return tokens[len(prompt) :]
+    model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=count)
+    ids = torch.tensor([prompt])
+    return model.generate(ids, attention_mask=torch.ones_like(ids))[0, len(prompt) :].tolist()
 
 
 def edit_json(path, drop=(), **changes):
