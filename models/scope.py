@@ -1,8 +1,10 @@
 """Declaring a model's parameters and state. The same declarations serve the planner, on the meta device, and the loader."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -27,6 +29,8 @@ class Site:
     dtype: torch.dtype
     kernels: Kernels = field(default_factory=Kernels)
     mesh: Mesh = field(default_factory=Mesh)
+    # "expanded" decodes a quantised checkpoint at load, "packed" as it is used; "int8" and "int4" convert at load.
+    weights: str = "expanded"
 
 
 @dataclass
@@ -117,19 +121,44 @@ class Scope:
     def nbytes(self) -> int:
         return sum(parameter.value.nbytes for parameter in self.parameters)
 
+    @property
+    def weight_format(self) -> str:
+        """The format that holds most of the matrices' bytes."""
+        sizes: Counter[str] = Counter()
+        for parameter in self.parameters:
+            if isinstance(parameter.value, Matrix):
+                sizes[parameter.value.format] += parameter.value.nbytes
+        return sizes.most_common(1)[0][0]
+
+    @property
+    def load_overhead(self) -> int:
+        """The most host memory that ``load`` uses beyond the parameters."""
+        return LOADERS * 16 * min(BLOCK_WEIGHTS, self.nbytes)
+
     def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
         """Fill every parameter that has been declared."""
-        done, total, threads = 0, self.nbytes, torch.get_num_threads()
-        # Blocks are too small to share among threads, so whole parameters are dealt out instead.
-        torch.set_num_threads(1)
-        try:
-            with ThreadPoolExecutor(min(threads, LOADERS)) as pool:
-                loads = pool.map(torch.inference_mode()(lambda each: each.load()), self.parameters)
-                for parameter, _ in zip(self.parameters, loads, strict=True):
-                    done += parameter.value.nbytes
-                    progress(done / total)
-        finally:
-            torch.set_num_threads(threads)
+        done, total = 0, self.nbytes
+        with _dealer(self.site.device) as deal:
+            loads = deal(torch.inference_mode()(lambda each: each.load()), self.parameters)
+            for parameter, _ in zip(self.parameters, loads, strict=True):
+                done += parameter.value.nbytes
+                progress(done / total)
+
+
+@contextmanager
+def _dealer(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
+    """A ``map`` for loading. A card is bound to one thread, so only the CPU's may use others."""
+    if device.type != "cpu":
+        yield map
+        return
+    # Blocks are too small to share among threads, so whole parameters are dealt out instead.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(min(threads, LOADERS)) as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _blocks(parts: list[Weight]) -> Iterator[Weight]:

@@ -38,6 +38,11 @@ class TokenStage:
         ]
         return max(floats, key=lambda each: torch.Size(each.shape).numel()).dtype if floats else self.declared_dtype
 
+    @property
+    def packing(self) -> str | None:
+        """The format of a quantised checkpoint: "fp8" or "int4"."""
+        return None
+
     def fetch(self) -> None:
         """Make sure that the weights are on this node."""
         if self.table is None:

@@ -39,6 +39,8 @@ _AHEAD = 4096  # how far in front of a lone tile its weights are fetched
 
 
 class PanelMatrix(Matrix):
+    decodes_natively = True
+
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(spec, dtype, device)
         element = _ELEMENTS[self.data.dtype]

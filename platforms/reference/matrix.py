@@ -1,6 +1,7 @@
 """A weight matrix, or a stack of them, in the layout its kernels want."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,8 @@ class MatrixSpec:
 
 class Matrix:
     """Allocated empty, then filled with ``write``. Products take and give the compute type, ``dtype``."""
+
+    decodes_natively: ClassVar[bool] = False  # packed weights are no slower than expanded ones
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.spec = spec
