@@ -12,6 +12,8 @@ class Card:
     memory: int  # usable bytes
     reserve: int  # kept free, per rank, for kernel workspace, communicators and fragmentation
     dtypes: tuple[str, ...]  # what it computes in natively, best first
+    per_node: int = 8  # how many a node usually has
+    island: int = 0  # if not 0, ranks that split a layer must lie within, or fill, runs of this many cards
     block_size: int = 16  # positions in a page of the cache
     batch_tokens: int = 2048  # rows in a step, unless the user says
     batch_sequences: int = 256
@@ -23,5 +25,5 @@ class Device:
     """One card in one node."""
 
     card: Card
-    index: int  # the id that visibility masks and Ray know it by
+    id: str  # as visibility masks and Ray know it
     capacity: int  # bytes free to be used
