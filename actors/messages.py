@@ -13,6 +13,17 @@ class Assignment:
     revision: str | None
     stage: StagePlan
     rank: int  # an index into the stage's ranks
+    simulated: bool
+
+
+@dataclass
+class Rendezvous:
+    """Where rank 0 waits for its peers."""
+
+    address: str
+    store_port: int
+    step_port: int
+    key: bytes
 
 
 @dataclass
@@ -44,4 +55,5 @@ class Load:
 @dataclass
 class Failed:
     cause: str
+    remedy: str = ""
     log: str | None = None  # where the traceback is, on the rank's node

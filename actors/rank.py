@@ -8,20 +8,23 @@ import ray
 from polystage.actors import wire
 from polystage.actors.heap import long_lived
 from polystage.actors.mailbox import Mailbox
+from polystage.actors.reservation import given_card
 
 
 class Rank:
     def __init__(self) -> None:
         self._inbox, self._outbox = Mailbox(), Mailbox()
 
-    def start(self, assignment: bytes) -> int:
-        """Begin loading. Returns the process id."""
-        with long_lived():
-            from polystage.actors.worker import work  # here, since those who only call a rank need not import torch
+    def identify(self, resource: str | None) -> tuple[int, str]:
+        """Its process id, and the card it was given."""
+        return os.getpid(), given_card(resource)
 
-        arguments = (wire.decode(assignment), self._inbox, self._outbox)
-        threading.Thread(target=work, args=arguments, name="engine", daemon=True).start()
-        return os.getpid()
+    def start(self, assignment: bytes) -> None:
+        with long_lived():
+            from polystage.actors.worker import Worker  # here, since those who only call a rank need not import torch
+
+        worker = Worker(wire.decode(assignment), ray.util.get_node_ip_address(), self._inbox, self._outbox)
+        threading.Thread(target=worker.run, name="engine", daemon=True).start()
 
     def send(self, messages: bytes) -> None:
         self._inbox.put(*wire.decode(messages))

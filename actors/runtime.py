@@ -14,8 +14,12 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node as RayNode
+from ray._private.parameter import RayParams
 
+from polystage.placement.fleet import Fleet, Node
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.registry import get_platform
 
 # For every process that our job starts, Serve's controller and proxy among them.
 _JOB = {
@@ -61,14 +65,6 @@ def private_environment(home: Path) -> dict[str, str]:
     }
 
 
-def cluster_address(address: str | None) -> str | None:
-    """The cluster to use, or None for an embedded one."""
-    if ray.is_initialized():
-        return "auto"
-    address = address or os.environ.get("RAY_ADDRESS")
-    return address if address and address != "local" else None
-
-
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
@@ -77,7 +73,7 @@ def connected(address: str) -> Iterator[None]:
     if "://" in address:
         raise PolystageError(f"{address} is not a head's address. Give its host:port, such as HOST:6379, or auto.")
     try:
-        with _hushed():
+        with _hushed(), _environment(_unless_set({"RAY_BACKEND_LOG_LEVEL": "error"})):
             ray.init(address, runtime_env={"env_vars": _unless_set(_JOB)}, **_QUIET)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -92,8 +88,8 @@ def connected(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded() -> Iterator[None]:
-    """A Ray on this machine alone. None of its processes outlives the block."""
+def embedded(fleet: Fleet) -> Iterator[None]:
+    """A Ray on this machine alone, with a node for each of the fleet's. None of its processes outlives the block."""
     with tempfile.TemporaryDirectory(prefix="polystage-") as home:
         job = _unless_set(_JOB) | {"HOME": str(Path.home())}
         # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
@@ -104,12 +100,35 @@ def embedded() -> Iterator[None]:
         daemons = None
         try:
             with _environment(_unless_set(_EMBEDDED) | private_environment(Path(home))), _hushed():
-                ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **_QUIET)
+                with _as_node(fleet[0]) as settings:
+                    ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **settings, **_QUIET)
+                for node in fleet[1:]:
+                    _add_node(node)
             daemons = set(psutil.Process().children()) - others
             yield
         finally:
             _end(set(psutil.Process().children()) - others if daemons is None else daemons)
             ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+@contextlib.contextmanager
+def _as_node(node: Node) -> Iterator[dict[str, Any]]:
+    """The settings and environment under which Ray offers exactly this node's cards. It cannot detect them all."""
+    resources, mask = {}, {}
+    if node.cards:
+        platform = get_platform(node.cards[0].card.platform)
+        resources = {platform.resource: len(node.cards)}
+        mask = {platform.mask: ",".join(each.id for each in node.cards)} if platform.mask else {}
+    with _environment(mask):
+        yield {"num_gpus": resources.pop("GPU", 0), "resources": resources, "labels": node.selector}
+
+
+def _add_node(node: Node) -> None:
+    with _as_node(node) as settings:
+        where = {"gcs_address": ray.get_runtime_context().gcs_address, "node_ip_address": "127.0.0.1"}
+        ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+        parameters = RayParams(object_store_memory=256 << 20, include_log_monitor=False, **where, **ports, **settings)
+        RayNode(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def _end(daemons: set[psutil.Process]) -> None:
@@ -146,6 +165,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -1,49 +1,54 @@
 """Asking each node of a running cluster what it has."""
 
 import dataclasses
-from collections import Counter
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
 
-from polystage.actors import wire
-from polystage.placement.fleet import Fleet, this_node
+from polystage.actors import nodes, wire
+from polystage.placement.fleet import Fleet, Node, this_node
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.registry import get_platform
 
-_TIMEOUT = 120.0
 
-
-@ray.remote(num_cpus=0, max_calls=1)
 def _describe() -> bytes:
     return wire.encode(this_node())
 
 
-def survey() -> Fleet:
-    """The nodes that offer CPUs. One that offers none, as a head often does, is not meant for ranks."""
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if not nodes:
-        raise PolystageError("No node of the cluster offers a CPU. Add a worker node.")
-    selectors = [{"ray.io/node-id": node["NodeID"]} for node in nodes]
-    answers = [_describe.options(label_selector=selector).remote() for selector in selectors]
-    here, fleet = ray.get_runtime_context().get_node_id(), []
-    for node, name, selector, answer in zip(nodes, _names(nodes), selectors, answers, strict=True):
+def survey(timeout: float = 120) -> tuple[Fleet, list[str]]:
+    """The nodes that can take ranks, and notes on what was left out.
+
+    A node that offers no CPU, as a head often does not, is not meant for ranks.
+    """
+    here, notes = ray.get_runtime_context().get_node_id(), []
+
+    def ask(node: nodes.RayNode) -> Node | None:
         try:
-            found = wire.decode(ray.get(answer, timeout=_TIMEOUT))
-        except GetTimeoutError:
-            raise PolystageError(f"Node {name} did not answer in {_TIMEOUT:.0f} s. Check it with ray status.") from None
-        except RayError as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            raise PolystageError(
-                f"Node {name} cannot run polystage ({cause}). Install the same release there."
-            ) from None
-        cores = max(1, min(found.cores, int(node["Resources"]["CPU"])))
-        fleet.append(
-            dataclasses.replace(found, name=name, cores=cores, selector=selector, local=node["NodeID"] == here)
+            found: Node = wire.decode(node.call(_describe, timeout=timeout))
+        except nodes.NodeFailure as failure:
+            notes.append(f"Node {node.name} is left out: it {failure}")
+            return None
+        cores = max(1, min(found.cores, int(node.offered["CPU"])))
+        found = dataclasses.replace(found, name=node.name, cores=cores, selector=node.selector, local=node.id == here)
+        return _as_offered(found, node, notes)
+
+    with ThreadPoolExecutor(16) as pool:
+        fleet = [found for found in pool.map(ask, [each for each in nodes.alive() if each.offered.get("CPU")]) if found]
+    if not fleet:
+        raise PolystageError(
+            "\n".join([*notes, "No node of the cluster offers a CPU that ranks can use. Add a worker node."])
         )
-    return fleet
+    return fleet, notes
 
 
-def _names(nodes: list[dict[str, Any]]) -> list[str]:
-    uses = Counter(node["NodeName"] for node in nodes)
-    return [node["NodeName"] + (f"/{node['NodeID'][:6]}" if uses[node["NodeName"]] > 1 else "") for node in nodes]
+def _as_offered(found: Node, node: nodes.RayNode, notes: list[str]) -> Node:
+    """With only the cards that Ray knows of, and a count of those it has given away."""
+    resource = get_platform(found.cards[0].card.platform).resource if found.cards else None
+    if resource is None:
+        return found
+    count, offered = len(found.cards), int(node.offered.get(resource, 0))
+    if offered < count:
+        how = f"--num-gpus={count}" if resource == "GPU" else f"""--resources='{{"{resource}": {count}}}'"""
+        notes.append(f"Ray offers {offered} of the {count} cards on {node.name}. For all of them, start it with {how}.")
+    cards = found.cards[:offered]
+    return dataclasses.replace(found, cards=cards, busy=max(0, len(cards) - int(node.available.get(resource, 0))))

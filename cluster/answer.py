@@ -25,13 +25,14 @@ class Answer:
     detokenizer: Detokenizer
     stops: StopMatcher
     end_tokens: list[int]  # the model's own
+    replica: int | None = None  # None leaves it to the router
     created: int = field(default_factory=lambda: int(time.time()))
     completion_tokens: int = 0
     cached_tokens: int = 0
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
         """Work starts with the first read, and stops when the generator is closed."""
-        with self.pipeline.submit(self.request) as entry:
+        with self.pipeline.submit(self.request, self.replica) as entry:
             while True:
                 tokens = await entry.after(self.completion_tokens)
                 if entry.finish == "error":

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import shlex
 import signal
 import sys
@@ -16,7 +17,7 @@ import typer
 
 from polystage.actors.heap import long_lived
 from polystage.cluster.bench import bench
-from polystage.placement.options import Options
+from polystage.placement.options import DEGREES, Options, flag
 from polystage.platforms.errors import PolystageError
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folde
 Address = Annotated[
     str | None, typer.Option(help="A Ray head's host:port, or auto. Default: RAY_ADDRESS, or else an embedded Ray.")
 ]
+_SHORT = {name: (flag(name), f"-{name[0]}p") for name in DEGREES}
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -40,7 +42,10 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             each.name,
             inspect.Parameter.KEYWORD_ONLY,
             default=each.default,
-            annotation=Annotated[each.type, typer.Option(help=each.metadata["help"], rich_help_panel="Deployment")],
+            annotation=Annotated[
+                each.type,
+                typer.Option(*_SHORT.get(each.name, ()), help=each.metadata["help"], rich_help_panel="Deployment"),
+            ],
         )
         for each in fields
     ]
@@ -100,8 +105,8 @@ def run(
         from polystage.cluster.one_shot import answer_once
         from polystage.cluster.terminal import Terminal
 
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise PolystageError(f"Cannot write to {output}. Give -o a file in a folder that exists.")
+    if output:
+        _check_writable(output)
     pieces: list[str] = []
     write = pieces.append if output else functools.partial(print, end="", flush=True)
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
@@ -112,7 +117,53 @@ def run(
         print()
 
 
+@app.command()
+@with_options
+def plan(
+    model: Model,
+    options: Options,
+    fleet: Annotated[
+        str | None, typer.Option(help="A YAML file, or cards such as 2xascend-910b. Default: here.")
+    ] = None,
+    address: Address = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Say whether and how a model can be served, without loading it. Exits with 1 if it cannot."""
+    with long_lived():
+        from polystage.cluster.launch import plan_or_problem
+        from polystage.cluster.plan_text import show_plan
+
+    made = plan_or_problem(model, options, address, fleet)
+    print(json.dumps(made.as_json(), indent=2)) if as_json else show_plan(made)
+    raise typer.Exit(0 if made.fits else 1)
+
+
+@app.command()
+def doctor(
+    address: Address = None,
+    simulate: Annotated[str | None, typer.Option(help="Check a simulated fleet, such as 2xascend-910b.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the report goes.")] = Path(
+        "polystage-doctor.md"
+    ),
+) -> None:
+    """Check the software, cards, kernels and collectives of every node. Exits with 1 if any check fails."""
+    from polystage.cluster.doctor import Report, examine, patients_of
+
+    _check_writable(output)
+    report = Report(functools.partial(print, flush=True))
+    with patients_of(address or os.environ.get("RAY_ADDRESS"), simulate) as patients:
+        examine(patients, report)
+    output.write_text("\n".join(report.lines) + "\n", encoding="utf-8")
+    print(f"This report is in {output}.", file=sys.stderr)
+    raise typer.Exit(1 if report.problems else 0)
+
+
 app.command()(bench)
+
+
+def _check_writable(output: Path) -> None:
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise PolystageError(f"Cannot write to {output}. Give -o a file in a folder that you can write to.")
 
 
 def _interrupt(*_: object) -> None:

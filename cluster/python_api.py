@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from polystage.cluster.launch import plan_or_problem
 from polystage.cluster.one_shot import answer_once
 from polystage.cluster.server import Server
 from polystage.cluster.terminal import Terminal
@@ -24,6 +25,17 @@ def serve(
     embedded one.
     """
     return Server(os.fspath(model), Options(**options), host, port, address, Terminal(quiet))
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    fleet: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Whether and how a model can be served, as ``polystage plan --json`` gives it."""
+    return plan_or_problem(os.fspath(model), Options(**options), address, os.fspath(fleet) if fleet else None).as_json()
 
 
 def run(

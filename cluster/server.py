@@ -7,9 +7,8 @@ import ray
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from polystage.actors import runtime
 from polystage.cluster.ingress import application
-from polystage.cluster.launch import launched
+from polystage.cluster.launch import cluster_address, launched
 from polystage.cluster.serve_instance import deployed, free_port
 from polystage.cluster.service import Status
 from polystage.cluster.terminal import Terminal
@@ -27,7 +26,7 @@ class Server:
         self, model: str, options: Options, host: str, port: int, address: str | None, terminal: Terminal
     ) -> None:
         self._terminal = terminal
-        shared = runtime.cluster_address(address) is not None
+        shared = cluster_address(address, options) is not None
         if not shared:
             port = free_port(host, port)
         with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """One served model: it checks and tokenises requests, and hands them to its pipeline."""
 
 import asyncio
+import dataclasses
 import secrets
 import time
 import uuid
@@ -87,10 +88,11 @@ class Service:
         self._text = Text(model.source)
 
     async def _prove(self) -> str:
-        """Answer a real request, within whatever context was planned."""
+        """Have each replica answer a real request, within whatever context was planned."""
         tokens = self._encode(self.ask(FIRST_QUESTION))[-(self.max_model_len // 2) :]
         body = CompletionRequest(prompt=tokens, max_tokens=min(16, self.max_model_len - len(tokens)), temperature=0)
-        return (await (await self._prepare(body)).whole()).text
+        answers = [dataclasses.replace(await self._prepare(body), replica=n) for n in range(self.pipeline.replicas)]
+        return (await asyncio.gather(*(answer.whole() for answer in answers)))[0].text
 
     async def _prepare(self, body: ChatRequest | CompletionRequest) -> Answer:
         body.refuse_unimplemented()

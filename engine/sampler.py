@@ -38,13 +38,13 @@ class Sampler:
             (entry, entry.start + len(entry.tokens) - back) for entry in step for back in reversed(range(entry.samples))
         ]
 
-    def sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's token, and whether its logits were finite. If not, the token is valid but means nothing."""
+    def prepare(self, logits: Tensor) -> Tensor:
+        """Make the logits fit to draw from, in place. Returns whether each row was finite; if not, its draw is void."""
         finite = logits.sum(-1).isfinite()
         self._penalize(logits.nan_to_num_(0, 0, 0))
-        return self.draw(logits), finite
+        return finite
 
-    def draw(self, logits: Tensor, column: int = 0) -> Tensor:
+    def draw(self, logits: Tensor, column: int) -> Tensor:
         settings = [entry.sequence.request.sampling for entry, _ in self._rows]
         chances = [
             uniform(each.seed, position, column) if each.temperature else 0

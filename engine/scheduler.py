@@ -79,8 +79,16 @@ class Scheduler:
         """The next step. Empty if everything is waiting for a step in flight."""
         step: list[Entry] = []
         budget, preemptions = self.limits.max_num_batched_tokens, self.preemptions
+        # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
+        most = (
+            len(self)
+            if self._run_ahead
+            else -(-min(len(self), self.limits.max_num_seqs) // self.limits.steps_in_flight)
+        )
         index = 0
-        while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
+        while budget and len(step) < most:
+            if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
+                break
             sequence = self.running[index]
             index += 1
             tokens, samples = self._next_rows(sequence, budget)

@@ -1,34 +1,45 @@
-"""The token engine: schedule a step, start it, and read the oldest one in flight."""
+"""The token engine. Rank 0 schedules steps, starts them and reads the oldest in flight; the other ranks follow."""
 
 import dataclasses
 from collections import deque
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.engine.packing import pack
+from polystage.engine.packing import PackedStep, pack
 from polystage.engine.request import Limits, Output, Request
 from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Drafter, Entry, Sampled, Scheduler
 
+# What rank 0 tells its peers: a step to start, or None to finish the oldest one in the pipeline.
+Order = PackedStep | None
+
 
 class _Flight(NamedTuple):
     step: list[Entry]
-    results: Tensor | None  # [sampled rows, 2 + codes] on the device: token, whether it is sound, codes
+    packed: PackedStep
+    results: Tensor | None  # still on the device; in a pipeline, not yet made
 
 
 class TokenEngine:
-    def __init__(self, runner: Runner, limits: Limits, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        limits: Limits,
+        drafter: Drafter | None = None,
+        tell_peers: Callable[[Order], None] = lambda order: None,
+    ) -> None:
         if runner.has_slots:
             # Such state sums up a whole prefix: it cannot be shared by block, or wound back after a wrong guess.
             limits = dataclasses.replace(limits, prefix_caching=False)
         if runner.has_slots or runner.model.code_width:
             drafter = None
-        self.scheduler = Scheduler(limits, run_ahead=limits.steps_in_flight > 1, drafter=drafter)
+        self.scheduler = Scheduler(limits, runner.runs_ahead, drafter)
         self._runner = runner
+        self._tell_peers = tell_peers
         self._depth = limits.steps_in_flight
         self._flights: deque[_Flight] = deque()
 
@@ -44,38 +55,32 @@ class TokenEngine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
+        runner = self._runner
         while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
-            self._flights.append(self._start(step))
+            packed = pack(step, runner.model.axes)
+            self._tell_peers(packed)
+            hidden = runner.start(packed)
+            self._flights.append(
+                _Flight(step, packed, None if runner.pipelined else self._finish(step, packed, hidden))
+            )
         if not self._flights:
             return []
-        flight = self._flights.popleft()
-        return self.scheduler.commit(flight.step, self._read(flight))
+        step, packed, results = self._flights.popleft()
+        if runner.pipelined:
+            self._tell_peers(None)
+            results = self._finish(step, packed, None)
+        return self.scheduler.commit(step, self._read(step, results))
 
-    def _start(self, step: list[Entry]) -> _Flight:
-        """Queue a step's work on the device without waiting for any of it."""
-        runner, model = self._runner, self._runner.model
-        packed = pack(step, model.axes)
-        hidden = runner.forward(packed)
-        if not len(packed.sampled):
-            return _Flight(step, None)
-        hidden = hidden.index_select(0, runner.put(packed.sampled))
-        sampler = Sampler(step, runner.site.kernels)
-        tokens, finite = sampler.sample(model.logits(hidden))
-        if self._depth > 1:
-            runner.remember(np.repeat(packed.slots, [entry.samples for entry in step]), tokens)
-        columns = [tokens[:, None], finite[:, None].to(tokens.dtype)]
-        if model.code_width:
-            columns.append(model.codes(hidden, tokens, lambda logits, column: sampler.draw(logits, 1 + column)))
-        return _Flight(step, torch.cat(columns, 1))
+    def _finish(self, step: list[Entry], packed: PackedStep, hidden: Tensor | None) -> Tensor | None:
+        return self._runner.finish(packed, hidden, Sampler(step, self._runner.site.kernels))
 
-    def _read(self, flight: _Flight) -> list[Sampled]:
-        rows = iter([] if flight.results is None else flight.results.tolist())
-        results = []
-        for entry in flight.step:
+    def _read(self, step: list[Entry], results: Tensor | None) -> list[Sampled]:
+        rows, read = iter([] if results is None else results.cpu().tolist()), []
+        for entry in step:
             mine = [next(rows) for _ in range(entry.samples)]
             error = None if all(row[1] for row in mine) else self._overflow()
-            results.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], error))
-        return results
+            read.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], error))
+        return read
 
     def _overflow(self) -> str:
         if self._runner.site.dtype == torch.float16:
@@ -83,3 +88,20 @@ class TokenEngine:
         else:
             hint = "Its weights may be damaged: download them again, and check the hardware with polystage doctor."
         return f"The model produced logits that are not finite. {hint}"
+
+
+@torch.inference_mode()
+def follow(runner: Runner, orders: Iterable[Order]) -> None:
+    """Do on another rank what rank 0 does."""
+    started: deque[PackedStep] = deque()
+    for step in orders:
+        if not runner.site.mesh.first:
+            if step is not None:
+                runner.start(step)
+        elif step is None:
+            runner.finish(started.popleft(), None, None)
+        elif runner.pipelined:
+            runner.start(step)
+            started.append(step)
+        else:
+            runner.finish(step, runner.start(step), None)

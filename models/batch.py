@@ -37,6 +37,7 @@ class Batch:
 class TokenModel(ABC):
     """One rank's part of a model that predicts the next position."""
 
+    hidden_size: int
     axes = 1  # rotary axes
     code_width = 0  # codes that accompany each token
 

@@ -35,8 +35,11 @@ class DecoderSpec:
     feed_forward_name: str = "mlp"
 
     @property
-    def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, ExpertsSpec) for layer in self.layers)
+    def experts(self) -> ExpertsSpec | None:
+        return next((each.feed_forward for each in self.layers if isinstance(each.feed_forward, ExpertsSpec)), None)
+
+    def splits_evenly(self, ranks: int) -> bool:
+        return all(each.mixer.splits_evenly(ranks) for each in set(self.layers))
 
     def splits(self, ranks: int, whole_experts: bool = False) -> bool:
         """Whether this is a possible tensor-parallel degree."""
@@ -73,8 +76,10 @@ class Decoder(TokenModel):
     def __init__(self, spec: DecoderSpec, scope: Scope) -> None:
         self._spec = spec
         self.axes = max(1, len(spec.rotary.sections))
-        body, mine = scope / spec.prefix, scope.site.mesh.layers or range(len(spec.layers))
-        if mine.start == 0:
+        self.hidden_size = spec.hidden_size
+        body, mesh = scope / spec.prefix, scope.site.mesh
+        mine = range(len(spec.layers)) if mesh.layers is None else mesh.layers
+        if mesh.first:
             self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
             self.norm = RMSNorm(body / "norm", spec.hidden_size, spec.norm_eps)
             self.lm_head = (

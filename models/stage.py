@@ -1,5 +1,7 @@
 """What a family tells the rest of the system about each of its stages."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -14,7 +16,7 @@ from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.scope import Scope, Site
 
 
-@dataclass
+@dataclass(eq=False)
 class TokenStage:
     """A decoder and the files it loads from. The engine batches its requests continuously."""
 
@@ -42,6 +44,20 @@ class TokenStage:
     def packing(self) -> str | None:
         """The format of a quantised checkpoint: "fp8" or "int4"."""
         return None
+
+    @property
+    def context(self) -> int:
+        return self.spec.rotary.context
+
+    @cached_property
+    def layer_kinds(self) -> list[int]:
+        """For each layer, the first that is built the same: from the same spec, and tensors of the same types."""
+        tensors = defaultdict(set)
+        for name, stored in (self.table or {}).items():
+            if match := re.search(r"\.layers\.(\d+)\.(.*)", name):
+                tensors[int(match[1])].add((match[2], stored.dtype, stored.shape))
+        first: dict[object, int] = {}
+        return [first.setdefault((each, frozenset(tensors[n])), n) for n, each in enumerate(self.spec.layers)]
 
     def fetch(self) -> None:
         """Make sure that the weights are on this node."""

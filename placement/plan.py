@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from polystage.engine.request import Limits
-from polystage.platforms.cards import Card
+from polystage.platforms.cards import GIB, Card, Device
 
 
 @dataclass
@@ -12,7 +12,7 @@ class RankPlan:
     """Sizes are bytes."""
 
     node: str
-    device: str  # such as "npu:4"
+    device: str  # the card's id on its node
     card: Card
     capacity: int
     weights: int
@@ -21,10 +21,21 @@ class RankPlan:
     activations: int
     threads: int
     selector: dict[str, str]  # the Ray labels of its node
+    node_cards: tuple[Device, ...]  # all that its node has
+    layers: tuple[int, int]  # its first, and the one after its last
 
     @property
-    def index(self) -> int:
-        return int(self.device.partition(":")[2])
+    def device_name(self) -> str:
+        return "cpu" if self.card.host else f"{self.card.platform}:{self.device}"
+
+    @property
+    def peak(self) -> int:
+        """The cache is made after the weights have loaded."""
+        return max(self.load_peak, self.weights + self.cache + self.activations)
+
+    @property
+    def headroom(self) -> int:
+        return self.capacity - self.card.reserve - self.peak
 
 
 @dataclass
@@ -32,13 +43,27 @@ class StagePlan:
     name: str
     kind: str
     dtype: str
-    weight_format: str
+    weights: str  # what the loader does with them: "expanded", "packed", "int8" or "int4"
+    weight_format: str  # how most of them are then held
     limits: Limits
-    ranks: list[RankPlan]
+    ranks: list[RankPlan]  # by replica, then part of the pipeline, then tensor rank
+    resource: str | None  # Ray's name for its cards
+    environment: dict[str, str]  # what a rank's process starts with
     tensor_parallel: int = 1
     expert_parallel: int = 1
     pipeline_parallel: int = 1
+    data_parallel: int = 1
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
+
+    @property
+    def cache_tokens(self) -> int:
+        """In each replica."""
+        return self.limits.blocks * self.limits.block_size
+
+    def replica(self, number: int) -> range:
+        """Its places in ``ranks``."""
+        size = self.tensor_parallel * self.pipeline_parallel
+        return range(number * size, (number + 1) * size)
 
 
 @dataclass
@@ -52,6 +77,7 @@ class Plan:
     model: str  # the name that clients ask for
     source: str  # a hub id or a folder
     revision: str | None
+    simulated: bool = False
     stages: list[StagePlan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -62,9 +88,40 @@ class Plan:
         return not self.problems
 
     def as_json(self) -> dict[str, Any]:
-        whole = {"model": self.model, "fits": self.fits} | asdict(self)
-        for stage in whole["stages"]:
-            for rank in stage["ranks"]:
-                rank["reserve"], rank["card"] = rank["card"]["reserve"], rank["card"]["name"]
-                del rank["selector"]
-        return whole
+        """The public form. It may gain keys, and never loses one."""
+        return {
+            "model": self.model,
+            "fits": self.fits,
+            "simulated": self.simulated,
+            "notes": list(self.notes),
+            "problems": list(self.problems),
+            "fixes": [asdict(fix) for fix in self.fixes],
+            "stages": [_stage_json(stage) for stage in self.stages],
+        }
+
+
+def _stage_json(stage: StagePlan) -> dict[str, Any]:
+    degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
+    sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom")
+    ranks = [
+        {
+            "node": rank.node,
+            "device": rank.device_name,
+            "card": rank.card.name,
+            "replica": number // len(stage.replica(0)),
+        }
+        | {"layers": list(rank.layers), "reserve": rank.card.reserve, **_pick(rank, *sizes)}
+        for number, rank in enumerate(stage.ranks)
+    ]
+    limits = _pick(stage.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+    return _pick(stage, "name", "kind", "dtype", "weight_format", *degrees, "cache_tokens") | limits | {"ranks": ranks}
+
+
+def _pick(record: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
+
+
+def size_text(size: int) -> str:
+    return (
+        f"{size / GIB:.1f} GiB" if abs(size) >= GIB else f"{size / (1 << 20):.{0 if abs(size) >= 10 << 20 else 1}f} MiB"
+    )

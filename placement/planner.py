@@ -1,46 +1,141 @@
-"""Turning a model, a fleet and the user's options into a plan."""
+"""Turning a model, a fleet and the user's options into a plan, with a reason for each choice and each refusal."""
 
-import torch
-
-from polystage.engine.request import Limits
-from polystage.engine.runner import Runner
 from polystage.models.registry import Model
-from polystage.models.scope import Site
+from polystage.models.stage import TokenStage
+from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
+from polystage.placement.layouts import Degrees, pools
 from polystage.placement.options import Options
-from polystage.placement.plan import Plan, RankPlan, StagePlan
-from polystage.platforms.cards import GIB
+from polystage.placement.plan import Plan, StagePlan, size_text
+from polystage.placement.precision import choose_dtype
+from polystage.placement.search import Choice, choose, whole_experts
 from polystage.platforms.registry import get_platform
 
 
-def make_plan(name: str, model: Model, fleet: Fleet, options: Options) -> Plan:
+def make_plan(
+    name: str, model: Model, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None = None
+) -> Plan:
+    """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found."""
     plan = Plan(options.served_model_name or name, model.source.name, model.source.revision)
-    node = max(fleet, key=lambda each: (each.local, each.host.capacity))
-    card = node.host.card
     for stage in model.stages.values():
         stage.check()
-        if options.dtype not in ("auto", "float32"):
-            plan.notes.append(f"The CPU computes in float32, not {options.dtype}; the weights stay as they are stored.")
-        site = Site(torch.device("meta"), torch.float32, get_platform(card.platform).kernels(card))
-        decoder, scope = stage.build(site)
-        block = Runner(decoder, scope, Limits(2, 1, 1, card.block_size, blocks=1)).cache_bytes
-        room = max(0, node.host.capacity - card.reserve - scope.nbytes) // block
-        context = stage.spec.rotary.context
-        length = options.max_model_len or max(2, min(context, room * card.block_size))
-        sequences, needed = options.max_num_seqs or card.batch_sequences, -(-length // card.block_size)
-        if length > context:
-            plan.problems.append(f"The model has {context} positions. Use --max-model-len {context} or less.")
-        elif room < needed:
-            plan.problems.append(
-                f"The weights and {length} tokens of cache do not fit in memory. Lower --max-model-len."
-            )
-        blocks = min(max(needed, room // 2), sequences * length // card.block_size) or needed
-        batch = options.max_num_batched_tokens or card.batch_tokens
-        limits = Limits(
-            length, sequences, batch, card.block_size, max(blocks, needed), options.enable_prefix_caching, GIB // block
-        )
-        sizes = (node.host.capacity, scope.nbytes, scope.nbytes, limits.blocks * block, 0)
-        rank = RankPlan(node.name, "cpu:0", card, *sizes, options.threads_per_rank or node.cores, node.selector)
-        stored = str(stage.stored_dtype).removeprefix("torch.")
-        plan.stages.append(StagePlan(stage.name, stage.kind, "float32", stored, limits, [rank], stream_interval=0.1))
+        if stage.table is None:
+            plan.notes.append("There are no weights here, so their names and types are taken from the config.")
+        problems = _impossible(stage, fleet, options)
+        choice = None if problems else choose(stage, fleet, options)
+        if choice:
+            plan.stages.append(choice.sizing.plan(choice.length or choice.sizing.length))
+            plan.notes += _reasons(stage, choice, plan.stages[-1], fleet)
+            problems = [] if choice.length else [_shortfall(choice, plan.stages[-1])]
+        plan.problems += problems
+        if problems:
+            plan.fixes += find_fixes(stage, fleet, options, fleet_flag, _solve)
     return plan
+
+
+def _solve(stage: TokenStage, fleet: Fleet, options: Options) -> Choice | None:
+    choice = None if _impossible(stage, fleet, options) else choose(stage, fleet, options)
+    return choice if choice and choice.length else None
+
+
+def _impossible(stage: TokenStage, fleet: Fleet, options: Options) -> list[str]:
+    """What no amount of memory would cure."""
+    problems, layers = [], len(stage.layer_kinds)
+    degrees = Degrees(*options.degrees or ())
+    if options.max_model_len and options.max_model_len > stage.context:
+        problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
+    if not stage.spec.splits(degrees.tensor, whole_experts(stage, options, degrees.tensor)):
+        valid = [n for n in range(1, 129) if stage.spec.splits(n, whole_experts(stage, options, n))]
+        what = "experts" if stage.spec.splits(degrees.tensor) else "attention heads"
+        problems.append(
+            f"--tensor-parallel-size {degrees.tensor} cannot divide this model's {what}. "
+            f"The valid sizes are {', '.join(map(str, valid))}."
+        )
+    if degrees.pipeline > layers:
+        problems.append(
+            f"--pipeline-parallel-size is {degrees.pipeline}, but the valid sizes are 1 to {layers}, its layers."
+        )
+    found = list(pools(fleet, options.device))
+    if not found:
+        kinds = sorted({each.card.name for node in fleet for each in node.cards} | {"cpu"})
+        problems.append(f"--device is {options.device}, but the fleet has only {', '.join(kinds)}.")
+    elif not any(pool.arrange(degrees) for pool in found):
+        free = {pool.card.name: len(pool.seats) for pool in found}
+        available = " and ".join(f"{count} {card}" for card, count in free.items())
+        busy = sum(node.busy for node in fleet)
+        problems.append(
+            f"Stage {stage.name} needs {degrees.ranks} card{'s of one kind' if degrees.ranks > 1 else ''}; "
+            f"available: {available}{f', with {busy} more held by other work' if busy else ''}."
+        )
+    return problems
+
+
+def _shortfall(choice: Choice, stage: StagePlan) -> str:
+    sizing = choice.sizing
+    rank, seat = max(
+        zip(stage.ranks, sizing.layout.seats, strict=True), key=lambda each: each[0].peak - sizing.budget(each[1])
+    )
+    return (
+        f"Stage {stage.name} needs {size_text(rank.peak)} on {rank.device_name} of {rank.node} ({rank.card.name}): "
+        f"{size_text(rank.weights)} of weights, {size_text(rank.cache)} of cache for {stage.limits.max_model_len} tokens "
+        f"and {size_text(rank.activations)} of activations. It may use {size_text(max(0, sizing.budget(seat)))} of the "
+        f"{size_text(rank.capacity)} free there."
+    )
+
+
+def _reasons(stage: TokenStage, choice: Choice, planned: StagePlan, fleet: Fleet) -> list[str]:
+    options, layout, limits = choice.sizing.options, choice.sizing.layout, planned.limits
+    card = layout.card
+    notes = [f"It computes in {planned.dtype}: {choose_dtype(stage, card, options.dtype)[1]}."]
+    if planned.weights == "packed":
+        native = get_platform(card.platform).kernels(card).matrix.decodes_natively
+        why = (
+            "the kernels read them as they are"
+            if native
+            else "there is no room to expand them, so each step decodes them"
+        )
+        notes.append(f"The weights stay in {planned.weight_format}: {why}.")
+    elif planned.weights != "expanded":
+        notes.append(
+            f"The weights are converted to {planned.weights} as they load, as asked. That loses some precision."
+        )
+    elif stage.packing:
+        why = (
+            "as asked"
+            if options.quantization == "none"
+            else f"there is room, and {card.name} has no faster way with them"
+        )
+        notes.append(f"The {stage.packing} weights are expanded to {planned.weight_format} as they load: {why}.")
+    if not choice.length:
+        return notes
+
+    cards = sum(each.card.name == card.name for node in fleet for each in node.cards)
+    if options.degrees is None and (cards > 1 or layout.degrees.ranks > 1):
+        size = layout.degrees.tensor * layout.degrees.pipeline
+        notes.append(
+            f"The degrees give the most replicas that fit, {layout.degrees.data}, each on {size} {card.name}, "
+            "with tensor parallel preferred to pipeline parallel."
+        )
+    if planned.expert_parallel > 1 and options.enable_expert_parallel is None:
+        notes.append("Experts are dealt out whole, since slices of them would be too thin to be fast.")
+    if options.enable_expert_parallel and planned.expert_parallel == 1:
+        notes.append("--enable-expert-parallel has no effect without both experts and tensor parallel.")
+    if not stage.spec.splits_evenly(layout.degrees.tensor):
+        notes.append(f"The key heads do not divide by {layout.degrees.tensor}, so some ranks do more than others.")
+    if layout.crosses_nodes:
+        notes.append(
+            "A tensor-parallel group crosses nodes, since none has enough. Every layer will wait on the network."
+        )
+    if layout.splits_island:
+        notes.append(
+            f"A tensor-parallel group straddles two sets of {card.island} cards, which {card.name} may refuse."
+        )
+    if idle := cards - layout.degrees.ranks if not card.host else 0:
+        notes.append(f"{idle} of the {cards} {card.name} cards {'is' if idle == 1 else 'are'} not used.")
+    if limits.max_model_len < choice.sizing.length:
+        notes.append(f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits.")
+    notes.append(
+        f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
+        f"of the full {limits.max_model_len:,}, or up to {limits.max_num_seqs} shorter ones."
+    )
+    return notes

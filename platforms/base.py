@@ -2,11 +2,12 @@
 
 import enum
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from polystage.platforms.cards import Card, Device
+from polystage.platforms.collectives import Group, TorchGroup
 from polystage.platforms.kernels import Kernels
 
 
@@ -61,6 +62,10 @@ class Platform(ABC):
     def kernels(self, card: Card) -> Kernels:
         """The fastest kernels for a card. They must also accept meta tensors, and load without the card."""
         return Kernels()
+
+    def group(self, handle: Any, one_host: bool) -> Group:
+        """The fastest way for the ranks of a ``torch.distributed`` group to combine tensors."""
+        return TorchGroup(handle)
 
     def diagnose(self, error: BaseException) -> Diagnosis:
         if isinstance(error, MemoryError | torch.OutOfMemoryError):

@@ -1,12 +1,17 @@
 """How the ranks of one stage replica combine their work."""
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
 class Group:
-    """Ranks that split the same layers.
+    """Ranks that split the same layers. Tensors must be contiguous.
 
     This base class has no peers to talk to. That is right for a lone rank, and gives a rehearsal the right shapes.
     """
@@ -25,18 +30,85 @@ class Group:
         return range(start, stop)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's contiguous ``x``, with the same bits on each. May overwrite ``x``."""
+        """The sum of every rank's ``x``, with the same bits on each. May overwrite ``x``."""
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's contiguous ``x``, stacked along a new first axis."""
+        """Every rank's ``x``, stacked along a new first axis."""
         return x.expand(self.size, *x.shape).contiguous()
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's ``x``. May overwrite the others'."""
+        return x
+
+    def probe(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether each collective gives the right result. Back ends connect, and fail, only on first use."""
+        mine = torch.full((8,), self.rank + 1.0).to(dtype).to(device)
+        results = (
+            self.all_gather(mine)[:, 0],
+            self.broadcast(mine.clone())[:1],
+            self.all_reduce(torch.ones_like(mine))[:1],
+        )
+        return torch.cat(results).cpu().tolist() == [*range(1, self.size + 1), 1, self.size]
+
+
+class TorchGroup(Group):
+    """Over a ``torch.distributed`` process group."""
+
+    def __init__(self, handle: Any) -> None:
+        super().__init__(dist.get_rank(handle), dist.get_world_size(handle))
+        self._handle = handle
+        self._leader = dist.get_global_rank(handle, 0)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x, group=self._handle)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty((self.size, *x.shape))
+        dist.all_gather(list(gathered.unbind()), x, group=self._handle)
+        return gathered
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        dist.broadcast(x, self._leader, group=self._handle)
+        return x
+
+
+class Link:
+    """Carries tensors one way between two parts of a pipeline.
+
+    Each link is a process group of its own. On a shared one, a part sending forward and a part sending back could
+    each wait for the other. It broadcasts, because every back end has that and not all have point-to-point sends.
+    """
+
+    def __init__(self, handle: Any, sender: int) -> None:
+        self._handle = handle
+        self._sender = sender
+        self._sending: deque[tuple[Any, Tensor]] = deque()
+
+    def send(self, x: Tensor) -> None:
+        """Returns without waiting for the receiver."""
+        while self._sending and self._sending[0][0].is_completed():
+            self._sending.popleft()[0].wait()
+        self._sending.append((dist.broadcast(x, self._sender, group=self._handle, async_op=True), x))
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        x = torch.empty(shape, dtype=dtype, device=device)
+        dist.broadcast(x, self._sender, group=self._handle)
+        return x
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """One rank's place among the others."""
+    """One rank's place among the others.
+
+    A pipeline is a ring. Its first part holds both ends of the model, and the last part sends its output back there.
+    """
 
     tensor: Group = field(default_factory=Group)
     whole_experts: bool = False  # the tensor group deals out experts rather than slicing each
-    layers: range | None = None  # its part of a pipeline; None is all of them
+    layers: Sequence[int] | None = None  # its part of a pipeline; None is all of them
+    first: bool = True
+    last: bool = True
+    upstream: Link | None = None
+    downstream: Link | None = None

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
-    from polystage.cluster.python_api import run, serve
+    from polystage.cluster.python_api import plan, run, serve
     from polystage.cluster.server import Server
 
-__all__ = ["PolystageError", "Server", "run", "serve"]
+__all__ = ["PolystageError", "Server", "plan", "run", "serve"]
 
 
 def __getattr__(name: str) -> Any:

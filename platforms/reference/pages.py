@@ -8,9 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-TILE_ROWS = 128  # queries of one sequence that share a gather of its keys
-GATHERED_KEYS = 1 << 16  # the most keys, and the most query-key pairs, that are in memory at once
-SCORED_PAIRS = 1 << 21
+# Runs of queries are cut into tiles, and tiles of like height and context are computed together. These bound the
+# padding, and the memory, whatever the batch.
+HEIGHTS = (1, 4, 16, 64, 128)
+ROWS_AT_ONCE = 1024
+PAIRS_AT_ONCE = 1 << 21  # of a query and a key
+_GATHER = 32  # gathering a key and a value takes about the memory of this many pairs
+_SHORT = 1024  # contexts up to this count as alike; longer ones do within a factor of four
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,6 @@ class _Tiles(NamedTuple):
 class _Index(NamedTuple):
     slots: Tensor  # [rows]: where each row's key and value go
     tilings: list[_Tiles]
-    order: Tensor  # [rows]: where each row is among the concatenated tiles
 
 
 class Pages:
@@ -65,24 +68,20 @@ class Pages:
         slots = tables[owners, positions // block_size] * block_size + positions % block_size
 
         def put(array: NDArray[np.int64]) -> Tensor:
-            return torch.from_numpy(array).to(device)
+            return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
 
-        tilings, order, placed = [], np.empty_like(within), 0
-        # Single rows are tiled apart from runs, so that decoding sequences are not padded to a prefill's height.
-        for members in (counts == 1, counts > 1):
-            if not members.any():
-                continue
-            height = min(TILE_ROWS, int(counts[members].max()))
-            mine = np.flatnonzero(members[owners])
-            heads = within[mine] % height == 0
-            firsts = mine[heads]
-            remaining = counts[owners[firsts]] - within[firsts]
-            rows = firsts[:, None] + np.minimum(np.arange(height), remaining[:, None] - 1)
-            order[mine] = placed + (heads.cumsum() - 1) * height + within[mine] % height
-            placed += rows.size
-            longest = int(positions[mine].max()) + 1
-            tilings.append(_Tiles(put(rows), put(positions[rows]), put(tables[owners[firsts]]), longest))
-        return _Index(put(slots), tilings, put(order))
+        heights = np.take(HEIGHTS, np.searchsorted(HEIGHTS, counts), mode="clip")[owners]
+        reaches = np.ceil(np.log2(np.maximum((starts + counts) / _SHORT, 1)) / 2)[owners]
+        leading, tilings = within % heights == 0, []
+        for height, reach in sorted(set(zip(heights[leading].tolist(), reaches[leading].tolist(), strict=True))):
+            alike = np.flatnonzero(leading & (heights == height) & (reaches == reach))
+            for firsts in np.split(alike, range(0, len(alike), ROWS_AT_ONCE // height)[1:]):
+                remaining = counts[owners[firsts]] - within[firsts]
+                rows = firsts[:, None] + np.minimum(np.arange(min(height, remaining.max())), remaining[:, None] - 1)
+                longest = int(positions[rows].max()) + 1
+                used = tables[owners[firsts], : -(-longest // block_size)]
+                tilings.append(_Tiles(put(rows), put(positions[rows]), put(used), longest))
+        return _Index(put(slots), tilings)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Any, scale: float, window: int) -> Tensor:
         """Store this step's keys and values, then attend. Returns [rows, heads * head size].
@@ -92,8 +91,10 @@ class Pages:
         """
         self.keys[index.slots] = keys
         self.values[index.slots] = values
-        results = [self._attend(queries, tiles, scale, window) for tiles in index.tilings]
-        return torch.cat(results).index_select(0, index.order)
+        out = queries.new_empty((len(queries), queries.shape[1] * queries.shape[2]))
+        for tiles in index.tilings:
+            out[tiles.rows.flatten()] = self._attend(queries, tiles, scale, window)
+        return out
 
     def _attend(self, queries: Tensor, tiles: _Tiles, scale: float, window: int) -> Tensor:
         count, height = tiles.rows.shape
@@ -107,7 +108,7 @@ class Pages:
         mixed = torch.zeros(q.shape, device=q.device)
 
         # A running softmax over spans of keys keeps the memory independent of the context.
-        span = max(self.block_size, min(GATHERED_KEYS // count, SCORED_PAIRS // (count * height)))
+        span = max(self.block_size, PAIRS_AT_ONCE // (count * (height + _GATHER)))
         for start in range(0, tiles.longest, span):
             positions = torch.arange(start, min(start + span, tiles.longest), device=q.device)
             # Slots past a sequence's end may hold anything, NaN included, so its last one is read in their place.

@@ -119,7 +119,7 @@ def test_completions_from_text_or_ids_streamed_or_not(served, tokenizer):
 
     prompt = "🙂你好🙂你好🙂你好🙂你好"
     (choice,) = complete(prompt).choices
-    assert len(choice.token_ids) == 16 and choice.text == tokenizer.decode(choice.token_ids) and "你好" in choice.text
+    assert len(choice.token_ids) == 16 and choice.text == tokenizer.decode(choice.token_ids) and "🙂" in choice.text
     assert complete(tokenizer.encode(prompt)).choices[0].text == choice.text
     *pieces, last = (chunk.choices[0].text for chunk in complete(prompt, stream=True))
     assert "".join(pieces) + last == choice.text and "\ufffd" not in "".join(pieces)

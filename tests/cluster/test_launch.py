@@ -7,16 +7,9 @@ import sys
 
 import psutil
 import pytest
-from transformers import AutoTokenizer
 
 from tests.support.processes import Cluster, Served, alive, clean_environment, polystage
-from tests.support.tiny import edit_json, greedy, reference
-
-
-def expected_text(folder, prompt, count):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokens = tokenizer.encode(f"<|user|>{prompt}<|end|><|assistant|>", add_special_tokens=False)
-    return tokenizer.decode(greedy(reference(folder), tokens, count), skip_special_tokens=True)
+from tests.support.tiny import edit_json, expected_text
 
 
 def refusal(*arguments, env=None):
@@ -87,7 +80,7 @@ print(json.dumps([reply.model, reply.choices[0].message.content, again, len(psut
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster() as made:
-        made.add_node("--num-cpus=2")
+        made.add_node("head", num_cpus=2)
         yield made
 
 
@@ -107,7 +100,7 @@ def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cl
         assert content() == expected_text(folder, "hi", 9) != content(top_k=0, seed=1)
         assert "float32" in server.output and server.plan()["stages"][0]["dtype"] == "float32"
         rank = psutil.Process(server.plan()["stages"][0]["ranks"][0]["pid"])
-        assert rank in cluster.nodes[0].members()
+        assert rank in cluster.nodes["head"].members()
 
         env = cluster.env | {"RAY_ADDRESS": cluster.address}
         result = polystage(
@@ -120,7 +113,7 @@ def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cl
 
         assert server.interrupt() == 0
         rank.wait(timeout=30)
-        assert cluster.nodes[0].process.poll() is None
+        assert cluster.nodes["head"].process.poll() is None
 
 
 def test_a_cluster_refuses_the_wrong_token(tiny, cluster):

@@ -102,8 +102,8 @@ def attend_in_steps(kernels, sequences, steps, kv_heads, window):
 @pytest.mark.parametrize("window", [0, 1, 45])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 8), (9, 3, 64), (11, 1, 80)])
 def test_attention(kernels, monkeypatch, heads, kv_heads, size, window):
-    monkeypatch.setattr(reference_pages, "SCORED_PAIRS", 10_000)
-    monkeypatch.setattr(reference_pages, "GATHERED_KEYS", 100)
+    monkeypatch.setattr(reference_pages, "PAIRS_AT_ONCE", 5000)
+    monkeypatch.setattr(reference_pages, "ROWS_AT_ONCE", 128)
     sequences = [torch.randn(length, heads + 2 * kv_heads, size) for length in (300, 33, 3)]
     results = attend_in_steps(kernels, sequences, [(140, 32, 1), (1, 1, 0), (158, 0, 1), (1, 0, 1)], kv_heads, window)
     for sequence, result in zip(sequences, results, strict=True):

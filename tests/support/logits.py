@@ -24,7 +24,7 @@ def logits_in_steps(loaded, prompts, steps):
         step = PackedStep(
             tokens, positions, starts[active], counts[active], active, tables[active], np.arange(len(places))
         )
-        logits = runner.model.logits(runner.forward(step)).cpu()
+        logits = runner.model.logits(runner.start(step)).cpu()
         for i, part in zip(active, logits.split(counts[active].tolist()), strict=True):
             results[i].append(part)
         starts += counts

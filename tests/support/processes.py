@@ -1,6 +1,7 @@
 """Real processes for the tests: the command line, a server, and Ray clusters. Each is ended by its own ids."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -39,8 +40,8 @@ def clean_environment(extra=None):
     return {key: value for key, value in os.environ.items() if not key.startswith("RAY_")} | (extra or {})
 
 
-def polystage(*arguments, env=None, cwd=None):
-    command = [BIN / "polystage", *map(str, arguments)]
+def polystage(*arguments, env=None, cwd=None, within=()):
+    command = [*within, BIN / "polystage", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=clean_environment(env), cwd=cwd, timeout=400)
 
 
@@ -112,8 +113,9 @@ class Tree:
 class Served(Tree):
     """``polystage serve`` on a free port."""
 
-    def __init__(self, model, *arguments, env=None):
-        super().__init__([BIN / "polystage", "serve", model, "--port", 0, *arguments], clean_environment(env))
+    def __init__(self, model, *arguments, env=None, within=()):
+        command = [*within, BIN / "polystage", "serve", model, "--port", 0, *arguments]
+        super().__init__(command, clean_environment(env))
 
     def ready(self):
         self.model, self.url = self.expect(r"Serving (\S+) at (http://\S+)/v1[\s\S]*\ncurl .*\n").groups()
@@ -124,37 +126,50 @@ class Served(Tree):
     def plan(self):
         return self.http.get("/v1/cluster").json()["models"][0]
 
+    def ranks(self):
+        return self.plan()["stages"][0]["ranks"]
+
+    def complete(self, prompt, count, **fields):
+        """Greedy tokens, unless ``fields`` say otherwise."""
+        body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        reply = self.http.post("/v1/completions", json=body | fields)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["choices"][0]["token_ids"]
+
     def load(self):
-        return self.plan()["stages"][0]["load"]
+        return self.plan()["stages"][0]["replicas"][0]
 
 
 class Cluster(contextlib.ExitStack):
-    """A Ray cluster begun with ``ray start``, with token authentication on and no way out of this machine."""
+    """A Ray cluster with token authentication on and no way out of this machine."""
 
     def __init__(self):
         super().__init__()
         self._home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)))
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address = None
         self.env = {
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
         }
-        self.nodes = []
+        self.nodes = {}
 
-    def add_node(self, *arguments, env=None):
-        """The first one is the head."""
-        role = [f"--address={self.address}"]
-        if not self.nodes:
-            role = ["--head", f"--port={self.address.split(':')[1]}", "--include-dashboard=false"]
-            role += [f"--temp-dir={self._home}", f"--ray-client-server-port={free_port()}"]
-        ports = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        caches = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))}
-        caches["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-        command = [BIN / "ray", "start", "--block", "--object-store-memory=100000000", *role, *ports, *arguments]
-        environment = clean_environment(caches | private_environment(self._home) | self.env | (env or {}))
-        node = self.enter_context(Tree(command, environment | {"PYTHONUNBUFFERED": "1"}))
-        node.expect("Ray runtime started")
-        self.nodes.append(node)
+    def add_node(self, name, env=None, within=(), ip="127.0.0.1", **settings):
+        """The first one is the head. ``within`` is a command to run it under, and ``settings`` are Ray's."""
+        if self.address is None:
+            port = free_port()
+            self.address, settings = f"{ip}:{port}", settings | {"gcs_server_port": port, "temp_dir": str(self._home)}
+        else:
+            settings["gcs_address"] = self.address
+        settings |= {"node_name": name, "node_ip_address": ip}
+        caches = {
+            "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        }
+        quick = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0", "RAY_worker_niceness": "0"}
+        environment = clean_environment(caches | quick | private_environment(self._home) | self.env | (env or {}))
+        command = [*within, sys.executable, Path(__file__).with_name("ray_node.py"), json.dumps(settings)]
+        self.nodes[name] = node = self.enter_context(Tree(command, environment))
+        node.expect("The node is up")
         return node

@@ -50,6 +50,7 @@ MODELS = {
     ),
     "mistral": ("mistral", {"sliding_window": 19, "head_dim": 40}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}),
+    "qwen2-wide": ("qwen2", {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 96}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-moe": (
         "qwen3_moe",
@@ -108,6 +109,12 @@ def greedy(model, prompt, count):
     model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=count)
     ids = torch.tensor([prompt])
     return model.generate(ids, attention_mask=torch.ones_like(ids))[0, len(prompt) :].tolist()
+
+
+def expected_text(folder, prompt, count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer.encode(f"<|user|>{prompt}<|end|><|assistant|>", add_special_tokens=False)
+    return tokenizer.decode(greedy(reference(folder), tokens, count), skip_special_tokens=True)
 
 
 def edit_json(path, drop=(), **changes):

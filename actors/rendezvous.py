@@ -1,0 +1,116 @@
+"""Joining the ranks of one replica: process groups for tensors, and sockets on which rank 0 sends each step."""
+
+import contextlib
+import datetime
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from polystage.actors import wire
+from polystage.actors.messages import Assignment, Rendezvous
+from polystage.platforms.base import Platform
+from polystage.platforms.collectives import Group, Link, Mesh
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.network import host_store, interface_of
+
+# The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
+_TIMEOUT = datetime.timedelta(hours=2, minutes=5)
+
+
+class Peers:
+    """A rank's connections to the rest of its replica. A lone rank has none."""
+
+    def __init__(self, assignment: Assignment, platform: Platform, device: torch.device) -> None:
+        self._stage, self._platform, self._device = assignment.stage, platform, device
+        size = len(self._stage.replica(0))
+        self._replica = self._stage.replica(assignment.rank // size)
+        self.rank = assignment.rank - self._replica.start
+        self._connections: list[Connection] = []
+
+    def join(self, address: str, announce: Callable[[Rendezvous], None], hear: Callable[[], Rendezvous]) -> Mesh:
+        """Rank 0 announces where to meet, and the others hear of it. ``address`` is this node's."""
+        size = len(self._replica)
+        if size == 1:
+            return Mesh()
+        for name, value in self._platform.collective_environment(address, interface_of(address)).items():
+            os.environ.setdefault(name, value)
+        store = self._host(address, announce) if self.rank == 0 else self._visit(hear())
+        dist.init_process_group(self._platform.backend, store=store, rank=self.rank, world_size=size, timeout=_TIMEOUT)
+        mesh = self._mesh()
+        self._probe(mesh)
+        return mesh
+
+    def tell(self, message: Any) -> None:
+        if self._connections:
+            data = wire.encode(message)
+            for connection in self._connections:
+                connection.send_bytes(data)
+
+    def listen(self) -> Iterator[Any]:
+        while True:
+            yield wire.decode(self._connections[0].recv_bytes())
+
+    def _host(self, address: str, announce: Callable[[Rendezvous], None]) -> dist.Store:
+        # Both listen on this node's address alone, at ports that the system picks.
+        store, key = host_store(address, 0, _TIMEOUT), secrets.token_bytes(32)
+        with Listener((address, 0), backlog=len(self._replica), authkey=key) as listener:
+            announce(Rendezvous(address, store.port, int(listener.address[1]), key))
+            while len(self._connections) < len(self._replica) - 1:
+                with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # a stranger, or a port scan
+                    self._connections.append(listener.accept())
+        for connection in self._connections:
+            with socket.socket(fileno=os.dup(connection.fileno())) as same:
+                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return store
+
+    def _visit(self, where: Rendezvous) -> dist.Store:
+        try:
+            self._connections.append(Client((where.address, where.step_port), authkey=where.key))
+        except OSError as error:
+            raise PolystageError(
+                f"It cannot reach rank 0 at {where.address}:{where.step_port} ({error.strerror}). "
+                "Ranks need every port open between their nodes."
+            ) from None
+        return dist.TCPStore(where.address, where.store_port, None, False, _TIMEOUT)
+
+    def _mesh(self) -> Mesh:
+        """Every rank must create every group, in the same order."""
+        stage, size = self._stage, len(self._replica)
+        width, ranks = stage.tensor_parallel, stage.ranks[self._replica.start : self._replica.stop]
+        tensor, upstream, downstream = Group(), None, None
+        for first in range(0, size if width > 1 else 0, width):
+            members = list(range(first, first + width))
+            handle = dist.group.WORLD if width == size else dist.new_group(members, _TIMEOUT)
+            if self.rank in members:
+                tensor = self._platform.group(handle, one_host=len({ranks[each].node for each in members}) == 1)
+        for sender in range(size if width < size else 0):
+            receiver = (sender + width) % size
+            link = Link(dist.new_group([sender, receiver], _TIMEOUT), sender)
+            upstream = link if self.rank == receiver else upstream
+            downstream = link if self.rank == sender else downstream
+        layers, whole = range(*ranks[self.rank].layers), stage.expert_parallel > 1
+        return Mesh(tensor, whole, layers, self.rank < width, self.rank >= size - width, upstream, downstream)
+
+    def _probe(self, mesh: Mesh) -> None:
+        """Use every path once, before any weight is loaded."""
+        group, dtype = mesh.tensor, getattr(torch, self._stage.dtype)
+        sound = group.probe(dtype, self._device)
+        mine = torch.full((8,), group.rank + 1.0).to(dtype).to(self._device)
+        if mesh.upstream and mesh.downstream:
+            if mesh.first:
+                mesh.downstream.send(mine)
+            arrived = mesh.upstream.receive((8,), dtype, self._device)
+            if not mesh.first:
+                mesh.downstream.send(arrived)
+            sound &= float(arrived.cpu()[0]) == group.rank + 1
+        if not sound:
+            raise PolystageError(
+                f"A test collective over {self._platform.backend} gave a wrong result. Run polystage doctor."
+            )

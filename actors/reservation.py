@@ -1,0 +1,109 @@
+"""Getting from Ray the cards that a plan names."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from polystage.actors import nodes
+from polystage.placement.plan import RankPlan
+from polystage.platforms.errors import PolystageError
+
+TIMEOUT = 30.0
+_SETTLE = 2.0  # Ray grants a free card well within this
+# The plan divides a node's cores among its ranks, which may outnumber them; Ray only needs to know they are there.
+_CPU = 0.01
+
+
+def given_card(resource: str | None) -> str:
+    """The id of the card that Ray gave this process."""
+    return str(ray.get_runtime_context().get_accelerator_ids()[resource][0]) if resource else "0"
+
+
+def in_bundle(placement: PlacementGroup, bundle: int, resource: str | None) -> dict[str, Any]:
+    """Ray's options for a task or actor that takes a whole bundle."""
+    options: dict[str, Any] = {
+        "num_cpus": _CPU,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(placement, bundle),
+    }
+    if resource:
+        options |= {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1}}
+    return options
+
+
+async def reserve(
+    stage: str, ranks: list[RankPlan], resource: str | None, held: set[tuple[str, str]]
+) -> PlacementGroup:
+    """A placement group with a bundle for each rank, on its node. ``held`` is the nodes and cards we already have."""
+    async with contextlib.AsyncExitStack() as stack:
+        for node in dict.fromkeys(rank.node for rank in ranks):
+            await stack.enter_async_context(_steered([rank for rank in ranks if rank.node == node], resource, held))
+        placement = _request(ranks, resource)
+        try:
+            await asyncio.wait_for(placement.ready(), TIMEOUT)
+        except BaseException as error:
+            remove_placement_group(placement)
+            if isinstance(error, asyncio.TimeoutError):
+                raise PolystageError(_shortfall(stage, ranks, resource)) from None
+            raise
+    return placement
+
+
+def _request(ranks: list[RankPlan], resource: str | None) -> PlacementGroup:
+    bundle = {"CPU": _CPU} | ({resource: 1.0} if resource else {})
+    return placement_group([bundle] * len(ranks), bundle_label_selector=[rank.selector for rank in ranks])
+
+
+_identify = ray.remote(max_calls=1)(given_card)
+
+
+@contextlib.asynccontextmanager
+async def _steered(ranks: list[RankPlan], resource: str | None, ours: set[tuple[str, str]]) -> AsyncIterator[None]:
+    """While this lasts, Ray has only the wanted cards of their node left to give.
+
+    Ray cannot be asked for a card by id, and gives the first that are free. Where the plan passes over one, say
+    because another program has filled it, every free card is taken singly and the wanted ones are given back.
+    """
+    ids = [each.id for each in ranks[0].node_cards if (ranks[0].node, each.id) not in ours]
+    wanted = {rank.device for rank in ranks}
+    if resource is None or wanted == set(ids[: len(wanted)]):
+        yield
+        return
+    held = [_request(ranks[:1], resource) for _ in ids]
+    try:
+        grants = [asyncio.ensure_future(each.ready()) for each in held]
+        await asyncio.wait(grants, timeout=TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(grants, timeout=_SETTLE)
+        for each, grant in zip(list(held), grants, strict=True):
+            if grant.cancel():
+                remove_placement_group(each)
+                held.remove(each)
+        asked = (_identify.options(**in_bundle(each, 0, resource)).remote(resource) for each in held)
+        cards = await asyncio.gather(*asked)
+        # If Ray has given a wanted card to other work, the roomiest of the rest stands in.
+        room = {each.id: each.capacity for each in ranks[0].node_cards}
+        order = sorted(zip(cards, held, strict=True), key=lambda pair: (pair[0] not in wanted, -room.get(pair[0], 0)))
+        for _, each in order[: len(ranks)]:
+            remove_placement_group(each)
+            held.remove(each)
+        yield
+    finally:
+        for each in held:
+            remove_placement_group(each)
+
+
+def _shortfall(stage: str, ranks: list[RankPlan], card: str | None) -> str:
+    resource, alive, needs, parts = card or "CPU", nodes.alive(), Counter(rank.node for rank in ranks), []
+    for name, rank in {rank.node: rank for rank in ranks}.items():
+        matching = [node.available for node in alive if node.matches(rank.selector)]
+        available = sum(each.get(resource, 0) for each in matching)
+        no_cpu = card and sum(each.get("CPU", 0) for each in matching) < _CPU * needs[name]
+        parts.append(
+            f"{needs[name]} {resource} on {name}, which has {available:g} available{' and no CPU' * bool(no_cpu)}"
+        )
+    return f"Stage {stage} needs {'; '.join(parts)}. Stop the other work there, or add a node."

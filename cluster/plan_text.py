@@ -1,0 +1,71 @@
+"""A plan as a person reads it."""
+
+import itertools
+import shlex
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from polystage.placement.plan import Plan, RankPlan, StagePlan, size_text
+
+_SIZES = {
+    "Capacity": "capacity",
+    "Weights": "weights",
+    "Load peak": "load_peak",
+    "Cache": "cache",
+    "Activations": "activations",
+    "Headroom": "headroom",
+}
+
+
+def show_plan(plan: Plan) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, width=1000)  # a table is never squeezed
+    console.print(f"{plan.model} {'can' if plan.fits else 'cannot'} be served.", style="bold")
+    for stage in plan.stages:
+        console.print(f"\n{headline(stage)}", soft_wrap=True)
+        console.print(_table(stage), crop=False)
+        console.print(f"Headroom is what is left beside a reserve of {size_text(stage.ranks[0].card.reserve)} a rank.")
+    if plan.notes:
+        console.print("", *(f"- {note}" for note in plan.notes), sep="\n", soft_wrap=True)
+    if not plan.fits:
+        console.print(f"\n{refusal(plan)}", soft_wrap=True)
+
+
+def headline(stage: StagePlan) -> str:
+    degrees = {
+        "tensor": stage.tensor_parallel,
+        "expert": stage.expert_parallel,
+        "pipeline": stage.pipeline_parallel,
+        "data": stage.data_parallel,
+    }
+    parts = [f"{len(stage.ranks)} x {stage.ranks[0].card.name}", f"{stage.dtype} from {stage.weight_format} weights"]
+    parts += [f"{name} parallel {degree}" for name, degree in degrees.items() if degree > 1]
+    return f"Stage {stage.name}: {', '.join(parts)}, context {stage.limits.max_model_len:,}."
+
+
+def refusal(plan: Plan) -> str:
+    fixes = [f"  {shlex.join(fix.args)}  ({fix.why})" for fix in plan.fixes]
+    ending = (
+        ["Add any one of these to the command:", *fixes] if fixes else ["No flag makes it fit. It needs more hardware."]
+    )
+    return "\n".join([*plan.problems, *(ending if fixes or plan.stages else [])])
+
+
+def _table(stage: StagePlan) -> Table:
+    table = Table("Node", "Cards", "Layers", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
+    for title in _SIZES:
+        table.add_column(title, justify="right")
+    for column in table.columns:
+        column.no_wrap = True
+
+    def cells(rank: RankPlan) -> list[str]:
+        sizes = (size_text(getattr(rank, field)) for field in _SIZES.values())
+        return [rank.node, f"{rank.layers[0]}-{rank.layers[1] - 1}", *sizes]
+
+    # Neighbouring ranks that read the same share a row.
+    for (node, *rest), alike in itertools.groupby(stage.ranks, cells):
+        ranks = list(alike)
+        cards = f"cpu x {len(ranks)}" if ranks[0].card.host else ",".join(rank.device for rank in ranks)
+        table.add_row(node, cards, *rest)
+    return table

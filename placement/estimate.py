@@ -1,0 +1,77 @@
+"""What a rank will hold, found by building its real modules on the meta device."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from polystage.engine.request import Limits
+from polystage.engine.runner import Runner
+from polystage.models.batch import TokenModel
+from polystage.models.scope import Scope, Site
+from polystage.models.stage import TokenStage
+from polystage.placement.rehearsal import rehearse
+from polystage.platforms.cards import Card
+from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.registry import get_platform
+
+
+class Part(NamedTuple):
+    """The bytes that some layers take on one rank."""
+
+    weights: int = 0
+    block: int = 0  # for each block of the cache
+    slot: int = 0  # for each sequence that may run
+
+    def plus(self, other: "Part") -> "Part":
+        return Part(self.weights + other.weights, self.block + other.block, self.slot + other.slot)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For one way of holding and splitting a stage. Layers that are alike are built once."""
+
+    stage: TokenStage
+    card: Card
+    dtype: str
+    weights: str  # as ``Site.weights``
+    tensor_parallel: int
+    whole_experts: bool
+
+    def layers(self, rank: int = 0) -> list[Part]:
+        """One part for each layer. Rank 0's are the largest."""
+        return [_part(self, rank, (kind,)) for kind in self.stage.layer_kinds]
+
+    def ends(self, rank: int = 0) -> Part:
+        """The embedding and the output head."""
+        return _part(self, rank, ())
+
+    def activations(self, limits: Limits) -> int:
+        return _activations(self, limits)
+
+    def sample(self) -> Scope:
+        """The declarations of one layer of each kind."""
+        return self.build(0, tuple(sorted(set(self.stage.layer_kinds))), ends=False)[1]
+
+    def build(self, rank: int, layers: tuple[int, ...], ends: bool) -> tuple[TokenModel, Scope]:
+        mesh = Mesh(Group(rank, self.tensor_parallel), self.whole_experts, layers, first=ends)
+        kernels = get_platform(self.card.platform).kernels(self.card)
+        return self.stage.build(Site(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights))
+
+
+@functools.lru_cache(maxsize=4096)
+def _part(estimate: Estimate, rank: int, layers: tuple[int, ...]) -> Part:
+    model, scope = estimate.build(rank, layers, ends=not layers)
+
+    def cache(blocks: int, slots: int) -> int:
+        return Runner(model, scope, Limits(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
+
+    return Part(scope.nbytes, cache(1, 0), cache(0, 1))
+
+
+@functools.lru_cache(maxsize=256)
+def _activations(estimate: Estimate, limits: Limits) -> int:
+    # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
+    kinds = tuple(sorted(set(estimate.stage.layer_kinds)))
+    return rehearse(*estimate.build(0, (kinds[-1], *kinds), ends=True), limits)

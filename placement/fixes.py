@@ -1,0 +1,100 @@
+"""Finding the smallest changes that make a refused deployment fit. Each is planned before it is offered."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from polystage.models.stage import TokenStage
+from polystage.placement.fleet import Fleet, on_this_machine, read_fleet
+from polystage.placement.options import DEGREES, Options, flag
+from polystage.placement.plan import Fix
+from polystage.placement.search import Choice
+
+Solver = Callable[[TokenStage, Fleet, Options], Choice | None]
+
+_MOST_FIXES = 4
+_SMALL_STEP = {"max_num_batched_tokens": 256, "max_num_seqs": 16}
+
+
+class _Move(NamedTuple):
+    """One kind of change. A value of None hands that option to the planner, and the fix names what it chose."""
+
+    why: str
+    changes: dict[str, Any]
+
+
+def find_fixes(
+    stage: TokenStage, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver
+) -> list[Fix]:
+    moves, fixes, enough = list(_moves(fleet, options)), [], []
+    for size in (1, 2, 3):
+        for chosen in itertools.combinations(moves, size):
+            changes = {key: value for move in chosen for key, value in move.changes.items()}
+            whys = {move.why for move in chosen}
+            clashes = len(changes) < sum(len(move.changes) for move in chosen)
+            if len(fixes) == _MOST_FIXES or clashes or any(found <= whys for found in enough):
+                continue
+            if choice := solve(stage, fleet, dataclasses.replace(options, **changes)):
+                changes = _spelled_out(changes, choice)
+                if solve(stage, fleet, dataclasses.replace(options, **changes)):
+                    enough.append(whys)
+                    fixes.append(Fix(", and ".join(move.why for move in chosen), _arguments(changes, options)))
+    return fixes + list(_more_cards(stage, options, fleet_flag, solve))
+
+
+def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
+    """Those that cost the user least come first."""
+    if options.gpu_memory_utilization not in (None, 1):
+        yield _Move("use all of the memory", {"gpu_memory_utilization": 1.0})
+    if options.degrees is not None:
+        yield _Move("split the model differently", dict.fromkeys((*DEGREES, "enable_expert_parallel")))
+    if options.device != "auto":
+        yield _Move("let the planner choose the device", {"device": "auto"})
+    if options.quantization == "none":
+        yield _Move("keep the checkpoint's weights packed, which loses nothing", {"quantization": "auto"})
+    if options.max_model_len is not None:
+        yield _Move("shorten the context", {"max_model_len": None})
+    if options.dtype == "float32":
+        yield _Move("compute in 16 bits", {"dtype": "auto"})
+    if smaller := {key: most for key, most in _SMALL_STEP.items() if (getattr(options, key) or most + 1) > most}:
+        yield _Move("take smaller steps, which is slower under load", smaller)
+    if options.quantization in ("auto", "none"):
+        yield _Move("convert the weights to 8 bits, which loses a little precision", {"quantization": "int8"})
+    if options.quantization != "int4":
+        yield _Move("convert the weights to 4 bits, which loses noticeable precision", {"quantization": "int4"})
+    # The hosts of a described fleet are a guess, and a simulated one has no more memory on its CPU.
+    if options.device != "cpu" and any(node.cards and node.found for node in fleet):
+        yield _Move("run on the CPU, which is far slower", {"device": "cpu"})
+
+
+def _spelled_out(changes: dict[str, Any], choice: Choice) -> dict[str, Any]:
+    chosen = dict(zip(DEGREES, choice.sizing.layout.degrees, strict=True))
+    chosen |= {"enable_expert_parallel": choice.sizing.estimate.whole_experts, "max_model_len": choice.length}
+    return {key: chosen[key] if value is None else value for key, value in changes.items()}
+
+
+def _arguments(changes: dict[str, Any], options: Options) -> list[str]:
+    arguments = []
+    for key, value in changes.items():
+        before = getattr(options, key)
+        if isinstance(value, bool):
+            arguments += [flag(key if value else f"no_{key}")] * (value != bool(before))
+        elif value != (before or 1 if key in DEGREES else before):
+            arguments += [flag(key), str(value)]
+    return arguments
+
+
+def _more_cards(
+    stage: TokenStage, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver
+) -> Iterator[Fix]:
+    """The smallest larger fleet of the same cards, where the fleet is a plain shorthand."""
+    match = fleet_flag and re.fullmatch(r"([0-9]+)x([\w-]+)", fleet_flag[1])
+    if not fleet_flag or not match:
+        return
+    for count in (count for count in (2, 3, 4, 6, 8, 16, 24, 32) if count > int(match[1])):
+        fleet = read_fleet(f"{count}x{match[2]}")
+        if solve(stage, on_this_machine(fleet) if fleet_flag[0] == "--simulate" else fleet, options):
+            yield Fix(f"use {count} of them", [fleet_flag[0], f"{count}x{match[2]}"])
+            return

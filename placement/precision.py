@@ -1,0 +1,23 @@
+"""Choosing a stage's compute type from what its card does natively and what its family survives."""
+
+from polystage.models.stage import TokenStage
+from polystage.platforms.cards import Card
+
+
+def choose_dtype(stage: TokenStage, card: Card, asked: str) -> tuple[str, str]:
+    """The type, and the reason for it."""
+    declared = str(stage.declared_dtype).removeprefix("torch.")
+    wanted = declared if asked == "auto" else asked
+    possible = [each for each in card.dtypes if each in stage.dtypes]
+    if asked == "auto" and declared == "float32" and "bfloat16" in possible:
+        return "bfloat16", "it has the range of the checkpoint's float32 in half the memory"
+    if wanted in possible:
+        return wanted, "the checkpoint's own type" if asked == "auto" else "as asked"
+    why = (
+        f"{'the CPU' if card.host else card.name} does not compute in {wanted}"
+        if wanted not in card.dtypes
+        else f"this model fails in {wanted}"
+    )
+    if possible[0] == "float32" and wanted != "float16" and "float16" in card.dtypes:
+        why += ", and this model fails in float16"
+    return possible[0], why

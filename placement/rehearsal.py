@@ -1,0 +1,77 @@
+"""Running the largest permitted step through the real modules, at real size, on the meta device.
+
+No value is computed, so it takes moments and no memory. Shapes are checked and allocations are counted as they would
+be on the card.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from polystage.engine.packing import pack
+from polystage.engine.request import Limits, Request, Sampling
+from polystage.engine.runner import Runner
+from polystage.engine.sampler import Sampler
+from polystage.engine.scheduler import Entry
+from polystage.engine.sequence import Sequence
+from polystage.models.batch import TokenModel
+from polystage.models.scope import Scope
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.ledger import Ledger
+
+_COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0)
+_NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill any attention kernel's working set
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ledger = Ledger()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and guarding against it would import the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        # A result that aliases an argument is a view or an update, perhaps of the weights or the cache.
+        if not any(each.alias_info for each in func._schema.returns):
+            for each in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(each, Tensor) and each.is_meta:
+                    self.ledger.note(each)
+        return result
+
+
+@torch.inference_mode()
+def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
+    """The most bytes that a step holds at once, beyond the weights and the cache."""
+    runner = Runner(model, scope, dataclasses.replace(limits, blocks=1))
+    step = _largest_step(limits, model.code_width)
+    packed = pack(step, model.axes)
+    try:
+        with _Counting() as counting:
+            runner.finish(packed, runner.start(packed), Sampler(step, scope.site.kernels))
+    except (RuntimeError, IndexError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise PolystageError(
+            f"The model fails on a request of {limits.max_model_len} tokens ({cause}). Check the sizes in config.json."
+        ) from error
+    return counting.ledger.peak
+
+
+def _largest_step(limits: Limits, code_width: int) -> list[Entry]:
+    """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
+    others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
+    longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens
+    for slot in range(others + 1):
+        length = longest if slot == 0 else min(longest, max(_NEIGHBOURS // others, budget))
+        count = min(length, budget - (others - slot))
+        codes = [[0] * code_width] * length if code_width else None
+        sequence = Sequence(Request(str(slot), [0] * length, 1, _COSTLIEST, codes=codes), limits.block_size)
+        sequence.slot, sequence.blocks = slot, [0] * -(-length // limits.block_size)
+        step.append(Entry(sequence, 0, length - count, [0] * count, 1))
+        budget -= count
+    return step

@@ -1,0 +1,173 @@
+"""Fitting a token stage into a layout: which layers go where, and how much cache the rest of the memory holds."""
+
+import bisect
+import functools
+from dataclasses import dataclass
+
+from polystage.engine.request import Limits
+from polystage.placement.estimate import Estimate, Part
+from polystage.placement.layouts import Layout, Seat
+from polystage.placement.options import Options
+from polystage.placement.plan import RankPlan, StagePlan
+from polystage.platforms.cards import GIB
+from polystage.platforms.registry import get_platform
+
+_KEPT_PREFIXES = GIB  # host memory that prefixes nobody is using may keep
+_SPARE_CORE = 8  # a host with so many cores leaves one to Ray and HTTP
+_PACED_INTERVAL = 0.1
+
+
+@dataclass
+class Sizing:
+    estimate: Estimate
+    layout: Layout
+    options: Options
+
+    @property
+    def length(self) -> int:
+        """The context that is asked for."""
+        return self.options.max_model_len or self.estimate.stage.context
+
+    @property
+    def sequences(self) -> int:
+        return self.options.max_num_seqs or self.layout.card.batch_sequences
+
+    def holds(self, tokens: int) -> bool:
+        """Whether the cache has room for so many tokens. It rehearses only if the weights leave any hope."""
+        blocks = -(-tokens // self.layout.card.block_size)
+        return bool(self._split(blocks, 0) and self._split(blocks, self._activations))
+
+    def most_tokens(self, rehearsed: bool = True) -> int:
+        """What the cache holds if it takes all the room there is."""
+        if not self._split(1, 0):
+            return 0
+        return self._most_blocks(self._activations if rehearsed else 0) * self.layout.card.block_size
+
+    def plan(self, length: int) -> StagePlan:
+        """The plan for a context of ``length``, which overfills a card if ``holds`` says so."""
+        card, degrees, estimate = self.layout.card, self.layout.degrees, self.estimate
+        most = self._most_blocks(self._activations)
+        # A host's memory is everybody's, so the cache leaves half unless the user has set a share.
+        share = most // 2 if card.host and self.options.gpu_memory_utilization is None else most
+        blocks = max(-(-length // card.block_size), min(share, self.sequences * length // card.block_size))
+        count = len(estimate.stage.layer_kinds)
+        even = [count * part // degrees.pipeline for part in range(degrees.pipeline + 1)]
+        bounds = even if self._fits(even, blocks) else self._split(most, self._activations) or even
+
+        sample, ranks = estimate.sample(), []
+        for number, seat in enumerate(self.layout.seats):
+            part, rank = number // degrees.tensor % degrees.pipeline, number % degrees.tensor
+            held = self._held(part, bounds[part], bounds[part + 1], rank)
+            ranks.append(
+                RankPlan(
+                    node=seat.node.name,
+                    device=seat.device.id,
+                    card=card,
+                    capacity=self._capacity(seat),
+                    weights=held.weights,
+                    load_peak=held.weights + (sample.load_overhead if card.host else 0),
+                    cache=blocks * held.block + self.sequences * held.slot,
+                    activations=self._activations,
+                    threads=self.options.threads_per_rank or self._threads(seat),
+                    selector=seat.node.selector,
+                    node_cards=seat.node.cards,
+                    layers=(bounds[part], bounds[part + 1]),
+                )
+            )
+        block = sum(layer.block for layer in estimate.layers())
+        crowded = card.host and any(seat.node.cores < _SPARE_CORE for seat in self.layout.seats)
+        platform = get_platform(card.platform)
+        return StagePlan(
+            name=estimate.stage.name,
+            kind=estimate.stage.kind,
+            dtype=estimate.dtype,
+            weights=estimate.weights,
+            weight_format=sample.weight_format,
+            limits=self._limits(length, blocks, _KEPT_PREFIXES // max(1, block) if card.host else None),
+            ranks=ranks,
+            resource=platform.resource,
+            environment=platform.rank_environment(),
+            tensor_parallel=degrees.tensor,
+            expert_parallel=degrees.tensor if estimate.whole_experts else 1,
+            pipeline_parallel=degrees.pipeline,
+            data_parallel=degrees.data,
+            stream_interval=_PACED_INTERVAL if crowded else 0.0,
+        )
+
+    def budget(self, seat: Seat) -> int:
+        """The bytes that a rank's tensors may take."""
+        return min(self._capacity(seat) - self.layout.card.reserve, self._allowed(seat))
+
+    def _allowed(self, seat: Seat) -> int:
+        whole = self._capacity(seat) if self.layout.card.host else max(seat.device.card.memory, seat.device.capacity)
+        return int(whole * (self.options.gpu_memory_utilization or 1))
+
+    def _capacity(self, seat: Seat) -> int:
+        return seat.device.capacity // (self._sharing[seat.node.name] if self.layout.card.host else 1)
+
+    def _threads(self, seat: Seat) -> int:
+        return max(1, (seat.node.cores - (seat.node.cores >= _SPARE_CORE)) // self._sharing[seat.node.name])
+
+    def _limits(self, length: int, blocks: int, kept: int | None) -> Limits:
+        card, parts = self.layout.card, self.layout.degrees.pipeline
+        return Limits(
+            max_model_len=length,
+            max_num_seqs=self.sequences,
+            max_num_batched_tokens=min(
+                self.options.max_num_batched_tokens or card.batch_tokens, self.sequences * length
+            ),
+            block_size=card.block_size,
+            blocks=blocks,
+            prefix_caching=self.options.enable_prefix_caching,
+            kept_blocks=kept,
+            # A card computes while the host schedules; a CPU has nothing to overlap.
+            steps_in_flight=parts if parts > 1 or card.host else 2,
+        )
+
+    @functools.cached_property
+    def _sharing(self) -> dict[str, int]:
+        return self.layout.sharing()
+
+    @functools.cached_property
+    def _activations(self) -> int:
+        peak = self.estimate.activations(self._limits(self.length, 1, None))
+        # On a host the loader's buffers come and go in the same memory, and the allocator keeps some of both.
+        return max(2 * peak, self.estimate.sample().load_overhead) if self.layout.card.host else peak
+
+    @functools.cached_property
+    def _budgets(self) -> list[int]:
+        """For each part of the pipeline, that of its poorest rank in any replica."""
+        degrees, budgets = self.layout.degrees, [self.budget(seat) for seat in self.layout.seats]
+        parts = [number // degrees.tensor % degrees.pipeline for number in range(len(budgets))]
+        return [min(b for b, p in zip(budgets, parts, strict=True) if p == part) for part in range(degrees.pipeline)]
+
+    def _held(self, part: int, start: int, stop: int, rank: int = 0) -> Part:
+        ends = self.estimate.ends(rank) if part == 0 else Part()
+        return functools.reduce(Part.plus, self.estimate.layers(rank)[start:stop], ends)
+
+    def _bytes(self, part: Part, blocks: int) -> int:
+        return part.weights + blocks * part.block + self.sequences * part.slot
+
+    def _fits(self, bounds: list[int], blocks: int) -> bool:
+        held = (self._held(part, bounds[part], bounds[part + 1]) for part in range(len(self._budgets)))
+        return all(self._bytes(h, blocks) + self._activations <= b for h, b in zip(held, self._budgets, strict=True))
+
+    def _split(self, blocks: int, activations: int) -> list[int] | None:
+        """Where each part of the pipeline begins and the last ends, filling each in turn. None if layers are left."""
+        layers, bounds = self._layers, [0]
+        for part, budget in enumerate(self._budgets):
+            room = budget - activations - (self.estimate.ends().weights if part == 0 else 0)
+            stop, last = bounds[-1], len(layers) - (len(self._budgets) - 1 - part)
+            while stop < last and (room := room - self._bytes(layers[stop], blocks)) >= 0:
+                stop += 1
+            if stop == bounds[-1]:
+                return None
+            bounds.append(stop)
+        return bounds if bounds[-1] == len(layers) else None
+
+    @functools.cached_property
+    def _layers(self) -> list[Part]:
+        return self.estimate.layers()
+
+    def _most_blocks(self, activations: int) -> int:
+        return max(0, bisect.bisect(range(1 << 32), False, key=lambda blocks: not self._split(blocks, activations)) - 1)

@@ -1,0 +1,95 @@
+"""Reading a YAML file that a person wrote. Each mistake is reported with its line, and a typo with the nearest name."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from polystage.platforms.errors import PolystageError
+
+_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests what was meant."""
+    names = list(known)
+    close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    return f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(names)}."
+
+
+@dataclass(frozen=True)
+class Value:
+    """A place in a file. Scalars are read from their text, so ``no`` stays a name and ``010`` is ten."""
+
+    node: yaml.Node
+    path: Path
+    key: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Value":
+        try:
+            root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        except OSError as error:
+            raise PolystageError(f"Cannot read {path}: {error.strerror}.") from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            remedy = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check its indentation and colons."
+            raise PolystageError(f"{path}, line {line}: this is not YAML ({error.problem}). {remedy}") from None
+        except yaml.YAMLError:
+            raise PolystageError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+        if root is None:
+            raise PolystageError(f"{path} is empty. It should begin with version: 1.")
+        return cls(root, path, "the file")
+
+    def refuse(self, why: str) -> PolystageError:
+        return PolystageError(f"{self.path}, line {self.node.start_mark.line + 1}: {why}")
+
+    def mapping(self, required: Iterable[str], optional: Iterable[str] = ()) -> dict[str, "Value"]:
+        known = [*required, *optional]
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.refuse(f"{self.key} must hold keys and values, such as {known[0]}: ...")
+        found: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        for key_node, node in self.node.value:
+            key = Value(key_node, self.path, "a key")
+            name = key.text()
+            if name == "<<":
+                merged = Value(node, self.path, self.key).mapping((), known)
+            elif name not in known:
+                raise key.refuse(f"the key {name} is unknown. {nearest(name, known)}")
+            elif name in found:
+                raise key.refuse(f"the key {name} is given twice. Keep one.")
+            else:
+                found[name] = Value(node, self.path, name)
+        found = merged | found
+        if missing := [name for name in required if name not in found]:
+            raise self.refuse(f"{self.key} lacks the key {missing[0]}. Add it.")
+        return found
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    def items(self) -> list["Value"]:
+        if not self.is_list or not self.node.value:
+            raise self.refuse(f"{self.key} must be a list with at least one item.")
+        return [Value(node, self.path, f"an item of {self.key}") for node in self.node.value]
+
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode) or not self.node.value.strip():
+            raise self.refuse(f"{self.key} must be a single value.")
+        return self.node.value.strip()
+
+    def count(self, least: int = 1, most: int = 1024) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", self.text()) or not least <= int(self.text()) <= most:
+            raise self.refuse(f"{self.key} must be a whole number from {least} to {most}, not {self.text()}.")
+        return int(self.text())
+
+    def size(self) -> int:
+        match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*([mgt]i?b)", self.text().lower())
+        if not match or not float(match[1]):
+            raise self.refuse(f"{self.key} must be a size with its unit, such as 60.5 GiB, not {self.text()}.")
+        return int(float(match[1]) * _UNITS[match[2]])

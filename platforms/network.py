@@ -1,0 +1,28 @@
+"""Listening and talking on the network that Ray knows a node by, and on no other."""
+
+import datetime
+import socket
+
+import psutil
+import torch.distributed as dist
+
+from polystage.platforms.errors import PolystageError
+
+
+def interface_of(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    if address.startswith("127."):
+        return interface_of("127.0.0.1")
+    raise PolystageError(f"No network interface has this node's address, {address}. Start Ray with --node-ip-address.")
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+def host_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
+    """A process group's store. Left to itself, torch would listen on every interface."""
+    server = listen(address, port)
+    return dist.TCPStore(address, server.getsockname()[1], None, True, timeout, False, master_listen_fd=server.detach())

@@ -1,0 +1,93 @@
+"""Groups of ranks that span the nodes of a real Ray cluster."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.namespaces import two_hosts
+from tests.support.processes import Cluster, Served, clean_environment, polystage
+from tests.support.real import TOKENS, expected_answers
+from tests.support.tiny import GRANITE, expected_text
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as made:
+        made.add_node("head", num_cpus=1)
+        made.add_node("worker", num_cpus=1, resources={"NPU": 2}, env={"ASCEND_RT_VISIBLE_DEVICES": "6,7"})
+        yield made
+
+
+def test_the_real_granite_across_two_nodes(cluster):
+    flags = ["--address", cluster.address, "-tp", 2, "--enable-expert-parallel", "--max-model-len", 256]
+    prompts, expected = expected_answers(GRANITE)
+    with Served(GRANITE, *flags, env=cluster.env) as server:
+        ranks = server.ready().ranks()
+        assert [rank["node"] for rank in ranks] == ["head", "worker"]
+        for rank in ranks:
+            process = psutil.Process(rank["pid"])
+            assert process in cluster.nodes[rank["node"]].members()
+            assert rank["weights"] == pytest.approx(1_334_628_352, rel=0.01)
+            # It holds its half of the weights once, beside torch and Ray.
+            assert process.memory_info().rss < rank["weights"] + rank["activations"] + rank["reserve"]
+        assert server.complete(prompts[0], TOKENS) == expected[0]
+        assert server.interrupt() == 0
+
+
+def test_cards_come_from_ray_by_id_and_a_shortfall_gives_the_counts(cluster):
+    script = """
+import asyncio, sys, types, ray
+from polystage.actors import nodes, reservation, runtime
+from polystage.platforms.errors import PolystageError
+
+async def main():
+    worker = next(node for node in nodes.alive() if node.name == "worker")
+    cards = [types.SimpleNamespace(id=each, capacity=1) for each in "67"]
+    def ranks(ids):
+        return [types.SimpleNamespace(node="worker", device=each, node_cards=cards, selector=worker.selector) for each in ids]
+    held = await reservation.reserve("language", ranks("7"), "NPU", set())
+    print(await ray.remote(reservation.given_card).options(**reservation.in_bundle(held, 0, "NPU")).remote("NPU"))
+    reservation.TIMEOUT = 2
+    try:
+        await reservation.reserve("language", ranks("67"), "NPU", set())
+    except PolystageError as error:
+        print(error)
+
+with runtime.connected(sys.argv[1]):
+    asyncio.run(main())
+"""
+    command = [sys.executable, "-c", script, cluster.address]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(cluster.env))
+    assert result.stdout.startswith("7\nStage language needs 2 NPU on worker, which has 1 available."), result.stderr
+
+
+def test_the_doctor_visits_every_node(cluster, tmp_path):
+    result = polystage("doctor", "--address", cluster.address, env=cluster.env, cwd=tmp_path)
+    report = (tmp_path / "polystage-doctor.md").read_text()
+    assert result.returncode == 0 and result.stdout == report, result.stdout + result.stderr
+    assert report.count("Kernel matrix on the CPU: ok") == 2 and "## Node worker" in report
+    assert "The same ray on every node: ok" in report and "Collectives among 2 cpu ranks: ok" in report
+    assert cluster.env["RAY_AUTH_TOKEN"] not in report
+
+
+def test_nodes_in_separate_network_namespaces_one_of_which_lacks_a_model(tiny, editable):
+    missing = editable("llama")
+    hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', missing.parent]
+    with two_hosts() as (near, far), Cluster() as cluster:
+        cluster.add_node("near", within=near.within, ip=near.ip, num_cpus=1)
+        cluster.add_node("far", within=[*far.within, *hide], ip=far.ip, num_cpus=1)
+
+        def run(folder):
+            flags = ["--address", cluster.address, "-tp", 2, "--temperature", 0, "--max-tokens", 9]
+            return polystage("run", folder, "hi", *flags, "-o", missing / "answer", env=cluster.env, within=near.within)
+
+        result = run(tiny("granite"))
+        assert result.returncode == 0, result.stderr
+        assert (missing / "answer").read_bytes().decode() == expected_text(tiny("granite"), "hi", 9) + "\n"
+
+        result = run(missing)
+        assert result.returncode == 1 and "Traceback (most" not in result.stderr
+        assert result.stderr.count("Stage language, rank 1, failed on node far") == 1
+        assert f"There is no folder {missing}" in result.stderr

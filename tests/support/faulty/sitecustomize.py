@@ -1,0 +1,86 @@
+"""Faults for real processes. Python imports this at start-up when the folder is on PYTHONPATH; see ``faults.py``."""
+
+import dataclasses
+import importlib.machinery
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+
+def orders():
+    return json.loads(Path(os.environ["FAULTS"]).read_text())
+
+
+def break_kernels(module):
+    if orders().get("kernels"):
+
+        def crash(*_):
+            os.kill(os.getpid(), signal.SIGSEGV)
+
+        module.KERNELS = dataclasses.replace(module.KERNELS, rms_norm=crash, rotate=lambda *_: None)
+
+
+def once(name):
+    """True in one process, one time."""
+    try:
+        Path(os.environ["FAULTS"]).with_name(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def break_runner(module):
+    start = module.Runner.start
+
+    def faulty(self, step):
+        import torch
+
+        now = {} if self.site.device.type == "meta" else orders()
+        if now.get("poison") in step.tokens.tolist():
+            os.kill(os.getpid(), signal.SIGKILL)
+        if len(step.tokens) > now.get("most_rows", 1e9):
+            raise torch.OutOfMemoryError("out of memory. Tried to allocate 2.00 GiB")
+        if "error" in now and once(now["name"]):
+            raise RuntimeError(now["error"])
+        if "hang" in now and once(now["name"]):
+            threading.Event().wait()
+        return start(self, step)
+
+    module.Runner.start = faulty
+
+
+def break_loading(module):
+    load = module.Scope.load
+
+    def faulty(self, *arguments):
+        now = orders()
+        if "die_loading" in now and (now["die_loading"] == "always" or once(now["name"])):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "load_error" in now:
+            raise RuntimeError(now["load_error"])
+        load(self, *arguments)
+
+    module.Scope.load = faulty
+
+
+PATCHES = {
+    "polystage.platforms.cpu.kernels": break_kernels,
+    "polystage.engine.runner": break_runner,
+    "polystage.models.scope": break_loading,
+}
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in PATCHES else None
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), PATCHES[name](module))
+        return spec
+
+
+sys.meta_path.insert(0, Finder)
