@@ -1,6 +1,7 @@
 """An inference server on Ray. The names in ``__all__`` are the whole public Python API."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from polystage.platforms.errors import PolystageError
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
     from polystage.cluster.server import Server
 
 __all__ = ["PolystageError", "Server", "run", "serve"]
+
+# Otherwise importing torch imports torch_npu, and fails on a node without CANN, such as a cluster's head.
+# Each platform imports its own extension when a rank is activated.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 
 def __getattr__(name: str) -> Any:

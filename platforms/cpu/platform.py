@@ -6,10 +6,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from polystage.platforms.base import Platform
+from polystage.platforms.base import Diagnosis, Platform
 from polystage.platforms.cards import GIB, Card, Device
 from polystage.platforms.cpu.memory import keep_freed_memory
 from polystage.platforms.kernels import Kernels
+from polystage.platforms.system import System
 
 CPU = Card("cpu", "cpu", 0, GIB, ("float32",), block_size=32, batch_tokens=512, batch_sequences=64, host=True)
 
@@ -18,18 +19,30 @@ class CpuPlatform(Platform):
     name = "cpu"
     device_type = "cpu"
     resource = None
+    mask = None
+    backend = "gloo"
 
     def discover(self) -> list[Device]:
-        return [Device(CPU, 0, free_memory())]
+        return [Device(CPU, "0", free_memory())]
 
-    def activate(self, index: int) -> torch.device:
+    def activate(self, card_id: str) -> torch.device:
         keep_freed_memory()
         return torch.device("cpu")
+
+    def free_memory(self, device: torch.device) -> int:
+        return free_memory()
 
     def kernels(self, card: Card) -> Kernels:
         from polystage.platforms.cpu.kernels import KERNELS  # importing Numba takes half a second
 
         return KERNELS
+
+    def diagnose(self, error: BaseException) -> Diagnosis:
+        # Torch reports a failed host allocation as a plain RuntimeError.
+        return super().diagnose(MemoryError() if "DefaultCPUAllocator" in str(error) else error)
+
+    def versions(self) -> dict[str, str]:
+        return {name: version for name in ("numba", "llvmlite") if (version := System().version(name))}
 
 
 def cores() -> int:

@@ -1,0 +1,1 @@
+"""Huawei Ascend NPUs: torch_npu and HCCL."""

@@ -1,0 +1,133 @@
+"""Finding, binding and diagnosing Ascend NPUs."""
+
+import os
+import re
+
+import torch
+
+from polystage.platforms.accelerator import LESS_MEMORY, MIB, Accelerator, Reading, Sign, unless_set
+from polystage.platforms.base import Damage
+from polystage.platforms.system import labelled, release
+
+# A chip has two rows in npu-smi's table. The second has its bus address and ends with its memory, as used / total MiB.
+_CHIP = re.compile(
+    r"^\| *\d+ +(?P<model>\S+) *\|.*\n"
+    r"\|[ \d]+\| *[\da-fA-F]+:[\da-fA-F:.]+ *\|.*?(?P<used>\d+) */ *(?P<total>\d+) *\| *$",
+    re.MULTILINE,
+)
+# The torch_npu releases that were made for each CANN.
+_BUILT_FOR = {
+    (9, 1): ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
+    (9, 0): ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
+    (8, 5): ("2.9.0", "2.8.0.post2", "2.7.1.post2"),
+    (8, 3): ("2.8.0", "2.7.1"),
+}
+_TRACE = "Run again with ASCEND_LAUNCH_BLOCKING=1 to find the operator."
+_SIGNS = (
+    Sign(
+        r"UCE ERROR|HBM MULTI BIT ECC ERROR|HCCS LINK ERROR",
+        Damage.HARDWARE,
+        "Leave this card out of ASCEND_RT_VISIBLE_DEVICES and check it with npu-smi info -t health.",
+    ),
+    Sign(r"EL0004|\b207001\b", Damage.PROCESS, f"CANN had no room for an operator's workspace. {LESS_MEMORY}"),
+    Sign(r"NPU out of memory", Damage.MEMORY, LESS_MEMORY),
+    Sign(r"\b5070(11|14|15|18|34|35)\b", Damage.PROCESS, f"An operator faulted or timed out. {_TRACE}"),
+    Sign(r"\b10700[12]\b", Damage.PROCESS, "Check that ASCEND_RT_VISIBLE_DEVICES numbers this node's cards from 0."),
+    Sign(r"EJ0003|EI0019", Damage.PROCESS, "HCCL's ports are taken: stop the other job on this card."),
+    Sign(r"Unsupported data type for HCCL", Damage.NONE, "HCCL lacks this type: choose another --dtype."),
+    Sign(r"ERR02200", Damage.PROCESS, "HCCL failed: check the other ranks, HCCL_SOCKET_IFNAME and /etc/hccn.conf."),
+    Sign(r"EZ1001|\b161002\b", Damage.NONE, "An operator lacks this type or shape here: try another --dtype."),
+    Sign(r"EZ9999|\b561103\b", Damage.NONE, "Install the CANN kernels, or use the image, made for this chip."),
+    Sign(r"The Inner error is reported as above", Damage.PROCESS, f"The card's queue has stopped. {_TRACE}"),
+)
+
+
+class AscendPlatform(Accelerator):
+    name = "ascend"
+    device_type = "npu"
+    resource = "NPU"
+    mask = "ASCEND_RT_VISIBLE_DEVICES"
+    backend = "hccl"
+    signs = _SIGNS
+
+    def readings(self) -> list[Reading]:
+        # CANN numbers the chips it can reach from 0, so the host's numbers that npu-smi prints are no use as ids.
+        return [
+            Reading(model, int(total) * MIB, (int(total) - int(used)) * MIB)
+            for model, used, total in _CHIP.findall(self.system.run("npu-smi", "info"))
+            if int(total)
+        ]
+
+    def masked_ids(self) -> list[str] | None:
+        ids = super().masked_ids()
+        return ids and sorted(set(ids), key=lambda id_: (len(id_), id_))
+
+    def rank_environment(self) -> dict[str, str]:
+        # With fixed ports, two stages could not share a card.
+        ports = unless_set(HCCL_HOST_SOCKET_PORT_RANGE="auto", HCCL_NPU_SOCKET_PORT_RANGE="auto")
+        return super().rank_environment() | ports
+
+    def collective_environment(self, address: str, interface: str) -> dict[str, str]:
+        own = unless_set(HCCL_SOCKET_IFNAME=interface)
+        if "HCCL_SOCKET_IFNAME" not in os.environ:  # an address would outrank the user's interface
+            own |= unless_set(HCCL_IF_IP=address)
+        return super().collective_environment(address, interface) | own
+
+    def prepare(self) -> None:
+        if ids := self.masked_ids():
+            # CANN finds no card at all under a mask that does not ascend, and Ray writes them in any order.
+            os.environ[self.mask] = ",".join(ids)
+        self.load_extension("torch_npu")
+
+    def activate(self, card_id: str) -> torch.device:
+        device = super().activate(card_id)
+        npu = self._module
+        # Some chips would otherwise compile each operator again for every new shape.
+        npu.set_compile_mode(jit_compile=False)
+        npu.matmul.allow_hf32 = npu.conv.allow_hf32 = False  # float32 is chosen when its precision is needed
+        return device
+
+    def versions(self) -> dict[str, str]:
+        found = {
+            "torch_npu": self.system.version("torch_npu"),
+            "CANN": self._cann(),
+            "Ascend driver": labelled(self.system.read("/usr/local/Ascend/driver/version.info"), "Version"),
+        }
+        return {name: version for name, version in found.items() if version}
+
+    def mismatches(self) -> list[str]:
+        found = super().mismatches()
+        extension, own, cann = self.system.version("torch_npu"), self.system.version("torch"), self._cann()
+        wanted = ".".join(map(str, release(own)))
+        if self.readings():
+            if not extension:
+                found.append(f"This node has Ascend cards but no torch_npu. Install torch-npu=={wanted}.*.")
+            if not cann and "ASCEND_HOME_PATH" not in os.environ:
+                found.append("CANN was not found. Install it, and source its set_env.sh before starting Ray.")
+        elif self.system.files("/dev/davinci[0-9]*"):
+            found.append("This node has Ascend devices, but npu-smi lists none. Put it and the driver on the paths.")
+        if not extension:
+            return found
+        if release(extension) != release(own):
+            found.append(f"torch_npu {extension} does not work with torch {own}. Install torch-npu=={wanted}.*.")
+        if self.system.cuda_build():
+            found.append(f"torch_npu does not work beside a CUDA build of torch. Install the CPU build of {wanted}.")
+        if cann and (needed := _other_cann(extension, release(cann, 2))):
+            found.append(
+                f"torch_npu {extension} is made for CANN {needed}, not {cann}. "
+                "Install that CANN, or the torch_npu that docs/ascend.md lists for yours."
+            )
+        return found
+
+    def _cann(self) -> str:
+        home = os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest")
+        return labelled(self.system.read(f"{home}/*-linux/ascend_*_install.info"), "version")
+
+
+def _other_cann(extension: str, cann: tuple[int, ...]) -> str:
+    """The CANN that a torch_npu release needs, if that is known not to be this one."""
+    newest = max(_BUILT_FOR)
+    for needed, extensions in _BUILT_FOR.items():
+        if extension.partition("+")[0] in extensions and cann != needed and cann <= newest:
+            return "{}.{}".format(*needed)
+    return "{}.{} or newer".format(*newest) if release(extension) >= (2, 13) and cann < newest else ""

@@ -1,0 +1,107 @@
+"""Finding, binding and diagnosing Kunlun XPUs. Their answers to CUDA's name and capability queries mean nothing."""
+
+import os
+import re
+
+from polystage.platforms import catalogue
+from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, split_mask, unless_set
+from polystage.platforms.base import Damage
+from polystage.platforms.nvidia.errors import CUDA_SIGNS, NCCL_FAILURE
+from polystage.platforms.system import System, labelled, release
+
+_OWN_MASK = "XPU_VISIBLE_DEVICES"
+# A line of xpu-smi -m: fields 17 and 18 are used and total MiB, and the model comes later, in quotes.
+_CARD = re.compile(r'^ *[\da-fA-F]+:\S+(?: +\S+){16} +(\d+) +(\d+)(?:[^"\n]*"([^"\n]+)")?', re.MULTILINE)
+_SIGNS = (
+    Sign(
+        r"addr_window check failed", Damage.PROCESS, "BKCL cannot reach its peers on this host: ask for a driver fix."
+    ),
+    Sign(r"compute capability", Damage.NONE, "Something took this card for NVIDIA's: report it with the log."),
+    *CUDA_SIGNS,
+    Sign(
+        rf"{NCCL_FAILURE}|(?i:BKCL.*(error|fail|timeout))",
+        Damage.PROCESS,
+        "BKCL failed: check the other ranks and BKCL_SOCKET_IFNAME, and keep groups of four on cards 0-3 or 4-7.",
+    ),
+)
+
+
+class KunlunPlatform(Accelerator):
+    name = "kunlun"
+    device_type = "cuda"
+    resource = "GPU"
+    mask = "CUDA_VISIBLE_DEVICES"
+    backend = "nccl"
+    signs = _SIGNS
+
+    def readings(self) -> list[Reading]:
+        listed = _listed(self.system)
+        if listed or not poses_as_cuda(self.system):
+            return listed
+        # A container may have the devices without the tool.
+        entry = catalogue.entries(self.name)["kunlun-p800"]
+        return [Reading(entry.model, entry.card.memory, entry.card.memory)] * len(self.system.files("/dev/xpu[0-9]*"))
+
+    def visible(self, readings: list[Reading]) -> dict[str, Reading]:
+        """A card must pass both masks."""
+        found, allowed = super().visible(readings), split_mask(_OWN_MASK)
+        if allowed is None:
+            return found
+        if self.mask in os.environ:
+            return {id_: each for id_, each in found.items() if id_ in allowed}
+        # Ray does not read the vendor's mask, so it numbers from 0 what that leaves, as torch does.
+        return super().visible([found[id_] for id_ in allowed if id_ in found])
+
+    def rank_environment(self) -> dict[str, str]:
+        return super().rank_environment() | unless_set(
+            XPU_USE_DEFAULT_CTX="1",
+            XMLIR_CUDNN_ENABLED="1",
+            XMLIR_FORCE_USE_XPU_GRAPH="1",
+            XMLIR_ENABLE_MOCK_TORCH_COMPILE="false",
+        )
+
+    def collective_environment(self, address: str, interface: str) -> dict[str, str]:
+        return super().collective_environment(address, interface) | unless_set(BKCL_SOCKET_IFNAME=interface)
+
+    def prepare(self) -> None:
+        os.environ.pop("XPU_DUMMY_EVENT", None)  # the vendor's own server runs without it
+        self.load_extension("torch_xmlir")
+
+    def versions(self) -> dict[str, str]:
+        banner = self.system.run("xpu-smi") if _listed(self.system) else ""
+        found = {
+            "torch_xmlir": self.system.version("xmlir") or self.system.version("torch_xmlir"),
+            "Kunlun driver": labelled(banner, "Driver Version"),
+            "XPU runtime": labelled(banner, "XPU-RT Version"),
+        }
+        return {name: version for name, version in found.items() if version}
+
+    def mismatches(self) -> list[str]:
+        if not self.readings():
+            return []
+        found, own, cuda = super().mismatches(), split_mask(_OWN_MASK), self.masked_ids()
+        if own is not None and cuda and own != cuda:
+            found.append(f"{_OWN_MASK} and {self.mask} differ. Unset the first, or give both the same list.")
+        if not self.system.has_module("torch_xmlir"):
+            return [*found, "This node has Kunlun cards but no torch_xmlir. Run the vendor's torch installer."]
+        torch, transformers = self.system.version("torch"), self.system.version("transformers")
+        if not self.system.cuda_build():
+            found.append(f"torch {torch} is not the CUDA build that torch_xmlir needs. Run its installer again.")
+        if release(torch) < (2, 6) and release(transformers) >= (5,):
+            found.append(
+                f"transformers {transformers} is untested on torch {torch}. Install with -c constraints-kunlun.txt."
+            )
+        return found
+
+
+def poses_as_cuda(system: System) -> bool:
+    """Whether torch.cuda on this node leads to Kunlun cards."""
+    return system.has_module("torch_xmlir") and bool(system.files("/dev/xpuctrl") or _listed(system))
+
+
+def _listed(system: System) -> list[Reading]:
+    """Intel has a tool of the same name, whose output matches nothing here."""
+    return [
+        Reading(model or "XPU", int(total) * MIB, (int(total) - int(used)) * MIB)
+        for used, total, model in _CARD.findall(system.run("xpu-smi", "-m"))
+    ]
