@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from polystage.platforms.base import Diagnosis, Platform
 from polystage.platforms.cards import GIB, Card, Device
+from polystage.platforms.collectives import Group
 from polystage.platforms.cpu.memory import keep_freed_memory
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.system import System
@@ -36,6 +38,11 @@ class CpuPlatform(Platform):
         from polystage.platforms.cpu.kernels import KERNELS  # importing Numba takes half a second
 
         return KERNELS
+
+    def group(self, handle: Any, one_host: bool) -> Group:
+        from polystage.platforms.cpu.collectives import OrderedGroup, SharedMemoryGroup
+
+        return SharedMemoryGroup(handle) if one_host else OrderedGroup(handle)
 
     def diagnose(self, error: BaseException) -> Diagnosis:
         # Torch reports a failed host allocation as a plain RuntimeError.
