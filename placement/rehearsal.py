@@ -24,6 +24,7 @@ from polystage.platforms.ledger import Ledger
 
 _COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0)
 _NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill any attention kernel's working set
+_RESULTS: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
 
 class _Counting(TorchDispatchMode):
@@ -36,16 +37,41 @@ class _Counting(TorchDispatchMode):
         return False  # nothing is compiled here, and guarding against it would import the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        # A result that aliases an argument is a view or an update, perhaps of the weights or the cache.
-        if not any(each.alias_info for each in func._schema.returns):
-            for each in result if isinstance(result, tuple | list) else [result]:
-                if isinstance(each, Tensor) and each.is_meta:
-                    self.ledger.note(each)
+        kwargs, aliases = kwargs or {}, [each.alias_info for each in func._schema.returns]
+        if func.is_view or not any(_on_meta(each) for each in (*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        # Torch works out a meta result in slow Python, and a long context repeats the same few thousands of times.
+        key = func, _outline(args), _outline(tuple(kwargs.items()))
+        if key not in _RESULTS:
+            result = func(*args, **kwargs)
+            if isinstance(result, Tensor) and (not aliases[0] or result is args[0]):
+                _RESULTS[key] = result.shape, result.stride(), result.dtype
+        elif aliases[0]:
+            result = args[0]
+        else:
+            shape, stride, dtype = _RESULTS[key]
+            result = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        # A result that aliases an argument is an update, perhaps of the cache.
+        for each in [] if any(aliases) else result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, Tensor):
+                self.ledger.note(each)
         return result
 
 
-@torch.inference_mode()
+def _on_meta(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_on_meta, value))
+    return value.is_meta if isinstance(value, Tensor) else isinstance(value, torch.device) and value.type == "meta"
+
+
+def _outline(value: Any) -> Any:
+    """All that the shape of a result can depend on."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(_outline, value)) if isinstance(value, tuple | list) else (type(value), value)
+
+
+@torch.no_grad()  # not inference mode, which would hide the copies made inside a product or a reshape
 def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
     runner = Runner(model, scope, dataclasses.replace(limits, blocks=1))
