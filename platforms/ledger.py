@@ -1,4 +1,4 @@
-"""Counting the bytes that live tensors hold, for devices whose allocator cannot: the meta device and simulated cards."""
+"""Counting the bytes that live tensors hold, where no allocator can: on the meta device and simulated cards."""
 
 import weakref
 
@@ -10,6 +10,9 @@ class Ledger:
         self.live = 0
         self.peak = 0
         self._known: set[int] = set()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._known
 
     def note(self, tensor: Tensor) -> None:
         """Count a tensor's storage from now until it is freed. Views and repeats cost nothing."""

@@ -1,0 +1,5 @@
+"""A vendor's cards, played by the CPU under those cards' rules. docs/simulator.md says what that proves."""
+
+from polystage.platforms.simulator.install import check, simulate
+
+__all__ = ["check", "simulate"]

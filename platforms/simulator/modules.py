@@ -1,0 +1,98 @@
+"""Stand-ins for torch.npu, torch.cuda and the vendors' extension modules."""
+
+import importlib.machinery
+import sys
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from polystage.platforms.simulator.names import NO_CUDA
+from polystage.platforms.simulator.node import Node, Slot
+from polystage.platforms.system import release
+
+_CAPABILITY_QUERIES = ("get_device_capability", "get_device_properties", "is_bf16_supported")
+
+
+def device_module(node: Node) -> ModuleType:
+    """What torch.npu and torch.cuda have in common."""
+
+    def slot(device: Any) -> Slot:
+        return node.slot(node.index(device))
+
+    def synchronize(device: Any = None) -> None:
+        node.host_reads += 1
+
+    def properties(device: Any = None) -> SimpleNamespace:
+        major, minor = release(slot(device).capability) or (None, None)
+        return SimpleNamespace(name=slot(device).model, total_memory=slot(device).total, major=major, minor=minor)
+
+    def reset_peak(device: Any = None) -> None:
+        slot(device).ledger.peak = slot(device).ledger.live
+
+    return _module(
+        node.private_type,
+        is_available=lambda: bool(node.visible()),
+        device_count=lambda: len(node.visible()),
+        current_device=node.current,
+        set_device=node.bind,
+        synchronize=synchronize,
+        empty_cache=lambda: None,  # memory is given back as soon as it is freed
+        mem_get_info=lambda device=None: (slot(device).free, slot(device).total),
+        memory_allocated=lambda device=None: slot(device).ledger.live,
+        memory_reserved=lambda device=None: slot(device).ledger.live,
+        max_memory_allocated=lambda device=None: slot(device).ledger.peak,
+        reset_peak_memory_stats=reset_peak,
+        get_device_name=lambda device=None: slot(device).model,
+        get_device_properties=properties,
+        get_device_capability=lambda device=None: release(slot(device).capability) or None,
+        # Like the real one, CUDA's says yes on a T4 unless it is told not to count emulation.
+        is_bf16_supported=lambda including_emulation=node.platform.name == "nvidia": (
+            including_emulation or "bfloat16" in slot(None).card.dtypes
+        ),
+    )
+
+
+def install(node: Node, module: ModuleType) -> None:
+    """Put the stand-ins where the vendor's code would be. This affects the whole process."""
+    calls = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    # Torch asks these of any back end. Random numbers come from the host's generator, which is seeded anyway.
+    vars(module).update(is_initialized=lambda: True, _is_in_bad_fork=lambda: False, manual_seed_all=lambda seed: None)
+    if node.platform.name == "ascend":
+        vars(module).update(
+            matmul=SimpleNamespace(allow_hf32=False),
+            conv=SimpleNamespace(allow_hf32=True),
+            set_compile_mode=lambda jit_compile=False: None,  # the host's operators are compiled already
+        )
+        calls = {name: _refusal(AssertionError, NO_CUDA) for name in calls if name != "empty_cache"}
+        calls.update(is_available=lambda: False, device_count=lambda: 0)
+    elif node.platform.name == "kunlun":
+        for query in _CAPABILITY_QUERIES:
+            calls[query] = _refusal(RuntimeError, "A Kunlun card has no CUDA compute capability.")
+        calls.update(get_device_name=lambda device=None: "GPU")
+    vars(torch.cuda).update(calls)
+    if name := node.rules.extension:
+        sys.modules[name] = _module(name, __getattr__=_vendor_operator, **{node.platform.device_type: module})
+
+
+def _module(name: str, /, **members: Any) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(name, None))
+    return module
+
+
+def _vendor_operator(name: str) -> Callable[..., NoReturn]:
+    """Libraries import fused operators as soon as they see the extension, whether or not they will call them."""
+    if not name.startswith("npu_"):
+        raise AttributeError(f"The simulator's stand-in has no attribute {name!r}")
+    return _refusal(NotImplementedError, f"The simulator does not have the vendor's operator {name}.")
+
+
+def _refusal(kind: type[Exception], text: str) -> Callable[..., NoReturn]:
+    """Make one for each name: torch._dynamo will not import if two of torch's functions are the same object."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise kind(text)
+
+    return refuse

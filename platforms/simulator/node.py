@@ -1,0 +1,89 @@
+"""The state of a simulated node: its cards, which of them this process sees, and what each holds."""
+
+import dataclasses
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from polystage.platforms import catalogue
+from polystage.platforms.accelerator import Accelerator, split_mask
+from polystage.platforms.cards import Device
+from polystage.platforms.ledger import Ledger
+from polystage.platforms.simulator.rules import RULES
+
+
+class Slot:
+    """One card. Its ledger knows this process's tensors only."""
+
+    def __init__(self, device: Device) -> None:
+        card = device.card
+        self.id, self.card, self.capacity = device.id, card, device.capacity
+        self.ledger = Ledger()
+        self.missing = RULES[card.platform].missing(card)
+        entry = catalogue.entries(card.platform).get(card.name)
+        self.model = entry.model if entry else card.name.removeprefix(f"{card.platform}-")
+        self.capability = entry.capability if entry else "8.0" if "bfloat16" in card.dtypes else "7.5"
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.ledger.live
+
+    @property
+    def total(self) -> int:
+        return max(self.card.memory, self.capacity)
+
+
+class Node:
+    def __init__(self, platform: Accelerator, devices: Sequence[Device]) -> None:
+        self.platform = platform
+        self.rules = RULES[platform.name]
+        # Torch's CPU build cannot make a tensor that calls itself cuda, so such cards go by another name inside it.
+        self.private_type = "simulated" if platform.device_type == "cuda" else platform.device_type
+        self.host_reads = 0  # how often the host has had to wait for a card
+        if all(device.id.isdigit() for device in devices):
+            # Ids such as 4-7 mean that the node has other cards, which are somebody else's.
+            given, taken = {int(device.id): device for device in devices}, dataclasses.replace(devices[0], capacity=0)
+            devices = [given.get(n, dataclasses.replace(taken, id=str(n))) for n in range(max(given) + 1)]
+        self.slots = [Slot(device) for device in devices]
+        self._visible: list[Slot] | None = None
+        self._thread = threading.local()
+
+    def visible(self) -> list[Slot]:
+        """As a driver does, this follows the mask until a card is first used, and never after."""
+        if self._visible is not None:
+            return self._visible
+        ids = split_mask(self.platform.mask)
+        if ids is None:
+            return self.slots
+        by_id, found = {slot.id: slot for slot in self.slots}, []
+        for id_ in ids:
+            if id_ not in by_id:
+                break
+            found.append(by_id[id_])
+        if self.platform.name == "ascend" and found != [slot for slot in self.slots if slot in found]:
+            return []
+        return found
+
+    def slot(self, index: int) -> Slot:
+        visible = self.visible()
+        if not 0 <= index < len(visible):
+            raise RuntimeError(self.rules.bad_index.format(index=index))
+        self._visible = visible
+        return visible[index]
+
+    def current(self) -> int:
+        return getattr(self._thread, "index", 0)
+
+    def bind(self, device: torch.device | str | int) -> None:
+        index = self.index(device)
+        self.slot(index)
+        self._thread.index = index
+
+    def index(self, device: torch.device | str | int | None) -> int:
+        """The card that a caller means."""
+        index = torch.device(device).index if isinstance(device, str | torch.device) else device
+        return self.current() if index is None else index
+
+    def public(self, index: int) -> torch.device:
+        return torch.device(self.platform.device_type, index)
