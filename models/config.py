@@ -97,6 +97,11 @@ class Config:
             raise self.refuse(key, f"polystage implements only {', '.join(allowed)} here")
         return value
 
+    def expect(self, key: str, value: Any) -> None:
+        """A setting that must have this value, if it is there."""
+        if self.get(key, value) != value:
+            raise self.refuse(key, f"polystage implements only {json.dumps(value)} here")
+
     def items(self, key: str, kind: type | tuple[type, ...]) -> list[Any]:
         value = self.get(key, [])
         if not isinstance(value, list) or not all(isinstance(item, kind) for item in value):

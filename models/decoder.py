@@ -33,6 +33,8 @@ class DecoderSpec:
     logit_divisor: float = 1.0
     prefix: str = "model"  # names in the checkpoint
     feed_forward_name: str = "mlp"
+    paddle_prefix: str | None = None  # replaces the prefix in Paddle's checkpoints, whose linear layers are transposed
+    unused: tuple[str, ...] = ()  # patterns for tensors that may be there and are not needed
 
     @property
     def has_experts(self) -> bool:
@@ -78,7 +80,9 @@ class Decoder(TokenModel):
             self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
             self.norm = RMSNorm(body / "norm", spec.hidden_size, spec.norm_eps)
             self.lm_head = (
-                self.embed_tokens if spec.tied else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size)
+                self.embed_tokens
+                if spec.tied
+                else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size, head=True)
             )
         self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
         self.rotary = Rotary(spec.rotary, scope.site.device)

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
-from polystage.models.families import granite, llama, qwen
+from polystage.models.families import ernie, granite, llama, qwen
 from polystage.models.stage import TokenStage
 from polystage.platforms.errors import PolystageError
 
 FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
+    "ernie4_5": ernie.ernie,
+    "ernie4_5_moe": ernie.ernie_moe,
     "granitemoe": granite.granite_moe,
     "llama": llama.llama,
     "mistral": llama.mistral,
@@ -39,10 +42,7 @@ def open_model(name: str, revision: str | None = None) -> Model:
             f"The architecture {', '.join(classes) or 'of this model'} (model_type {family}) is not supported. "
             f"Use a causal language model of one of these types: {', '.join(FAMILIES)}."
         )
-    quantization = config.section("quantization_config")
-    if quantization.values:
-        method = quantization.get("quant_method", "unnamed")
-        raise PolystageError(f"The quantisation {method} is not supported. Use the model's unquantised checkpoint.")
+    quantization = read_quantization(config)
     spec = FAMILIES[family](config)
     config.refuse_unread()
-    return Model(source, {"language": TokenStage("language", source, spec, config.dtype)})
+    return Model(source, {"language": TokenStage("language", source, spec, config.dtype, quantization)})

@@ -1,6 +1,5 @@
 """Declaring a model's parameters and state. The same declarations serve the planner, on the meta device, and the loader."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +10,14 @@ import torch
 from torch import Tensor
 
 from polystage.models.batch import SlotSpec
+from polystage.models.checkpoint.conversion import Conversion
 from polystage.models.checkpoint.weights import Checkpoint, Weight
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.reference.matrix import Matrix, MatrixSpec
+from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
 from polystage.platforms.reference.pages import PageSpec
 
-BLOCK_WEIGHTS = 1 << 20  # how many are read and converted at a time
-LOADERS = 4  # threads that do so
+LOADERS = 4  # threads that read and convert weights
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ class Parameter:
 
     value: Tensor | Matrix
     load: Callable[[], None]
+    overhead: int  # the most host memory that loading it takes
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,14 @@ class Scope:
 
     def find(self, *names: str) -> str | None:
         """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
-        full = (self.prefix + name for name in names)
-        return next(
-            (n for n, f in zip(names, full, strict=True) if f in self.checkpoint or f"{f}.weight" in self.checkpoint),
-            None,
-        )
+        return next((name for name in names if self.prefix + name in self.checkpoint), None)
 
     def weight(self, name: str, *shape: int) -> Weight:
         return self.checkpoint.weight(self.prefix + name, *shape)
 
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
-        return self.weight(f"{module}.weight", outputs, inputs)
+        """The matrix of a linear layer. An empty name means the module that this scope is in."""
+        return self.checkpoint.linear((self.prefix + module).removesuffix("."), outputs, inputs)
 
     def linears(self, modules: dict[str, int], inputs: int, fused: tuple[str, ...]) -> list[Weight]:
         """The weights of modules with the same input, stored apart or one after another under a ``fused`` name."""
@@ -87,29 +84,38 @@ class Scope:
         def load() -> None:
             value.copy_(torch.cat([part.read().flatten().to(value.dtype) for part in parts]))
 
-        self.parameters.append(Parameter(value, load))
+        self.parameters.append(Parameter(value, load, 16 * size))
         return value
 
-    def matrix(self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None) -> Matrix:
-        """Declare a matrix whose rows are those of ``parts``, in order."""
-        return self.stack([list(parts)], gated, dtype)
+    def matrix(
+        self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None, weights: str | None = None
+    ) -> Matrix:
+        """Declare a matrix whose rows are those of ``parts``, in order. The other settings override the site's."""
+        conversion = Conversion(list(parts), weights or self.site.weights, dtype or self.site.dtype)
+        if dtype and isinstance(conversion.stored, torch.dtype):
+            conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
+        return self._declare([list(parts)], conversion, gated, False, dtype or self.site.dtype)
 
-    def stack(self, groups: list[list[Weight]], gated: bool = False, dtype: torch.dtype | None = None) -> Matrix:
-        """Declare one matrix per group, all of one shape."""
-        stored = functools.reduce(torch.promote_types, {part.dtype for parts in groups for part in parts})
-        spec = MatrixSpec(
-            sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns), stored, len(groups), gated
-        )
-        value = self.site.kernels.matrix(spec, dtype or self.site.dtype, self.site.device)
+    def stack(self, groups: list[list[Weight]], gated: bool = False) -> Matrix:
+        """Declare one matrix per expert, all of one shape."""
+        conversion = Conversion([part for parts in groups for part in parts], self.site.weights, self.site.dtype)
+        return self._declare(groups, conversion, gated, True, self.site.dtype)
+
+    def _declare(
+        self, groups: list[list[Weight]], conversion: Conversion, gated: bool, routed: bool, dtype: torch.dtype
+    ) -> Matrix:
+        rows, columns = sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns)
+        spec = MatrixSpec(rows, columns, conversion.stored, len(groups), gated, routed)
+        value = self.site.kernels.matrix(spec, dtype, self.site.device)
 
         def load() -> None:
             for group, parts in enumerate(groups):
                 row = 0
-                for block in _blocks(parts):
-                    value.write(group, row, block.read())
-                    row += len(block.rows)
+                for block in (block for part in parts for block in conversion.blocks(part)):
+                    value.write(group, row, block)
+                    row += len(block)
 
-        self.parameters.append(Parameter(value, load))
+        self.parameters.append(Parameter(value, load, conversion.overhead))
         return value
 
     def state(self, spec: PageSpec | SlotSpec) -> int:
@@ -131,9 +137,14 @@ class Scope:
         return sizes.most_common(1)[0][0]
 
     @property
+    def forms(self) -> frozenset[Form]:
+        """The kinds of matrix that have been declared, and so the variants of the kernels that will run."""
+        return frozenset(each.value.spec.form for each in self.parameters if isinstance(each.value, Matrix))
+
+    @property
     def load_overhead(self) -> int:
         """The most host memory that ``load`` uses beyond the parameters."""
-        return LOADERS * 16 * min(BLOCK_WEIGHTS, self.nbytes)
+        return sum(sorted(parameter.overhead for parameter in self.parameters)[-LOADERS:])
 
     def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
         """Fill every parameter that has been declared."""
@@ -159,10 +170,3 @@ def _dealer(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
             yield pool.map
     finally:
         torch.set_num_threads(threads)
-
-
-def _blocks(parts: list[Weight]) -> Iterator[Weight]:
-    for part in parts:
-        height = max(1, BLOCK_WEIGHTS // len(part.columns) // 128) * 128
-        for start in range(0, len(part.rows), height):
-            yield part.narrow(rows=range(start, start + height))

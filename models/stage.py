@@ -1,15 +1,16 @@
 """What a family tells the rest of the system about each of its stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 import torch
 
 from polystage.models.batch import TokenModel
+from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import Stored, no_weights, read_table, weight_files
-from polystage.models.checkpoint.weights import Checkpoint
+from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.scope import Scope, Site
 
@@ -24,6 +25,7 @@ class TokenStage:
     source: Source
     spec: DecoderSpec
     declared_dtype: torch.dtype
+    quantization: Quantization | None = None
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the compute types it survives
 
     @cached_property
@@ -38,10 +40,17 @@ class TokenStage:
         ]
         return max(floats, key=lambda each: torch.Size(each.shape).numel()).dtype if floats else self.declared_dtype
 
-    @property
+    @cached_property
     def packing(self) -> str | None:
         """The format of a quantised checkpoint: "fp8" or "int4"."""
-        return None
+        coded = self.table is None or any(each.dtype in BYTES + WORDS for each in self.table.values())
+        return self.quantization.format if self.quantization and coded else None
+
+    @cached_property
+    def _paddle_prefix(self) -> str | None:
+        """Set if this is a Paddle checkpoint. Its config would not say so."""
+        prefix = self.spec.paddle_prefix
+        return prefix if prefix and any(name.startswith(f"{prefix}.") for name in self.table or ()) else None
 
     def fetch(self) -> None:
         """Make sure that the weights are on this node."""
@@ -54,10 +63,12 @@ class TokenStage:
 
     def build(self, site: Site) -> tuple[TokenModel, Scope]:
         """One rank's modules, with their parameters allocated and not yet loaded."""
-        scope = Scope(Checkpoint(self.table, self.declared_dtype), site)
-        return Decoder(self.spec, scope), scope
+        paddle = self._paddle_prefix
+        scope = Scope(Checkpoint(self.table, self.declared_dtype, self.quantization, transposed=bool(paddle)), site)
+        return Decoder(replace(self.spec, prefix=paddle or self.spec.prefix), scope), scope
 
     def check(self) -> None:
         """Refuse a checkpoint with a missing, misshapen or unexpected tensor."""
         _, scope = self.build(Site(torch.device("meta"), torch.float32))
-        scope.checkpoint.refuse_unclaimed(r"rotary_emb\.inv_freq$" + (r"|^lm_head\.weight$" if self.spec.tied else ""))
+        copies = [r"^lm_head\.weight$"] if self.spec.tied else []
+        scope.checkpoint.refuse_unclaimed("|".join([r"rotary_emb\.inv_freq$", *copies, *self.spec.unused]))

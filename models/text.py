@@ -12,14 +12,23 @@ class TemplateRefusal(Exception):
     """The chat template will not render these messages."""
 
 
+def _loader(source: Source) -> Any:
+    import transformers  # seconds of imports that a rank does not need
+
+    named = (source.json("tokenizer_config.json") or {}).get("tokenizer_class")
+    if named and not hasattr(transformers, named) and (source.folder / "tokenizer.model").exists():
+        from polystage.models.sentence_pieces import SentencePieces
+
+        return SentencePieces
+    return transformers.AutoTokenizer
+
+
 class Text:
     def __init__(self, source: Source) -> None:
-        from transformers import AutoTokenizer  # seconds of imports that a rank does not need
-
         if not any((source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise PolystageError(f"{source.name} has no tokenizer. Add tokenizer.json from the model's source.")
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            self.tokenizer: Any = _loader(source).from_pretrained(source.folder, trust_remote_code=False)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise PolystageError(

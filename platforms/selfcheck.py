@@ -1,6 +1,7 @@
 """Comparing each fast kernel with its reference on the device itself, before anything is served with it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.reference.matrix import MatrixSpec
+from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
+from polystage.platforms.reference.packing import Packed, Packing
 from polystage.platforms.reference.pages import Layout, PageSpec
 from polystage.platforms.reference.rowwise import Rotation
 from polystage.platforms.reference.sampling import Draws
@@ -24,6 +26,7 @@ class Bench(NamedTuple):
     dtype: torch.dtype
     stored: torch.dtype
     block_size: int
+    forms: frozenset[Form] = frozenset()  # a model's kinds of matrix; by default, dense and routed ones of ``stored``
 
 
 def checked(kernels: Kernels, bench: Bench) -> tuple[Kernels, list[str]]:
@@ -66,31 +69,51 @@ class _Inputs:
     def wide(self, *shape: int) -> Tensor:
         return self.host(*shape).to(self.bench.device)
 
+    def weights(self, rows: int, columns: int, stored: torch.dtype | Packing) -> Tensor | Packed:
+        """On the host, and small enough that products stay near one."""
+        if not isinstance(stored, Packing):
+            return (self.host(rows, columns) / 11).to(stored)
+
+        def shared(values: Tensor) -> Tensor:
+            return values[torch.arange(rows) // stored.height]
+
+        def below(limit: int, width: int) -> Tensor:
+            return torch.randint(limit, (rows, width), generator=self._generator, dtype=torch.uint8)
+
+        narrow, groups = stored.format == "int4", -(-columns // stored.width)
+        scales = shared(self.host(rows, groups) / (70 if narrow else 1000)).to(stored.scales)
+        zeros = shared(below(256, groups)) if narrow else None
+        return Packed(stored.format, stored.width, below(16 if narrow else 256, columns), scales, zeros)
+
     def __call__(self, *shape: int) -> Tensor:
         return self.host(*shape).to(self.bench.dtype).to(self.bench.device)
 
 
 def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    device, dtype, stored, _ = random.bench
-    made = []
-    for rows, columns, groups, gated in ((80, 128, 1, False), (256, 128, 3, True), (128, 128, 3, False)):
-        spec = MatrixSpec(rows, columns, stored, groups, gated)
-        made.append(kernels.matrix(spec, dtype, device))
-        for group in range(groups):
-            for row in range(0, rows, spec.outputs):
-                made[-1].write(group, row, (random.host(spec.outputs, columns) / 11).to(stored))
-    plain, up, down = made
-    ids = (torch.arange(22).view(11, 2) % 4).to(device)
-    return [
-        plain(random(1, 128)),
-        plain(random(11, 128), random(80)),
-        plain.lookup(ids[:, 1] * 25),
-        up.experts(down, random(11, 128), ids, random.wide(11, 2)),
-    ]
+    bench, results = random.bench, []
+    ids = (torch.arange(22).view(11, 2) % 4).to(bench.device)
+
+    def filled(spec: MatrixSpec) -> Matrix:
+        made = kernels.matrix(spec, bench.dtype, bench.device)
+        for group in range(spec.groups):
+            for row in range(0, spec.rows, spec.outputs):
+                made.write(group, row, random.weights(spec.outputs, spec.columns, spec.stored))
+        return made
+
+    for stored, routed in sorted(bench.forms or [Form(bench.stored, False), Form(bench.stored, True)], key=str):
+        if isinstance(stored, Packing):
+            stored = stored._replace(height=math.gcd(stored.height, 128), width=min(stored.width, 128))
+        if routed:
+            up, down = (filled(MatrixSpec(rows, 128, stored, 3, rows == 256, routed)) for rows in (256, 128))
+            results.append(up.experts(down, random(11, 128), ids, random.wide(11, 2)))
+        else:
+            plain = filled(MatrixSpec(80, 128, stored))
+            results += [plain(random(1, 128)), plain(random(11, 128), random(80)), plain.lookup(ids[:, 1] * 25)]
+    return results
 
 
 def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    device, dtype, _, block_size = random.bench
+    device, dtype, block_size = random.bench.device, random.bench.dtype, random.bench.block_size
     pages = kernels.pages(PageSpec(kv_heads=2, head_size=64), 4, block_size, dtype, device)
     tables, results = np.array([[2, 0], [3, 1]]), []
     for starts, counts, window in (([0, 0], [block_size + 3, 5], 0), ([block_size + 3, 5], [1, 4], 7)):

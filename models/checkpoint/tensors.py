@@ -30,6 +30,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+MAPPED_BYTES = 1 << 22  # the most of a file that is mapped at once; its pages count as this process's memory
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _AGAIN = "Download or copy it again."
 
@@ -59,9 +60,11 @@ class Stored:
                 file.readinto(out.numpy().data)
             else:
                 # Mapped, so that the pages of other ranks' columns are never read.
-                skip = start % mmap.ALLOCATIONGRANULARITY
-                with mmap.mmap(file.fileno(), skip + length, offset=start - skip, access=mmap.ACCESS_READ) as view:
-                    out.numpy()[:] = np.frombuffer(view, np.uint8, length, skip).reshape(-1, pitch)[:, wanted]
+                for part in out.split(max(1, MAPPED_BYTES // pitch)):
+                    length, skip = len(part) * pitch, start % mmap.ALLOCATIONGRANULARITY
+                    with mmap.mmap(file.fileno(), skip + length, offset=start - skip, access=mmap.ACCESS_READ) as view:
+                        part.numpy()[:] = np.frombuffer(view, np.uint8, length, skip).reshape(-1, pitch)[:, wanted]
+                    start += length
         return out.view(self.dtype)
 
 

@@ -26,10 +26,12 @@ def with_biases(config: Config, attention: AttentionSpec) -> AttentionSpec:
     return dataclasses.replace(attention, qkv_bias=bias, output_bias=bias)
 
 
-def read_experts(config: Config, count_key: str, width: int, normalize: bool) -> ExpertsSpec:
-    experts, top_k = config.count(count_key), config.count("num_experts_per_tok")
+def read_experts(
+    config: Config, count_key: str, width: int, normalize: bool, top_key: str = "num_experts_per_tok"
+) -> ExpertsSpec:
+    experts, top_k = config.count(count_key), config.count(top_key)
     if top_k > experts:
-        raise config.refuse("num_experts_per_tok", f"there are only {experts} experts")
+        raise config.refuse(top_key, f"there are only {experts} experts")
     return ExpertsSpec(experts, top_k, width, normalize)
 
 
@@ -51,14 +53,17 @@ def per_layer(
     return [dataclasses.replace(attention, window=window * each) for each in windowed]
 
 
-def read_decoder(config: Config, layers: list[LayerSpec], context: int) -> DecoderSpec:
+def read_decoder(
+    config: Config, layers: list[LayerSpec], context: int, theta: float = 10_000, eps: float = 1e-6, tied: bool = False
+) -> DecoderSpec:
+    """The arguments after the layers are the family's defaults."""
     config.choice("hidden_act", "silu", "swish")
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        tied=config.flag("tie_word_embeddings"),
-        rotary=read_rotary(config, layers[0].mixer.head_size, context),
+        norm_eps=config.number("rms_norm_eps", eps),
+        tied=config.flag("tie_word_embeddings", tied),
+        rotary=read_rotary(config, layers[0].mixer.head_size, context, theta),
         layers=tuple(layers),
     )
 

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.weights import Weight
 from polystage.models.scope import Scope
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
+_CHOICE_BIAS = "moe_statics.e_score_correction_bias"
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,12 @@ class ExpertsSpec:
     top_k: int
     width: int
     normalize: bool  # the chosen experts' weights sum to one
+    shared_width: int = 0  # of a dense layer that every row also goes through
+    choice_bias: bool = False  # a bias takes part in choosing experts, and not in weighing them
+    float32_router: bool = False
 
     def splits(self, ranks: int, whole_experts: bool) -> bool:
-        return ranks <= (self.experts if whole_experts else self.width)
+        return ranks <= min(self.experts if whole_experts else self.width, self.shared_width or ranks)
 
 
 def _projections(scope: Scope, hidden: int, width: int) -> list[Weight]:
@@ -51,7 +56,11 @@ class Dense:
                 self.down_bias = scope.vector(scope.weight("down_proj.bias", hidden))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._group.all_reduce(self.down_proj(self.gate_up_proj(x, self.gate_up_bias), self.down_bias))
+        return self._group.all_reduce(self.share(x))
+
+    def share(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum."""
+        return self.down_proj(self.gate_up_proj(x, self.gate_up_bias), self.down_bias)
 
 
 class Experts:
@@ -65,16 +74,28 @@ class Experts:
         self._first = experts.start
 
         router = scope.find("router.layer", "router") or "gate"
-        self.gate = scope.matrix(scope.weight(f"{router}.weight", spec.experts, hidden))
+        # A small error in a router changes which experts run, so it is never packed.
+        dtype = torch.float32 if spec.float32_router else None
+        self.gate = scope.matrix(scope.linear(router, spec.experts, hidden), dtype=dtype, weights="expanded")
+        self.choice_bias = self.shared_experts = None
+        if spec.choice_bias:
+            name = scope.find(f"gate.{_CHOICE_BIAS}") or _CHOICE_BIAS
+            self.choice_bias = scope.vector(scope.weight(name, 1, spec.experts), dtype=torch.float32)
+        if spec.shared_width:
+            self.shared_experts = Dense(DenseSpec(spec.shared_width), scope / "shared_experts", hidden)
         weights = [_expert(scope, spec, hidden, expert) for expert in experts]
         self.gate_up_proj = scope.stack([[g.narrow(rows=mine), u.narrow(rows=mine)] for g, u, _ in weights], gated=True)
         self.down_proj = scope.stack([[down.narrow(columns=mine)] for _, _, down in weights])
 
     def __call__(self, x: Tensor) -> Tensor:
-        ids, weights = self._kernels.route(self.gate(x), self._spec.top_k, self._spec.normalize, None)
+        logits = self.gate(x.float() if self._spec.float32_router else x)
+        ids, weights = self._kernels.route(logits, self._spec.top_k, self._spec.normalize, self.choice_bias)
         if self._first:
             ids = ids - self._first
-        return self._group.all_reduce(self.gate_up_proj.experts(self.down_proj, x, ids, weights))
+        mixed = self.gate_up_proj.experts(self.down_proj, x, ids, weights)
+        if self.shared_experts:
+            mixed += self.shared_experts.share(x)
+        return self._group.all_reduce(mixed)
 
 
 _STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}

@@ -37,7 +37,7 @@ class Rotary:
         return Rotation(cos, sin, self._spec.interleaved)
 
 
-def read_rotary(config: Config, head_size: int, context: int, theta: float = 10_000) -> RotarySpec:
+def read_rotary(config: Config, head_size: int, context: int, theta: float) -> RotarySpec:
     """Read ``rope_parameters``, or the older ``rope_scaling`` and the keys beside it. The rest are defaults."""
     context = config.count("max_position_embeddings", context)
     # Where both are present, the older key is what a model card told the user to add, and transformers prefers it.

@@ -8,10 +8,14 @@ from polystage.models.scope import Scope
 
 
 class Vocabulary:
-    def __init__(self, scope: Scope, size: int, hidden: int) -> None:
+    def __init__(self, scope: Scope, size: int, hidden: int, head: bool = False) -> None:
+        """A ``head`` is stored as the checkpoint stores its linear layers."""
         group = self._group = scope.site.mesh.tensor
         self._shares = [group.share(size, rank=rank) for rank in range(group.size)]
-        self.weight = scope.matrix(scope.weight("weight", size, hidden).narrow(rows=self._shares[group.rank]))
+        whole = scope.linear("", size, hidden) if head else scope.weight("weight", size, hidden)
+        # An error here reaches the logits with nothing to average it out, so four bits are too few.
+        weights = "int8" if scope.site.weights == "int4" else None
+        self.weight = scope.matrix(whole.narrow(rows=self._shares[group.rank]), weights=weights)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:

@@ -10,7 +10,7 @@ import numba
 import torch
 from llvmlite import binding, ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 from torch import Tensor
 
 from polystage.platforms.folders import cache_folder
@@ -46,6 +46,12 @@ _CACHE = _cache_folder()
 def routine(function: Compiled) -> Compiled:
     """A function that only compiled code calls."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def by_types(choose: Callable[..., Compiled]) -> Compiled:
+    """A routine whose body is the function that ``choose`` returns for its argument types. No other is compiled."""
+    overload(choose, jit_options={"no_cpython_wrapper": True, **_OPTIONS}, strict=False)(choose)
+    return choose
 
 
 def kernel(function: Compiled) -> Compiled:

@@ -1,7 +1,8 @@
 """Matrix products and grouped experts, in float32, from weights kept as narrow as the checkpoint has them.
 
 A matrix is cut into panels of ``LANES`` outputs, each stored input by input, so a product reads its weights once and
-in address order. In a gated matrix, each panel of gates is followed by its panel of ups.
+in address order. In a gated matrix, each panel of gates is followed by its panel of ups. Scales and zeros are
+laid out likewise, with a group of inputs in place of each input.
 """
 
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polystage.platforms.cpu.jit import kernel, launch, routine, threaded
+from polystage.platforms.cpu.jit import by_types, kernel, launch, routine, threaded
 from polystage.platforms.cpu.memory import in_huge_pages
+from polystage.platforms.cpu.panels import ELEMENTS, HALF, put_rows, take_rows
 from polystage.platforms.cpu.simd import (
-    BF16,
-    F16,
+    CODES,
     F32,
     I64,
     LANES,
@@ -28,10 +29,10 @@ from polystage.platforms.cpu.simd import (
     stack,
     store_some,
 )
-from polystage.platforms.cpu.tile import HEIGHT, accumulate, clear
+from polystage.platforms.cpu.tile import HEIGHT, accumulate, accumulate_codes, clear
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec
+from polystage.platforms.reference.packing import E4M3_GAIN, Packed
 
-_ELEMENTS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
 _SUMS = HEIGHT * LANES
 _BOTH_SUMS = 2 * _SUMS
 _INPUT_BYTES = 1 << 19  # inputs that stay in the second-level cache while the panels stream past
@@ -43,27 +44,52 @@ class PanelMatrix(Matrix):
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(spec, dtype, device)
-        element = _ELEMENTS[self.data.dtype]
-        self._shape = (self.data.data_ptr(), element, spec.outputs, spec.columns, 1 + spec.gated)
+        element: Any = ELEMENTS[self.data.dtype]
+        packing: tuple[Any, ...] = ()
+        if self.packing and self.scales is not None:
+            element, gain = CODES[self.format], float(E4M3_GAIN if self.format == "fp8" else 1)
+            scales = (self.scales.data_ptr(), ELEMENTS[self.scales.dtype], self.scales.shape[-1], gain)
+            packing = (*scales, 0 if self.zeros is None else self.zeros.data_ptr(), self.packing.width)
+        row_bytes = self.data.shape[-1] * self.data.itemsize
+        self._shape = (self.data.data_ptr(), element, spec.outputs, spec.columns, 1 + spec.gated, row_bytes, packing)
         self._outputs = spec.outputs
-        lanes = torch.arange(LANES)
-        self._lane_of = lanes % (LANES // 2) * 2 + lanes // (LANES // 2) if element is BF16 else lanes
 
-    def _allocate(self, device: torch.device) -> Tensor:
-        spec = self.spec
-        shape = (spec.groups, -(-spec.outputs // LANES), 1 + spec.gated, spec.columns, LANES)
-        data = in_huge_pages(torch.empty(shape, dtype=spec.stored, device=device))
-        if spec.outputs % LANES:
-            data[:, -1] = 0
-        return data
+    def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        spec, stored = self.spec, self.spec.stored
 
-    def write(self, group: int, row: int, block: Tensor) -> None:
+        def panels(depth: int, lanes: int, dtype: torch.dtype) -> Tensor:
+            shape = (spec.groups, -(-spec.outputs // LANES), 1 + spec.gated, depth, lanes)
+            table = in_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+            if spec.outputs % LANES:
+                table[:, -1] = 0
+            return table
+
+        if isinstance(stored, torch.dtype):
+            return panels(spec.columns, LANES, stored), None, None
+        narrow, groups = stored.format == "int4", -(-spec.columns // stored.width)
+        shared = stored.height % LANES == 0 and stored.scales == torch.float32  # one scale serves a whole panel
+        return (
+            panels(spec.columns, HALF if narrow else LANES, torch.uint8),
+            panels(groups, 1 if shared else LANES, stored.scales),
+            panels(groups, LANES, torch.uint8) if narrow else None,
+        )
+
+    def write(self, group: int, row: int, block: Tensor | Packed) -> None:
         half, row = divmod(row, self._outputs)
-        panels, block = self.data[group, :, half], block.to(self.data.dtype).contiguous()
-        launch(_pack, panels, panels.stride(0), block, self._shape[1], row, *block.shape, self._lane_of)
+        given = (block.codes, block.scales, block.zeros) if isinstance(block, Packed) else (block, None, None)
+        for table, values in zip((self.data, self.scales, self.zeros), given, strict=True):
+            if table is not None and values is not None:
+                put_rows(table[group, :, half], row, values.to(table.dtype))
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return self.data[0, ids // LANES, 0, :, self._lane_of.to(ids.device)[ids % LANES]].to(self.dtype)
+        panels, lanes = ids // LANES, ids % LANES
+        found = take_rows(self.data, panels, lanes)
+        if self.packing and self.scales is not None:
+            zeros = None if self.zeros is None else take_rows(self.zeros, panels, lanes)
+            found = Packed(
+                self.format, self.packing.width, found, take_rows(self.scales, panels, lanes), zeros
+            ).decode()
+        return found.to(self.dtype).contiguous()
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         count = x.shape[0]
@@ -79,16 +105,6 @@ class PanelMatrix(Matrix):
         routing = (ids, weights, count, top_k, groups, tables)
         out = x.new_empty((count, down._outputs))
         return launch(_experts, out, x, middle, results, *routing, self._shape, down._shape, torch.get_num_threads())
-
-
-@kernel
-def _pack(out: int, pitch: int, block: int, element: Any, first: int, rows: int, columns: int, lane_of: int) -> None:
-    for left in range(0, columns, 64):  # a strip of a panel fits the first-level cache
-        for row in range(first, first + rows):
-            source = pointer(block, element) + (row - first) * columns
-            lane = pointer(out, element) + (row // LANES * pitch + pointer(lane_of, I64)[row % LANES])
-            for column in range(left, min(left + 64, columns)):
-                lane[column * LANES] = source[column]
 
 
 @kernel
@@ -170,9 +186,8 @@ def _product(
     share: int, shares: int, out: int, x: int, sources: int, bounds: Pointer, groups: int, bias: int, matrix: Any
 ) -> None:
     """Rows ``bounds[g]`` to ``bounds[g + 1]`` times group g. Each thread takes a run of panels of equal cost."""
-    data, element, outputs, columns, halves = matrix
+    data, _, outputs, columns, halves, row_bytes, _ = matrix
     panels = -(-outputs // LANES)
-    row_bytes = address_of(pointer(0, element) + LANES)
     panel_bytes = columns * row_bytes
     work = 0
     for group in range(groups):
@@ -192,20 +207,47 @@ def _product(
             bottom = min(top + band, bounds[group + 1])
             tiles = -(-(bottom - top) // HEIGHT)
             for panel in mine:
-                at = data + (group * panels + panel) * halves * panel_bytes
+                first = (group * panels + panel) * halves
                 # Several tiles share out the fetching of the next panel, so memory is busy while they compute.
-                pace = row_bytes // tiles
-                ahead = at + (_AHEAD if tiles == 1 else halves * panel_bytes)
+                pace = max(1, row_bytes // tiles)
+                ahead = data + first * panel_bytes + (_AHEAD if tiles == 1 else halves * panel_bytes)
                 for row in range(top, bottom, HEIGHT):
                     count = min(HEIGHT, bottom - row)
                     for r in range(count):
                         rows[r] = x + 4 * columns * (pointer(sources, I64)[row + r] if sources else row + r)
                     for half in range(halves):
-                        weights = pointer(at + half * panel_bytes, element)
                         clear(sums + half * _SUMS)
-                        accumulate(sums + half * _SUMS, rows, count, 0, columns, weights, LANES, ahead, pace)
+                        _multiply(sums + half * _SUMS, rows, count, matrix, first + half, ahead, pace)
                         ahead += pace * columns
                     _finish(pointer(out, F32) + row * outputs, sums, count, panel * LANES, outputs, halves, bias)
+
+
+def _multiply_floats(sums: Pointer, rows: Pointer, count: int, matrix: Any, panel: int, ahead: int, pace: int) -> None:
+    data, element, _, columns, _, _, _ = matrix
+    accumulate(sums, rows, count, 0, columns, pointer(data, element) + panel * columns * LANES, LANES, ahead, pace)
+
+
+def _multiply_codes(sums: Pointer, rows: Pointer, count: int, matrix: Any, panel: int, ahead: int, pace: int) -> None:
+    data, code, _, columns, _, row_bytes, packing = matrix
+    scales, element, lanes, gain, zeros, width = packing
+    codes, before = data + panel * columns * row_bytes, panel * -(-columns // width)
+    packed = (
+        codes,
+        code,
+        row_bytes,
+        pointer(scales, element) + before * lanes,
+        lanes,
+        gain,
+        zeros + before * LANES,
+        width,
+    )
+    accumulate_codes(sums, rows, count, columns, packed, ahead, pace)
+
+
+@by_types
+def _multiply(sums: Any, rows: Any, count: Any, matrix: Any, panel: Any, ahead: Any, pace: Any) -> Any:
+    """Add a tile of rows times the matrix's panel of that number to ``sums``."""
+    return _multiply_codes if len(matrix[-1]) else _multiply_floats
 
 
 @routine

@@ -25,8 +25,11 @@ LANES = 32 if "+avx512f" in _FEATURES else 16
 # Element types for ``pointer``. Numba has no 16-bit floats, so integers of that size stand for them.
 F32, I64 = np.float32(0), np.int64(0)
 BF16, F16 = np.uint16(0), np.int16(0)
+U8 = np.uint8(0)
+# The kinds of code that ``decode`` reads, as the packing of that name defines them.
+CODES = {"fp8": U8, "int8": np.int8(0), "int4": np.uint32(0)}
 
-_I32 = ir.IntType(32)
+_I8, _I32 = ir.IntType(8), ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_I32, LANES)
 
@@ -155,6 +158,48 @@ def load(_: Any, place: Any) -> Any:
         return _read(builder, args[0], _FLOATS)
 
     return vector(place), emit
+
+
+def _sixteenths(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
+    """``2**19 + words / 16``, for words below 256: at that size, a float's last bit is worth a sixteenth."""
+    return builder.bitcast(builder.or_(words, _INTS((127 + 19) << 23)), _FLOATS)
+
+
+@primitive
+def load_zeros(_: Any, address: Any, code: Any) -> Any:
+    """``LANES`` zero points as ``decode`` wants them. Nothing is read for a kind of code that has none."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        if code != types.uint32:
+            return _FLOATS(0.0)
+        zeros = _read(builder, builder.inttoptr(args[0], cgutils.voidptr_t), ir.VectorType(_I8, LANES))
+        return _sixteenths(builder, builder.zext(zeros, _INTS))
+
+    return vector(types.int64, code), emit
+
+
+@primitive
+def decode(_: Any, address: Any, code: Any, zeros: Any) -> Any:
+    """``LANES`` codes less their zeros, exactly. fp8 comes out ``E4M3_GAIN`` times too small.
+
+    int4 is expected with lane i in the low half of a byte and lane i + LANES / 2 in the high half.
+    """
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        place = builder.inttoptr(args[0], cgutils.voidptr_t)
+        if code == types.uint32:
+            words = ir.VectorType(_I32, LANES // 2)
+            pairs = builder.zext(_read(builder, place, ir.VectorType(_I8, LANES // 2)), words)
+            both = _shuffle(builder, builder.shl(pairs, words(4)), pairs, range(LANES))
+            return builder.fsub(_sixteenths(builder, builder.and_(both, _INTS(0xF0))), args[2])
+        codes = _read(builder, place, ir.VectorType(_I8, LANES))
+        if code == types.int8:
+            return builder.sitofp(codes, _FLOATS)
+        shorts = ir.VectorType(ir.IntType(16), LANES)
+        halves = builder.and_(builder.shl(builder.sext(codes, shorts), shorts(7)), shorts(~0x4000))
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+
+    return vector(types.int64, code, vector), emit
 
 
 @_fixed(types.void(_FLOAT_POINTER, vector))

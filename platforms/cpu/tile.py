@@ -1,11 +1,13 @@
 """The inner loop of every product: a few rows of inputs times one panel, ``LANES`` columns wide, summed in registers.
 
 Each sum is one chain of multiply-adds in order of depth. That is why a row's bits do not depend on the rows beside
-it, on the tile's height or on the number of threads.
+it, on the tile's height or on the number of threads. With packed weights a chain covers a short run of depth, and is
+then scaled and added to the sum: the scale costs little, and the processor overlaps one run with the next.
 """
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
@@ -14,9 +16,11 @@ from polystage.platforms.cpu.simd import (
     LANES,
     Pointer,
     address_of,
+    decode,
     emit_fma,
     emit_splat,
     load,
+    load_zeros,
     prefetch,
     primitive,
     splat,
@@ -26,6 +30,7 @@ from polystage.platforms.cpu.simd import (
 
 HEIGHT = 8 if LANES == 32 else 6  # as many sums as leave registers for the operands
 _MIDDLE = 4
+_RUN = 32
 
 
 @primitive
@@ -78,6 +83,23 @@ def _step(_: Any, held: Any, rows: Any, at: Any, weights: Any) -> Any:
     return held(held, rows, types.int64, vector), emit
 
 
+@primitive
+def _cleared(_: Any, rows: Any) -> Any:
+    kind = types.UniTuple(vector, rows.count)
+    return kind(rows), lambda context, *_: context.get_constant_null(kind)
+
+
+@primitive
+def _add_scaled(_: Any, held: Any, run: Any, scales: Any) -> Any:
+    """``held[r] + run[r] * scales`` for every r."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        pairs = zip(cgutils.unpack_tuple(builder, args[1]), cgutils.unpack_tuple(builder, args[0]), strict=True)
+        return cgutils.pack_array(builder, [emit_fma(builder, part, args[2], whole) for part, whole in pairs])
+
+    return held(held, run, vector), emit
+
+
 @routine
 def _sweep(sums: Pointer, rows: Any, start: int, stop: int, panel: Pointer, pitch: int, ahead: int, pace: int) -> None:
     held = _take(sums, rows)
@@ -112,3 +134,37 @@ def accumulate(
         _sweep(sums, _first(rows, count, _MIDDLE), start, stop, panel, pitch, ahead, pace)
     else:
         _sweep(sums, _first(rows, count, HEIGHT), start, stop, panel, pitch, ahead, pace)
+
+
+@routine
+def _sweep_codes(sums: Pointer, rows: Any, depth: int, panel: Any, ahead: int, pace: int) -> None:
+    codes, code, pitch, scales, lanes, gain, zeros, width = panel
+    for left in range(0, depth, width):
+        prefetch(address_of(scales) + 512)
+        scale = (splat(np.float32(scales[0])) if lanes == 1 else load(scales)) * splat(gain)
+        zero, right = load_zeros(zeros, code), min(left + width, depth)
+        for start in range(left, right, _RUN):
+            run = _cleared(rows)
+            for at in range(start, min(start + _RUN, right)):
+                prefetch(ahead)
+                run = _step(run, rows, at, decode(codes, code, zero))
+                codes += pitch
+                ahead += pace
+            _put(sums, _add_scaled(_take(sums, rows), run, scale))
+        scales = scales + lanes
+        zeros += LANES
+
+
+@routine
+def accumulate_codes(sums: Pointer, rows: Pointer, count: int, depth: int, panel: Any, ahead: int, pace: int) -> None:
+    """As ``accumulate``, for k up to ``depth``, from a packed panel.
+
+    That is: the codes' address, kind and bytes for each k; a pointer to the scales, how many each group has (one or
+    ``LANES``) and a factor for them all; the zeros' address; and the depth of a group.
+    """
+    if count == 1:
+        _sweep_codes(sums, _first(rows, count, 1), depth, panel, ahead, pace)
+    elif count <= _MIDDLE:
+        _sweep_codes(sums, _first(rows, count, _MIDDLE), depth, panel, ahead, pace)
+    else:
+        _sweep_codes(sums, _first(rows, count, HEIGHT), depth, panel, ahead, pace)

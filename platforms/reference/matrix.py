@@ -1,27 +1,42 @@
 """A weight matrix, or a stack of them, in the layout its kernels want."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The most weights that are copied at once when experts are gathered.
+from polystage.platforms.reference.packing import Packed, Packing, join_nibbles, split_nibbles
+
+# The most weights that are copied at once when experts are gathered or codes are decoded.
 GATHERED_WEIGHTS = 1 << 26
+
+
+class Form(NamedTuple):
+    """What decides which variant of a kernel a matrix needs."""
+
+    stored: torch.dtype | Packing
+    routed: bool
 
 
 @dataclass(frozen=True)
 class MatrixSpec:
     rows: int  # outputs; a gated matrix counts its gate rows and its up rows
     columns: int  # inputs
-    stored: torch.dtype  # the narrowest type that holds the checkpoint's values exactly
+    stored: torch.dtype | Packing  # a type is the narrowest that holds the checkpoint's values exactly
     groups: int = 1  # experts
     gated: bool = False  # rows are [gate; up], and a product is silu(gate) * up
+    routed: bool = False  # it is used through ``experts``
 
     @property
     def outputs(self) -> int:
         return self.rows // 2 if self.gated else self.rows
+
+    @property
+    def form(self) -> Form:
+        return Form(self.stored, self.routed)
 
 
 class Matrix:
@@ -32,31 +47,59 @@ class Matrix:
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.spec = spec
         self.dtype = dtype
-        self.data = self._allocate(device)
+        self.packing = spec.stored if isinstance(spec.stored, Packing) else None
+        self.data, self.scales, self.zeros = self._allocate(device)
 
-    def _allocate(self, device: torch.device) -> Tensor:
-        return torch.empty(self.spec.groups, self.spec.rows, self.spec.columns, dtype=self.dtype, device=device)
+    def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Room for the weights or their codes, and for the scales and zeros if there are any."""
+        groups, rows, columns, packing = self.spec.groups, self.spec.rows, self.spec.columns, self.packing
+        if packing is None:
+            return torch.empty(groups, rows, columns, dtype=self.dtype, device=device), None, None
+        narrow, blocks = packing.format == "int4", (groups, -(-rows // packing.height), -(-columns // packing.width))
+        return (
+            torch.empty(groups, rows, -(-columns // 2) if narrow else columns, dtype=torch.uint8, device=device),
+            torch.empty(blocks, dtype=packing.scales, device=device),
+            torch.empty(blocks, dtype=torch.uint8, device=device) if narrow else None,
+        )
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes
+        return sum(each.nbytes for each in (self.data, self.scales, self.zeros) if each is not None)
 
     @property
     def format(self) -> str:
         """How the weights are held, as the plan names it."""
-        return str(self.data.dtype).removeprefix("torch.")
+        return self.packing.format if self.packing else str(self.data.dtype).removeprefix("torch.")
 
-    def write(self, group: int, row: int, block: Tensor) -> None:
-        """Store the host tensor ``block``, [n, columns], from ``row`` on. It never spans gate and up rows."""
+    def write(self, group: int, row: int, block: Tensor | Packed) -> None:
+        """Store ``block``, [n, columns] on the host, from ``row`` on. It never spans gate and up rows.
+
+        It is packed if this matrix is, and then the rows that share a scale here have the same one in it.
+        """
+        if isinstance(block, Packed):
+            assert self.packing
+            height = self.packing.height
+            for table, given in ((self.scales, block.scales), (self.zeros, block.zeros)):
+                if table is not None and given is not None:
+                    firsts = given[-row % height :: height]
+                    table[group].narrow(0, -(-row // height), len(firsts)).copy_(firsts)
+            block = block.codes if block.zeros is None else join_nibbles(block.codes)
         self.data[group, row : row + len(block)].copy_(block.to(self.data.dtype))
 
     def lookup(self, ids: Tensor) -> Tensor:
         """The rows ``ids``, as an embedding table gives them."""
-        return self.data[0].index_select(0, ids)
+        found = self.data[0].index_select(0, ids)
+        if self.packing is None:
+            return found
+        blocks = ids // self.packing.height
+        return self._decode(found, lambda table: table[0].index_select(0, blocks))
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """``x @ W.T + bias``, for contiguous ``x`` of [n, columns]."""
-        return self._activate(F.linear(x, self.data[0], bias))
+        if self.packing is None:
+            return self._activate(F.linear(x, self.data[0], bias))
+        y = self._decoding_product(x, 1, lambda table: table[0])
+        return self._activate(y if bias is None else y.add_(bias))
 
     def experts(self, down: "Matrix", x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Sum ``weights[i, j] * down[e](self[e](x[i]))`` over ``e = ids[i, j]``.
@@ -83,7 +126,35 @@ class Matrix:
         return (results[places].view(count, top_k, -1) * weights[..., None].to(x.dtype)).sum(1)
 
     def _batched(self, x: Tensor, owners: Tensor) -> Tensor:
-        return self._activate(torch.bmm(x, self.data.index_select(0, owners).transpose(1, 2)))
+        if self.packing is None:
+            return self._activate(torch.bmm(x, self.data.index_select(0, owners).transpose(1, 2)))
+        return self._activate(self._decoding_product(x, len(owners), lambda table: table.index_select(0, owners)))
+
+    def _decoding_product(self, x: Tensor, count: int, choose: Callable[[Tensor], Tensor]) -> Tensor:
+        """``x`` times the ``count`` groups that ``choose`` takes from a table, decoding some rows at a time."""
+        assert self.packing
+        height = self.packing.height
+        step = max(1, GATHERED_WEIGHTS // (count * self.spec.columns * height)) * height
+
+        def product(top: int) -> Tensor:
+            codes = choose(self.data[:, top : top + step])
+
+            def per_row(table: Tensor) -> Tensor:
+                blocks = choose(table[:, top // height : (top + step) // height]).unsqueeze(-2)
+                return blocks.expand(*blocks.shape[:-2], height, -1).flatten(-3, -2)[..., : codes.shape[-2], :]
+
+            return x @ self._decode(codes, per_row).mT
+
+        parts = [product(top) for top in range(0, self.spec.rows, step)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def _decode(self, codes: Tensor, per_row: Callable[[Tensor], Tensor]) -> Tensor:
+        """The weights for some rows of ``data``. ``per_row`` takes those rows' entries from the scales or zeros."""
+        assert self.packing and self.scales is not None
+        zeros = None if self.zeros is None else per_row(self.zeros)
+        if zeros is not None:
+            codes = split_nibbles(codes)[..., : self.spec.columns]
+        return Packed(self.format, self.packing.width, codes, per_row(self.scales), zeros).decode().to(self.dtype)
 
     def _activate(self, y: Tensor) -> Tensor:
         if not self.spec.gated:

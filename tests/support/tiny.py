@@ -60,6 +60,12 @@ MODELS = {
         {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
         | {"decoder_sparse_step": 2},
     ),
+    "ernie": ("ernie4_5", {"head_dim": 32, "use_bias": True}),
+    "ernie-moe": (
+        "ernie4_5_moe",
+        {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 40, "moe_num_shared_experts": 2}
+        | {"tie_word_embeddings": False},
+    ),
     "granite": (
         "granitemoe",
         {"num_local_experts": 5, "num_experts_per_tok": 2, "tie_word_embeddings": True, "logits_scaling": 0.5}

@@ -1,0 +1,89 @@
+"""Choosing the form in which a rank holds a matrix, and bringing its slice into that form a block of rows at a time."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from polystage.models.checkpoint.rounding import GROUP, ROUNDED, round_to
+from polystage.models.checkpoint.tensors import MAPPED_BYTES
+from polystage.models.checkpoint.weights import Weight
+from polystage.platforms.reference.packing import BITS, Packed, Packing
+
+BLOCK_WEIGHTS = 1 << 20  # how many are read and stored at a time
+TRANSPOSED_WEIGHTS = 1 << 22  # more, since each such read touches pages all through the tensor
+_ROUNDED_WEIGHTS = 1 << 17  # fewer, so that the many passes of rounding stay in the processor's cache
+
+
+class Conversion:
+    """For the ``parts`` of one matrix or stack, which all have the same columns. ``mode`` is as ``Site.weights``."""
+
+    def __init__(self, parts: list[Weight], mode: str, dtype: torch.dtype) -> None:
+        forms = {part.encoding.form: part for part in parts}
+        packings = [form for form in forms if isinstance(form, Packing)]
+        # Parts that are packed in different ways, or with a scale for every weight, cannot stay packed.
+        kept = packings[0] if len(forms) == len(packings) == 1 and packings[0].width > 1 else None
+        self._rounds = mode in ROUNDED and (kept is None or BITS[kept.format] > BITS[mode])
+        self.stored: torch.dtype | Packing
+        if self._rounds:
+            self.stored = ROUNDED[mode].cut(parts[0].columns)
+        elif kept and mode != "expanded":
+            edges = {edge for part in parts for edge in (part.rows.start, part.rows.stop)}
+            self.stored = kept.cut(parts[0].columns)._replace(height=math.gcd(kept.height, *edges))
+        elif packings:
+            self.stored = dtype
+        else:
+            self.stored = functools.reduce(torch.promote_types, [f for f in forms if isinstance(f, torch.dtype)])
+        # The most host memory that ``blocks`` and the storing of its results take.
+        self.overhead = max(self._overhead(part, max(len(each.rows) for each in parts)) for part in forms.values())
+
+    def blocks(self, part: Weight) -> Iterator[Tensor | Packed]:
+        """The rows of ``part`` in order, as ``Matrix.write`` takes them."""
+        columns = self._columns(part)
+        reads, step = self._heights(part)
+        for top in range(0, len(part.rows), reads):
+            read = part.encoding.read(part.rows[top : top + reads], columns)
+            for start in range(0, len(read), step):
+                yield self._convert(read[start : start + step], part.columns)
+
+    def _overhead(self, part: Weight, rows: int) -> int:
+        form, columns = part.encoding.form, self._columns(part)
+        read, block = (min(height, rows) * len(columns) for height in self._heights(part))
+        # One read lives on during the next, and freed memory is not reused perfectly.
+        each = 4 + 16 / form.cut(columns).width if isinstance(form, Packing) else 2.5 * form.itemsize
+        mapped = min(MAPPED_BYTES, 16 * rows * part.inputs)
+        return int(read * each) + block * (48 if self._rounds else 16) + mapped
+
+    def _columns(self, part: Weight) -> range:
+        """Rounding reads whole groups, so that its result does not depend on where ranks cut them."""
+        if not self._rounds:
+            return part.columns
+        return range(part.columns.start // GROUP * GROUP, min(part.inputs, -(-part.columns.stop // GROUP) * GROUP))
+
+    def _heights(self, part: Weight) -> tuple[int, int]:
+        """The rows in one read, and in one block."""
+        form = part.encoding.form
+        long = part.encoding.transposed and not (isinstance(form, Packing) and form.cut(part.columns).width < 8)
+        read = TRANSPOSED_WEIGHTS if long else BLOCK_WEIGHTS
+        block = _ROUNDED_WEIGHTS if self._rounds else BLOCK_WEIGHTS
+        return _height(read // len(part.columns)), _height(block // len(part.columns))
+
+    def _convert(self, block: Tensor | Packed, columns: range) -> Tensor | Packed:
+        if isinstance(block, Packed) and (self._rounds or not isinstance(self.stored, Packing)):
+            block = block.decode()
+        if not self._rounds:
+            return block
+        assert isinstance(self.stored, Packing) and isinstance(block, Tensor)
+        whole, skip, width = round_to(self.stored.format, block), columns.start % GROUP, self.stored.width
+        if not skip and whole.codes.shape[1] == len(columns):
+            return whole
+        groups = torch.arange(skip, skip + len(columns), width) // GROUP
+        zeros = None if whole.zeros is None else whole.zeros[:, groups]
+        return Packed(whole.format, width, whole.codes.narrow(1, skip, len(columns)), whole.scales[:, groups], zeros)
+
+
+def _height(most: int) -> int:
+    """Whole panels where there is room, since kernels store rows in panels."""
+    return most // 32 * 32 or max(1, most)

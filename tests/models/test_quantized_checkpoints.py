@@ -1,0 +1,165 @@
+"""Each quantised format against transformers on the values it stands for, and what is refused."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+
+from polystage.models.checkpoint import conversion, tensors
+from polystage.models.registry import open_model
+from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.reference import matrix
+from tests.support.engines import BACK_ENDS
+from tests.support.logits import expected_logits, logits_in_steps
+from tests.support.quantized import AWQ, GPTQ, SCHEMES, compressed, write_twins
+from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, rehearse
+from tests.support.tiny import edit_json, edit_tensors
+
+# Three ranks cut the heads at 48 and 96, which is inside groups, and the widths inside blocks.
+SIZES = {"vocab_size": 264, "hidden_size": 160, "intermediate_size": 328, "moe_intermediate_size": 200}
+SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 24, "num_experts": 3, "num_hidden_layers": 2}
+
+
+@pytest.fixture(scope="module")
+def twins(tiny, tmp_path_factory):
+    """A function from a scheme to its checkpoint and the logits that it should give."""
+
+    @functools.cache
+    def make(scheme):
+        quantized, exact = write_twins(tiny("qwen3-moe", **SIZES), tmp_path_factory.mktemp(scheme), scheme)
+        return quantized, expected_logits(exact, PROMPTS)
+
+    return make
+
+
+@pytest.fixture
+def copy_of(twins, tmp_path):
+    return lambda scheme: shutil.copytree(twins(scheme)[0], tmp_path / scheme)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize(("back_end", "weights"), [("cpu", "packed"), ("reference", "packed"), ("cpu", "expanded")])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_logits(twins, scheme, back_end, weights, ranks):
+    folder, expected = twins(scheme)
+    assert_near(logits_of(load_ranks(folder, back_end, weights, ranks)), expected)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("scheme", ["fp8-blocks", "fp8-odd-blocks", "gptq", "awq"])
+def test_reading_and_decoding_in_small_pieces(twins, monkeypatch, scheme, back_end):
+    monkeypatch.setattr(conversion, "BLOCK_WEIGHTS", 3000)
+    monkeypatch.setattr(conversion, "TRANSPOSED_WEIGHTS", 5000)
+    monkeypatch.setattr(tensors, "MAPPED_BYTES", 5000)
+    monkeypatch.setattr(matrix, "GATHERED_WEIGHTS", 9000)
+    folder, expected = twins(scheme)
+    assert_near(logits_of(load_ranks(folder, back_end, "packed")), expected)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-blocks", "awq"])
+def test_packed_weights_lose_nothing_in_sixteen_bits(twins, scheme):
+    packed, expanded = (
+        logits_of(load_ranks(twins(scheme)[0], "reference", weights, dtype=torch.float16))
+        for weights in ("packed", "expanded")
+    )
+    assert_near(packed, expanded, 2e-3)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_configs_alone_give_the_same_sizes(twins, copy_of, scheme):
+    bare = copy_of(scheme)
+    (bare / "model.safetensors").unlink()
+    assert open_model(str(bare)).stages["language"].packing == ("fp8" if "fp8" in scheme else "int4")
+    for weights in ("packed", "int4"):
+        planned, actual = (rehearse(each, weights, mesh=Mesh(Group(1, 3)))[1] for each in (bare, twins(scheme)[0]))
+        assert (planned.nbytes, planned.weight_format) == (actual.nbytes, actual.weight_format)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "weights", "held"),
+    [
+        ("fp8-blocks", "expanded", "bfloat16"),
+        ("fp8-blocks", "packed", "fp8"),
+        ("fp8-blocks", "int8", "fp8"),
+        ("fp8-blocks", "int4", "int4"),
+        ("awq", "int8", "int4"),
+        ("gptq-act-order", "packed", "bfloat16"),
+    ],
+)
+def test_the_format_that_is_held(twins, scheme, weights, held):
+    assert rehearse(twins(scheme)[0], weights)[1].weight_format == held
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("weights", ["packed", "int4"])
+def test_a_step_runs_on_the_meta_device(twins, back_end, weights):
+    model, scope = rehearse(twins("fp8-blocks")[0], weights, back_end)
+    rows = model.embed_tokens.embed(torch.zeros(5, dtype=torch.int64, device="meta"))
+    for layer in model.layers:
+        rows = layer.mlp(rows)
+    assert (model.logits(rows).shape, rows.dtype) == ((5, 264), scope.site.dtype)
+
+
+def test_tensors_that_change_nothing_are_accepted(twins, copy_of):
+    folder, attention = copy_of("gptq"), "model.layers.0.self_attn"
+    spare = {f"{attention}.{name}": torch.tensor(3.0) for name in ("k_scale", "v_scale", "q_proj.input_scale")}
+    edit_tensors(folder, lambda tensors: tensors.update(spare | {f"{attention}.o_proj.bias": torch.zeros(160)}))
+    assert_near(logits_in_steps(load_ranks(folder, "cpu", "packed")[0], PROMPTS, STEPS), twins("gptq")[1])
+
+
+def test_tensors_decide_over_the_config(editable):
+    folder = editable()
+    edit_json(folder / "config.json", quantization_config=AWQ)
+    assert open_model(str(folder)).stages["language"].packing is None
+    assert rehearse(folder, "packed")[1].weight_format == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"bits": 4}, "quant_method"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "fp8", "ignore": ["re:("]}, "ignore"),
+        ({"quantization": "mix_quant", "moe_quant_type": "w4a8"}, "w4a8"),
+        (GPTQ | {"bits": 8}, "bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ | {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (AWQ | {"version": "gemv"}, "gemv"),
+        (AWQ | {"zero_point": False}, "zero_point"),
+        (compressed(type="int"), "weights.type"),
+        (compressed(num_bits=4), "num_bits"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_other_schemes_are_refused_by_name(editable, config, named):
+    folder = editable()
+    edit_json(folder / "config.json", quantization_config=config)
+    with pytest.raises(PolystageError, match=named):
+        open_model(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "value", "named"),
+    [
+        ("fp8-blocks", "weight_scale_inv", None, "lacks the tensor .*o_proj.weight_scale"),
+        ("fp8-blocks", "weight_scale_inv", torch.ones(160, 1), "weight_scale_inv has shape"),
+        ("fp8-blocks", "weight", torch.ones(160, 144).to(torch.float8_e5m2), "float8_e5m2"),
+        ("fp8-blocks", "weight", torch.ones(160, 144), "unexpected tensor .*weight_scale_inv"),
+        ("gptq", "bias", torch.ones(160), "unexpected tensor .*o_proj.bias"),
+        ("gptq", "g_idx", torch.arange(144).flip(0).int() // 64, "desc_act"),
+        ("gptq-act-order", "g_idx", torch.arange(144).int(), "groups that do not exist"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_wrong_tensors_are_refused_by_name(copy_of, scheme, name, value, named):
+    folder, key = copy_of(scheme), f"model.layers.0.self_attn.o_proj.{name}"
+    edit_tensors(folder, lambda tensors: tensors.pop(key) if value is None else tensors.update({key: value}))
+    with pytest.raises(PolystageError, match=named):
+        load_ranks(folder, "reference", "packed")
