@@ -54,13 +54,14 @@ class Worker:
         say(Progress("fetching weights"))
         stage = open_model(self._assignment.source, self._assignment.revision).stages[plan.name]
         stage.fetch()
-        say(Progress("preparing kernels"))
-        bench = Bench(device, dtype, stage.stored_dtype, plan.limits.block_size)
-        kernels, notes = checked(self._platform.kernels(self._rank.card), bench)
         peers = Peers(self._assignment, self._platform, device)
         if len(plan.replica(0)) > 1:
             say(Progress("joining ranks"))
         mesh = peers.join(self._address, announce=say, hear=lambda: self._inbox.take(None)[0])
+        say(Progress("preparing kernels"))
+        fast = self._platform.kernels(self._rank.card)
+        _, outline = stage.build(Site(torch.device("meta"), dtype, fast, mesh, plan.weights))
+        kernels, notes = checked(fast, Bench(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms))
         model, scope = stage.build(Site(device, dtype, kernels, mesh, plan.weights))
         scope.load(lambda fraction: say(Progress("loading weights", fraction)))
         runner = Runner(model, scope, plan.limits)

@@ -9,7 +9,7 @@ import torch
 from polystage.engine.request import Limits
 from polystage.engine.runner import Runner
 from polystage.models.batch import TokenModel
-from polystage.models.scope import Scope, Site
+from polystage.models.scope import LOADERS, Scope, Site
 from polystage.models.stage import TokenStage
 from polystage.placement.rehearsal import rehearse
 from polystage.platforms.cards import Card
@@ -50,9 +50,19 @@ class Estimate:
     def activations(self, limits: Limits) -> int:
         return _activations(self, limits)
 
-    def sample(self) -> Scope:
-        """The declarations of one layer of each kind."""
-        return self.build(0, tuple(sorted(set(self.stage.layer_kinds))), ends=False)[1]
+    @functools.cached_property
+    def weight_format(self) -> str:
+        return self.build(0, self.kinds, ends=False)[1].weight_format
+
+    @functools.cached_property
+    def load_overhead(self) -> int:
+        # Several loaders may each be at the same matrix of a different layer.
+        return self.build(0, self.kinds * LOADERS, ends=True)[1].load_overhead
+
+    @property
+    def kinds(self) -> tuple[int, ...]:
+        """One layer of each kind."""
+        return tuple(sorted(set(self.stage.layer_kinds)))
 
     def build(self, rank: int, layers: tuple[int, ...], ends: bool) -> tuple[TokenModel, Scope]:
         mesh = Mesh(Group(rank, self.tensor_parallel), self.whole_experts, layers, first=ends)
@@ -73,5 +83,4 @@ def _part(estimate: Estimate, rank: int, layers: tuple[int, ...]) -> Part:
 @functools.lru_cache(maxsize=256)
 def _activations(estimate: Estimate, limits: Limits) -> int:
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
-    kinds = tuple(sorted(set(estimate.stage.layer_kinds)))
-    return rehearse(*estimate.build(0, (kinds[-1], *kinds), ends=True), limits)
+    return rehearse(*estimate.build(0, (estimate.kinds[-1], *estimate.kinds), ends=True), limits)

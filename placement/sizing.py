@@ -54,7 +54,7 @@ class Sizing:
         even = [count * part // degrees.pipeline for part in range(degrees.pipeline + 1)]
         bounds = even if self._fits(even, blocks) else self._split(most, self._activations) or even
 
-        sample, ranks = estimate.sample(), []
+        ranks = []
         for number, seat in enumerate(self.layout.seats):
             part, rank = number // degrees.tensor % degrees.pipeline, number % degrees.tensor
             held = self._held(part, bounds[part], bounds[part + 1], rank)
@@ -65,7 +65,7 @@ class Sizing:
                     card=card,
                     capacity=self._capacity(seat),
                     weights=held.weights,
-                    load_peak=held.weights + (sample.load_overhead if card.host else 0),
+                    load_peak=held.weights + (estimate.load_overhead if card.host else 0),
                     cache=blocks * held.block + self.sequences * held.slot,
                     activations=self._activations,
                     threads=self.options.threads_per_rank or self._threads(seat),
@@ -82,7 +82,7 @@ class Sizing:
             kind=estimate.stage.kind,
             dtype=estimate.dtype,
             weights=estimate.weights,
-            weight_format=sample.weight_format,
+            weight_format=estimate.weight_format,
             limits=self._limits(length, blocks, _KEPT_PREFIXES // max(1, block) if card.host else None),
             ranks=ranks,
             resource=platform.resource,
@@ -132,7 +132,7 @@ class Sizing:
     def _activations(self) -> int:
         peak = self.estimate.activations(self._limits(self.length, 1, None))
         # On a host the loader's buffers come and go in the same memory, and the allocator keeps some of both.
-        return max(2 * peak, self.estimate.sample().load_overhead) if self.layout.card.host else peak
+        return max(2 * peak, self.estimate.load_overhead) if self.layout.card.host else peak
 
     @functools.cached_property
     def _budgets(self) -> list[int]:
