@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--waves", type=positive, default=1, help=f"a case sends this many times max(concurrency, {FEWEST_REQUESTS})")
     add("--rounds", type=positive, default=3, help="times each server is started and measured")
     add("--polystage", action=argparse.BooleanOptionalAction, default=True, help="include polystage")
-    add("--polystage-args", type=shlex.split, default=[], help="as in --polystage-args='--quantization int8'")
+    add("--polystage-args", type=shlex.split, action="append", help="as in --polystage-args='-tp 2'; may be repeated")
     add("--llama-server", type=labelled_file, nargs="+", default=[], metavar="LABEL=PATH", help="llama.cpp builds")
     add("--gguf", type=labelled_file, nargs="+", default=[], metavar="LABEL=PATH", help="files each build serves")
     add("--llama-args", type=shlex.split, default=[], help="as in --llama-args='--flash-attn off'")
@@ -74,7 +74,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def choose_peers(args: argparse.Namespace) -> list[Peer]:
     slots, context = max(args.concurrency), args.prompt_tokens + args.output_tokens + CONTEXT_MARGIN
-    chosen = [peers.polystage(args.model, args.polystage_args)] if args.polystage else []
+    chosen = [peers.polystage(args.model, each) for each in args.polystage_args or [[]] if args.polystage]
     for build, server in args.llama_server:
         for weights, gguf in args.gguf:
             chosen.append(peers.llama_cpp(f"{build} {weights}", server, gguf, slots, context, args.llama_args))

@@ -80,6 +80,11 @@ def launched(name: str, options: Options, address: str | None, terminal: Termina
         plan, model, fleet = stack.enter_context(planned(name, options, address))
         if not plan.fits:
             raise PolystageError(refusal(plan))
+        if options.simulate:
+            from polystage.platforms.simulator import check
+
+            for cards in filter(None, (node.cards for node in fleet)):
+                check(cards)
         here = {node.name for node in fleet if node.local}
         for stage in plan.stages:
             if any(rank.node in here for rank in stage.ranks):

@@ -15,6 +15,7 @@ from polystage.placement.search import Choice
 Solver = Callable[[TokenStage, Fleet, Options], Choice | None]
 
 _MOST_FIXES = 4
+_ANY_SPLIT: dict[str, Any] = dict.fromkeys((*DEGREES, "enable_expert_parallel"))
 _SMALL_STEP = {"max_num_batched_tokens": 256, "max_num_seqs": 16}
 
 
@@ -36,11 +37,9 @@ def find_fixes(
             clashes = len(changes) < sum(len(move.changes) for move in chosen)
             if len(fixes) == _MOST_FIXES or clashes or any(found <= whys for found in enough):
                 continue
-            if choice := solve(stage, fleet, dataclasses.replace(options, **changes)):
-                changes = _spelled_out(changes, choice)
-                if solve(stage, fleet, dataclasses.replace(options, **changes)):
-                    enough.append(whys)
-                    fixes.append(Fix(", and ".join(move.why for move in chosen), _arguments(changes, options)))
+            if (args := _verified(stage, fleet, options, changes, solve)) is not None:
+                enough.append(whys)
+                fixes.append(Fix(", and ".join(move.why for move in chosen), args))
     return fixes + list(_more_cards(stage, options, fleet_flag, solve))
 
 
@@ -49,7 +48,7 @@ def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
     if options.gpu_memory_utilization not in (None, 1):
         yield _Move("use all of the memory", {"gpu_memory_utilization": 1.0})
     if options.degrees is not None:
-        yield _Move("split the model differently", dict.fromkeys((*DEGREES, "enable_expert_parallel")))
+        yield _Move("split the model differently", _ANY_SPLIT)
     if options.device != "auto":
         yield _Move("let the planner choose the device", {"device": "auto"})
     if options.quantization == "none":
@@ -69,10 +68,17 @@ def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
         yield _Move("run on the CPU, which is far slower", {"device": "cpu"})
 
 
-def _spelled_out(changes: dict[str, Any], choice: Choice) -> dict[str, Any]:
-    chosen = dict(zip(DEGREES, choice.sizing.layout.degrees, strict=True))
+def _verified(
+    stage: TokenStage, fleet: Fleet, options: Options, changes: dict[str, Any], solve: Solver
+) -> list[str] | None:
+    """The flags for these changes, with the planner's choices spelled out, if exactly those flags fit."""
+    choice = solve(stage, fleet, dataclasses.replace(options, **changes))
+    if choice is None:
+        return None
+    chosen: dict[str, Any] = dict(zip(DEGREES, choice.sizing.layout.degrees, strict=True))
     chosen |= {"enable_expert_parallel": choice.sizing.estimate.whole_experts, "max_model_len": choice.length}
-    return {key: chosen[key] if value is None else value for key, value in changes.items()}
+    changes = {key: chosen[key] if value is None else value for key, value in changes.items()}
+    return _arguments(changes, options) if solve(stage, fleet, dataclasses.replace(options, **changes)) else None
 
 
 def _arguments(changes: dict[str, Any], options: Options) -> list[str]:
@@ -95,6 +101,8 @@ def _more_cards(
         return
     for count in (count for count in (2, 3, 4, 6, 8, 16, 24, 32) if count > int(match[1])):
         fleet = read_fleet(f"{count}x{match[2]}")
-        if solve(stage, on_this_machine(fleet) if fleet_flag[0] == "--simulate" else fleet, options):
-            yield Fix(f"use {count} of them", [fleet_flag[0], f"{count}x{match[2]}"])
-            return
+        fleet = on_this_machine(fleet) if fleet_flag[0] == "--simulate" else fleet
+        for changes in ({}, _ANY_SPLIT) if options.degrees else ({},):
+            if (args := _verified(stage, fleet, options, changes, solve)) is not None:
+                yield Fix(f"use {count} of them", [fleet_flag[0], f"{count}x{match[2]}", *args])
+                return

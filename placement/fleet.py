@@ -29,6 +29,7 @@ class Node:
     local: bool = False  # it shares the launcher's files
     busy: int = 0  # cards that Ray has given to other work
     found: bool = False  # it was measured, not described
+    mismatches: tuple[str, ...] = ()  # what is known to be wrong with its cards' software
 
 
 Fleet = list[Node]
@@ -36,7 +37,9 @@ Fleet = list[Node]
 
 def this_node() -> Node:
     (host,) = get_platform("cpu").discover()
-    return Node("local", cores(), host, tuple(discover()), local=True, found=True)
+    cards = tuple(discover())
+    mismatches = get_platform(cards[0].card.platform).mismatches() if cards else []
+    return Node("local", cores(), host, cards, local=True, found=True, mismatches=tuple(mismatches))
 
 
 def read_fleet(description: str) -> Fleet:

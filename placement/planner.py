@@ -17,6 +17,8 @@ def make_plan(
 ) -> Plan:
     """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found."""
     plan = Plan(options.served_model_name or name, model.source.name, model.source.revision)
+    if options.device != "cpu":
+        plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
     for stage in model.stages.values():
         stage.check()
         if stage.table is None:

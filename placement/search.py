@@ -33,14 +33,17 @@ def choose(stage: TokenStage, fleet: Fleet, options: Options) -> Choice | None:
             # A host's cache is cheap to do without, and its ranks are costly to join across a network.
             if sizing.holds(_with_margin(sizing, length if sizing.layout.card.host else tokens)):
                 return Choice(sizing, length)
-    roomiest = max(
-        candidates,
-        key=lambda each: (each.most_tokens(rehearsed=False), each.layout.degrees.ranks // each.layout.degrees.data),
-    )
+    roomiest = max(candidates, key=_promise)
     if options.max_model_len is None:
         shortened = min(length, roomiest.most_tokens() // _with_margin(roomiest, 1) // _SHORTEST * _SHORTEST)
         return Choice(roomiest, shortened or None)
     return Choice(roomiest, None)
+
+
+def _promise(sizing: Sizing) -> tuple[int, int, bool]:
+    """Orders those that fall short, and those whose weights alone do not fit, by how near they come."""
+    degrees = sizing.layout.degrees
+    return sizing.most_tokens(rehearsed=False), degrees.tensor * degrees.pipeline, sizing.estimate.weights == "packed"
 
 
 def _with_margin(sizing: Sizing, tokens: int) -> int:

@@ -45,7 +45,8 @@ MODELS = {
         "llama",
         {
             "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 4, "long_factor": [3.0] * 8}
-            | {"factor": 2.0, "original_max_position_embeddings": 128}
+            | {"factor": 2.0, "original_max_position_embeddings": 128},
+            "original_max_position_embeddings": 128,
         },
     ),
     "mistral": ("mistral", {"sliding_window": 19, "head_dim": 40}),

@@ -1,0 +1,51 @@
+"""Deployments that have failed on other servers, planned at real size, and served at a tiny one."""
+
+import pytest
+
+from polystage.platforms.cards import GIB
+from tests.support.engines import prompt
+from tests.support.ernie import write_paddle
+from tests.support.plans import plan_on, real_config
+from tests.support.processes import Served
+from tests.support.tiny import greedy, reference
+
+ERNIE = "ERNIE-4.5-300B-A47B-FP8-Paddle"
+ERNIE_SIZES = {"tensor_parallel_size": 4, "max_model_len": 32_768, "max_num_seqs": 32}
+
+
+def test_ernie_in_fp8_fits_four_p800s():
+    plan = plan_on(real_config(ERNIE), "8xkunlun-p800", **ERNIE_SIZES)
+    (stage,) = plan.stages
+    assert plan.fits and (stage.dtype, stage.weight_format) == ("bfloat16", "fp8")
+    assert [rank.device for rank in stage.ranks] == ["0", "1", "2", "3"]
+    for rank in stage.ranks:
+        assert rank.weights == pytest.approx(70.2 * GIB, rel=0.002)
+        assert rank.cache == stage.cache_tokens * 221_184 // 4
+    assert any(f"holds {stage.cache_tokens:,} tokens" in note for note in plan.notes)
+
+
+def test_ernie_is_refused_expanded_on_four_with_fixes_that_lose_nothing():
+    plan = plan_on(real_config(ERNIE), "8xkunlun-p800", quantization="none", **ERNIE_SIZES)
+    assert "139.5 GiB of weights" in plan.problems[0]
+    assert [fix.args[:2] for fix in plan.fixes[:2]] == [["--tensor-parallel-size", "8"], ["--quantization", "auto"]]
+
+
+def test_ernie_spans_two_nodes_of_910bs():
+    plan = plan_on(real_config(ERNIE), "16xascend-910b")
+    (stage,) = plan.stages
+    assert plan.fits and (stage.tensor_parallel, stage.pipeline_parallel, stage.weight_format) == (8, 2, "bfloat16")
+    assert [rank.node for rank in stage.ranks] == ["node-0"] * 8 + ["node-1"] * 8
+    assert sum(rank.weights for rank in stage.ranks) == pytest.approx(599.0e9, rel=0.002)
+
+
+def test_a_tiny_ernie_in_fp8_is_served_on_simulated_p800s(tmp_path):
+    paddle, exact = write_paddle(tmp_path)
+    # Cards with so little room that, as with the real model, the weights must stay in FP8.
+    flags = {"tensor_parallel_size": 4, "max_model_len": 64, "max_num_seqs": 2, "dtype": "float32"}
+    expanded = plan_on(paddle, "8xkunlun-p800", **flags).stages[0].ranks[0]
+    share = (expanded.peak - expanded.cache // 2 - 1) / expanded.capacity
+    arguments = [each for name, value in flags.items() for each in (f"--{name.replace('_', '-')}", value)]
+    arguments += ["--gpu-memory-utilization", share, "--enable-chunked-prefill", "--enable-output-caching"]
+    with Served(paddle, "--simulate", "8xkunlun-p800", *arguments) as server:
+        assert server.ready().plan()["stages"][0]["weight_format"] == "fp8"
+        assert server.complete(prompt(30), 12) == greedy(reference(exact), prompt(30), 12)
