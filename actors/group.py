@@ -1,101 +1,132 @@
-"""A replica of a stage, seen from the pipeline: its placement group, its rank actors and their messages."""
+"""One life of a replica's ranks: from their start until the first of them fails, which ends them all."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from polystage.actors import wire
-from polystage.actors.messages import Assignment, Failed, Load, Loaded, Progress, Rendezvous
-from polystage.actors.rank import RankActor
-from polystage.actors.reservation import in_bundle, reserve
+from polystage.actors.berth import Berth
+from polystage.actors.messages import JOINING, Assignment, Failed, Load, Loaded, Progress, Rendezvous
 from polystage.engine.request import Output
-from polystage.placement.plan import Plan, StagePlan
-from polystage.platforms.errors import PolystageError
+from polystage.placement.plan import Plan
 
-_POLL = 5.0
-_DIED = Failed("Its process died.", "If the node ran out of memory, lower --gpu-memory-utilization.")
+_T = TypeVar("_T")
+_POLL = 2.0
+# In hang time-outs. Imports hold the interpreter for seconds at a time, and HCCL may take minutes to connect.
+_WHILE_STARTING, _WHILE_JOINING = 8, 20
 
 
 @dataclass
 class RankStatus:
     pid: int | None = None
-    state: str = "starting"  # then "loading", "ready" or "failed"
-    restarts: int = 0
+    state: str = "starting"  # then "loading", "ready", and "failed" or "stopped"
     progress: Progress | None = None
 
 
-class RankGroup:
-    """Its actors belong to the process that made it, and die with that process."""
+class GroupFailure(Exception):
+    """Why a group ended. The message is a few lines for the user."""
 
-    def __init__(self, plan: Plan, stage: StagePlan, replica: int, deliver: Callable[[Output], None]) -> None:
-        self.stage = stage
-        self.ranks = {number: RankStatus() for number in stage.replica(replica)}
+    def __init__(self, message: str, rank: int, failed: Failed) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.failed = failed
+
+
+class _Silent(Exception):
+    pass
+
+
+class RankGroup:
+    def __init__(self, plan: Plan, berth: Berth, replica: int, deliver: Callable[[Output], None]) -> None:
+        self.stage = berth.stage
+        self.ranks = [RankStatus() for _ in self.stage.ranks]
         self.load = Load()
         self.notes: list[str] = []
-        self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its first, in a few lines
-        self._plan = plan
-        self._deliver = deliver
+        self._plan, self._berth, self._replica, self._deliver = plan, berth, replica, deliver
+        self._failure: asyncio.Future[GroupFailure] = asyncio.get_running_loop().create_future()
         self._loaded = asyncio.Event()
         self._outgoing: asyncio.Queue[Any] = asyncio.Queue()
-        self._placement: PlacementGroup | None = None
         self._actors: dict[int, Any] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def reserve(self) -> None:
-        ranks, first = self.stage.ranks, min(self.ranks)
-        held = {(rank.node, rank.device) for rank in ranks[:first]}
-        self._placement = await reserve(self.stage.name, [ranks[n] for n in self.ranks], self.stage.resource, held)
-
     async def start(self) -> None:
-        """Start the ranks on the reserved cards, and wait until all have loaded."""
-        assert self._placement is not None
-        environment = {"runtime_env": {"env_vars": self.stage.environment}} if self.stage.environment else {}
-        for bundle, number in enumerate(self.ranks):
-            options = in_bundle(self._placement, bundle, self.stage.resource)
-            self._actors[number] = RankActor.options(**options, **environment).remote()
-        await asyncio.gather(*(self._guarded(number, self._identify(number)) for number in self.ranks))
-        if not self.failure.done():
-            self._order_by_card()
-            work = [(number, self._listen(number)) for number in self.ranks] + [(min(self.ranks), self._speak())]
-            self._tasks = [asyncio.create_task(self._guarded(*each)) for each in work]
-            await self._loaded.wait()
-        if self.failure.done():
-            raise PolystageError(self.failure.result())
+        """Start the ranks, and wait until all have loaded."""
+        numbers = range(len(self.ranks))
+        await self.unless_failed(asyncio.wait([self._spawn(number, self._seat(number)) for number in numbers]))
+        self._order_by_card()
+        self._spawn(0, self._speak())
+        for number in numbers:
+            self._spawn(number, self._listen(number))
+        await self.unless_failed(self._loaded.wait())
+
+    async def unless_failed(self, work: Awaitable[_T]) -> _T:
+        """The result of ``work``. Raises ``GroupFailure`` as soon as the group fails."""
+        task = asyncio.ensure_future(work)
+        try:
+            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            if self._failure.done():
+                raise self._failure.result()
+            return task.result()
+        finally:
+            task.cancel()
 
     def send(self, message: Any) -> None:
         """Queue a message for rank 0. Messages arrive in order."""
         self._outgoing.put_nowait(message)
 
     def stop(self) -> None:
+        """After this, nothing more is delivered."""
         for task in self._tasks:
             task.cancel()
         for actor in self._actors.values():
             ray.kill(actor)
-        if self._placement is not None:
-            remove_placement_group(self._placement)
-        self._tasks, self._actors, self._placement = [], {}, None
+        for status in self.ranks:
+            status.state = "failed" if status.state == "failed" else "stopped"
+        self._tasks, self._actors, self.load = [], {}, Load()
 
-    async def _guarded(self, number: int, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, number: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        async def guarded() -> None:
+            try:
+                await work
+            except RayError:
+                self._fail(
+                    number, Failed("Its process died.", "If it ran out of memory, lower --gpu-memory-utilization.")
+                )
+            except _Silent as silence:
+                self._fail(number, Failed(str(silence), "Check its node, and the network between the nodes."))
+
+        self._tasks.append(asyncio.create_task(guarded()))
+        self._tasks[-1].add_done_callback(lambda _: work.close())
+        return self._tasks[-1]
+
+    async def _within(self, timeouts: int, work: Awaitable[_T]) -> _T:
+        """The result of a call to a rank, unless it stays silent or Ray gives its node up."""
+        task, limit = asyncio.ensure_future(work), _POLL + timeouts * self._plan.options.hang_timeout
         try:
-            await work
-        except RayError:
-            self._fail(number, _DIED)
+            # Counted in short waits, so that a stall of this process is not held against the rank.
+            for waited in range(1, int(limit) + 1):
+                await asyncio.wait([task], timeout=1)
+                if task.done():
+                    return task.result()
+                if waited > _POLL and await asyncio.to_thread(self._berth.lost_node) and not task.done():
+                    raise _Silent("A node of its replica has left the cluster.")
+            raise _Silent(f"It has not answered for {limit:.0f} s.")
+        finally:
+            task.cancel()
 
-    async def _identify(self, number: int) -> None:
-        self.ranks[number].pid, self.stage.ranks[number].device = await self._actors[number].identify.remote(
-            self.stage.resource
-        )
+    async def _seat(self, number: int) -> None:
+        seated = await self._within(_WHILE_STARTING, self._berth.actor(number))
+        self._actors[number], self.ranks[number].pid, self.stage.ranks[number].device = seated
 
     def _order_by_card(self) -> None:
         """Ray pairs bundles with cards in any order. Neighbouring ranks must get neighbouring cards, as planned."""
         plans = self.stage.ranks
-        for node in {plans[number].node for number in self.ranks}:
-            numbers = [number for number in self.ranks if plans[number].node == node]
+        for node in {rank.node for rank in plans}:
+            numbers = [number for number, rank in enumerate(plans) if rank.node == node]
             seated = [(plans[number].device, self._actors[number], self.ranks[number]) for number in numbers]
             for number, each in zip(numbers, sorted(seated, key=lambda each: (len(each[0]), each[0])), strict=True):
                 plans[number].device, self._actors[number], self.ranks[number] = each
@@ -104,48 +135,53 @@ class RankGroup:
         while True:
             messages = [await self._outgoing.get()]
             messages += [self._outgoing.get_nowait() for _ in range(self._outgoing.qsize())]
-            await self._actors[min(self.ranks)].send.remote(wire.encode(messages))
+            await self._actors[0].send.remote(wire.encode(messages))
 
     async def _listen(self, number: int) -> None:
         actor, status, plan = self._actors[number], self.ranks[number], self._plan
-        await actor.start.remote(
-            wire.encode(Assignment(plan.source, plan.revision, self.stage, number, plan.simulated))
+        assignment = Assignment(
+            plan.source, plan.revision, self.stage, number, plan.simulated, plan.options.hang_timeout
         )
-        status.state = "loading"
+        await self._within(_WHILE_STARTING, actor.start.remote(wire.encode(assignment)))
+        status.state, joining = "loading", 0.0
         while True:
-            for message in wire.decode(await actor.receive.remote(_POLL)):
-                match message:
-                    case Output():
-                        self._deliver(message)
-                    case Load():
-                        self.load = message
-                    case Progress():
-                        status.progress = message
-                    case Rendezvous():
-                        for peer in self.ranks.keys() - {number}:
-                            self._actors[peer].send.remote(wire.encode([message]))
-                    case Loaded():
-                        status.state, status.progress = "ready", None
-                        self.notes += [note for note in message.notes if note not in self.notes]
-                        if all(each.state == "ready" for each in self.ranks.values()):
-                            self._loaded.set()
-                    case Failed():
-                        self._fail(number, message)
+            timeouts = 1 if self._loaded.is_set() else _WHILE_STARTING
+            for message in wire.decode(await self._within(timeouts, actor.receive.remote(_POLL))):
+                self._handle(number, message)
+            joining = joining + _POLL if all(each.progress == JOINING for each in self.ranks) else 0
+            if joining > _WHILE_JOINING * plan.options.hang_timeout:
+                raise _Silent(f"The ranks have not reached each other in {joining:.0f} s.")
+
+    def _handle(self, number: int, message: Any) -> None:
+        status = self.ranks[number]
+        match message:
+            case Output():
+                self._deliver(message)
+            case Load():
+                self.load = message
+            case Progress():
+                status.progress = message
+            case Rendezvous():
+                for peer in range(1, len(self.ranks)):
+                    self._actors[peer].send.remote(wire.encode([message]))
+            case Loaded():
+                status.state, status.progress = "ready", None
+                self.notes += [note for note in message.notes if note not in self.notes]
+                if all(each.state == "ready" for each in self.ranks):
+                    self._loaded.set()
+            case Failed(cut_off=True):
+                # Losing a peer is an effect. Its cause should be in by then.
+                asyncio.get_running_loop().call_later(1, self._fail, number, message)
+            case Failed():
+                self._fail(number, message)
 
     def _fail(self, number: int, failed: Failed) -> None:
-        self.ranks[number].state = "failed"
-        if self.failure.done():
+        if self._failure.done():
             return
-        rank = self.stage.ranks[number]
-        card = (
-            "its CPU"
-            if rank.card.host
-            else f"{'simulated ' * self._plan.simulated}card {rank.device} ({rank.card.name})"
-        )
-        lines = [
-            f"Stage {self.stage.name}, rank {number}, failed on node {rank.node}, {card}.",
-            failed.cause,
-            failed.remedy,
-        ]
-        self.failure.set_result("\n".join(filter(None, [*lines, failed.log and f"The traceback is in {failed.log}"])))
-        self._loaded.set()
+        self.ranks[number].state, rank = "failed", self.stage.ranks[number]
+        replica = f" of replica {self._replica}" * any(stage.data_parallel > 1 for stage in self._plan.stages)
+        card = f"{'simulated ' * self._plan.simulated}card {rank.device} ({rank.card.name})"
+        card = "its CPU" if rank.card.host else card
+        where = f"Stage {self.stage.name}, rank {number}{replica}, failed on node {rank.node}, {card}."
+        lines = [where, failed.cause, failed.remedy, failed.log and f"The traceback is in {failed.log}"]
+        self._failure.set_result(GroupFailure("\n".join(filter(None, lines)), number, failed))

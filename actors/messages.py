@@ -11,9 +11,10 @@ class Assignment:
 
     source: str
     revision: str | None
-    stage: StagePlan
-    rank: int  # an index into the stage's ranks
+    stage: StagePlan  # one replica
+    rank: int
     simulated: bool
+    hang_timeout: int
 
 
 @dataclass
@@ -37,6 +38,9 @@ class Progress:
     fraction: float | None = None
 
 
+JOINING = Progress("joining ranks")
+
+
 @dataclass
 class Loaded:
     notes: list[str]
@@ -57,3 +61,5 @@ class Failed:
     cause: str
     remedy: str = ""
     log: str | None = None  # where the traceback is, on the rank's node
+    damage: str = "process"  # a value of platforms.base.Damage
+    cut_off: bool = False  # it only lost touch with a peer

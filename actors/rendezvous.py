@@ -29,14 +29,12 @@ class Peers:
 
     def __init__(self, assignment: Assignment, platform: Platform, device: torch.device) -> None:
         self._stage, self._platform, self._device = assignment.stage, platform, device
-        size = len(self._stage.replica(0))
-        self._replica = self._stage.replica(assignment.rank // size)
-        self.rank = assignment.rank - self._replica.start
+        self.rank = assignment.rank
         self._connections: list[Connection] = []
 
     def join(self, address: str, announce: Callable[[Rendezvous], None], hear: Callable[[], Rendezvous]) -> Mesh:
         """Rank 0 announces where to meet, and the others hear of it. ``address`` is this node's."""
-        size = len(self._replica)
+        size = len(self._stage.ranks)
         if size == 1:
             return Mesh()
         for name, value in self._platform.collective_environment(address, interface_of(address)).items():
@@ -60,9 +58,9 @@ class Peers:
     def _host(self, address: str, announce: Callable[[Rendezvous], None]) -> dist.Store:
         # Both listen on this node's address alone, at ports that the system picks.
         store, key = host_store(address, 0, _TIMEOUT), secrets.token_bytes(32)
-        with Listener((address, 0), backlog=len(self._replica), authkey=key) as listener:
+        with Listener((address, 0), backlog=len(self._stage.ranks), authkey=key) as listener:
             announce(Rendezvous(address, store.port, int(listener.address[1]), key))
-            while len(self._connections) < len(self._replica) - 1:
+            while len(self._connections) < len(self._stage.ranks) - 1:
                 with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # a stranger, or a port scan
                     self._connections.append(listener.accept())
         for connection in self._connections:
@@ -82,8 +80,8 @@ class Peers:
 
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""
-        stage, size = self._stage, len(self._replica)
-        width, ranks = stage.tensor_parallel, stage.ranks[self._replica.start : self._replica.stop]
+        stage, size = self._stage, len(self._stage.ranks)
+        width, ranks = stage.tensor_parallel, stage.ranks
         tensor, upstream, downstream = Group(), None, None
         for first in range(0, size if width > 1 else 0, width):
             members = list(range(first, first + width))

@@ -18,6 +18,7 @@ TIMEOUT = 30.0
 _SETTLE = 2.0  # Ray grants a free card well within this
 # The plan divides a node's cores among its ranks, which may outnumber them; Ray only needs to know they are there.
 _CPU = 0.01
+_SHARE = 0.25  # a rank and its spare, and those of the life before while Ray reaps them
 
 
 def given_card(resource: str | None) -> str:
@@ -26,13 +27,13 @@ def given_card(resource: str | None) -> str:
 
 
 def in_bundle(placement: PlacementGroup, bundle: int, resource: str | None) -> dict[str, Any]:
-    """Ray's options for a task or actor that takes a whole bundle."""
+    """Ray's options for a task or actor that runs in a bundle. It takes a share, leaving room for a spare."""
     options: dict[str, Any] = {
-        "num_cpus": _CPU,
+        "num_cpus": _CPU * _SHARE,
         "scheduling_strategy": PlacementGroupSchedulingStrategy(placement, bundle),
     }
     if resource:
-        options |= {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1}}
+        options |= {"num_gpus": _SHARE} if resource == "GPU" else {"resources": {resource: _SHARE}}
     return options
 
 

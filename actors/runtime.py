@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
-import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from ray._private.parameter import RayParams
 
 from polystage.placement.fleet import Fleet, Node
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.folders import cache_folder
 from polystage.platforms.registry import get_platform
 
 # For every process that our job starts, Serve's controller and proxy among them.
@@ -55,7 +57,10 @@ _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": Fa
 def private_environment(home: Path) -> dict[str, str]:
     """Variables under which Ray's own processes contact nothing outside. ``home`` is a folder for their use."""
     # Without this file in its home folder, Ray asks the cloud metadata addresses whose machine it is on.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    marker = home / "ray_bootstrap_config.yaml"
+    if not marker.exists():
+        home.mkdir(parents=True, exist_ok=True)
+        marker.write_text("provider: {type: local}\n")
     return {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -90,25 +95,24 @@ def connected(address: str) -> Iterator[None]:
 @contextlib.contextmanager
 def embedded(fleet: Fleet) -> Iterator[None]:
     """A Ray on this machine alone, with a node for each of the fleet's. None of its processes outlives the block."""
-    with tempfile.TemporaryDirectory(prefix="polystage-") as home:
-        job = _unless_set(_JOB) | {"HOME": str(Path.home())}
-        # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-        others = set(psutil.Process().children())
-        clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-        daemons = None
-        try:
-            with _environment(_unless_set(_EMBEDDED) | private_environment(Path(home))), _hushed():
-                with _as_node(fleet[0]) as settings:
-                    ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **settings, **_QUIET)
-                for node in fleet[1:]:
-                    _add_node(node)
-            daemons = set(psutil.Process().children()) - others
-            yield
-        finally:
-            _end(set(psutil.Process().children()) - others if daemons is None else daemons)
-            ray_constants.ENABLE_RAY_CLUSTER = clustered
+    job = _unless_set(_JOB) | {"HOME": str(Path.home())}
+    # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    others = set(psutil.Process().children())
+    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    daemons = None
+    try:
+        with _environment(_unless_set(_EMBEDDED) | private_environment(cache_folder() / "ray-home")), _hushed():
+            with _as_node(fleet[0]) as settings:
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **settings, **_QUIET)
+            for node in fleet[1:]:
+                _add_node(node)
+        daemons = set(psutil.Process().children()) - others
+        yield
+    finally:
+        _end(set(psutil.Process().children()) - others if daemons is None else daemons)
+        ray_constants.ENABLE_RAY_CLUSTER = clustered
 
 
 @contextlib.contextmanager
@@ -166,7 +170,10 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    on_terminate = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would exit without draining
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)

@@ -4,10 +4,11 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
-from polystage.cluster.api.errors import ApiError
 from polystage.cluster.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.pipeline import Pipeline
 from polystage.engine.request import Request
+
+_KEEP_ALIVE = 2.0  # seconds
 
 
 @dataclass
@@ -25,19 +26,18 @@ class Answer:
     detokenizer: Detokenizer
     stops: StopMatcher
     end_tokens: list[int]  # the model's own
-    replica: int | None = None  # None leaves it to the router
     created: int = field(default_factory=lambda: int(time.time()))
     completion_tokens: int = 0
     cached_tokens: int = 0
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
-        """Work starts with the first read, and stops when the generator is closed."""
-        with self.pipeline.submit(self.request, self.replica) as entry:
+        """Work starts with the first read, and stops when the generator is closed. A wait gives empty pieces."""
+        with self.pipeline.submit(self.request) as entry:
             while True:
-                tokens = await entry.after(self.completion_tokens)
-                if entry.finish == "error":
-                    raise ApiError(entry.error or "The request failed.", status=500)
-                piece = self._piece(tokens, entry.finish)
+                tokens = await entry.after(self.completion_tokens, _KEEP_ALIVE)
+                if entry.error and not tokens:
+                    raise entry.error
+                piece = self._piece(tokens, None if entry.error else entry.finish)
                 self.completion_tokens += len(piece.tokens)
                 self.cached_tokens = entry.cached
                 yield piece

@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that --help is instant."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -73,19 +72,24 @@ def serve(
     """Serve a model behind an OpenAI-compatible endpoint."""
     with long_lived():
         from polystage.cluster.server import Server
-        from polystage.cluster.service import FIRST_QUESTION
         from polystage.cluster.terminal import Terminal
 
-    with Server(model, options, host, port, address, Terminal()) as server:
+    terminal = Terminal()
+    with Server(model, options, host, port, address, terminal) as server:
         body = json.dumps({"model": server.model, "messages": [{"role": "user", "content": "Tell me a joke."}]})
-        print(f"Serving {server.model} at {server.url}/v1\n")
-        print(f"  > {FIRST_QUESTION}\n  {json.dumps(server._first_answer, ensure_ascii=False)}\n")
-        print(
-            f"curl {server.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
-            flush=True,
-        )
-        with contextlib.suppress(KeyboardInterrupt):
+        question, answer = server._first_exchange or ("", "")
+        try:
+            print(f"Serving {server.model} at {server.url}/v1\n")
+            print(f"  > {question}\n  {json.dumps(answer, ensure_ascii=False)}\n")
+            print(
+                f"curl {server.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+                flush=True,
+            )
             server.wait()
+        except _Terminated:
+            terminal.console.print("Finishing the requests in flight.")
+        except KeyboardInterrupt:
+            raise typer.Exit(0) from None
 
 
 @app.command()
@@ -166,14 +170,20 @@ def _check_writable(output: Path) -> None:
         raise PolystageError(f"Cannot write to {output}. Give -o a file in a folder that you can write to.")
 
 
-def _interrupt(*_: object) -> None:
-    # Once only: a second Ctrl-C must not cut short the clean-up that the first began.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    raise KeyboardInterrupt
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM. It stops a command as Ctrl-C does, except that a server first drains."""
+
+
+def _interrupt(number: int, _: object) -> None:
+    # A second signal must not cut short the clean-up that the first began, though Ctrl-C may still end a drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(number, signal.SIG_IGN)
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
     try:
         app()
     except PolystageError as error:

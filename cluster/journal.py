@@ -1,7 +1,9 @@
 """The record of one request in flight: what was asked, and what has been emitted for it so far."""
 
 import asyncio
+import time
 
+from polystage.cluster.api.errors import ApiError
 from polystage.engine.request import Output, Request
 
 
@@ -11,18 +13,47 @@ class JournalEntry:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.finish: str | None = None
-        self.error: str | None = None
+        self.error: ApiError | None = None
         self.cached = 0
+        self.waiting_since = time.monotonic()
+        # Since its last token: the workers that have died under it, and those of them that it had to itself.
+        self._crashes = self._alone = 0
         self._news = asyncio.Event()
 
+    @property
+    def suspect(self) -> bool:
+        """Whether it must run by itself until it makes progress. One crash says nothing about those it caught."""
+        return self._crashes >= 2
+
+    @property
+    def guilty(self) -> bool:
+        return self._alone >= 2
+
     def record(self, output: Output) -> None:
+        if output.error:
+            self.fail(ApiError(output.error, status=500))
+            return
+        if not self.request.answer:
+            self.cached = output.cached
         self.request.answer += output.tokens
-        self.finish, self.error, self.cached = output.finish, output.error, output.cached
+        self.finish, self._crashes, self._alone = output.finish, 0, 0
         self._news.set()
 
-    async def after(self, count: int) -> list[int]:
-        """The tokens after the first ``count``, once there are any or it has finished. A slow reader gets more."""
-        while len(self.request.answer) <= count and self.finish is None:
+    def interrupt(self, alone: bool) -> None:
+        """Its worker has died."""
+        self._crashes, self._alone, self.waiting_since = self._crashes + 1, self._alone + alone, time.monotonic()
+
+    def fail(self, error: ApiError) -> None:
+        self.finish, self.error = "error", error
+        self._news.set()
+
+    async def after(self, count: int, patience: float) -> list[int]:
+        """The tokens after the first ``count``, once there are any, it has finished or ``patience`` has run out."""
+        if len(self.request.answer) <= count and self.finish is None:
             self._news.clear()
-            await self._news.wait()
+            timer = asyncio.get_running_loop().call_later(patience, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
         return self.request.answer[count:]

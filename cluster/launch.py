@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from polystage.cluster.plan_text import headline, refusal
@@ -56,7 +56,7 @@ def planned(name: str, options: Options, address: str | None, described: str | N
             fleet = [this_node()]
         model = open_model(name, options.revision)
         plan = make_plan(name, model, fleet, options, flag)
-        plan.simulated, plan.notes = bool(options.simulate), notes + plan.notes
+        plan.notes[:0] = notes
         yield Planned(plan, model, fleet)
 
 
@@ -66,12 +66,14 @@ def plan_or_problem(name: str, options: Options, address: str | None, described:
         with planned(name, options, address, described) as made:
             return made.plan
     except PolystageError as error:
-        return Plan(options.served_model_name or name, name, options.revision, problems=[str(error)])
+        return Plan(options.served_model_name or name, name, options.revision, options, problems=[str(error)])
 
 
 @contextlib.contextmanager
-def launched(name: str, options: Options, address: str | None, terminal: Terminal) -> Iterator[Plan]:
-    """A plan that fits, and a Ray to run it on. An embedded Ray starts only once nothing else can be refused."""
+def launched(
+    name: str, options: Options, address: str | None, terminal: Terminal, accepted: Callable[[], None] = lambda: None
+) -> Iterator[Plan]:
+    """A plan that fits, and a Ray to run it on. An embedded Ray starts after ``accepted``: nothing is refused now."""
     from polystage.actors import runtime
 
     with contextlib.ExitStack() as stack:
@@ -91,6 +93,7 @@ def launched(name: str, options: Options, address: str | None, terminal: Termina
                 terminal.done()  # the download draws its own bars
                 model.stages[stage.name].fetch()
         terminal.notes([*map(headline, plan.stages), *plan.notes])
+        accepted()
         if not shared:
             terminal.doing("starting Ray")
             stack.enter_context(runtime.embedded(fleet))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,7 +16,6 @@ from polystage.cluster.service import Service
 from polystage.cluster.terminal import Terminal
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
-from polystage.platforms.errors import PolystageError
 
 
 def answer_once(
@@ -34,7 +34,7 @@ def answer_once(
         raise invalid(error.errors()) from None
     with contextlib.ExitStack() as stack:
         stack.callback(terminal.done)
-        plan = stack.enter_context(launched(model, options, address, terminal))
+        plan = stack.enter_context(launched(model, dataclasses.replace(options, warm_spares=False), address, terminal))
         # On a thread of its own, since the caller's may already run a loop, as in a notebook.
         loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
         task = loop.create_task(_answer(plan, prompt, fields, terminal, write))
@@ -48,15 +48,11 @@ async def _answer(
 ) -> None:
     service = Service(plan)
     try:
-        while (status := service.status).state == "starting":
-            terminal.doing(status.progress.doing, status.progress.fraction)
+        while not terminal.follow(service.status):
             await asyncio.sleep(0.05)
-        if status.failure:
-            raise PolystageError(status.failure)
-        terminal.done()
-        terminal.notes(status.notes)
         answer = await service.accept(service.ask(prompt, **fields))
         async for piece in answer.pieces():
+            terminal.news(list(service.pipeline.news))
             write(piece.text)
     finally:
         service.stop()

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from polystage.cluster.launch import plan_or_problem
-from polystage.cluster.one_shot import answer_once
 from polystage.cluster.server import Server
 from polystage.cluster.terminal import Terminal
 from polystage.placement.options import Options
@@ -50,6 +49,8 @@ def run(
     **options: Any,
 ) -> str:
     """Load a model, answer one prompt and let the model go."""
+    from polystage.cluster.one_shot import answer_once
+
     pieces: list[str] = []
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     answer_once(os.fspath(model), prompt, fields, Options(**options), address, Terminal(quiet), pieces.append)

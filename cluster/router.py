@@ -13,7 +13,7 @@ class Router:
         self._capacity = min(cache_tokens // _RUN, 1 << 16)
 
     def choose(self, prompt: list[int], loads: Mapping[int, int]) -> int:
-        """Among ``loads``, each replica's requests in flight: the longest shared prefix, unless that one is far busier."""
+        """The longest shared prefix, unless that replica is far busier. ``loads`` is each one's requests in flight."""
         if len(self._seen) == 1:
             return 0
         keys = [0]

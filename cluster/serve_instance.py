@@ -1,8 +1,6 @@
 """Ray Serve itself: starting it or joining the cluster's own, putting our application at ``/``, and leaving."""
 
 import contextlib
-import errno
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -14,57 +12,69 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from polystage.cluster.ingress import APPLICATION, SERVE_LOGGING
+from polystage.actors import nodes
+from polystage.actors.tether import any_launcher, tethered
+from polystage.cluster.ingress import APPLICATION, SERVE_LOGGING, Launcher, application
+from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.network import free_port
+
+_CLEARING = 20  # seconds
 
 
 class _Running(NamedTuple):
     host: str
     port: int
     root: str | None  # the application at /
+    leaving: bool  # it has our application, or is shutting down
 
 
 @contextlib.contextmanager
-def deployed(application: Any, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
-    """A handle to the application, and its URL. A ``shared`` cluster is left as it was found."""
-    head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
-    running = _running()
+def deployed(plan: Plan, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
+    """A handle to the ingress, and its URL. A ``shared`` cluster is left as it was found."""
+    head = next(node for node in nodes.alive() if "node:__internal_head__" in node.offered)
+    here, running = ray.get_runtime_context().get_node_id(), _running_for_others()
     if running:
         _check_room(running, host, port)
         host, port = running.host, running.port
-    elif port == 0 or head["NodeID"] == ray.get_runtime_context().get_node_id():
+    elif port == 0 or head.id == here:
         port = free_port(host, port)
-    try:
+    with contextlib.ExitStack() as stack:
+        launcher = Launcher(stack.enter_context(tethered()), started_serve=not running) if shared else None
+        stack.callback(_leave, shared, started_serve=not running)
         try:
             proxy = None if running else _start(host, port)
-            handle = serve.run(application, name=APPLICATION, route_prefix="/")
+            # The launcher's node is the one that is sure to have the model's folder.
+            handle = serve.run(
+                application(plan, {"ray.io/node-id": here}, launcher), name=APPLICATION, route_prefix="/"
+            )
             if proxy:
                 proxy.result()
         except (RayError, RayServeException, RuntimeError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise PolystageError(f"Ray Serve did not start on {host}:{port}: {cause}") from None
-        shown = head["NodeManagerAddress"] if host in ("0.0.0.0", "::") else host
+        shown = head.address if host in ("0.0.0.0", "::") else host
         yield handle, f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
-    finally:
-        if running:
+
+
+def _leave(shared: bool, started_serve: bool) -> None:
+    if not shared:
+        serve.context._disconnect()  # the whole Ray is about to go
+    elif started_serve and serve.status().applications.keys() <= {APPLICATION}:
+        serve.shutdown()
+    else:
+        serve.delete(APPLICATION)
+
+
+def _running_for_others() -> _Running | None:
+    """The cluster's Serve, once what a killed launcher left of ours has gone."""
+    deadline = time.monotonic() + _CLEARING
+    while (running := _running()) and running.leaving and not any_launcher():
+        if time.monotonic() > deadline:  # the ingress would have seen to it, had it not been lost too
             serve.delete(APPLICATION)
-        elif shared:
-            serve.shutdown()
-        else:
-            serve.context._disconnect()  # the whole Ray is about to go
-
-
-def free_port(host: str, port: int) -> int:
-    """``port`` if it is free, or any free one for 0."""
-    if not 0 <= port <= 65535:
-        raise PolystageError(f"--port must be between 0 and 65535, not {port}.")
-    try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return probe.getsockname()[1]
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise PolystageError(f"Port {port} on {host} is in use. Choose another with --port.") from None
-        raise PolystageError(f"Cannot listen on {host}:{port} ({error.strerror}). Check --host and --port.") from None
+            return _running()
+        time.sleep(0.2)
+    return running
 
 
 def _start(host: str, port: int) -> Future[None]:
@@ -90,9 +100,13 @@ def _running() -> _Running | None:
     client = serve.context._get_global_client(raise_if_no_controller_running=False)
     if client is None:
         return None
-    details = client.get_serve_details()
+    try:
+        details = client.get_serve_details()
+    except RayError:
+        return None  # it has just shut down
+    leaving = APPLICATION in details["applications"] or not details["proxies"]
     roots = (name for name, app in details["applications"].items() if app["route_prefix"] == "/")
-    return _Running(details["http_options"]["host"], details["http_options"]["port"], next(roots, None))
+    return _Running(details["http_options"]["host"], details["http_options"]["port"], next(roots, None), leaving)
 
 
 def _check_room(running: _Running, host: str, port: int) -> None:

@@ -1,19 +1,23 @@
 """Serving a model over HTTP, from the launcher's side."""
 
 import contextlib
+import importlib
+import threading
 import time
+from typing import TYPE_CHECKING
 
-import ray
 from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 
-from polystage.cluster.ingress import application
 from polystage.cluster.launch import cluster_address, launched
-from polystage.cluster.serve_instance import deployed, free_port
-from polystage.cluster.service import Status
 from polystage.cluster.terminal import Terminal
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.network import free_port
+
+if TYPE_CHECKING:
+    from polystage.cluster.service import Status
+
+_INGRESS_RESTART = 300  # seconds
 
 
 class Server:
@@ -25,47 +29,59 @@ class Server:
     def __init__(
         self, model: str, options: Options, host: str, port: int, address: str | None, terminal: Terminal
     ) -> None:
-        self._terminal = terminal
+        self._terminal, self._drain_timeout, self._open = terminal, options.drain_timeout, True
         shared = cluster_address(address, options) is not None
         if not shared:
             port = free_port(host, port)
+        # Serve takes over a second to import, which a thread can spend while Ray starts.
+        importing = threading.Thread(
+            target=importlib.import_module, args=["polystage.cluster.serve_instance"], daemon=True
+        )
         with contextlib.ExitStack() as stack:
             stack.callback(terminal.done)
-            plan = stack.enter_context(launched(model, options, address, terminal))
+            plan = stack.enter_context(launched(model, options, address, terminal, importing.start))
             terminal.doing("starting Ray Serve")
-            # The launcher's node is the one that is sure to have the model's folder.
-            here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-            self._ingress, self.url = stack.enter_context(deployed(application(plan, here), host, port, shared))
+            importing.join()
+            from polystage.cluster.serve_instance import deployed
+
+            self._ingress, self.url = stack.enter_context(deployed(plan, host, port, shared))
             self.model = plan.model
-            while (status := self._status()).state != "ready":
-                terminal.doing(status.progress.doing, status.progress.fraction)
+            while not terminal.follow(status := self._status()):
                 time.sleep(0.1)
-            terminal.done()
-            terminal.notes(status.notes)
-            self._first_answer = status.first_answer or ""
+            self._first_exchange = status.first_exchange
             self._stack = stack.pop_all()
 
     def wait(self) -> None:
-        """Block for as long as the model is served. Raises if it fails."""
-        while True:
-            self._status()
+        """Block while the model is served, showing failures and recoveries as they happen."""
+        while self._open:
+            self._terminal.news(self._status().news)
             time.sleep(1)
 
     def close(self) -> None:
-        """Stop serving, and stop Ray if it was started for this server."""
-        self._stack.close()
+        """Let the requests in flight finish, for up to ``drain_timeout``, then stop. An embedded Ray stops too."""
+        with self._stack:
+            if self._open:
+                self._open = False
+                with contextlib.suppress(RayError, TimeoutError):
+                    self._ingress.drain.remote().result(timeout_s=self._drain_timeout)
 
     def __enter__(self) -> "Server":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._open &= failure is None  # Ctrl-C and errors do not wait for anyone
         self.close()
 
-    def _status(self) -> Status:
-        try:
-            status: Status = self._ingress.status.remote().result()
-        except (RayError, RayServeException) as error:
-            raise PolystageError(f"The ingress stopped ({type(error).__name__}). See Ray Serve's logs.") from None
-        if status.failure:
-            raise PolystageError(status.failure)
-        return status
+    def _status(self) -> "Status":
+        """Waits for Serve to restart the ingress, if it must."""
+        from ray.serve.exceptions import RayServeException
+
+        deadline = time.monotonic() + _INGRESS_RESTART
+        while time.monotonic() < deadline:
+            try:
+                return self._ingress.status.remote().result(timeout_s=10)
+            except (RayError, TimeoutError):
+                time.sleep(0.5)
+            except RayServeException:
+                break
+        raise PolystageError("The ingress has stopped and is not coming back. See serve status, and Ray Serve's logs.")

@@ -1,7 +1,7 @@
 """One served model: it checks and tokenises requests, and hands them to its pipeline."""
 
 import asyncio
-import dataclasses
+import contextlib
 import secrets
 import time
 import uuid
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polystage.actors.messages import Progress
+from polystage.cluster.admission import Admission
 from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Generation
@@ -19,35 +20,46 @@ from polystage.models.text import TemplateRefusal, Text
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 
-FIRST_QUESTION = "What is the capital of France?"
+_FIRST_QUESTION = "What is the capital of France?"
 _COMPLETION_TOKENS = 16  # OpenAI's default for completions; a chat may use the rest of the context
 _COLDEST = 1e-5  # a lower temperature is taken as zero
 
 
 @dataclass
 class Status:
-    state: str  # "starting", "ready" or "failed"
+    state: str  # a replica's, or "draining"
+    detail: str | None  # why it is not ready
     progress: Progress
-    failure: str | None
-    first_answer: str | None
+    first_exchange: tuple[str, str] | None  # the question that proved it, and the answer
     notes: list[str]
+    news: list[tuple[float, str]]
 
 
 class Service:
     def __init__(self, plan: Plan) -> None:
+        stage = plan.stages[0]
         self.name = plan.model
         self.created = int(time.time())
-        self.max_model_len = plan.stages[0].limits.max_model_len
+        self.max_model_len = stage.limits.max_model_len
         self.pipeline = Pipeline(plan)
-        self._first_answer: str | None = None
+        self.admission = Admission(stage.limits.max_num_seqs * stage.data_parallel + plan.options.max_queued_requests)
+        self._first_exchange: tuple[str, str] | None = None
         self._failure: str | None = None
         self.starting = asyncio.create_task(self._start())
 
     @property
     def status(self) -> Status:
-        failure = self._failure or self.pipeline.failure
-        state = "failed" if failure else "starting" if self._first_answer is None else "ready"
-        return Status(state, self.pipeline.progress, failure, self._first_answer, self.pipeline.plan.notes)
+        pipeline = self.pipeline
+        state, detail = pipeline.best.state, pipeline.best.detail
+        if self._failure:
+            state, detail = "failed", self._failure
+        elif self.admission.draining:
+            state, detail = "draining", None
+        elif self._first_exchange is None:
+            # A launch needs every replica, where a running service needs only one.
+            stuck = next((each for each in pipeline.replicas if each.state in ("failed", "unplaced")), None)
+            state, detail = (stuck.state, stuck.detail) if stuck else ("starting", None)
+        return Status(state, detail, pipeline.progress, self._first_exchange, pipeline.notes, list(pipeline.news))
 
     def stop(self) -> None:
         self.starting.cancel()
@@ -61,10 +73,21 @@ class Service:
     async def accept(self, body: ChatRequest | CompletionRequest) -> Answer:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
         self.check_name(body.model or self.name)
-        status = self.status
-        if status.state != "ready":
-            raise ApiError(status.failure or f"{self.name} is still starting. Try again shortly.", status=503)
+        with contextlib.suppress(asyncio.TimeoutError):
+            if self._recovering:
+                await asyncio.wait_for(self._recovery(), self.pipeline.plan.options.recovery_timeout)
+        if self._first_exchange is None or self.pipeline.best.state != "ready":
+            status = self.status
+            raise ApiError(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}", status=503)
         return await self._prepare(body)
+
+    @property
+    def _recovering(self) -> bool:
+        return self.pipeline.best.state == "restarting"
+
+    async def _recovery(self) -> None:
+        while self._recovering:
+            await self.pipeline.next_change()
 
     def ask(self, prompt: str, **fields: Any) -> ChatRequest | CompletionRequest:
         """A prompt as this model takes it: a chat, or a completion if it has no template."""
@@ -74,8 +97,12 @@ class Service:
 
     async def _start(self) -> None:
         try:
-            await asyncio.gather(self.pipeline.start(), asyncio.to_thread(self._open))
-            self._first_answer = await self._prove()
+            await asyncio.to_thread(self._open)
+            while self.pipeline.best.state != "ready" or any(
+                each.state == "starting" for each in self.pipeline.replicas
+            ):
+                await self.pipeline.next_change()
+            self._first_exchange = _FIRST_QUESTION, await self._prove()
         except Exception as error:
             self._failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
             self.pipeline.stop()
@@ -88,11 +115,10 @@ class Service:
         self._text = Text(model.source)
 
     async def _prove(self) -> str:
-        """Have each replica answer a real request, within whatever context was planned."""
-        tokens = self._encode(self.ask(FIRST_QUESTION))[-(self.max_model_len // 2) :]
+        """Answer a real request, within whatever context was planned."""
+        tokens = self._encode(self.ask(_FIRST_QUESTION))[-(self.max_model_len // 2) :]
         body = CompletionRequest(prompt=tokens, max_tokens=min(16, self.max_model_len - len(tokens)), temperature=0)
-        answers = [dataclasses.replace(await self._prepare(body), replica=n) for n in range(self.pipeline.replicas)]
-        return (await asyncio.gather(*(answer.whole() for answer in answers)))[0].text
+        return (await (await self._prepare(body)).whole()).text
 
     async def _prepare(self, body: ChatRequest | CompletionRequest) -> Answer:
         body.refuse_unimplemented()

@@ -1,7 +1,15 @@
 """What a launch shows while it works. It goes to standard error, which leaves standard output for results."""
 
+import time
+from typing import TYPE_CHECKING
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+
+from polystage.platforms.errors import PolystageError
+
+if TYPE_CHECKING:
+    from polystage.cluster.service import Status
 
 
 class Terminal:
@@ -12,6 +20,7 @@ class Terminal:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._doing = ""
+        self._heard = 0.0
         self._noted: set[str] = set()
 
     def doing(self, what: str, fraction: float | None = None) -> None:
@@ -34,6 +43,24 @@ class Terminal:
                 self._bar.add_task(what, total=None if fraction is None else 1)
             self._bar.update(self._bar.task_ids[0], completed=fraction)
         self._doing = what
+
+    def follow(self, status: "Status") -> bool:
+        """Show how a launch is going. True once it is ready; raises if it will not be."""
+        if status.state in ("failed", "unplaced"):
+            raise PolystageError(status.detail)
+        self.news(status.news)
+        if status.state != "ready":
+            self.doing(status.progress.doing, status.progress.fraction)
+            return False
+        self.done()
+        self.notes(status.notes)
+        return True
+
+    def news(self, news: list[tuple[float, str]]) -> None:
+        for when, text in news:
+            if when > self._heard:
+                self._heard = when
+                self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
 
     def done(self) -> None:
         if self._bar is not None:

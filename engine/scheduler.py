@@ -13,6 +13,7 @@ from polystage.engine.request import Limits, Output, Request
 from polystage.engine.sequence import Sequence
 
 UNREAD = -1  # stands for the token that the step before sampled, which only the device knows yet
+_REGROW = 1000  # steps after which a budget that was cut doubles again
 
 Drafter = Callable[[Sequence], list[int]]
 
@@ -50,6 +51,7 @@ class Scheduler:
         self.preemptions = 0
         self._by_id: dict[str, Sequence] = {}
         self._slots = list(reversed(range(limits.max_num_seqs)))
+        self._budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._run_ahead = run_ahead
         self._drafter = drafter
 
@@ -75,10 +77,19 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
+    def restart(self, budget: int) -> None:
+        """Void the steps in flight, and recompute what they were part of in steps of at most ``budget`` rows."""
+        self._budget, self._since_restart = budget, 0
+        while self.running:
+            self._preempt()
+
     def schedule(self) -> list[Entry]:
         """The next step. Empty if everything is waiting for a step in flight."""
         step: list[Entry] = []
-        budget, preemptions = self.limits.max_num_batched_tokens, self.preemptions
+        self._since_restart += 1
+        if self._since_restart % _REGROW == 0:
+            self._budget = min(2 * self._budget, self.limits.max_num_batched_tokens)
+        budget, preemptions = self._budget, self.preemptions
         # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
         most = (
             len(self)
@@ -157,14 +168,17 @@ class Scheduler:
         if needed <= 0:
             return True
         while (found := self.pool.acquire(needed)) is None:
-            youngest = self.running[-1]
-            if youngest is sequence:
+            if self.running[-1] is sequence:
                 return False
-            self._suspend(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            self._preempt()
         sequence.blocks += found[0]
         return True
+
+    def _preempt(self) -> None:
+        youngest = self.running[-1]
+        self._suspend(youngest)
+        self.waiting.appendleft(youngest)
+        self.preemptions += 1
 
     def _suspend(self, sequence: Sequence) -> None:
         # A step in flight may still write to these blocks. Steps run in order, so their next holder writes later.

@@ -41,6 +41,7 @@ class TokenEngine:
         self._runner = runner
         self._tell_peers = tell_peers
         self._depth = limits.steps_in_flight
+        self._rows = 0  # in the latest step
         self._flights: deque[_Flight] = deque()
 
     @property
@@ -53,11 +54,18 @@ class TokenEngine:
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
 
+    def retreat(self) -> bool:
+        """After a step has run out of memory: begin again with steps half its size. False if it had only one row."""
+        self._flights.clear()
+        self.scheduler.restart(self._rows // 2 or 1)
+        return self._rows > 1
+
     @torch.inference_mode()
     def step(self) -> list[Output]:
         runner = self._runner
         while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
             packed = pack(step, runner.model.axes)
+            self._rows = len(packed.tokens)
             self._tell_peers(packed)
             hidden = runner.start(packed)
             self._flights.append(

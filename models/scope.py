@@ -1,4 +1,4 @@
-"""Declaring a model's parameters and state. The same declarations serve the planner, on the meta device, and the loader."""
+"""Declaring a model's parameters and state, for the planner on the meta device and for the loader alike."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -98,7 +98,7 @@ class Pool:
 
 
 def pools(fleet: Fleet, device: str) -> Iterator[Pool]:
-    """The choices for ``--device``, most memory first. The CPU is one only when asked for, or when it is all there is."""
+    """The choices for ``--device``, most memory first. The CPU is one only if asked for, or if all there is."""
     kinds: dict[str, list[Seat]] = {}
     for node in fleet:
         # Ray does not say which cards it has given away, but they are the fullest.

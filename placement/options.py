@@ -6,6 +6,7 @@ from typing import Any
 from polystage.platforms.errors import PolystageError
 
 DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_LEAST = {"max_model_len": 2, "max_queued_requests": 0, "drain_timeout": 0, "recovery_timeout": 0}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
 
@@ -32,6 +33,11 @@ class Options:
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
     simulate: str | None = _option(None, "Run on the CPU under the rules of this fleet, such as 2xascend-910b.")
+    max_queued_requests: int = _option(1024, "Requests that may wait beyond those that run. Any more get a 429.")
+    hang_timeout: int = _option(15, "Seconds of silence, at the least, after which a rank counts as stuck.")
+    recovery_timeout: int = _option(600, "Seconds that a request waits for a failed model to come back.")
+    drain_timeout: int = _option(60, "Seconds that requests in flight are given to finish on SIGTERM.")
+    warm_spares: bool = _option(True, "Keep a started process beside each rank, so that a restart is quick.")
     threads_per_rank: int | None = _option(None, "CPU threads for each rank. Default: its share of the node's cores.")
 
     def __post_init__(self) -> None:
@@ -54,9 +60,19 @@ class Options:
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
         for each in fields(self):
-            value, least = getattr(self, each.name), 2 if each.name == "max_model_len" else 1
-            most = 1 << 30 if each.name == "max_model_len" else 1 << 17 if each.name.startswith("max_") else 1024
-            if each.type == int | None and value is not None and (type(value) is not int or not least <= value <= most):
+            value, least = getattr(self, each.name), _LEAST.get(each.name, 1)
+            most = (
+                1 << 30
+                if each.name == "max_model_len"
+                else 1024
+                if each.name in (*DEGREES, "threads_per_rank")
+                else 1 << 17
+            )
+            if (
+                each.type in (int, int | None)
+                and value is not None
+                and (type(value) is not int or not least <= value <= most)
+            ):
                 raise PolystageError(f"{flag(each.name)} must be a whole number from {least} to {most}, not {value!r}.")
 
     @property

@@ -1,9 +1,10 @@
 """A plan: which ranks go on which devices, and with how much memory. Serving executes it and decides nothing else."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from polystage.engine.request import Limits
+from polystage.placement.options import Options
 from polystage.platforms.cards import GIB, Card, Device
 
 
@@ -60,10 +61,30 @@ class StagePlan:
         """In each replica."""
         return self.limits.blocks * self.limits.block_size
 
-    def replica(self, number: int) -> range:
-        """Its places in ``ranks``."""
-        size = self.tensor_parallel * self.pipeline_parallel
-        return range(number * size, (number + 1) * size)
+    @property
+    def cards(self) -> set[tuple[str, str]]:
+        """The nodes and ids of those it has to itself."""
+        return {(rank.node, rank.device) for rank in self.ranks if not rank.card.host}
+
+    def replica(self, number: int) -> "StagePlan":
+        """One replica, as a stage of its own."""
+        size = len(self.ranks) // self.data_parallel
+        ranks = [replace(rank) for rank in self.ranks[number * size : (number + 1) * size]]
+        return replace(self, ranks=ranks, data_parallel=1)
+
+    def as_json(self) -> dict[str, Any]:
+        degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
+        sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom")
+        ranks = [
+            {"node": rank.node, "device": rank.device_name, "card": rank.card.name, "layers": list(rank.layers)}
+            | {"replica": number * self.data_parallel // len(self.ranks), "reserve": rank.card.reserve}
+            | _pick(rank, *sizes)
+            for number, rank in enumerate(self.ranks)
+        ]
+        limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+        return (
+            _pick(self, "name", "kind", "dtype", "weight_format", *degrees, "cache_tokens") | limits | {"ranks": ranks}
+        )
 
 
 @dataclass
@@ -77,11 +98,15 @@ class Plan:
     model: str  # the name that clients ask for
     source: str  # a hub id or a folder
     revision: str | None
-    simulated: bool = False
+    options: Options
     stages: list[StagePlan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
+
+    @property
+    def simulated(self) -> bool:
+        return bool(self.options.simulate)
 
     @property
     def fits(self) -> bool:
@@ -96,25 +121,8 @@ class Plan:
             "notes": list(self.notes),
             "problems": list(self.problems),
             "fixes": [asdict(fix) for fix in self.fixes],
-            "stages": [_stage_json(stage) for stage in self.stages],
+            "stages": [stage.as_json() for stage in self.stages],
         }
-
-
-def _stage_json(stage: StagePlan) -> dict[str, Any]:
-    degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
-    sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom")
-    ranks = [
-        {
-            "node": rank.node,
-            "device": rank.device_name,
-            "card": rank.card.name,
-            "replica": number // len(stage.replica(0)),
-        }
-        | {"layers": list(rank.layers), "reserve": rank.card.reserve, **_pick(rank, *sizes)}
-        for number, rank in enumerate(stage.ranks)
-    ]
-    limits = _pick(stage.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
-    return _pick(stage, "name", "kind", "dtype", "weight_format", *degrees, "cache_tokens") | limits | {"ranks": ranks}
 
 
 def _pick(record: object, *names: str) -> dict[str, Any]:

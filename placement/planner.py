@@ -13,10 +13,15 @@ from polystage.platforms.registry import get_platform
 
 
 def make_plan(
-    name: str, model: Model, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None = None
+    name: str,
+    model: Model,
+    fleet: Fleet,
+    options: Options,
+    fleet_flag: tuple[str, str] | None = None,
+    fixes: bool = True,
 ) -> Plan:
     """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found."""
-    plan = Plan(options.served_model_name or name, model.source.name, model.source.revision)
+    plan = Plan(options.served_model_name or name, model.source.name, model.source.revision, options)
     if options.device != "cpu":
         plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
     for stage in model.stages.values():
@@ -30,7 +35,7 @@ def make_plan(
             plan.notes += _reasons(stage, choice, plan.stages[-1], fleet)
             problems = [] if choice.length else [_shortfall(choice, plan.stages[-1])]
         plan.problems += problems
-        if problems:
+        if problems and fixes:
             plan.fixes += find_fixes(stage, fleet, options, fleet_flag, _solve)
     return plan
 
@@ -67,7 +72,7 @@ def _impossible(stage: TokenStage, fleet: Fleet, options: Options) -> list[str]:
         busy = sum(node.busy for node in fleet)
         problems.append(
             f"Stage {stage.name} needs {degrees.ranks} card{'s of one kind' if degrees.ranks > 1 else ''}; "
-            f"available: {available}{f', with {busy} more held by other work' if busy else ''}."
+            f"available: {available}{f', with {busy} more in use or faulty' if busy else ''}."
         )
     return problems
 
@@ -79,9 +84,9 @@ def _shortfall(choice: Choice, stage: StagePlan) -> str:
     )
     return (
         f"Stage {stage.name} needs {size_text(rank.peak)} on {rank.device_name} of {rank.node} ({rank.card.name}): "
-        f"{size_text(rank.weights)} of weights, {size_text(rank.cache)} of cache for {stage.limits.max_model_len} tokens "
-        f"and {size_text(rank.activations)} of activations. It may use {size_text(max(0, sizing.budget(seat)))} of the "
-        f"{size_text(rank.capacity)} free there."
+        f"{size_text(rank.weights)} of weights, {size_text(rank.cache)} of cache for {stage.limits.max_model_len} "
+        f"tokens and {size_text(rank.activations)} of activations. "
+        f"It may use {size_text(max(0, sizing.budget(seat)))} of the {size_text(rank.capacity)} free there."
     )
 
 

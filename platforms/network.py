@@ -1,6 +1,7 @@
 """Listening and talking on the network that Ray knows a node by, and on no other."""
 
 import datetime
+import errno
 import socket
 
 import psutil
@@ -26,3 +27,16 @@ def host_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCP
     """A process group's store. Left to itself, torch would listen on every interface."""
     server = listen(address, port)
     return dist.TCPStore(address, server.getsockname()[1], None, True, timeout, False, master_listen_fd=server.detach())
+
+
+def free_port(host: str, port: int) -> int:
+    """``port`` if it is free, or any free one for 0."""
+    if not 0 <= port <= 65535:
+        raise PolystageError(f"--port must be between 0 and 65535, not {port}.")
+    try:
+        with listen(host, port) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PolystageError(f"Port {port} on {host} is in use. Choose another with --port.") from None
+        raise PolystageError(f"Cannot listen on {host}:{port} ({error.strerror}). Check --host and --port.") from None

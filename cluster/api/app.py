@@ -6,20 +6,46 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from polystage.cluster.admission import Admission
 from polystage.cluster.api.errors import ApiError, invalid
 from polystage.cluster.api.replies import EventStream, Reply
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest
 from polystage.cluster.service import Service
 
 
+def _refusal(error: ApiError) -> Response:
+    wait = {429: "1", 503: "5"}.get(error.status)
+    # OpenAI's clients repeat a request that got a 500, and this one would only do the same damage again.
+    headers = {"Retry-After": wait} if wait else {"X-Should-Retry": "false"} if error.status == 500 else None
+    return JSONResponse(error.as_json(), error.status, headers)
+
+
+class _Admitting:
+    """Counts a request for work from before its body is read until its reply has ended."""
+
+    def __init__(self, app: ASGIApp, admission: Admission) -> None:
+        self._app, self._admission = app, admission
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+        if refused := self._admission.refusal():
+            return await _refusal(refused)(scope, receive, send)
+        with self._admission.counted():
+            return await self._app(scope, receive, send)
+
+
 def build_app(service: Service) -> FastAPI:
     # The interactive docs are off because they load scripts from elsewhere.
     app = FastAPI(title="polystage", docs_url=None, redoc_url=None)
 
+    app.add_middleware(_Admitting, admission=service.admission)
+
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        return JSONResponse(error.as_json(), error.status, {"Retry-After": "5"} if error.status == 503 else None)
+        return _refusal(error)
 
     @app.exception_handler(RequestValidationError)
     async def refuse_body(request: Request, error: RequestValidationError) -> Response:
@@ -62,8 +88,8 @@ def build_app(service: Service) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         status = service.status
-        body = {"status": status.state} | ({"detail": status.failure} if status.failure else {})
-        return JSONResponse(body, 200 if status.state == "ready" else 503)
+        body = {"status": status.state} | ({"detail": status.detail} if status.detail else {})
+        return JSONResponse(body) if status.state == "ready" else JSONResponse(body, 503, {"Retry-After": "5"})
 
     @app.get("/live")
     async def live() -> dict[str, str]:

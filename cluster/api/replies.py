@@ -30,7 +30,9 @@ class Reply:
         try:
             async with contextlib.aclosing(self._answer.pieces()) as pieces:
                 async for piece in pieces:
-                    if piece.text or piece.finish or first or self._body.return_token_ids:
+                    if not piece.tokens:
+                        yield ": keep-alive\n\n"
+                    elif piece.text or piece.finish or first or self._body.return_token_ids:
                         yield _event(self._chunk(piece, first) | tail)
                         first = False
             if with_usage:

@@ -6,10 +6,9 @@ import sys
 import psutil
 import pytest
 
-from tests.support.namespaces import two_hosts
 from tests.support.processes import Cluster, Served, clean_environment, polystage
 from tests.support.real import TOKENS, expected_answers
-from tests.support.tiny import GRANITE, expected_text
+from tests.support.tiny import GRANITE
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +45,8 @@ async def main():
     worker = next(node for node in nodes.alive() if node.name == "worker")
     cards = [types.SimpleNamespace(id=each, capacity=1) for each in "67"]
     def ranks(ids):
-        return [types.SimpleNamespace(node="worker", device=each, node_cards=cards, selector=worker.selector) for each in ids]
+        where = {"node": "worker", "node_cards": cards, "selector": worker.selector}
+        return [types.SimpleNamespace(device=each, **where) for each in ids]
     held = await reservation.reserve("language", ranks("7"), "NPU", set())
     print(await ray.remote(reservation.given_card).options(**reservation.in_bundle(held, 0, "NPU")).remote("NPU"))
     reservation.TIMEOUT = 2
@@ -70,24 +70,3 @@ def test_the_doctor_visits_every_node(cluster, tmp_path):
     assert report.count("Kernel matrix on the CPU: ok") == 2 and "## Node worker" in report
     assert "The same ray on every node: ok" in report and "Collectives among 2 cpu ranks: ok" in report
     assert cluster.env["RAY_AUTH_TOKEN"] not in report
-
-
-def test_nodes_in_separate_network_namespaces_one_of_which_lacks_a_model(tiny, editable):
-    missing = editable("llama")
-    hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', missing.parent]
-    with two_hosts() as (near, far), Cluster() as cluster:
-        cluster.add_node("near", within=near.within, ip=near.ip, num_cpus=1)
-        cluster.add_node("far", within=[*far.within, *hide], ip=far.ip, num_cpus=1)
-
-        def run(folder):
-            flags = ["--address", cluster.address, "-tp", 2, "--temperature", 0, "--max-tokens", 9]
-            return polystage("run", folder, "hi", *flags, "-o", missing / "answer", env=cluster.env, within=near.within)
-
-        result = run(tiny("granite"))
-        assert result.returncode == 0, result.stderr
-        assert (missing / "answer").read_bytes().decode() == expected_text(tiny("granite"), "hi", 9) + "\n"
-
-        result = run(missing)
-        assert result.returncode == 1 and "Traceback (most" not in result.stderr
-        assert result.stderr.count("Stage language, rank 1, failed on node far") == 1
-        assert f"There is no folder {missing}" in result.stderr

@@ -119,6 +119,9 @@ def test_every_request_gets_its_own_answer_and_no_block_leaks(limits, run_ahead,
         harness.scheduler.add(requests[-1])
         for _ in range(rng.randrange(4)):
             harness.tick()
+        if rng.random() < 0.1:
+            harness.flights.clear()
+            harness.scheduler.restart(rng.randint(1, limits.max_num_batched_tokens))
         if rng.random() < 0.2:
             aborted.add(victim := rng.choice(requests).id)
             harness.scheduler.remove(victim)

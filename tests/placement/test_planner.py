@@ -141,14 +141,26 @@ def test_hosts_form_a_pipeline_only_if_one_is_too_small(small):
     ("flags", "problem", "first_fix"),
     [
         ("1xnvidia-h100 --max-model-len 200000", "the model has 131072 positions", "--max-model-len 131072"),
-        ("12xnvidia-h100 -tp 12", "valid sizes are 1, 2, 3, 4, 5, 6, 7, 8, 16, 32.", "--tensor-parallel-size 1 --data-parallel-size 12"),
-        ("2xascend-910b -tp 4", "needs 4 cards of one kind; available: 2 ascend-910b", "--tensor-parallel-size 1 --data-parallel-size 2"),
-        ("2xnvidia-t4 -dp 2 --max-model-len 4096", "15.0 GiB of weights", "--tensor-parallel-size 2 --data-parallel-size 1"),
+        (
+            "12xnvidia-h100 -tp 12",
+            "valid sizes are 1, 2, 3, 4, 5, 6, 7, 8, 16, 32.",
+            "--tensor-parallel-size 1 --data-parallel-size 12",
+        ),
+        (
+            "2xascend-910b -tp 4",
+            "needs 4 cards of one kind; available: 2 ascend-910b",
+            "--tensor-parallel-size 1 --data-parallel-size 2",
+        ),
+        (
+            "2xnvidia-t4 -dp 2 --max-model-len 4096",
+            "15.0 GiB of weights",
+            "--tensor-parallel-size 2 --data-parallel-size 1",
+        ),
         ("1xnvidia-t4 --max-model-len 4096", "15.0 GiB of weights", "--quantization int8"),
         ("1xnvidia-h100 --gpu-memory-utilization 0.1", "It may use 7.9 GiB", "--gpu-memory-utilization 1.0"),
         ("1xnvidia-h100 --device ascend", "the fleet has only cpu, nvidia-h100", "--device auto"),
     ],
-)  # fmt: skip
+)
 def test_refusals_name_the_cause_and_every_fix_works(small, flags, problem, first_fix):
     arguments = [small, "--json", "--fleet", *flags.split()]
     code, output = command(*arguments)

@@ -5,6 +5,10 @@ import os
 import uuid
 from pathlib import Path
 
+import psutil
+
+from tests.support.processes import until
+
 
 def with_faults(folder, **faults):
     """The environment for processes that take their orders from ``folder``."""
@@ -14,6 +18,20 @@ def with_faults(folder, **faults):
 
 
 def order(folder, **faults):
-    """Replace the standing orders."""
-    (folder / "next.json").write_text(json.dumps(faults | {"name": uuid.uuid4().hex}))
+    """Replace the standing orders. Returns the name of the new ones.
+
+    ``gate`` holds the first rank to reach that position until the orders change. ``poison`` is a token that kills
+    every rank that meets it. ``most_rows`` is the largest step that does not run out of memory. ``error`` is raised
+    once in a step and ``load_error`` in every load. ``die_loading`` is "once" or "always".
+    """
+    name = uuid.uuid4().hex
+    (folder / "next.json").write_text(json.dumps(faults | {"name": name}))
     (folder / "next.json").replace(folder / "faults.json")
+    return name
+
+
+def held_at_gate(folder, name):
+    """The process that the gate of these orders holds, once it holds one."""
+    path = folder / f"{name}.pid"
+    until(lambda: path.exists() and path.read_text().endswith("\n"), "a rank to reach the gate")
+    return psutil.Process(int(path.read_text()))

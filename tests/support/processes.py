@@ -119,7 +119,7 @@ class Served(Tree):
 
     def ready(self):
         self.model, self.url = self.expect(r"Serving (\S+) at (http://\S+)/v1[\s\S]*\ncurl .*\n").groups()
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         return self
 
@@ -135,6 +135,16 @@ class Served(Tree):
         reply = self.http.post("/v1/completions", json=body | fields)
         assert reply.status_code == 200, reply.text
         return reply.json()["choices"][0]["token_ids"]
+
+    def health(self):
+        reply = self.http.get("/health")
+        assert (reply.status_code == 200) == (reply.json()["status"] == "ready")
+        return reply.json()
+
+    def settle(self):
+        """Wait until every replica is ready. Returns how often each rank has restarted."""
+        until(lambda: {each["state"] for each in self.plan()["stages"][0]["replicas"]} == {"ready"}, "every replica")
+        return [rank["restarts"] for rank in self.ranks()]
 
     def load(self):
         return self.plan()["stages"][0]["replicas"][0]

@@ -39,7 +39,7 @@ def answers_from_ranks(plan, requests):
     tokens, unfinished, loading = {request.id: [] for request in requests}, len(requests), len(inboxes)
     with contextlib.ExitStack() as stack:
         for rank, inbox in enumerate(inboxes):
-            assignment = wire.encode(Assignment(plan.source, plan.revision, stage, rank, plan.simulated))
+            assignment = wire.encode(Assignment(plan.source, plan.revision, stage, rank, plan.simulated, 15))
             process = CONTEXT.Process(target=work, args=(assignment, inbox, outbox))
             process.start()
             stack.callback(process.join)

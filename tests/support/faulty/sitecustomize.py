@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import sys
-import threading
+import time
 from pathlib import Path
 
 
@@ -45,8 +45,10 @@ def break_runner(module):
             raise torch.OutOfMemoryError("out of memory. Tried to allocate 2.00 GiB")
         if "error" in now and once(now["name"]):
             raise RuntimeError(now["error"])
-        if "hang" in now and once(now["name"]):
-            threading.Event().wait()
+        if "gate" in now and step.positions.max() >= now["gate"] and once(now["name"]):
+            Path(os.environ["FAULTS"]).with_name(f"{now['name']}.pid").write_text(f"{os.getpid()}\n")
+            while orders()["name"] == now["name"]:
+                time.sleep(0.02)
         return start(self, step)
 
     module.Runner.start = faulty

@@ -1,0 +1,45 @@
+"""Telling a step that is stuck from one that is merely large."""
+
+import time
+from collections import deque
+
+from polystage.engine.packing import PackedStep
+
+_MARGIN = 5
+_FIRST_STEP = 10  # times the least deadline: nothing has been timed yet, and kernels may still be compiling
+_CONTEXT = 2048  # a row with this much context costs about twice what one without does
+
+
+class Watchdog:
+    """The engine's thread reports its steps, and another thread asks whether it is overdue.
+
+    A step may take several times as long as the largest one so far did, in proportion if it is larger still.
+    """
+
+    def __init__(self, least: float, steps_in_flight: int) -> None:
+        self._least = least
+        self._costs: deque[float] = deque(maxlen=steps_in_flight)
+        self._cost = 0.0  # of the largest step in flight
+        self._largest: tuple[float, float] | None = None  # cost, seconds
+        self._since: float | None = None
+
+    def begin(self) -> None:
+        self._since = time.monotonic()
+
+    def expect(self, step: PackedStep) -> None:
+        self._costs.append(float(step.counts @ (1 + (step.starts + step.counts) / _CONTEXT)))
+        self._cost = max(self._costs)
+
+    def end(self) -> None:
+        since, self._since = self._since, None
+        if since is not None and self._cost and (self._largest is None or self._cost >= self._largest[0]):
+            self._largest = self._cost, time.monotonic() - since
+
+    def overdue(self) -> float | None:
+        """How many seconds the current step has taken, if that is too long."""
+        since, largest = self._since, self._largest
+        if since is None:
+            return None
+        expected = largest[1] * max(1, self._cost / largest[0]) if largest else self._least * _FIRST_STEP / _MARGIN
+        taken = time.monotonic() - since
+        return taken if taken > max(self._least, _MARGIN * expected) else None
