@@ -1,7 +1,7 @@
 """A tokenizer that is a SentencePiece model and a few added tokens, for checkpoints that ship theirs as code."""
 
 import itertools
-from typing import Any, ClassVar
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 from transformers import PreTrainedTokenizer
@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizer
 class SentencePieces(PreTrainedTokenizer):
     """transformers reads the added tokens and the template. The text between them goes to SentencePiece as it is."""
 
-    vocab_files_names: ClassVar[dict[str, str]] = {"vocab_file": "tokenizer.model"}
+    vocab_files_names = {"vocab_file": "tokenizer.model"}  # noqa: RUF012
 
     def __init__(self, vocab_file: str, add_bos_token: bool = False, **settings: Any) -> None:
         self._pieces = SentencePieceProcessor(model_file=vocab_file)

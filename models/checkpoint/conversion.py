@@ -13,8 +13,9 @@ from polystage.models.checkpoint.weights import Weight
 from polystage.platforms.reference.packing import BITS, Packed, Packing
 
 BLOCK_WEIGHTS = 1 << 20  # how many are read and stored at a time
-TRANSPOSED_WEIGHTS = 1 << 22  # more, since each such read touches pages all through the tensor
-_ROUNDED_WEIGHTS = 1 << 17  # fewer, so that the many passes of rounding stay in the processor's cache
+TRANSPOSED_BYTES = 1 << 22  # a longer read, since each one touches pages all through the tensor
+_ROUNDED_WEIGHTS = 1 << 17  # a shorter block, so that the many passes of rounding stay in the processor's cache
+_FRAGMENTATION = 1.6  # the allocator does not reuse freed memory perfectly
 
 
 class Conversion:
@@ -51,10 +52,10 @@ class Conversion:
     def _overhead(self, part: Weight, rows: int) -> int:
         form, columns = part.encoding.form, self._columns(part)
         read, block = (min(height, rows) * len(columns) for height in self._heights(part))
-        # One read lives on during the next, and freed memory is not reused perfectly.
+        # One read lives on during the next.
         each = 4 + 16 / form.cut(columns).width if isinstance(form, Packing) else 2.5 * form.itemsize
         mapped = min(MAPPED_BYTES, 16 * rows * part.inputs)
-        return int(read * each) + block * (48 if self._rounds else 16) + mapped
+        return int(_FRAGMENTATION * (read * each + block * (64 if self._rounds else 16) + mapped))
 
     def _columns(self, part: Weight) -> range:
         """Rounding reads whole groups, so that its result does not depend on where ranks cut them."""
@@ -65,8 +66,11 @@ class Conversion:
     def _heights(self, part: Weight) -> tuple[int, int]:
         """The rows in one read, and in one block."""
         form = part.encoding.form
-        long = part.encoding.transposed and not (isinstance(form, Packing) and form.cut(part.columns).width < 8)
-        read = TRANSPOSED_WEIGHTS if long else BLOCK_WEIGHTS
+        read = TRANSPOSED_BYTES if part.encoding.transposed else BLOCK_WEIGHTS
+        if isinstance(form, torch.dtype):
+            read = max(BLOCK_WEIGHTS, read // form.itemsize)
+        elif form.cut(part.columns).width < 8:  # the scales would outweigh the codes
+            read = BLOCK_WEIGHTS
         block = _ROUNDED_WEIGHTS if self._rounds else BLOCK_WEIGHTS
         return _height(read // len(part.columns)), _height(block // len(part.columns))
 

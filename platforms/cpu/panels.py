@@ -20,14 +20,14 @@ _STRIP = 64  # so much of a panel's depth fits the first-level cache
 
 def put_rows(panels: Tensor, row: int, values: Tensor) -> None:
     """Store ``values``, [n, depth] with any strides, in [panels, depth, lanes] from ``row`` on."""
-    places = (panels, panels.stride(0), row, values, *values.shape, *values.stride())
+    places = (panels.stride(0), row, values, *values.shape, *values.stride())
     if panels.shape[-1] == 1:
         firsts = values[-row % LANES :: LANES]
         panels[..., 0].narrow(0, -(-row // LANES), len(firsts)).copy_(firsts)
     elif panels.shape[-1] == HALF:
-        launch(_put_nibbles, *places)
+        launch(_put_nibbles, panels, *places)
     else:
-        launch(_put, *places, ELEMENTS[panels.dtype], _PAIRED if panels.dtype == torch.bfloat16 else _IN_ORDER)
+        launch(_put, panels, *places, ELEMENTS[panels.dtype], _PAIRED if panels.dtype == torch.bfloat16 else _IN_ORDER)
 
 
 def take_rows(table: Tensor, panels: Tensor, lanes: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def test_logits(twins, scheme, back_end, weights, ranks):
 @pytest.mark.parametrize("scheme", ["fp8-blocks", "fp8-odd-blocks", "gptq", "awq"])
 def test_reading_and_decoding_in_small_pieces(twins, monkeypatch, scheme, back_end):
     monkeypatch.setattr(conversion, "BLOCK_WEIGHTS", 3000)
-    monkeypatch.setattr(conversion, "TRANSPOSED_WEIGHTS", 5000)
+    monkeypatch.setattr(conversion, "TRANSPOSED_BYTES", 5000)
     monkeypatch.setattr(tensors, "MAPPED_BYTES", 5000)
     monkeypatch.setattr(matrix, "GATHERED_WEIGHTS", 9000)
     folder, expected = twins(scheme)
