@@ -1,0 +1,85 @@
+"""What ``--quantization int8`` and ``int4`` cost a model, measured on the prose of Python's own reference manual."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polystage.engine.packing import PackedStep
+from polystage.engine.request import Limits
+from polystage.engine.runner import Runner
+from polystage.models.registry import open_model
+from polystage.models.scope import Site
+from polystage.models.stage import TokenStage
+from polystage.models.text import Text
+from polystage.platforms.cpu.kernels import KERNELS
+from polystage.platforms.cpu.platform import CPU, CpuPlatform
+from polystage.platforms.selfcheck import Bench, checked
+
+LENGTH = 512  # tokens in a passage
+_BLOCKS = LENGTH // CPU.block_size
+
+
+def passages(text: Text, count: int) -> list[list[int]]:
+    """The openings of topics that are long enough, spread evenly through the manual."""
+    long = [tokens for name in sorted(topics) if len(tokens := text.encode(topics[name])) > LENGTH]
+    return [tokens[: LENGTH + 1] for tokens in long[:: max(1, len(long) // count)][:count]]
+
+
+class Candidate:
+    def __init__(self, stage: TokenStage, weights: str) -> None:
+        site = Site(CpuPlatform().activate(0), torch.float32, KERNELS, weights=weights)
+        model, self.scope = stage.build(site)
+        checked(KERNELS, Bench(site.device, site.dtype, stage.stored_dtype, CPU.block_size, self.scope.forms))
+        self.scope.load()
+        self._runner = Runner(model, self.scope, Limits(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS))
+
+    def logits(self, tokens: list[int], start: int = 0, last_only: bool = False) -> Tensor:
+        rows, one = np.arange(len(tokens)), np.ones(1, np.int64)
+        places = (one * start, one * len(tokens), one * 0, np.arange(_BLOCKS)[None])
+        step = PackedStep(np.array(tokens), start + rows[None], *places, rows[-1:] if last_only else rows)
+        return self._runner.model.logits(self._runner.forward(step))
+
+    def seconds(self, tokens: list[int], start: int) -> float:
+        began = time.perf_counter()
+        self.logits(tokens, start, last_only=True)
+        return time.perf_counter() - began
+
+
+@torch.inference_mode()
+def rows(name: str, count: int) -> Iterator[str]:
+    model = open_model(name)
+    stage, texts = model.stages["language"], passages(Text(model.source), count)
+    stage.fetch()
+    candidates = [Candidate(stage, weights) for weights in ("packed", "int8", "int4")]
+    sums = torch.zeros(len(candidates), 3)
+    for tokens in texts:
+        exact = None
+        for total, candidate in zip(sums, candidates, strict=True):
+            found = candidate.logits(tokens[:-1]).log_softmax(-1)
+            exact = found if exact is None else exact
+            total[0] -= found[range(LENGTH), tokens[1:]].mean()
+            total[1] += (exact.exp() * (exact - found)).sum(-1).mean()
+            total[2] += (exact.argmax(-1) == found.argmax(-1)).float().mean()
+    # Taking turns, so that a busy machine slows them alike and none finds its weights in the processor's cache.
+    prefill = np.min([[each.seconds(texts[0][:128], 0) for each in candidates] for _ in range(5)], 0)
+    decode = np.min([[each.seconds([texts[0][at]], at) for each in candidates] for at in range(128, 192)], 0)
+
+    yield f"{len(texts) * LENGTH} tokens, {torch.get_num_threads()} threads\n"
+    yield "| Weights | MiB | Perplexity | KL divergence | Same top token | Prefill of 128, ms | Decode step, ms |"
+    yield "|---" * 7 + "|"
+    for each, (loss, kl, same), first, step in zip(candidates, sums / len(texts), prefill, decode, strict=True):
+        held = f"{each.scope.weight_format} | {each.scope.nbytes / 2**20:.0f}"
+        yield f"| {held} | {loss.exp():.3f} | {kl:.5f} | {same:.1%} | {first * 1e3:.0f} | {step * 1e3:.2f} |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--passages", type=int, default=8, help=f"of {LENGTH} tokens each")
+    arguments = parser.parse_args()
+    print(*rows(arguments.model, arguments.passages), sep="\n")
