@@ -1,5 +1,6 @@
 """The cards that one replica holds, through any number of restarts, and the processes that stand by on them."""
 
+import asyncio
 from typing import Any
 
 import ray
@@ -24,9 +25,6 @@ class Berth:
     async def reserve(cls, stage: StagePlan, held: set[tuple[str, str]]) -> "Berth":
         """For a stage of one replica. ``held`` is the nodes and cards that other replicas have."""
         return cls(stage, await reserve(stage.name, stage.ranks, stage.resource, held))
-
-    def lost_node(self) -> str | None:
-        return lost_node(self.stage)
 
     async def actor(self, bundle: int) -> tuple[Any, int, str]:
         """A process that has not been a rank yet, its id, and its card."""
@@ -57,10 +55,11 @@ class Berth:
 
     def _spawn(self, bundle: int) -> Any:
         environment = {"runtime_env": {"env_vars": self.stage.environment}} if self.stage.environment else {}
-        return RankActor.options(**in_bundle(self._placement, bundle, self.stage.resource), **environment).remote()
+        options = in_bundle(self._placement, bundle, self.stage.resource) | environment
+        return RankActor.options(max_concurrency=3, enable_task_events=False, **options).remote()
 
 
-def lost_node(stage: StagePlan) -> str | None:
-    """One of a stage's nodes that Ray no longer has."""
-    alive = nodes.alive()
-    return next((rank.node for rank in stage.ranks if not any(node.matches(rank.selector) for node in alive)), None)
+async def lost_node(stage: StagePlan) -> bool:
+    """Whether Ray has given up one of a stage's nodes."""
+    alive = await asyncio.to_thread(nodes.alive)
+    return not all(any(node.matches(rank.selector) for node in alive) for rank in stage.ranks)

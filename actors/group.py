@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError
 
 from polystage.actors import wire
-from polystage.actors.berth import Berth
+from polystage.actors.berth import Berth, lost_node
 from polystage.actors.messages import JOINING, Assignment, Failed, Load, Loaded, Progress, Rendezvous
 from polystage.engine.request import Output
 from polystage.placement.plan import Plan
@@ -66,8 +66,9 @@ class RankGroup:
     async def unless_failed(self, work: Awaitable[_T]) -> _T:
         """The result of ``work``. Raises ``GroupFailure`` as soon as the group fails."""
         task = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [task, self._failure]
         try:
-            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if self._failure.done():
                 raise self._failure.result()
             return task.result()
@@ -112,7 +113,7 @@ class RankGroup:
                 await asyncio.wait([task], timeout=1)
                 if task.done():
                     return task.result()
-                if waited > _POLL and await asyncio.to_thread(self._berth.lost_node) and not task.done():
+                if waited > _POLL and await lost_node(self.stage) and not task.done():
                     raise _Silent("A node of its replica has left the cluster.")
             raise _Silent(f"It has not answered for {limit:.0f} s.")
         finally:

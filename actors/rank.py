@@ -3,7 +3,7 @@
 import importlib
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -54,4 +54,4 @@ class Rank:
         return wire.encode(messages)
 
 
-RankActor = ray.remote(max_concurrency=3, enable_task_events=False)(Rank)
+RankActor: Any = ray.remote(Rank)

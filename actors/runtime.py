@@ -18,6 +18,7 @@ from ray._private import ray_constants
 from ray._private.node import Node as RayNode
 from ray._private.parameter import RayParams
 
+from polystage.actors import reaper
 from polystage.placement.fleet import Fleet, Node
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import cache_folder
@@ -109,7 +110,8 @@ def embedded(fleet: Fleet) -> Iterator[None]:
             for node in fleet[1:]:
                 _add_node(node)
         daemons = set(psutil.Process().children()) - others
-        yield
+        with reaper.watching(daemons):
+            yield
     finally:
         _end(set(psutil.Process().children()) - others if daemons is None else daemons)
         ray_constants.ENABLE_RAY_CLUSTER = clustered
@@ -129,24 +131,18 @@ def _as_node(node: Node) -> Iterator[dict[str, Any]]:
 
 def _add_node(node: Node) -> None:
     with _as_node(node) as settings:
-        where = {"gcs_address": ray.get_runtime_context().gcs_address, "node_ip_address": "127.0.0.1"}
-        ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
-        parameters = RayParams(object_store_memory=256 << 20, include_log_monitor=False, **where, **ports, **settings)
+        settings |= {"gcs_address": ray.get_runtime_context().gcs_address, "node_ip_address": "127.0.0.1"}
+        settings |= {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+        parameters = RayParams(object_store_memory=256 << 20, include_log_monitor=False, **settings)
         RayNode(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def _end(daemons: set[psutil.Process]) -> None:
-    processes = set(daemons)
-    for daemon in daemons:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            processes.update(daemon.children(recursive=True))
+    processes = reaper.with_descendants(daemons)
     try:
         ray.shutdown()
     finally:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(processes, timeout=5)
+        reaper.end(processes)
 
 
 def _unless_set(defaults: Mapping[str, str]) -> dict[str, str]:

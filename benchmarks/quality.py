@@ -32,7 +32,7 @@ def passages(text: Text, count: int) -> list[list[int]]:
 
 class Candidate:
     def __init__(self, stage: TokenStage, weights: str) -> None:
-        site = Site(CpuPlatform().activate(0), torch.float32, KERNELS, weights=weights)
+        site = Site(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=weights)
         model, self.scope = stage.build(site)
         checked(KERNELS, Bench(site.device, site.dtype, stage.stored_dtype, CPU.block_size, self.scope.forms))
         self.scope.load()
@@ -42,7 +42,9 @@ class Candidate:
         rows, one = np.arange(len(tokens)), np.ones(1, np.int64)
         places = (one * start, one * len(tokens), one * 0, np.arange(_BLOCKS)[None])
         step = PackedStep(np.array(tokens), start + rows[None], *places, rows[-1:] if last_only else rows)
-        return self._runner.model.logits(self._runner.forward(step))
+        hidden = self._runner.start(step)
+        assert hidden is not None
+        return self._runner.model.logits(hidden)
 
     def seconds(self, tokens: list[int], start: int) -> float:
         began = time.perf_counter()

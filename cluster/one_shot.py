@@ -39,7 +39,7 @@ def answer_once(
         loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
         task = loop.create_task(_answer(plan, prompt, fields, terminal, write))
         thread = stack.enter_context(ThreadPoolExecutor(1))
-        stack.callback(loop.call_soon_threadsafe, task.cancel)
+        stack.callback(lambda: loop.call_soon_threadsafe(task.cancel))
         thread.submit(loop.run_until_complete, task).result()
 
 

@@ -21,7 +21,7 @@ class Placer:
         """``stage`` is one replica, where it last was. Raises ``PolystageError`` with what is missing."""
         async with self._turn:
             held = {card for berth in self._berths for card in berth.stage.cards}
-            if afresh or stage.cards & (held | self.faulty) or await asyncio.to_thread(lost_node, stage):
+            if afresh or stage.cards & (held | self.faulty) or await lost_node(stage):
                 stage = await asyncio.to_thread(self._replan, stage, held)
             self._berths.append(await Berth.reserve(stage, held))
             return self._berths[-1]

@@ -5,7 +5,7 @@ import dataclasses
 import time
 from typing import Protocol
 
-from polystage.actors.berth import Berth
+from polystage.actors.berth import Berth, lost_node
 from polystage.actors.group import GroupFailure, RankGroup
 from polystage.actors.messages import Failed
 from polystage.cluster.backoff import Backoff
@@ -67,7 +67,7 @@ class Replica:
 
     async def _live(self) -> float | None:
         """One life. Returns the seconds until the next, or None if there is to be none."""
-        if self._berth and (self.stage.cards & self._placer.faulty or await asyncio.to_thread(self._berth.lost_node)):
+        if self._berth and (self.stage.cards & self._placer.faulty or await lost_node(self.stage)):
             self._leave()
         berth = self._berth = self._berth or await self._place()
         self.stage, self._probed = berth.stage, asyncio.Queue()

@@ -29,7 +29,9 @@ class _Move(NamedTuple):
 def find_fixes(
     stage: TokenStage, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver
 ) -> list[Fix]:
-    moves, fixes, enough = list(_moves(fleet, options)), [], []
+    moves = list(_moves(fleet, options))
+    fixes: list[Fix] = []
+    enough: list[set[str]] = []  # sets of moves that work, and so need no more added
     for size in (1, 2, 3):
         for chosen in itertools.combinations(moves, size):
             changes = {key: value for move in chosen for key, value in move.changes.items()}

@@ -56,7 +56,8 @@ class Pool:
         if degrees.ranks > len(self.seats):
             return None
         # Tensor-parallel groups are cut from the closest sets of cards that can still supply one.
-        size, free, groups, splits_island = degrees.tensor, list(self.seats), [], False
+        size, free, splits_island = degrees.tensor, list(self.seats), False
+        groups: list[list[Seat]] = []
         for reach in ("island", "node", "fleet"):
             for near in self._neighbourhoods(free, reach):
                 while len(near) >= size and len(groups) * size < degrees.ranks:

@@ -23,7 +23,8 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, held: Cards, faulty: Card
         max_num_seqs=stage.limits.max_num_seqs,
     )
     same = dict(zip(DEGREES, (stage.tensor_parallel, stage.pipeline_parallel, 1), strict=True))
-    free, problems = [_without(node, held, faulty) for node in fleet], []
+    free = [_without(node, held, faulty) for node in fleet]
+    problems: list[str] = []
     for split in (same | {"enable_expert_parallel": stage.expert_parallel > 1}, dict.fromkeys(DEGREES)):
         made = make_plan(plan.model, model, free, dataclasses.replace(kept, **split), fixes=False)
         if made.fits:

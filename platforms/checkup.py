@@ -76,7 +76,8 @@ def collective(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _activate(job: dict[str, Any]) -> tuple[Card, Platform, torch.device]:
     def device(fields: dict[str, Any]) -> Device:
-        return Device(**fields | {"card": Card(**fields["card"] | {"dtypes": tuple(fields["card"]["dtypes"])})})
+        card = Card(**fields["card"] | {"dtypes": tuple(fields["card"]["dtypes"])})
+        return Device(card, fields["id"], fields["capacity"])
 
     mine = device(job["device"])
     platform = get_platform(mine.card.platform)

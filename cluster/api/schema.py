@@ -94,18 +94,18 @@ class Generation(_Body):
 
     model: str | None = None
     max_tokens: Count | None = None
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     stop: Annotated[list[Annotated[Unicode, Field(max_length=1024)]], BeforeValidator(_listed)] = Field(
-        [], max_length=64
+        default=[], max_length=64
     )
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[int] = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

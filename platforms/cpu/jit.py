@@ -75,7 +75,7 @@ def launch(compiled: Compiled, out: Tensor, *arguments: Any) -> Tensor:
 
 def threaded(function: Compiled) -> Compiled:
     """Turn ``f(share, shares, *rest)`` into ``f(threads, *rest)``, which runs every share and waits for all."""
-    task = routine(function)
+    task: Any = routine(function)
 
     def fork(typing: Any, threads: Any, *rest: Any) -> Any:
         packed = types.StarArgTuple.from_types([types.unliteral(each) for each in rest])

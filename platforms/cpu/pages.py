@@ -64,7 +64,7 @@ class PanelPages(Pages):
         # One more vector than is needed, or rows whose length is a power of two would share a set of the cache.
         threads, pitch = torch.get_num_threads(), tables.shape[1] * block_size + LANES
         scores = torch.empty(threads, HEIGHT, pitch, device=device)
-        return _Index(starts, counts, tables, scores, (*layout.tables.shape, threads, pitch))
+        return _Index(starts, counts, tables, scores, (len(tables), tables.shape[1], threads, pitch))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: _Index, scale: float, window: int) -> Tensor:
         rows, heads, size = queries.shape

@@ -33,16 +33,16 @@ def served(tiny, faults):
 
 @pytest.fixture(scope="module")
 def traffic(served):
-    """Some requests, and what they give when nothing goes wrong. None of them ever says the poison."""
+    """Some requests, and what they give when nothing goes wrong."""
     first = {"prompt": prompt(90), "max_tokens": 60, **SAMPLED}
-    tokens, text, *_ = Stream(served, **first).result()
+    _, text, *_ = Stream(served, **first).result()
     # A stop string that begins before the kill and ends after it.
     stop = next(text[at : at + 12] for at in range(12, 30) if text.find(text[at : at + 12]) == at)
     requests = [first | {"stop": stop}, {"prompt": prompt(5, 1), "max_tokens": 50, "temperature": 0}]
     requests.append({"prompt": prompt(30, 2), "max_tokens": 30, "temperature": 0.7, "seed": 1})
     expected = [Stream(served, **each).result() for each in requests]
     assert expected[0][2] == "stop" and 90 + len(expected[0][0]) > DECODE + 1
-    assert all(POISON not in each[0] for each in expected)
+    assert sum(each[0].count(POISON) for each in expected) < 5
     return requests, expected
 
 
@@ -107,7 +107,7 @@ def test_an_error_is_shown_once_with_its_log(served, faults, traffic, calm):
 
 def test_a_request_that_kills_its_worker_fails_alone(served, faults, traffic, calm):
     with interrupted(served, faults, traffic, PREFILL):
-        guilty = Stream(served, prompt=[1, 2, POISON], max_tokens=5)
+        guilty = Stream(served, prompt=[POISON] * 10, max_tokens=5)
         until(lambda: guilty.status, "the request to be accepted")
         order(faults, poison=POISON)
         guilty.join(300)
@@ -177,4 +177,4 @@ def test_a_crash_loop_ends_with_its_first_cause_and_health_is_truthful_while_idl
 def test_a_killed_launcher_leaves_no_process(served):
     everything = served.members()
     served.process.kill()
-    until(lambda: not alive(everything), "every process to go", timeout=60)
+    until(lambda: not alive(everything), "every process to go", timeout=30)

@@ -20,8 +20,8 @@ def with_faults(folder, **faults):
 def order(folder, **faults):
     """Replace the standing orders. Returns the name of the new ones.
 
-    ``gate`` holds the first rank to reach that position until the orders change. ``poison`` is a token that kills
-    every rank that meets it. ``most_rows`` is the largest step that does not run out of memory. ``error`` is raised
+    ``gate`` holds the first rank to reach that position until the orders change. ``poison`` is a token, five of
+    which in a step kill its ranks. ``most_rows`` is the largest step that does not run out of memory. ``error`` is raised
     once in a step and ``load_error`` in every load. ``die_loading`` is "once" or "always".
     """
     name = uuid.uuid4().hex

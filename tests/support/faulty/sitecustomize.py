@@ -39,7 +39,7 @@ def break_runner(module):
         import torch
 
         now = {} if self.site.device.type == "meta" else orders()
-        if now.get("poison") in step.tokens.tolist():
+        if "poison" in now and step.tokens.tolist().count(now["poison"]) >= 5:
             os.kill(os.getpid(), signal.SIGKILL)
         if len(step.tokens) > now.get("most_rows", 1e9):
             raise torch.OutOfMemoryError("out of memory. Tried to allocate 2.00 GiB")
