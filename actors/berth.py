@@ -12,6 +12,8 @@ from polystage.actors.rank import RankActor
 from polystage.actors.reservation import in_bundle, reserve
 from polystage.placement.plan import StagePlan
 
+_SPARE_TIMEOUT = 30.0
+
 
 class Berth:
     """Its actors and its placement group belong to the process that made it, and go when that process does."""
@@ -31,9 +33,9 @@ class Berth:
         if self._spares and (spare := self._spares[bundle]) is not None:
             self._spares[bundle] = None
             try:
-                return spare, *await spare.identify.remote(self.stage.resource)
-            except RayError:
-                pass  # it died while it waited
+                return spare, *await asyncio.wait_for(spare.identify.remote(self.stage.resource), _SPARE_TIMEOUT)
+            except (RayError, asyncio.TimeoutError):
+                ray.kill(spare)  # it died or stuck while it waited
         fresh = self._spawn(bundle)
         return fresh, *await fresh.identify.remote(self.stage.resource)
 
@@ -61,5 +63,8 @@ class Berth:
 
 async def lost_node(stage: StagePlan) -> bool:
     """Whether Ray has given up one of a stage's nodes."""
-    alive = await asyncio.to_thread(nodes.alive)
+    try:
+        alive = await asyncio.to_thread(nodes.alive)
+    except RayError:
+        return False  # the head is away, which says nothing about the others
     return not all(any(node.matches(rank.selector) for node in alive) for rank in stage.ranks)

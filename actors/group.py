@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from polystage.actors import wire
 from polystage.actors.berth import Berth, lost_node
-from polystage.actors.messages import JOINING, Assignment, Failed, Load, Loaded, Progress, Rendezvous
+from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Load, Loaded, Progress, Rendezvous
 from polystage.engine.request import Output
 from polystage.placement.plan import Plan
 
 _T = TypeVar("_T")
 _POLL = 2.0
 # In hang time-outs. Imports hold the interpreter for seconds at a time, and HCCL may take minutes to connect.
-_WHILE_STARTING, _WHILE_JOINING = 8, 20
+_WHILE_STARTING, _WHILE_STALLED = 8, 40
 
 
 @dataclass
@@ -93,12 +93,17 @@ class RankGroup:
         async def guarded() -> None:
             try:
                 await work
+            except (RayTaskError, RuntimeEnvSetupError) as error:
+                cause = str(error).strip().rpartition("\n")[2]
+                self.fail(number, Failed(cause, "Run polystage doctor on that node.", raised=True))
             except RayError:
-                self._fail(
+                self.fail(
                     number, Failed("Its process died.", "If it ran out of memory, lower --gpu-memory-utilization.")
                 )
             except _Silent as silence:
-                self._fail(number, Failed(str(silence), "Check its node, and the network between the nodes."))
+                self.fail(number, Failed(str(silence), "Check its node, and the network between the nodes."))
+            except Exception as error:
+                self.fail(number, Failed(f"Talking to it failed: {type(error).__name__}: {error}", raised=True))
 
         self._tasks.append(asyncio.create_task(guarded()))
         self._tasks[-1].add_done_callback(lambda _: work.close())
@@ -144,14 +149,20 @@ class RankGroup:
             plan.source, plan.revision, self.stage, number, plan.simulated, plan.options.hang_timeout
         )
         await self._within(_WHILE_STARTING, actor.start.remote(wire.encode(assignment)))
-        status.state, joining = "loading", 0.0
+        status.state, stalled = "loading", 0.0
         while True:
             timeouts = 1 if self._loaded.is_set() else _WHILE_STARTING
-            for message in wire.decode(await self._within(timeouts, actor.receive.remote(_POLL))):
+            messages = wire.decode(await self._within(timeouts, actor.receive.remote(_POLL)))
+            for message in messages:
                 self._handle(number, message)
-            joining = joining + _POLL if all(each.progress == JOINING for each in self.ranks) else 0
-            if joining > _WHILE_JOINING * plan.options.hang_timeout:
-                raise _Silent(f"The ranks have not reached each other in {joining:.0f} s.")
+            # A download takes as long as it takes, and a rank that waits for its peers is not the one that is stuck.
+            everyone_joining = all(each.progress == JOINING for each in self.ranks)
+            excused = status.state == "ready" or (status.progress in (FETCHING, JOINING) and not everyone_joining)
+            stalled = 0 if messages or excused else stalled + _POLL
+            if stalled > _WHILE_STALLED * plan.options.hang_timeout:
+                raise _Silent(
+                    f"It has been stuck {status.progress.doing if status.progress else 'starting'} for {stalled:.0f} s."
+                )
 
     def _handle(self, number: int, message: Any) -> None:
         status = self.ranks[number]
@@ -172,11 +183,11 @@ class RankGroup:
                     self._loaded.set()
             case Failed(cut_off=True):
                 # Losing a peer is an effect. Its cause should be in by then.
-                asyncio.get_running_loop().call_later(1, self._fail, number, message)
+                asyncio.get_running_loop().call_later(1, self.fail, number, message)
             case Failed():
-                self._fail(number, message)
+                self.fail(number, message)
 
-    def _fail(self, number: int, failed: Failed) -> None:
+    def fail(self, number: int, failed: Failed) -> None:
         if self._failure.done():
             return
         self.ranks[number].state, rank = "failed", self.stage.ranks[number]

@@ -38,6 +38,7 @@ class Progress:
     fraction: float | None = None
 
 
+FETCHING = Progress("fetching weights")
 JOINING = Progress("joining ranks")
 
 
@@ -62,4 +63,5 @@ class Failed:
     remedy: str = ""
     log: str | None = None  # where the traceback is, on the rank's node
     damage: str = "process"  # a value of platforms.base.Damage
+    raised: bool = False  # an error, rather than a death or a silence
     cut_off: bool = False  # it only lost touch with a peer

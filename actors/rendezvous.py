@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from polystage.actors.messages import Assignment, Rendezvous
 from polystage.platforms.base import Platform
 from polystage.platforms.collectives import Group, Link, Mesh
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import host_store, interface_of
+from polystage.platforms.network import host_store, interface_of, listen, visit_store
 
 # The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
 _TIMEOUT = datetime.timedelta(hours=2, minutes=5)
@@ -58,25 +58,30 @@ class Peers:
     def _host(self, address: str, announce: Callable[[Rendezvous], None]) -> dist.Store:
         # Both listen on this node's address alone, at ports that the system picks.
         store, key = host_store(address, 0, _TIMEOUT), secrets.token_bytes(32)
-        with Listener((address, 0), backlog=len(self._stage.ranks), authkey=key) as listener:
-            announce(Rendezvous(address, store.port, int(listener.address[1]), key))
+        with listen(address) as listener:
+            announce(Rendezvous(address, store.port, listener.getsockname()[1], key))
             while len(self._connections) < len(self._stage.ranks) - 1:
-                with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # a stranger, or a port scan
-                    self._connections.append(listener.accept())
-        for connection in self._connections:
-            with socket.socket(fileno=os.dup(connection.fileno())) as same:
-                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                with contextlib.suppress(AuthenticationError, EOFError, OSError):  # a stranger, or a port scan
+                    self._connect(listener.accept()[0], key, deliver_challenge, answer_challenge)
         return store
 
     def _visit(self, where: Rendezvous) -> dist.Store:
         try:
-            self._connections.append(Client((where.address, where.step_port), authkey=where.key))
+            dialled = socket.create_connection((where.address, where.step_port))
         except OSError as error:
             raise PolystageError(
                 f"It cannot reach rank 0 at {where.address}:{where.step_port} ({error.strerror}). "
                 "Ranks need every port open between their nodes."
             ) from None
-        return dist.TCPStore(where.address, where.store_port, None, False, _TIMEOUT)
+        self._connect(dialled, where.key, answer_challenge, deliver_challenge)
+        return visit_store(where.address, where.store_port, _TIMEOUT)
+
+    def _connect(self, raw: socket.socket, key: bytes, *proofs: Callable[[Connection, bytes], None]) -> None:
+        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = Connection(raw.detach())
+        for prove in proofs:
+            prove(connection, key)
+        self._connections.append(connection)
 
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""

@@ -85,11 +85,11 @@ async def _steered(ranks: list[RankPlan], resource: str | None, ours: set[tuple[
                 remove_placement_group(each)
                 held.remove(each)
         asked = (_identify.options(**in_bundle(each, 0, resource)).remote(resource) for each in held)
-        cards = await asyncio.gather(*asked)
-        # If Ray has given a wanted card to other work, the roomiest of the rest stands in.
+        cards = await asyncio.wait_for(asyncio.gather(*asked), TIMEOUT)
+        # If Ray has given a wanted card to other work, the roomiest of the rest stands in. A faulty one has none.
         room = {each.id: each.capacity for each in ranks[0].node_cards}
         order = sorted(zip(cards, held, strict=True), key=lambda pair: (pair[0] not in wanted, -room.get(pair[0], 0)))
-        for _, each in order[: len(ranks)]:
+        for each in [each for card, each in order if room.get(card)][: len(ranks)]:
             remove_placement_group(each)
             held.remove(each)
         yield

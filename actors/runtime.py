@@ -132,8 +132,13 @@ def _as_node(node: Node) -> Iterator[dict[str, Any]]:
 def _add_node(node: Node) -> None:
     with _as_node(node) as settings:
         settings |= {"gcs_address": ray.get_runtime_context().gcs_address, "node_ip_address": "127.0.0.1"}
-        settings |= {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
-        parameters = RayParams(object_store_memory=256 << 20, include_log_monitor=False, **settings)
+        settings |= {
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": 0,
+            "include_log_monitor": False,
+        }
+        parameters = RayParams(object_store_memory=256 << 20, **settings)
         RayNode(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
 
 

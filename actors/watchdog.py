@@ -22,17 +22,18 @@ class Watchdog:
         self._cost = 0.0  # of the largest step in flight
         self._largest: tuple[float, float] | None = None  # cost, seconds
         self._since: float | None = None
+        self._started = False  # a step that starts nothing says nothing about how long one takes
 
     def begin(self) -> None:
-        self._since = time.monotonic()
+        self._since, self._started = time.monotonic(), False
 
     def expect(self, step: PackedStep) -> None:
         self._costs.append(float(step.counts @ (1 + (step.starts + step.counts) / _CONTEXT)))
-        self._cost = max(self._costs)
+        self._cost, self._started = max(self._costs), True
 
     def end(self) -> None:
         since, self._since = self._since, None
-        if since is not None and self._cost and (self._largest is None or self._cost >= self._largest[0]):
+        if since is not None and self._started and (self._largest is None or self._cost >= self._largest[0]):
             self._largest = self._cost, time.monotonic() - since
 
     def overdue(self) -> float | None:

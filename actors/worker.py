@@ -10,7 +10,7 @@ import torch
 
 from polystage.actors.heap import long_lived
 from polystage.actors.mailbox import Mailbox
-from polystage.actors.messages import JOINING, Abort, Assignment, Failed, Load, Loaded, Progress
+from polystage.actors.messages import FETCHING, JOINING, Abort, Assignment, Failed, Load, Loaded, Progress
 from polystage.actors.pacer import Pacer
 from polystage.actors.rendezvous import Peers
 from polystage.actors.watchdog import Watchdog
@@ -63,17 +63,17 @@ class Worker:
 
     def _explain(self, error: BaseException) -> Failed:
         if isinstance(error, PolystageError):
-            return Failed(str(error), log=self._log_traceback())
+            return Failed(str(error), log=self._log_traceback(), raised=True)
         damage, remedy = self._platform.diagnose(error)
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         cut_off = isinstance(error, EOFError | ConnectionError) or bool(_CUT_OFF.search(str(error)))
         remedy = remedy or "Run polystage doctor, and report this with its output."
-        return Failed(cause, remedy, self._log_traceback(), damage.value, cut_off)
+        return Failed(cause, remedy, self._log_traceback(), damage.value, raised=not cut_off, cut_off=cut_off)
 
     def _load(self) -> tuple[Runner, Peers]:
         plan, say = self._stage, self._outbox.put
         device, dtype = self._activate(), getattr(torch, plan.dtype)
-        say(Progress("fetching weights"))
+        say(FETCHING)
         stage = open_model(self._assignment.source, self._assignment.revision).stages[plan.name]
         stage.fetch()
         peers = Peers(self._assignment, self._platform, device)

@@ -1,6 +1,7 @@
 """The record of one request in flight: what was asked, and what has been emitted for it so far."""
 
 import asyncio
+import dataclasses
 import time
 
 from polystage.cluster.api.errors import ApiError
@@ -29,6 +30,12 @@ class JournalEntry:
     def guilty(self) -> bool:
         return self._alone >= 2
 
+    @property
+    def attempt(self) -> Request:
+        """What to send to a replica. A suspect asks for one token only, so that it has the replica only that long."""
+        request = self.request
+        return dataclasses.replace(request, max_tokens=len(request.answer) + 1) if self.suspect else request
+
     def record(self, output: Output) -> None:
         if output.error:
             self.fail(ApiError(output.error, status=500))
@@ -36,12 +43,17 @@ class JournalEntry:
         if not self.request.answer:
             self.cached = output.cached
         self.request.answer += output.tokens
-        self.finish, self._crashes, self._alone = output.finish, 0, 0
+        cut_short = output.finish == "length" and len(self.request.answer) < self.request.max_tokens
+        self.finish, self._crashes, self._alone = None if cut_short else output.finish, 0, 0
         self._news.set()
 
-    def interrupt(self, alone: bool) -> None:
-        """Its worker has died."""
-        self._crashes, self._alone, self.waiting_since = self._crashes + 1, self._alone + alone, time.monotonic()
+    def interrupt(self, alone: bool, proven_at: float) -> None:
+        """Its worker has died. That worker last proved itself at ``proven_at``, on the monotonic clock.
+
+        One that has not done so since this request's previous crash may have been lost with the same node.
+        """
+        self._alone += alone and (self._crashes == 0 or proven_at >= self.waiting_since)
+        self._crashes, self.waiting_since = self._crashes + 1, time.monotonic()
 
     def fail(self, error: ApiError) -> None:
         self.finish, self.error = "error", error

@@ -25,7 +25,6 @@ class Pipeline:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.news: deque[tuple[float, str]] = deque(maxlen=50)  # what the operator should hear of, and when
-        self.resumed = 0
         stage, placer = plan.stages[0], Placer(plan)
         self._waiting: dict[str, JournalEntry] = {}  # on no replica
         self._router = Router(stage.data_parallel, stage.cache_tokens if stage.limits.prefix_caching else 0)
@@ -67,19 +66,8 @@ class Pipeline:
         self._change.set()
         self._change = asyncio.Event()
 
-    def orphaned(self, entries: list[JournalEntry], cause: str) -> bool:
-        for entry in entries:
-            entry.interrupt(alone=len(entries) == 1)
-        if len(entries) == 1 and entries[0].guilty:
-            message = (
-                f"This request stopped its worker twice while running by itself, so it is not tried again. {cause}"
-            )
-            entries[0].fail(ApiError(message, status=500, code="request_kills_worker"))
-            self.news.append((time.time(), f"Request {entries[0].request.id} was the cause, and has been failed."))
-            return True
-        self.resumed += len(entries)
+    def resume(self, entries: list[JournalEntry]) -> None:
         self._waiting = {entry.request.id: entry for entry in entries} | self._waiting
-        return False
 
     def _dispatch(self) -> None:
         """Give waiting requests to ready replicas. A suspect gets one to itself."""
@@ -132,7 +120,7 @@ class Pipeline:
         whole["fits"] = all(each.state != "unplaced" for each in self.replicas)
         whole["events"] = [{"time": when, "text": text} for when, text in self.news]
         stage = whole["stages"][0]
-        stage |= {"ranks": [], "replicas": [], "resumed_requests": self.resumed}
+        stage |= {"ranks": [], "replicas": [], "resumed_requests": sum(each.interrupted for each in self.replicas)}
         for replica in self.replicas:
             now, load = replica.stage.as_json(), replica.group.load if replica.group else Load()
             split = {key: now[key] for key in ("tensor_parallel", "expert_parallel", "pipeline_parallel")}

@@ -3,10 +3,14 @@
 import asyncio
 import time
 
+from ray.exceptions import RayError
+
 from polystage.actors import nodes
 from polystage.actors.berth import Berth, lost_node
-from polystage.placement.plan import Plan, StagePlan
+from polystage.placement.plan import Plan, RankPlan, StagePlan
+from polystage.platforms.errors import PolystageError
 
+_RELEASE = 1.0  # seconds for Ray to count as free the cards that a replica has just left
 _RETRY = 60.0  # memory that other programs free is not something Ray reports
 
 
@@ -17,13 +21,19 @@ class Placer:
         self._berths: list[Berth] = []
         self._turn = asyncio.Lock()  # one at a time, so that each gets the cards that were planned for it
 
-    async def place(self, stage: StagePlan, afresh: bool) -> Berth:
+    async def place(self, stage: StagePlan, afresh: bool, shunned: RankPlan | None = None) -> Berth:
         """``stage`` is one replica, where it last was. Raises ``PolystageError`` with what is missing."""
         async with self._turn:
             held = {card for berth in self._berths for card in berth.stage.cards}
-            if afresh or stage.cards & (held | self.faulty) or await lost_node(stage):
-                stage = await asyncio.to_thread(self._replan, stage, held)
-            self._berths.append(await Berth.reserve(stage, held))
+            try:
+                if afresh or stage.cards & (held | self.faulty) or await lost_node(stage):
+                    await asyncio.sleep(_RELEASE)
+                    stage = await asyncio.to_thread(self._replan, stage, held, shunned)
+                self._berths.append(await Berth.reserve(stage, held))
+            except (RayError, asyncio.TimeoutError) as error:
+                raise PolystageError(
+                    f"Ray did not supply a place ({type(error).__name__}). Check ray status."
+                ) from error
             return self._berths[-1]
 
     def release(self, berth: Berth) -> None:
@@ -32,11 +42,14 @@ class Placer:
 
     async def capacity(self) -> object:
         """Something that changes when it is worth trying again."""
-        alive = await asyncio.to_thread(nodes.alive)
+        try:
+            alive = await asyncio.to_thread(nodes.alive)
+        except RayError:
+            return None
         resource = self._plan.stages[0].resource or ""
         return [(node.id, node.available.get(resource)) for node in alive], time.monotonic() // _RETRY
 
-    def _replan(self, stage: StagePlan, held: set[tuple[str, str]]) -> StagePlan:
+    def _replan(self, stage: StagePlan, held: set[tuple[str, str]], shunned: RankPlan | None) -> StagePlan:
         # Imported only now: they bring in torch, and the first placement should not wait for that.
         from polystage.actors.survey import survey
         from polystage.placement.fleet import on_this_machine, read_fleet
@@ -48,4 +61,10 @@ class Placer:
             fleet = [node for node in described if any(each.matches(node.selector) for each in alive)]
         else:
             fleet, _ = survey()
-        return replan(self._plan, stage, fleet, held, self.faulty)
+        if shunned and shunned.card.host:
+            fleet = [node for node in fleet if node.selector != shunned.selector and shunned.selector]
+        if not fleet:
+            raise PolystageError(f"No node is left for stage {stage.name}. Add one.")
+        return replan(
+            self._plan, stage, fleet, held, self.faulty | ({(shunned.node, shunned.device)} if shunned else set())
+        )

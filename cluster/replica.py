@@ -1,6 +1,7 @@
 """Keeping one replica of a stage alive: place it, start it, prove it, and when it fails do so again."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from typing import Protocol
@@ -8,22 +9,24 @@ from typing import Protocol
 from polystage.actors.berth import Berth, lost_node
 from polystage.actors.group import GroupFailure, RankGroup
 from polystage.actors.messages import Failed
+from polystage.cluster.api.errors import ApiError
 from polystage.cluster.backoff import Backoff
 from polystage.cluster.journal import JournalEntry
 from polystage.cluster.placer import Placer
 from polystage.engine.request import Output, Request
-from polystage.placement.plan import Plan
+from polystage.placement.plan import Plan, RankPlan
 from polystage.platforms.errors import PolystageError
 
 _PROBE = "probe"
+_FALSE_STARTS = 2  # lives in a row that never became ready, after which the place is suspected
 
 
 class Owner(Protocol):
     def changed(self, news: str | None = None) -> None:
         """A replica's state or load has changed. ``news`` is for the operator."""
 
-    def orphaned(self, entries: list[JournalEntry], cause: str) -> bool:
-        """These were on a replica that failed. Returns whether one of them is to blame."""
+    def resume(self, entries: list[JournalEntry]) -> None:
+        """Take back requests that are not finished."""
 
 
 class Replica:
@@ -34,13 +37,17 @@ class Replica:
         self.stage = plan.stages[0].replica(number)
         self.state = "starting"
         self.detail: str | None = None  # why it is not ready
+        self.load_error: str | None = None  # what its last start raised; at a launch, trying again would be in vain
         self.restarts = 0
+        self.interrupted = 0  # requests that it has had to give back
         self.group: RankGroup | None = None
         self.entries: dict[str, JournalEntry] = {}
         self._plan, self._placer, self._owner = plan, placer, owner
         self._name = f"Stage {self.stage.name}" + f", replica {number}," * (plan.stages[0].data_parallel > 1)
         self._backoff = Backoff()
         self._berth: Berth | None = None
+        self._false_starts = 0
+        self._shunned: RankPlan | None = None  # a place to get away from, if there is another
         self._ready_since: float | None = None
         self._probed: asyncio.Queue[Output] = asyncio.Queue()
         self._task = asyncio.create_task(self._supervise())
@@ -48,7 +55,7 @@ class Replica:
     def run(self, entry: JournalEntry) -> None:
         assert self.group is not None
         self.entries[entry.request.id] = entry
-        self.group.send(entry.request)
+        self.group.send(entry.attempt)
 
     def stop(self) -> None:
         self._task.cancel()
@@ -67,7 +74,7 @@ class Replica:
 
     async def _live(self) -> float | None:
         """One life. Returns the seconds until the next, or None if there is to be none."""
-        if self._berth and (self.stage.cards & self._placer.faulty or await lost_node(self.stage)):
+        if self._berth and (self._shunned or self.stage.cards & self._placer.faulty or await lost_node(self.stage)):
             self._leave()
         berth = self._berth = self._berth or await self._place()
         self.stage, self._probed = berth.stage, asyncio.Queue()
@@ -75,7 +82,7 @@ class Replica:
         try:
             await group.start()
             await self._prove(group)
-            self._ready_since = time.monotonic()
+            self._ready_since, self._false_starts, self.load_error = time.monotonic(), 0, None
             self._become("ready", None, None if self.state == "starting" else f"{self._name} is serving again.")
             if self._plan.options.warm_spares:
                 berth.stand_by()
@@ -85,7 +92,10 @@ class Replica:
             return self._mourn(failure)
 
     async def _place(self) -> Berth:
-        afresh = False
+        shunned, self._shunned, afresh = self._shunned, None, False
+        if shunned:
+            with contextlib.suppress(PolystageError):  # with nowhere else to go, it tries where it was
+                return await self._placer.place(self.stage, afresh=True, shunned=shunned)
         while True:
             before = await self._placer.capacity()
             try:
@@ -104,51 +114,64 @@ class Replica:
     async def _prove(self, group: RankGroup) -> None:
         """Ready means that a request has gone through every rank."""
         group.send(Request(_PROBE, [0], min(2, self.stage.limits.max_model_len - 1)))
-        while not (await group.unless_failed(self._probed.get())).finish:
-            pass
+        while not (output := await group.unless_failed(self._probed.get())).finish or output.error:
+            if output.error:
+                group.fail(0, Failed(output.error, raised=True))
 
     def _deliver(self, output: Output) -> None:
         if output.id == _PROBE:
             self._probed.put_nowait(output)
         elif entry := self.entries.get(output.id):
-            suspect = entry.suspect
             entry.record(output)
             self._backoff.progress()
             if output.finish:
                 del self.entries[output.id]
-            if suspect or output.finish:
+                self._owner.resume([] if entry.finish else [entry])
                 self._owner.changed()
 
     def _mourn(self, failure: GroupFailure) -> float | None:
-        cause, failed, first = str(failure), failure.failed, self.state == "starting"
-        served_for, self._ready_since = time.monotonic() - (self._ready_since or time.monotonic()), None
-        self._learn(failed, failure.rank)
-        self.state, entries, self.entries = "restarting", list(self.entries.values()), {}
-        pause = self._backoff.fail(cause, served_for)
+        cause, now, proven_at = str(failure), time.monotonic(), self._ready_since
+        state = "starting" if self.state == "starting" else "restarting"
+        self._ready_since, self.state = None, state
+        self._learn(failure, started=proven_at is not None)
+        pause = self._backoff.fail(cause, served_for=now - (proven_at or now))
         news = f"{cause}\nRestarting it." if self._backoff.failures == 1 else None
-        if self._owner.orphaned(entries, failed.cause):
+        if guilty := self._hand_back(failure.failed, proven_at or now):
             self._backoff.progress()
-            pause = 0
-        # An error in the first load would only come again. A killed process or a bad card may not.
-        if first and failed.log and failed.damage != "hardware":
-            self._become("failed", cause)
-            return None
+            pause, news = 0, f"Request {guilty} keeps stopping its worker, and has been failed."
         if pause is None:
             gave_up = f"{self._name} has failed {self._backoff.failures} times in a row, and is left stopped."
             self._become("failed", f"{gave_up} The first time:\n{self._backoff.first_cause}", gave_up)
         else:
-            self._become("starting" if first else "restarting", cause, news)
+            self._become(state, cause, news)
         return pause
 
-    def _learn(self, failed: Failed, rank: int) -> None:
+    def _hand_back(self, failed: Failed, proven_at: float) -> str | None:
+        """Return its requests to the pipeline. If one is to blame, fail it and give its id."""
+        entries, self.entries = list(self.entries.values()), {}
+        for entry in entries:
+            entry.interrupt(len(entries) == 1 and failed.damage != "hardware", proven_at)
+        if len(entries) == 1 and entries[0].guilty:
+            message = "This request stopped its worker twice while running by itself, so it is not tried again."
+            entries[0].fail(ApiError(f"{message} {failed.cause}", status=500, code="request_kills_worker"))
+            return entries[0].request.id
+        self.interrupted += len(entries)
+        self._owner.resume(entries)
+        return None
+
+    def _learn(self, failure: GroupFailure, started: bool) -> None:
+        failed, rank = failure.failed, self.stage.ranks[failure.rank]
+        self._false_starts += not started
+        if self._false_starts == _FALSE_STARTS:
+            self._shunned = rank
         if failed.damage == "hardware":
-            self._placer.faulty.add((self.stage.ranks[rank].node, self.stage.ranks[rank].device))
-        elif failed.damage == "memory":
+            self._placer.faulty.add((rank.node, rank.device))
+        elif failed.raised and not started:
+            self.load_error = str(failure)
+        if failed.damage == "memory":
             # Only a lone rank can retry in place: its peers would have gone on into the next collective.
-            limits = self.stage.limits
-            self.stage.limits = dataclasses.replace(
-                limits, max_num_batched_tokens=-(-limits.max_num_batched_tokens // 2)
-            )
+            rows = -(-self.stage.limits.max_num_batched_tokens // 2)
+            self.stage.limits = dataclasses.replace(self.stage.limits, max_num_batched_tokens=rows)
 
     def _become(self, state: str, detail: str | None, news: str | None = None) -> None:
         self.state, self.detail = state, detail

@@ -29,6 +29,7 @@ _COLDEST = 1e-5  # a lower temperature is taken as zero
 class Status:
     state: str  # a replica's, or "draining"
     detail: str | None  # why it is not ready
+    obstacle: str | None  # why a launch should give up
     progress: Progress
     first_exchange: tuple[str, str] | None  # the question that proved it, and the answer
     notes: list[str]
@@ -55,11 +56,16 @@ class Service:
             state, detail = "failed", self._failure
         elif self.admission.draining:
             state, detail = "draining", None
-        elif self._first_exchange is None:
-            # A launch needs every replica, where a running service needs only one.
-            stuck = next((each for each in pipeline.replicas if each.state in ("failed", "unplaced")), None)
-            state, detail = (stuck.state, stuck.detail) if stuck else ("starting", None)
-        return Status(state, detail, pipeline.progress, self._first_exchange, pipeline.notes, list(pipeline.news))
+        elif self._first_exchange is None and state == "ready":
+            state = "starting"
+        # A launch needs every replica and has someone watching, where a running service needs one and keeps trying.
+        obstacles = (
+            each.detail if each.state in ("failed", "unplaced") else each.load_error for each in pipeline.replicas
+        )
+        obstacle = self._failure or next(filter(None, obstacles), None)
+        return Status(
+            state, detail, obstacle, pipeline.progress, self._first_exchange, pipeline.notes, list(pipeline.news)
+        )
 
     def stop(self) -> None:
         self.starting.cancel()

@@ -46,8 +46,8 @@ class Terminal:
 
     def follow(self, status: "Status") -> bool:
         """Show how a launch is going. True once it is ready; raises if it will not be."""
-        if status.state in ("failed", "unplaced"):
-            raise PolystageError(status.detail)
+        if status.obstacle:
+            raise PolystageError(status.obstacle)
         self.news(status.news)
         if status.state != "ready":
             self.doing(status.progress.doing, status.progress.fraction)

@@ -43,11 +43,11 @@ class Runner:
         mesh, batch = self.site.mesh, self._batch(step)
         hidden = self.model.forward(batch, self.model.embed(batch) if mesh.first else self._receive(len(step.tokens)))
         if mesh.last:
-            hidden = hidden.index_select(0, self._put(step.sampled))
+            # A row goes back even if none is sampled. Otherwise a long prompt's chunks would pile up in the pipeline.
+            hidden = hidden.index_select(0, self._put(step.sampled)) if len(step.sampled) else hidden[:1]
         if mesh.downstream is None:
             return hidden
-        if len(hidden):
-            mesh.downstream.send(hidden)
+        mesh.downstream.send(hidden)
         return None
 
     def finish(self, step: PackedStep, hidden: Tensor | None, sampler: Sampler | None) -> Tensor | None:
@@ -55,9 +55,9 @@ class Runner:
 
         Returns a row for each sampled one: its token, whether its logits were finite, and its codes.
         """
+        hidden = self._receive(len(step.sampled) or 1) if hidden is None else hidden
         if not len(step.sampled):
             return None
-        hidden = self._receive(len(step.sampled)) if hidden is None else hidden
 
         def draw(logits: Tensor, column: int) -> Tensor:
             tokens = sampler.draw(logits, column) if sampler else logits.new_empty(len(logits), dtype=torch.int64)

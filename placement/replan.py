@@ -27,10 +27,11 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, held: Cards, faulty: Card
     problems: list[str] = []
     for split in (same | {"enable_expert_parallel": stage.expert_parallel > 1}, dict.fromkeys(DEGREES)):
         made = make_plan(plan.model, model, free, dataclasses.replace(kept, **split), fixes=False)
+        if made.fits and made.stages[0].dtype != stage.dtype:
+            made.problems.append(f"Stage {stage.name} needs cards that compute in {stage.dtype}.")
         if made.fits:
             found = made.stages[0].replica(0)
             for rank in found.ranks:
-                rank.node_cards = next(node.cards for node in fleet if node.name == rank.node)
                 rank.threads = min(rank.threads, first.threads)  # the other replicas still have their share of cores
             return found
         problems = problems or made.problems

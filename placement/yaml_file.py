@@ -31,14 +31,17 @@ class Value:
     @classmethod
     def read(cls, path: Path) -> "Value":
         try:
-            root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+            data = path.read_bytes()
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            # Text pasted from a web page has these in place of spaces.
+            root = yaml.compose(text.replace("\xa0", " "), yaml.SafeLoader)
         except OSError as error:
             raise PolystageError(f"Cannot read {path}: {error.strerror}.") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             remedy = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check its indentation and colons."
             raise PolystageError(f"{path}, line {line}: this is not YAML ({error.problem}). {remedy}") from None
-        except yaml.YAMLError:
+        except (yaml.YAMLError, UnicodeError):
             raise PolystageError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
         if root is None:
             raise PolystageError(f"{path} is empty. It should begin with version: 1.")

@@ -20,7 +20,7 @@ from polystage.platforms import selfcheck
 from polystage.platforms.base import Platform
 from polystage.platforms.cards import Card, Device
 from polystage.platforms.cpu.platform import cores
-from polystage.platforms.network import host_store, interface_of, listen
+from polystage.platforms.network import host_store, interface_of, listen, visit_store
 from polystage.platforms.registry import discover, get_platform, platforms
 
 _PACKAGES = ("polystage", "torch", "ray", "transformers", "numpy")
@@ -66,7 +66,7 @@ def collective(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         job["store"],
         datetime.timedelta(seconds=job["timeout"]),
     )
-    store = host_store(address, port, timeout) if rank == 0 else dist.TCPStore(address, port, None, False, timeout)
+    store = (visit_store if rank else host_store)(address, port, timeout)
     dist.init_process_group(platform.backend, store=store, rank=rank, world_size=size)
     group = platform.group(dist.group.WORLD, one_host=False)
     yield {"fault": None if group.probe(getattr(torch, card.dtypes[0]), device) else "gave a wrong result"}

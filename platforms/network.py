@@ -26,7 +26,13 @@ def listen(address: str, port: int = 0) -> socket.socket:
 def host_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
     """A process group's store. Left to itself, torch would listen on every interface."""
     server = listen(address, port)
-    return dist.TCPStore(address, server.getsockname()[1], None, True, timeout, False, master_listen_fd=server.detach())
+    port = server.getsockname()[1]
+    # Older releases of torch take a socket only without libuv.
+    return dist.TCPStore(address, port, None, True, timeout, False, master_listen_fd=server.detach(), use_libuv=False)
+
+
+def visit_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
+    return dist.TCPStore(address, port, None, False, timeout, use_libuv=False)
 
 
 def free_port(host: str, port: int) -> int:

@@ -46,6 +46,9 @@ def test_a_tiny_ernie_in_fp8_is_served_on_simulated_p800s(tmp_path):
     share = (expanded.peak - expanded.cache // 2 - 1) / expanded.capacity
     arguments = [each for name, value in flags.items() for each in (f"--{name.replace('_', '-')}", value)]
     arguments += ["--gpu-memory-utilization", share, "--enable-chunked-prefill", "--enable-output-caching"]
-    with Served(paddle, "--simulate", "8xkunlun-p800", *arguments) as server:
+    # Without card 0, only cards 4 to 7 make a set of four, although Ray would hand out card 1 first.
+    (tmp_path / "fleet.yaml").write_text("version: 1\nnodes: [{card: kunlun-p800, cards: [1, 2, 3, 4, 5, 6, 7]}]")
+    with Served(paddle, "--simulate", tmp_path / "fleet.yaml", "--no-warm-spares", *arguments) as server:
         assert server.ready().plan()["stages"][0]["weight_format"] == "fp8"
+        assert [rank["device"] for rank in server.ranks()] == [f"kunlun:{card}" for card in range(4, 8)]
         assert server.complete(prompt(30), 12) == greedy(reference(exact), prompt(30), 12)

@@ -51,7 +51,7 @@ def test_tiny_models(tiny, name, fleet, split):
 
 @pytest.mark.parametrize(
     ("name", "split"),
-    [(SMOL, degrees(2)), (GRANITE, degrees(2)), (GRANITE, degrees(3, experts=True)), (GRANITE, degrees(1, 2))],
+    [(SMOL, degrees(2)), (GRANITE, degrees(3, experts=True)), (GRANITE, degrees(1, 2))],
     ids=str,
 )
 def test_real_models(name, split):

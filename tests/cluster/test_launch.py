@@ -87,7 +87,9 @@ def cluster():
 def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cluster, tmp_path):
     folder = editable("qwen3")
     edit_json(folder / "generation_config.json", do_sample=True, temperature=2.0, top_k=1, eos_token_id=[257, 258])
-    with Served(folder, "--address", cluster.address, "--dtype", "bfloat16", env=cluster.env) as server:
+    with Served(
+        folder, "--address", cluster.address, "--dtype", "bfloat16", "--no-warm-spares", env=cluster.env
+    ) as server:
         body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 9}
 
         def content(**fields):

@@ -1,8 +1,10 @@
 """The rules of recovery that need no cluster."""
 
+import math
 import types
 
 import numpy as np
+import pytest
 
 from polystage.actors import watchdog
 from polystage.cluster.backoff import Backoff
@@ -10,6 +12,7 @@ from polystage.cluster.journal import JournalEntry
 from polystage.engine.request import Output, Request
 from polystage.placement.fleet import read_fleet
 from polystage.placement.replan import replan
+from polystage.platforms.errors import PolystageError
 from tests.support.plans import LLAMA_8B, config_only, plan_on
 
 
@@ -24,16 +27,32 @@ def test_restarts_back_off_until_progress_or_giving_up():
 def test_blame_needs_two_crashes_alone_with_no_progress_between():
     entry = JournalEntry(Request("a", [1], 9))
     for _ in range(5):
-        entry.interrupt(alone=False)
+        entry.interrupt(alone=False, proven_at=math.inf)
     assert entry.suspect and not entry.guilty
     for _ in range(5):
-        entry.interrupt(alone=True)
+        entry.interrupt(alone=True, proven_at=math.inf)
         assert not entry.guilty
         entry.record(Output("a", [2]))
         assert not entry.suspect
-    entry.interrupt(alone=True)
-    entry.interrupt(alone=True)
+    entry.interrupt(alone=True, proven_at=math.inf)
+    entry.interrupt(alone=True, proven_at=math.inf)
     assert entry.guilty
+
+
+def test_a_second_replica_lost_with_the_same_node_is_not_held_against_a_request():
+    entry = JournalEntry(Request("a", [1], 9))
+    entry.interrupt(alone=True, proven_at=0)
+    entry.interrupt(alone=True, proven_at=0)
+    assert not entry.guilty
+
+
+def test_a_suspect_has_a_replica_to_itself_for_one_token_only():
+    entry = JournalEntry(Request("a", [1], 9, answer=[2, 3]))
+    for _ in range(2):
+        entry.interrupt(alone=False, proven_at=0)
+    assert entry.attempt.max_tokens == 3
+    entry.record(Output("a", [4], "length"))
+    assert (entry.finish, entry.attempt.max_tokens, entry.attempt.answer) == (None, 9, [2, 3, 4])
 
 
 def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):
@@ -54,9 +73,18 @@ def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):
     assert not overdue_after(0.2, 1, 1)
     assert overdue_after(16, 2, 1) == 16
     assert not overdue_after(100, 0, 512)
+    dog.begin()
+    dog.end()  # a step that only took in an abort
+    assert not overdue_after(100, 0, 512)
     assert not overdue_after(2000, 100_000, 512)
     clock.now += 10**6
     assert not dog.overdue()  # idle
+
+
+def test_a_replica_does_not_move_to_cards_of_another_dtype(tmp_path):
+    plan = plan_on(config_only(tmp_path, LLAMA_8B), "1xnvidia-a100", max_model_len=4096)
+    with pytest.raises(PolystageError, match="bfloat16"):
+        replan(plan, plan.stages[0], read_fleet("4xnvidia-t4"), held=set(), faulty=set())
 
 
 def test_a_replica_is_split_anew_only_if_it_must_be(tmp_path):

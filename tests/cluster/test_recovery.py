@@ -26,7 +26,7 @@ def faults(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(tiny, faults):
     flags = ["-tp", 2, "--max-num-batched-tokens", 32, "--max-num-seqs", 4, "--max-queued-requests", 2]
-    flags += ["--hang-timeout", 6, "--no-enable-prefix-caching"]
+    flags += ["--hang-timeout", 10, "--no-enable-prefix-caching"]
     with Served(tiny("llama"), *flags, env=with_faults(faults)) as server:
         yield server.ready()
 

@@ -20,7 +20,16 @@ def cluster():
 
 
 def test_the_real_granite_across_two_nodes(cluster):
-    flags = ["--address", cluster.address, "-tp", 2, "--enable-expert-parallel", "--max-model-len", 256]
+    flags = [
+        "--address",
+        cluster.address,
+        "-tp",
+        2,
+        "--enable-expert-parallel",
+        "--max-model-len",
+        256,
+        "--no-warm-spares",
+    ]
     prompts, expected = expected_answers(GRANITE)
     with Served(GRANITE, *flags, env=cluster.env) as server:
         ranks = server.ready().ranks()

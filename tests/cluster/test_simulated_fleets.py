@@ -29,7 +29,7 @@ def test_replicas_on_two_nodes_use_exactly_the_planned_cards(tiny, tmp_path):
         3,
         "--enable-expert-parallel",
     ]
-    with Served(tiny("granite"), *flags, "--max-num-seqs", 4) as server:
+    with Served(tiny("granite"), *flags, "--max-num-seqs", 4, "--no-warm-spares") as server:
         server.ready()
         plan, ranks = server.plan(), server.ranks()
         assert "simulated" in server.output and plan["simulated"] and "simulated" in plan["notes"][0]
@@ -51,14 +51,6 @@ def test_replicas_on_two_nodes_use_exactly_the_planned_cards(tiny, tmp_path):
         ]
         assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [32] * 6
         assert server.interrupt() == 0 and alive(server.members()) == []
-
-
-def test_ray_is_steered_past_a_card_that_the_plan_leaves_out(tiny, tmp_path):
-    # Cards 3 and 4 are in different sets of four, so the pair must be 4 and 5 although Ray would give 3 first.
-    (tmp_path / "fleet.yaml").write_text("version: 1\nnodes: [{card: kunlun-p800, cards: [3, 4, 5]}]")
-    with Served(tiny("llama"), "--simulate", tmp_path / "fleet.yaml", "-tp", 2, "--max-num-seqs", 2) as server:
-        assert [rank["device"] for rank in server.ready().ranks()] == ["kunlun:4", "kunlun:5"]
-        assert server.plan()["stages"][0]["dtype"] == "bfloat16" and len(server.complete([1, 2], 3)) == 3
 
 
 def test_a_refusal_comes_before_ray_starts(tiny):

@@ -49,7 +49,13 @@ def test_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "saved", [FILE.encode("utf-8-sig"), FILE.encode("utf-16"), FILE.replace("\n", " \r\n").encode()]
+    "saved",
+    [
+        FILE.encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        FILE.replace(" ", "\xa0").encode(),
+        FILE.replace("\n", " \r\n").encode(),
+    ],
 )
 def test_files_as_people_save_them(tmp_path, saved):
     assert from_bytes(tmp_path, saved) == from_bytes(tmp_path, FILE.encode())

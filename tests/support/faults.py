@@ -21,7 +21,7 @@ def order(folder, **faults):
     """Replace the standing orders. Returns the name of the new ones.
 
     ``gate`` holds the first rank to reach that position until the orders change. ``poison`` is a token, five of
-    which in a step kill its ranks. ``most_rows`` is the largest step that does not run out of memory. ``error`` is raised
+    which in a step kill its ranks. A step of more than ``most_rows`` runs out of memory. ``error`` is raised
     once in a step and ``load_error`` in every load. ``die_loading`` is "once" or "always".
     """
     name = uuid.uuid4().hex
