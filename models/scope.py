@@ -13,6 +13,7 @@ from polystage.models.batch import SlotSpec
 from polystage.models.checkpoint.conversion import Conversion
 from polystage.models.checkpoint.weights import Checkpoint, Weight
 from polystage.platforms.collectives import Mesh
+from polystage.platforms.cpu.memory import return_freed_memory
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
 from polystage.platforms.reference.pages import PageSpec
@@ -170,3 +171,4 @@ def _dealer(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
             yield pool.map
     finally:
         torch.set_num_threads(threads)
+        return_freed_memory()

@@ -131,8 +131,8 @@ class Sizing:
     @functools.cached_property
     def _activations(self) -> int:
         peak = self.estimate.activations(self._limits(self.length, 1, None))
-        # On a host the loader's buffers come and go in the same memory, and the allocator keeps some of both.
-        return max(2 * peak, self.estimate.load_overhead) if self.layout.card.host else peak
+        # A host's allocator does not reuse memory perfectly, and may keep what the loader's threads freed.
+        return 2 * peak + self.estimate.load_overhead if self.layout.card.host else peak
 
     @functools.cached_property
     def _budgets(self) -> list[int]:

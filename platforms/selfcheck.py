@@ -18,6 +18,17 @@ from polystage.platforms.reference.sampling import Draws
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
+EVERY_FORM = frozenset(
+    Form(stored, routed)
+    for stored in (
+        torch.bfloat16,
+        Packing("fp8", 128, 128, torch.float32),
+        Packing("int8", 1, 32, torch.float16),
+        Packing("int4", 1, 32, torch.float16),
+    )
+    for routed in (False, True)
+)
+
 
 class Bench(NamedTuple):
     """The conditions that kernels are tried under: those they will serve under."""

@@ -54,8 +54,10 @@ class Conversion:
         read, block = (min(height, rows) * len(columns) for height in self._heights(part))
         # One read lives on during the next.
         each = 4 + 16 / form.cut(columns).width if isinstance(form, Packing) else 2.5 * form.itemsize
-        mapped = min(MAPPED_BYTES, 16 * rows * part.inputs)
-        return int(_FRAGMENTATION * (read * each + block * (64 if self._rounds else 16) + mapped))
+        strided = part.encoding.transposed or len(columns) < part.inputs
+        as_it_is = isinstance(form, torch.dtype) and form == self.stored and not strided
+        mapped = 0 if as_it_is else min(MAPPED_BYTES, 16 * rows * part.inputs)
+        return int(_FRAGMENTATION * (read * each + block * (64 if self._rounds else 2 if as_it_is else 16) + mapped))
 
     def _columns(self, part: Weight) -> range:
         """Rounding reads whole groups, so that its result does not depend on where ranks cut them."""

@@ -26,3 +26,9 @@ def keep_freed_memory() -> None:
     if _LIBC is not None and hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def return_freed_memory() -> None:
+    """Hand back to the system what the allocator has kept, after work that will not come again."""
+    if _LIBC is not None and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
