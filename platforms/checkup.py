@@ -50,7 +50,9 @@ def kernels(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for name in job["kernels"]:
         faults = []
         for dtype in card.dtypes:
-            bench = selfcheck.Bench(device, getattr(torch, dtype), torch.bfloat16, card.block_size, selfcheck.EVERY_FORM)
+            bench = selfcheck.Bench(
+                device, getattr(torch, dtype), torch.bfloat16, card.block_size, selfcheck.EVERY_FORM
+            )
             if fault := selfcheck.compare(name, platform.kernels(card), bench):
                 faults.append(f"in {dtype} it {fault}")
         yield {"fault": "; ".join(faults) or None}
