@@ -70,12 +70,11 @@ class TokenStage:
 
     def fetch(self) -> None:
         """Make sure that the weights are on this node."""
+        self.source.fetch(weight_files(self.source))
+        # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
+        self.table = read_table(self.source)
         if self.table is None:
             raise no_weights(self.source)
-        files = weight_files(self.source)
-        if not all((self.source.folder / name).exists() for name in files):
-            self.source.fetch(files)
-            self.table = read_table(self.source)
 
     def build(self, site: Site) -> tuple[TokenModel, Scope]:
         """One rank's modules, with their parameters allocated and not yet loaded."""

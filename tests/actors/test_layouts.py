@@ -2,10 +2,10 @@
 
 import pytest
 
+from benchmarks.ranks import running
 from polystage.engine.request import Request, Sampling
 from tests.support.engines import answers, load_once, make_engine, prompt
 from tests.support.plans import hosts, plan_on
-from tests.support.ranks import answers_from_ranks
 from tests.support.real import TOKENS, expected_answers
 from tests.support.tiny import GRANITE, SMOL, greedy, reference
 
@@ -16,6 +16,11 @@ REQUESTS = [
     Request("sampled", prompt(40, 2), 20, SAMPLED),
     Request("penalised", prompt(20, 3), 20, Sampling(repetition_penalty=1.4)),
 ]
+
+
+def answers_from_ranks(plan, requests):
+    with running(plan) as answer:
+        return answer(requests)
 
 
 def degrees(tensor=1, pipeline=1, experts=False):

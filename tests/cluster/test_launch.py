@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.processes import Cluster, Served, alive, clean_environment, polystage
-from tests.support.tiny import edit_json, expected_text
+from tests.support.tiny import SMOL, edit_json, expected_text
 
 
 def refusal(*arguments, env=None):
@@ -25,6 +25,13 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--max-model-len" in result.stdout and "typer" in imported
     assert not imported & {"torch", "ray", "transformers", "numpy", "numba", "fastapi", "aiohttp"}
+
+
+def test_planning_a_hub_model_reads_its_headers_and_downloads_no_weights(tmp_path):
+    result = polystage("plan", SMOL, "--fleet", "1xnvidia-a100", "--json", env={"HF_HOME": str(tmp_path)})
+    plan = json.loads(result.stdout)
+    assert plan["stages"][0]["ranks"][0]["weights"] == 2 * 134_515_008 and "no weights here" not in plan["notes"][0]
+    assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_busy_port(tiny):
