@@ -6,7 +6,6 @@ import inspect
 import io
 import json
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -31,6 +30,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folde
 Address = Annotated[
     str | None, typer.Option(help="A Ray head's host:port, or auto. Default: RAY_ADDRESS, or else an embedded Ray.")
 ]
+_REPORT = Path("polystage-doctor.md")
 _SHORT = {name: (flag(name), f"-{name[0]}p") for name in DEGREES}
 
 
@@ -77,15 +77,8 @@ def serve(
 
     terminal = Terminal()
     with Server(model, options, host, port, address, terminal) as server:
-        body = json.dumps({"model": server.model, "messages": [{"role": "user", "content": "Tell me a joke."}]})
-        question, answer = server._first_exchange or ("", "")
         try:
-            print(f"Serving {server.model} at {server.url}/v1\n")
-            print(f"  > {question}\n  {json.dumps(answer, ensure_ascii=False)}\n")
-            print(
-                f"curl {server.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
-                flush=True,
-            )
+            print(server, flush=True)
             server.wait()
         except _Terminated:
             terminal.console.print("Finishing the requests in flight.")
@@ -139,7 +132,10 @@ def plan(
         from polystage.cluster.plan_text import show_plan
 
     made = plan_or_problem(model, options, address, fleet)
-    print(json.dumps(made.as_json(), indent=2)) if as_json else show_plan(made)
+    if as_json:
+        print(json.dumps(made.as_json(), indent=2))
+    else:
+        show_plan(made)
     raise typer.Exit(0 if made.fits else 1)
 
 
@@ -147,9 +143,7 @@ def plan(
 def doctor(
     address: Address = None,
     simulate: Annotated[str | None, typer.Option(help="Check a simulated fleet, such as 2xascend-910b.")] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the report goes.")] = Path(
-        "polystage-doctor.md"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the report goes.")] = _REPORT,
 ) -> None:
     """Check the software, cards, kernels and collectives of every node. Exits with 1 if any check fails."""
     from polystage.cluster.doctor import Report, examine, patients_of

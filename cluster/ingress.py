@@ -42,7 +42,7 @@ class Ingress:
 
     async def _settle(self) -> None:
         with long_lived():
-            await self._service.starting
+            await asyncio.wait([self._service.intake])
 
     async def _follow(self, launcher: Launcher) -> None:
         await until_cut(launcher.tether)

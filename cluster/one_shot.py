@@ -50,9 +50,14 @@ async def _answer(
     try:
         while not terminal.follow(service.status):
             await asyncio.sleep(0.05)
-        answer = await service.accept(service.ask(prompt, **fields))
+        answer = await service.accept(service.intake.result().ask(prompt, **fields))
         async for piece in answer.pieces():
             terminal.news(list(service.pipeline.news))
             write(piece.text)
     finally:
         service.stop()
+        # The loop is about to close, and would complain of tasks that have not yet seen their cancellation.
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)

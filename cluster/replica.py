@@ -37,7 +37,6 @@ class Replica:
         self.stage = plan.stages[0].replica(number)
         self.state = "starting"
         self.detail: str | None = None  # why it is not ready
-        self.load_error: str | None = None  # what its last start raised; at a launch, trying again would be in vain
         self.restarts = 0
         self.interrupted = 0  # requests that it has had to give back
         self.group: RankGroup | None = None
@@ -47,10 +46,16 @@ class Replica:
         self._backoff = Backoff()
         self._berth: Berth | None = None
         self._false_starts = 0
+        self._load_error: str | None = None
         self._shunned: RankPlan | None = None  # a place to get away from, if there is another
         self._ready_since: float | None = None
         self._probed: asyncio.Queue[Output] = asyncio.Queue()
         self._task = asyncio.create_task(self._supervise())
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why waiting for it would be in vain: it has no place, has been given up, or raised an error as it loaded."""
+        return self.detail if self.state in ("failed", "unplaced") else self._load_error
 
     def run(self, entry: JournalEntry) -> None:
         assert self.group is not None
@@ -82,7 +87,7 @@ class Replica:
         try:
             await group.start()
             await self._prove(group)
-            self._ready_since, self._false_starts, self.load_error = time.monotonic(), 0, None
+            self._ready_since, self._false_starts, self._load_error = time.monotonic(), 0, None
             self._become("ready", None, None if self.state == "starting" else f"{self._name} is serving again.")
             if self._plan.options.warm_spares:
                 berth.stand_by()
@@ -167,7 +172,7 @@ class Replica:
         if failed.damage == "hardware":
             self._placer.faulty.add((rank.node, rank.device))
         elif failed.raised and not started:
-            self.load_error = str(failure)
+            self._load_error = str(failure)
         if failed.damage == "memory":
             # Only a lone rank can retry in place: its peers would have gone on into the next collective.
             rows = -(-self.stage.limits.max_num_batched_tokens // 2)

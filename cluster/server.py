@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import json
+import shlex
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -48,8 +50,20 @@ class Server:
             self.model = plan.model
             while not terminal.follow(status := self._status()):
                 time.sleep(0.1)
-            self._first_exchange = status.first_exchange
+            assert status.proof is not None
+            self._proof = status.proof
             self._stack = stack.pop_all()
+
+    def __str__(self) -> str:
+        """Where it is, its first answer, and a request to try."""
+        question, answer, chat = self._proof
+        route = "chat/completions" if chat else "completions"
+        asking = {"messages": [{"role": "user", "content": "Tell me a joke."}]} if chat else {"prompt": "Once upon a"}
+        body = shlex.quote(json.dumps({"model": self.model, **asking}))
+        return (
+            f"Serving {self.model} at {self.url}/v1\n\n  > {question}\n  {json.dumps(answer, ensure_ascii=False)}\n\n"
+            f"curl {self.url}/v1/{route} -H 'Content-Type: application/json' -d {body}"
+        )
 
     def wait(self) -> None:
         """Block while the model is served, showing failures and recoveries as they happen."""
