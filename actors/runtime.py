@@ -6,11 +6,13 @@ import os
 import secrets
 import signal
 import site
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import ray
@@ -79,7 +81,7 @@ def connected(address: str) -> Iterator[None]:
     if "://" in address:
         raise PolystageError(f"{address} is not a head's address. Give its host:port, such as HOST:6379, or auto.")
     try:
-        with _hushed(), _environment(_unless_set({"RAY_BACKEND_LOG_LEVEL": "error"})):
+        with _hushed(), _errors_held():
             ray.init(address, runtime_env={"env_vars": _unless_set(_JOB)}, **_QUIET)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -169,10 +171,24 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _errors_held() -> Iterator[None]:
+    """Standard error is passed on after the block, unless it fails. Ray's C++ writes there whatever its log level."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+        held.seek(0)
+        real.write(held.read())
+
+
+@contextlib.contextmanager
 def _hushed() -> Iterator[None]:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     on_terminate = signal.getsignal(signal.SIGTERM)
-    with warnings.catch_warnings():
+    # Ray would print a paragraph for each rank that dies, on standard output, and has no setting against it.
+    with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages", lambda *_: None):
         warnings.simplefilter("ignore")
         yield
     if callable(on_terminate) and threading.current_thread() is threading.main_thread():

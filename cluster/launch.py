@@ -73,7 +73,10 @@ def plan_or_problem(name: str, options: Options, address: str | None, described:
 def launched(
     name: str, options: Options, address: str | None, terminal: Terminal, accepted: Callable[[], None] = lambda: None
 ) -> Iterator[Plan]:
-    """A plan that fits, and a Ray to run it on. An embedded Ray starts after ``accepted``: nothing is refused now."""
+    """A plan that fits, and a Ray to run it on.
+
+    ``accepted`` runs as soon as the plan fits, before anything is downloaded or an embedded Ray starts.
+    """
     from polystage.actors import runtime
 
     with contextlib.ExitStack() as stack:
@@ -87,13 +90,13 @@ def launched(
 
             for cards in filter(None, (node.cards for node in fleet)):
                 check(cards)
+        accepted()
         here = {node.name for node in fleet if node.local}
         for stage in plan.stages:
             if any(rank.node in here for rank in stage.ranks):
                 terminal.done()  # the download draws its own bars
                 model.stages[stage.name].fetch()
         terminal.notes([*map(headline, plan.stages), *plan.notes])
-        accepted()
         if not shared:
             terminal.doing("starting Ray")
             stack.enter_context(runtime.embedded(fleet))

@@ -33,9 +33,8 @@ class _Running(NamedTuple):
 def deployed(plan: Plan, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
     """A handle to the ingress, and its URL. A ``shared`` cluster is left as it was found."""
     head = next(node for node in nodes.alive() if "node:__internal_head__" in node.offered)
-    here, running = ray.get_runtime_context().get_node_id(), _running_for_others()
+    here, running = ray.get_runtime_context().get_node_id(), room_for(host, port)
     if running:
-        _check_room(running, host, port)
         host, port = running.host, running.port
     elif port == 0 or head.id == here:
         port = free_port(host, port)
@@ -55,6 +54,21 @@ def deployed(plan: Plan, host: str, port: int, shared: bool) -> Iterator[tuple[A
             raise PolystageError(f"Ray Serve did not start on {host}:{port}: {cause}") from None
         shown = head.address if host in ("0.0.0.0", "::") else host
         yield handle, f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
+
+
+def room_for(host: str, port: int) -> _Running | None:
+    """The cluster's own Serve, if it has one. Raises if our application cannot join it at this address."""
+    running = _running_for_others()
+    if running and running.root:
+        raise PolystageError(
+            f"The Serve application {running.root} already answers at /. Stop it, or use another cluster."
+        )
+    if running and (port not in (0, running.port) or host != running.host):
+        raise PolystageError(
+            f"Ray Serve already listens on {running.host}:{running.port} in this cluster. "
+            f"Use --host {running.host} --port {running.port}, or stop it with serve shutdown."
+        )
+    return running
 
 
 def _leave(shared: bool, started_serve: bool) -> None:
@@ -107,15 +121,3 @@ def _running() -> _Running | None:
     leaving = APPLICATION in details["applications"] or not details["proxies"]
     roots = (name for name, app in details["applications"].items() if app["route_prefix"] == "/")
     return _Running(details["http_options"]["host"], details["http_options"]["port"], next(roots, None), leaving)
-
-
-def _check_room(running: _Running, host: str, port: int) -> None:
-    if running.root:
-        raise PolystageError(
-            f"The Serve application {running.root} already answers at /. Stop it, or use another cluster."
-        )
-    if port not in (0, running.port) or host != running.host:
-        raise PolystageError(
-            f"Ray Serve already listens on {running.host}:{running.port} in this cluster. "
-            f"Use --host {running.host} --port {running.port}, or stop it with serve shutdown."
-        )

@@ -39,9 +39,17 @@ class Server:
         importing = threading.Thread(
             target=importlib.import_module, args=["polystage.cluster.serve_instance"], daemon=True
         )
+
+        def accepted() -> None:
+            importing.start()
+            if shared:
+                from polystage.cluster.serve_instance import room_for
+
+                room_for(host, port)
+
         with contextlib.ExitStack() as stack:
             stack.callback(terminal.done)
-            plan = stack.enter_context(launched(model, options, address, terminal, importing.start))
+            plan = stack.enter_context(launched(model, options, address, terminal, accepted))
             terminal.doing("starting Ray Serve")
             importing.join()
             from polystage.cluster.serve_instance import deployed

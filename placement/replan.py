@@ -24,7 +24,6 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, held: Cards, faulty: Card
     )
     same = dict(zip(DEGREES, (stage.tensor_parallel, stage.pipeline_parallel, 1), strict=True))
     free = [_without(node, held, faulty) for node in fleet]
-    problems: list[str] = []
     for split in (same | {"enable_expert_parallel": stage.expert_parallel > 1}, dict.fromkeys(DEGREES)):
         made = make_plan(plan.model, model, free, dataclasses.replace(kept, **split), fixes=False)
         if made.fits and made.stages[0].dtype != stage.dtype:
@@ -34,8 +33,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, held: Cards, faulty: Card
             for rank in found.ranks:
                 rank.threads = min(rank.threads, first.threads)  # the other replicas still have their share of cores
             return found
-        problems = problems or made.problems
-    raise PolystageError(" ".join(problems))
+    raise PolystageError(" ".join(made.problems))
 
 
 def _without(node: Node, held: Cards, faulty: Cards) -> Node:

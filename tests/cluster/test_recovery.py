@@ -76,6 +76,7 @@ def test_a_killed_rank(served, faults, traffic, calm, victim, position):
     assert served.settle() == [calm + 1] * 2
     until(lambda: not alive(old), "the whole group to go")
     served.expect(f"rank {victim}, failed on node local, its CPU.\nIts process died.")
+    assert "raylet" not in served.output
 
 
 def test_a_stopped_rank_while_streams_are_kept_alive_and_a_new_request_waits(served, faults, traffic, calm):
