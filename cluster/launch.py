@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from polystage.cluster.plan_text import headline, refusal
 from polystage.cluster.terminal import Terminal
-from polystage.models.registry import Model, open_model
+from polystage.models.model import Model
+from polystage.models.registry import open_model
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_node
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan

@@ -52,9 +52,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 class Config:
     """One JSON object. A key whose value is null counts as absent."""
 
-    def __init__(self, values: dict[str, Any], path: str = "") -> None:
+    def __init__(self, values: dict[str, Any], path: str = "", file: str = "config.json") -> None:
         self.values = values
         self._path = path
+        self._file = file
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -62,14 +63,14 @@ class Config:
 
     def refuse(self, key: str, why: str) -> PolystageError:
         value = json.dumps(self.values.get(key))
-        return PolystageError(f"config.json: {self._path}{key} is {value[:80]}, but {why}.")
+        return PolystageError(f"{self._file}: {self._path}{key} is {value[:80]}, but {why}.")
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         if key in self:
             return self.values[key]
         if default is _REQUIRED:
-            raise PolystageError(f"config.json lacks {self._path}{key}. Restore it from the model's source.")
+            raise PolystageError(f"{self._file} lacks {self._path}{key}. Restore it from the model's source.")
         return default
 
     def count(self, key: str, default: int = _REQUIRED, least: int = 1) -> int:
@@ -112,7 +113,7 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.refuse(key, "must be an object")
-        return Config(value, f"{self._path}{key}.")
+        return Config(value, f"{self._path}{key}.", self._file)
 
     def spelling(self, *keys: str) -> str:
         """Which of several names for one setting this config uses. If it uses two, they must agree."""

@@ -31,6 +31,7 @@ class DecoderSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what each mixer and feed-forward adds to the stream
     logit_divisor: float = 1.0
+    normed_updates: bool = False  # what each mixer and feed-forward adds goes through a norm of its own
     prefix: str = "model"  # names in the checkpoint
     feed_forward_name: str = "mlp"
     paddle_prefix: str | None = None  # replaces the prefix in Paddle's checkpoints, whose linear layers are transposed
@@ -57,6 +58,10 @@ class Layer:
         self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden, spec.norm_eps)
         self.self_attn = Attention(layer.mixer, scope / "self_attn", hidden)
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden, spec.norm_eps)
+        self.post_self_attn_layernorm, self.post_mlp_layernorm = (
+            RMSNorm(scope / name, hidden, spec.norm_eps) if spec.normed_updates else None
+            for name in ("post_self_attn_layernorm", "post_mlp_layernorm")
+        )
         scope /= spec.feed_forward_name
         self.mlp = Dense(inner, scope, hidden) if isinstance(inner, DenseSpec) else Experts(inner, scope, hidden)
 
@@ -67,9 +72,11 @@ class Layer:
         """
         norm = self.input_layernorm
         x = norm(stream) if update is None else norm.after_adding(stream, update, self._scale)
-        return self.mlp(
-            self.post_attention_layernorm.after_adding(stream, self.self_attn(x, batch, rotation), self._scale)
-        )
+        update = self.self_attn(x, batch, rotation)
+        if self.post_self_attn_layernorm:
+            update = self.post_self_attn_layernorm(update)
+        update = self.mlp(self.post_attention_layernorm.after_adding(stream, update, self._scale))
+        return self.post_mlp_layernorm(update) if self.post_mlp_layernorm else update
 
 
 class Decoder(TokenModel):

@@ -1,32 +1,43 @@
 """Recognising a model's family from its config."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import ernie, granite, llama, qwen
+from polystage.models.families.glm4v.model import glm4v
+from polystage.models.families.idefics3.model import idefics3
+from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.platforms.errors import PolystageError
 
-FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
-    "ernie4_5": ernie.ernie,
-    "ernie4_5_moe": ernie.ernie_moe,
-    "granitemoe": granite.granite_moe,
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "qwen3_moe": qwen.qwen3_moe,
+Family = Callable[[Source, Config], Model]
+
+
+def _text(read: Callable[[Config], DecoderSpec]) -> Family:
+    """A family whose one stage is a decoder."""
+
+    def family(source: Source, config: Config) -> Model:
+        quantization = read_quantization(config)
+        return Model.of(source, TokenStage("language", source, config.dtype, quantization, read(config)))
+
+    return family
+
+
+FAMILIES: dict[str, Family] = {
+    "ernie4_5": _text(ernie.ernie),
+    "ernie4_5_moe": _text(ernie.ernie_moe),
+    "glm4v": glm4v,
+    "granitemoe": _text(granite.granite_moe),
+    "idefics3": idefics3,
+    "llama": _text(llama.llama),
+    "mistral": _text(llama.mistral),
+    "qwen2": _text(qwen.qwen2),
+    "qwen3": _text(qwen.qwen3),
+    "qwen3_moe": _text(qwen.qwen3_moe),
 }
-
-
-@dataclass(frozen=True)
-class Model:
-    source: Source
-    stages: dict[str, TokenStage]
 
 
 def open_model(name: str, revision: str | None = None) -> Model:
@@ -37,12 +48,13 @@ def open_model(name: str, revision: str | None = None) -> Model:
         raise PolystageError(f"{name} has no config.json. Give a model in the Hugging Face layout.")
     config = Config(values)
     family, classes = str(config.get("model_type")), config.items("architectures", str)
-    if family not in FAMILIES or not all(each.endswith("ForCausalLM") for each in classes):
+    if family not in FAMILIES or not all(
+        each.endswith(("ForCausalLM", "ForConditionalGeneration")) for each in classes
+    ):
         raise PolystageError(
             f"The architecture {', '.join(classes) or 'of this model'} (model_type {family}) is not supported. "
-            f"Use a causal language model of one of these types: {', '.join(FAMILIES)}."
+            f"Use a generative model of one of these types: {', '.join(FAMILIES)}."
         )
-    quantization = read_quantization(config)
-    spec = FAMILIES[family](config)
+    model = FAMILIES[family](source, config)
     config.refuse_unread()
-    return Model(source, {"language": TokenStage("language", source, spec, config.dtype, quantization)})
+    return model

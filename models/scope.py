@@ -62,6 +62,9 @@ class Scope:
     def weight(self, name: str, *shape: int) -> Weight:
         return self.checkpoint.weight(self.prefix + name, *shape)
 
+    def flat(self, name: str, *shape: int) -> Weight:
+        return self.checkpoint.flat(self.prefix + name, *shape)
+
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
         """The matrix of a linear layer. An empty name means the module that this scope is in."""
         return self.checkpoint.linear((self.prefix + module).removesuffix("."), outputs, inputs)
@@ -79,7 +82,7 @@ class Scope:
 
     def vector(self, *parts: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """Declare a vector made of ``parts``, end to end."""
-        size = sum(len(part.columns) for part in parts)
+        size = sum(len(part.rows) * len(part.columns) for part in parts)
         value = torch.empty(size, dtype=dtype or self.site.dtype, device=self.site.device)
 
         def load() -> None:
@@ -87,6 +90,10 @@ class Scope:
 
         self.parameters.append(Parameter(value, load, 16 * size))
         return value
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Declare a small tensor that is used as it is."""
+        return self.vector(self.weight(name, *shape), dtype=dtype).view(shape)
 
     def matrix(
         self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None, weights: str | None = None

@@ -1,10 +1,12 @@
 """What a family tells the rest of the system about each of its stages."""
 
 import re
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -16,23 +18,42 @@ from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.scope import Scope, Site
 
+_Model = TypeVar("_Model")
+# From the inputs of several jobs to the result of each. Inputs are on the host. Both are anything the wire can carry.
+BatchModel = Callable[[list[Any]], list[Any]]
+
 
 @dataclass(eq=False)
-class TokenStage:
-    """A decoder and the files it loads from. The engine batches its requests continuously."""
+class Stage(ABC, Generic[_Model]):
+    """A part of a model that runs by itself, and the files it loads from."""
 
-    kind: ClassVar[str] = "token"
+    kind: ClassVar[str]
 
     name: str
     source: Source
-    spec: DecoderSpec
     declared_dtype: torch.dtype
-    quantization: Quantization | None = None
+    quantization: Quantization | None
+    _: KW_ONLY
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the compute types it survives
+    tensors: str = ""  # where stages share files, a pattern for the names that are this one's
+
+    @abstractmethod
+    def assemble(self, scope: Scope) -> _Model:
+        """Declare one rank's parameters."""
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """Patterns for tensors that may be there and are not needed."""
+        return ()
+
+    @property
+    def transposed(self) -> bool:
+        """Whether linear layers are stored as [inputs, outputs]."""
+        return False
 
     @cached_property
     def table(self) -> dict[str, Stored] | None:
-        return read_table(self.source)
+        return self._read_table()
 
     @cached_property
     def stored_dtype(self) -> torch.dtype:
@@ -48,11 +69,55 @@ class TokenStage:
         coded = self.table is None or any(each.dtype in BYTES + WORDS for each in self.table.values())
         return self.quantization.format if self.quantization and coded else None
 
+    def fetch(self) -> None:
+        """Make sure that the weights are on this node."""
+        self.source.fetch(weight_files(self.source))
+        # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
+        self.table = self._read_table()
+        if self.table is None:
+            raise no_weights(self.source)
+
+    def build(self, site: Site) -> tuple[_Model, Scope]:
+        """One rank's modules, with their parameters allocated and not yet loaded."""
+        scope = Scope(Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed), site)
+        return self.assemble(scope), scope
+
+    def check(self) -> None:
+        """Refuse a checkpoint with a missing, misshapen or unexpected tensor."""
+        _, scope = self.build(Site(torch.device("meta"), torch.float32))
+        scope.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused]))
+
+    def _read_table(self) -> dict[str, Stored] | None:
+        whole, mine = read_table(self.source), re.compile(self.tensors).match
+        return whole and {name: stored for name, stored in whole.items() if mine(name)}
+
+
+@dataclass(eq=False)
+class TokenStage(Stage[TokenModel]):
+    """A decoder. The engine batches its requests continuously."""
+
+    kind: ClassVar[str] = "token"
+
+    spec: DecoderSpec
+
+    def assemble(self, scope: Scope) -> TokenModel:
+        return Decoder(replace(self.spec, prefix=self._prefix), scope)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return (r"^lm_head\.weight$",) * self.spec.tied + self.spec.unused
+
+    @property
+    def transposed(self) -> bool:
+        return self._prefix == self.spec.paddle_prefix
+
     @cached_property
-    def _paddle_prefix(self) -> str | None:
-        """Set if this is a Paddle checkpoint. Its config would not say so."""
-        prefix = self.spec.paddle_prefix
-        return prefix if prefix and any(name.startswith(f"{prefix}.") for name in self.table or ()) else None
+    def _prefix(self) -> str:
+        """Only its names tell a Paddle checkpoint. Its config would not say so."""
+        paddle = self.spec.paddle_prefix
+        return (
+            paddle if paddle and any(name.startswith(f"{paddle}.") for name in self.table or ()) else self.spec.prefix
+        )
 
     @property
     def context(self) -> int:
@@ -68,22 +133,20 @@ class TokenStage:
         first: dict[object, int] = {}
         return [first.setdefault((each, frozenset(tensors[n])), n) for n, each in enumerate(self.spec.layers)]
 
-    def fetch(self) -> None:
-        """Make sure that the weights are on this node."""
-        self.source.fetch(weight_files(self.source))
-        # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
-        self.table = read_table(self.source)
-        if self.table is None:
-            raise no_weights(self.source)
 
-    def build(self, site: Site) -> tuple[TokenModel, Scope]:
-        """One rank's modules, with their parameters allocated and not yet loaded."""
-        paddle = self._paddle_prefix
-        scope = Scope(Checkpoint(self.table, self.declared_dtype, self.quantization, transposed=bool(paddle)), site)
-        return Decoder(replace(self.spec, prefix=paddle or self.spec.prefix), scope), scope
+@dataclass(eq=False)
+class BatchStage(Stage[BatchModel]):
+    """An encoder or a codec: it takes jobs, keeps nothing between them, and fits on one device.
 
-    def check(self) -> None:
-        """Refuse a checkpoint with a missing, misshapen or unexpected tensor."""
-        _, scope = self.build(Site(torch.device("meta"), torch.float32))
-        copies = [r"^lm_head\.weight$"] if self.spec.tied else []
-        scope.checkpoint.refuse_unclaimed("|".join([r"rotary_emb\.inv_freq$", *copies, *self.spec.unused]))
+    On a card, jobs that wait together run together. Its model reads no value back, so that it can be rehearsed.
+    """
+
+    kind: ClassVar[str] = "batch"
+
+    @abstractmethod
+    def size(self, inputs: Any) -> int:
+        """A measure of a job that its time and memory grow with."""
+
+    @abstractmethod
+    def blank(self, largest: bool) -> Any:
+        """The inputs of the largest job that is allowed, which is rehearsed, or of a small one, which proves a rank."""

@@ -1,6 +1,6 @@
 """Turning a model, a fleet and the user's options into a plan, with a reason for each choice and each refusal."""
 
-from polystage.models.registry import Model
+from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet

@@ -4,18 +4,26 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.seeing import write_glm, write_idefics
 from tests.support.tiny import write_model
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+WRITERS = {"glm": write_glm, "idefics": write_idefics}
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A function from a name in ``MODELS`` to a folder that tests must not change."""
-    return functools.cache(lambda name, **options: write_model(tmp_path_factory.mktemp(name), name, **options))
+    """A function from a name in ``MODELS`` or ``WRITERS`` to a folder that tests must not change."""
+
+    @functools.cache
+    def write(name, **options):
+        folder = tmp_path_factory.mktemp(name)
+        return WRITERS[name](folder, **options) if name in WRITERS else write_model(folder, name, **options)
+
+    return write
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """Weights as layers see them: checked by name and shape, and narrowed to a rank's slice."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -71,6 +72,12 @@ class Checkpoint:
     def weight(self, name: str, *shape: int) -> Weight:
         """The unquantised tensor ``name``, which must have ``shape``. Its leading axes are flattened into rows."""
         return Weight(self._floats(name, shape), range(torch.Size(shape[:-1]).numel()), range(shape[-1]), shape[-1])
+
+    def flat(self, name: str, *shape: int) -> Weight:
+        """The same, with all but its first axis flattened into columns, as a convolution's are."""
+        plain, columns = self._floats(name, shape), math.prod(shape[1:])
+        plain.stored = plain.stored and replace(plain.stored, shape=(shape[0], columns))
+        return Weight(plain, range(shape[0]), range(columns), columns)
 
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
         """The matrix of a linear layer, however it is spelled."""

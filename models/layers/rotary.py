@@ -37,8 +37,13 @@ class Rotary:
         return Rotation(cos, sin, self._spec.interleaved)
 
 
-def read_rotary(config: Config, head_size: int, context: int, theta: float) -> RotarySpec:
-    """Read ``rope_parameters``, or the older ``rope_scaling`` and the keys beside it. The rest are defaults."""
+def read_rotary(
+    config: Config, head_size: int, context: int, theta: float, share: float | None = None, axes: int = 1
+) -> RotarySpec:
+    """Read ``rope_parameters``, or the older ``rope_scaling`` and the keys beside it.
+
+    The other arguments are the family's defaults. ``share`` is how much of a head turns, if it need not be all.
+    """
     context = config.count("max_position_embeddings", context)
     # Where both are present, the older key is what a model card told the user to add, and transformers prefers it.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
@@ -48,18 +53,37 @@ def read_rotary(config: Config, head_size: int, context: int, theta: float) -> R
         return rope.number(key, newer.number(key, config.number(key, default)))
 
     theta = setting("rope_theta", theta)
-    if setting("partial_rotary_factor", 1) != 1:
-        holder = next(each for each in (rope, newer, config) if "partial_rotary_factor" in each)
-        raise holder.refuse("partial_rotary_factor", "this family rotates whole heads")
-    if head_size % 2:
-        raise config.refuse("head_dim", f"rotary positions need an even head size, not {head_size}")
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", *_SCALINGS)
+    turning = int(head_size * setting("partial_rotary_factor", share or 1))
+    if turning != head_size and (share is None or not 0 < turning < head_size):
+        holder = next((each for each in (rope, newer) if "partial_rotary_factor" in each), config)
+        raise holder.refuse(
+            "partial_rotary_factor", "must be at most 1" if share else "this family rotates whole heads"
+        )
+    if turning % 2:
+        raise config.refuse("head_dim", f"rotary positions need an even number of channels, not {turning}")
+    sections = _sections(older, newer, turning, axes) if axes > 1 else ()
+    key = "rope_type" if "rope_type" in rope else "type"
+    kind = "default" if sections and rope.get(key) == "mrope" else rope.choice(key, *_SCALINGS)
     trained = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
-    plain = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    plain = 1 / theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
     frequencies, context, gain = _SCALINGS[kind](rope, _Unscaled(plain, theta, trained, context))
     rope.get("type")
     rope.refuse_unread(everything=True)
-    return RotarySpec(tuple(frequencies.tolist()), context, gain)
+    return RotarySpec(tuple(frequencies.tolist()), context, gain, sections=sections)
+
+
+def _sections(older: Config, newer: Config, turning: int, axes: int) -> tuple[int, ...]:
+    """``mrope_section``, wherever it is. There is no default: a guess would give wrong answers and no error."""
+    holders = [each for each in (older, newer) if "mrope_section" in each] or [older if older.values else newer]
+    sections = holders[0].get("mrope_section")
+    for other in holders[1:]:
+        if other.get("mrope_section") != sections:
+            raise other.refuse("mrope_section", f"the other spelling says {sections}; keep one of them")
+    sound = isinstance(sections, list) and all(type(each) is int and each > 0 for each in sections)
+    if not sound or len(sections) != axes or 2 * sum(sections) != turning:
+        why = f"must be {axes} positive numbers that add up to {turning // 2}, half of the {turning} channels that turn"
+        raise holders[0].refuse("mrope_section", why)
+    return tuple(sections)
 
 
 @dataclass(frozen=True)

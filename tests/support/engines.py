@@ -24,8 +24,8 @@ def kernels_of(back_end):
     return KERNELS
 
 
-def load(name, back_end="cpu", dtype=torch.float32):
-    stage = open_model(str(name)).stages["language"]
+def load(name, back_end="cpu", dtype=torch.float32, stage="language"):
+    stage = open_model(str(name)).stages[stage]
     stage.check()
     stage.fetch()
     model, scope = stage.build(Site(CPU, dtype, kernels_of(back_end)))

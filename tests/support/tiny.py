@@ -80,30 +80,36 @@ TEMPLATE = (
 )
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, more=(), template=TEMPLATE):
     """One token for each byte, then the special ones."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"])
+    core.add_special_tokens(["<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", *more])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>")
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
 
 
 def write_model(folder, name, dtype=torch.bfloat16, shard="1GB", **overrides):
     family, settings = MODELS[name]
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | settings | overrides)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    # The default initialisation leaves biases at zero, norms at one and attention flat, which would hide mistakes.
-    for key, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data = 1 + 0.2 * noise if "norm" in key else noise * parameter.shape[-1] ** -0.5 * 1.5
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    randomise(transformers.AutoModelForCausalLM.from_config(config)).to(dtype).save_pretrained(
+        folder, max_shard_size=shard
+    )
     write_tokenizer(folder)
     return folder
+
+
+def randomise(model):
+    """The default initialisation leaves biases at zero, norms at one and attention flat, which would hide mistakes."""
+    generator = torch.Generator().manual_seed(0)
+    for key, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        inputs = parameter[0].numel() if parameter.dim() > 3 else parameter.shape[-1]
+        parameter.data = 1 + 0.2 * noise if "norm" in key else noise * inputs**-0.5 * 1.5
+    return model
 
 
 def reference(name):

@@ -1,0 +1,67 @@
+"""Cutting a picture into tiles, which are followed by the whole of it in one more."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from polystage.models.checkpoint.source import Source
+from polystage.models.config import Config
+from polystage.models.vision import Levels, Shown, View, Vision, processor_config, resampling
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_LONGEST = 4096
+
+
+@dataclass(frozen=True)
+class TiledVision(Vision):
+    placeholder: ClassVar = "<image>"
+    marks: ClassVar = {"image": "<image>"}
+    reserved: ClassVar = ("<image>", _FRAME, _WHOLE)
+
+    levels: Levels
+    resample: int
+    tile: int  # pixels each way
+    token_rows: int  # of a tile, and as many columns
+    longest: int  # every picture is first scaled so that its longer side is this
+    splits: bool
+
+    def tuned(self, settings: Config) -> "TiledVision":
+        size = settings.section("size")
+        longest = min(size.count("longest_edge", self.longest), _LONGEST)
+        size.refuse_unread(everything=True)
+        return dataclasses.replace(self, longest=longest, splits=settings.flag("do_image_splitting", self.splits))
+
+    def picture(self, image: "Image", low_detail: bool = False) -> Shown:
+        tile, text, parts = self.tile, "", []
+        image = self._scaled(image, self.longest, 2)
+        if self.splits and not low_detail:
+            image = self._scaled(image, math.ceil(self.longest / tile) * tile, tile)
+            for row in range(image.height // tile if max(image.size) > tile else 0):
+                for column in range(image.width // tile):
+                    parts.append(image.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)))
+                    text += f"{_FRAME}<row_{row + 1}_col_{column + 1}>{self.placeholder}"
+                text += "\n"
+        text += "\n" * bool(parts) + f"{_FRAME}{_WHOLE}{self.placeholder}{_FRAME}"
+        parts.append(image.resize((tile, tile), self.resample))
+        return Shown(text, [View(np.array(each)[None], self.token_rows, self.token_rows) for each in parts])
+
+    def _scaled(self, image: "Image", longer: int, unit: int) -> "Image":
+        """With its longer side as given, and the other rounded up to the ``unit``."""
+        wide, aspect = image.width >= image.height, image.width / image.height
+        shorter = max(1, math.ceil(int(longer / aspect if wide else longer * aspect) / unit) * unit)
+        return image.resize((longer, shorter) if wide else (shorter, longer), self.resample)
+
+
+def read_vision(source: Source, placeholder_id: int, tile: int, token_rows: int) -> TiledVision:
+    config = processor_config(source, "preprocessor_config.json", "image_processor")
+    config.expect("do_resize", True)
+    if (tiles := config.section("max_image_size")).count("longest_edge", tile) != tile:
+        raise tiles.refuse("longest_edge", f"the tower in config.json takes tiles of {tile}")
+    levels = Levels.read(config, (0.5,) * 3, (0.5,) * 3)
+    return TiledVision(placeholder_id, levels, resampling(config, 1), tile, token_rows, 4 * tile, True).tuned(config)

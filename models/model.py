@@ -1,0 +1,24 @@
+"""A model as its family declares it: its stages, and what it takes besides text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from polystage.models.checkpoint.source import Source
+from polystage.models.stage import Stage, TokenStage
+from polystage.models.vision import Vision
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    stages: dict[str, Stage[Any]]  # in the order that a request goes through them
+    vision: Vision | None = None
+
+    @classmethod
+    def of(cls, source: Source, *stages: Stage[Any], vision: Vision | None = None) -> "Model":
+        return cls(source, {stage.name: stage for stage in stages}, vision)
+
+    @property
+    def main(self) -> TokenStage:
+        """The stage that is large enough to split. The parallel and batching flags are about this one."""
+        return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage))

@@ -1,0 +1,124 @@
+"""The picture side of a model: how a picture or a video becomes views for its tower, and places in its prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polystage.models.checkpoint.source import Source
+from polystage.models.config import Config
+from polystage.models.scope import Site
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Pixels = NDArray[np.uint8]  # [frames, height, width, 3]
+STAGE = "vision"
+LOW_DETAIL = 512  # the side of a picture whose ``detail`` is low
+
+
+class View(NamedTuple):
+    """One job for the tower, and one run of the prompt: a picture, a tile of one, or a moment of a video."""
+
+    pixels: Pixels
+    rows: int  # of tokens
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class Shown(NamedTuple):
+    """What replaces a template's mark for a picture or a video."""
+
+    text: str  # with one placeholder for each view
+    views: list[View]
+
+
+class Clip(Protocol):
+    """A video whose header has been read."""
+
+    width: int
+    height: int
+    frames: int
+    rate: float  # frames a second
+
+    def read(self, indices: list[int]) -> Iterator["Image"]:
+        """These frames, which are in order."""
+
+
+@dataclass(frozen=True)
+class Vision(ABC):
+    placeholder: ClassVar[str]  # the token that a view's vectors replace
+    marks: ClassVar[dict[str, str]]  # what the chat template writes for an "image" part, and for a "video" if it can
+    reserved: ClassVar[tuple[str, ...]]  # tokens that frame views. In a user's text they are only text
+
+    placeholder_id: int
+
+    @abstractmethod
+    def tuned(self, settings: Config) -> "Vision":
+        """With a request's ``mm_processor_kwargs``. They cannot make a view larger than was planned."""
+
+    @abstractmethod
+    def picture(self, image: "Image", low_detail: bool = False) -> Shown:
+        """``image`` is RGB."""
+
+    def video(self, clip: Clip, tokens: int) -> Shown:
+        """In about so many tokens at most."""
+        raise NotImplementedError
+
+    def positions(self, length: int, runs: list[tuple[int, View]]) -> list[list[int]] | None:
+        """Each token's rotary positions, given where each view starts. None if they are just its place."""
+        return None
+
+
+@dataclass(frozen=True)
+class Levels:
+    """From a pixel's bytes to the values that a tower was trained on."""
+
+    scale: tuple[float, ...]  # for each channel
+    shift: tuple[float, ...]
+
+    @classmethod
+    def read(cls, config: Config, mean: tuple[float, ...], std: tuple[float, ...]) -> "Levels":
+        """``mean`` and ``std`` are the family's defaults."""
+        factor = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1
+        mean, std = (_channels(config, key, default) for key, default in (("image_mean", mean), ("image_std", std)))
+        if min(std) <= 0:
+            raise config.refuse("image_std", "must be positive")
+        if not config.flag("do_normalize", True):
+            mean, std = (0, 0, 0), (1, 1, 1)
+        return cls(tuple(factor / each for each in std), tuple(-m / s for m, s in zip(mean, std, strict=True)))
+
+    def __call__(self, pixels: Pixels, site: Site) -> Tensor:
+        """The bytes go to the device as they are, and are widened there."""
+        scale, shift = (torch.tensor(each).to(site.device) for each in (self.scale, self.shift))
+        return torch.from_numpy(pixels).to(site.device).float().mul_(scale).add_(shift).to(site.dtype)
+
+
+def _channels(config: Config, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+    values = tuple(config.items(key, (int, float))) or default
+    if len(values) != 3:
+        raise config.refuse(key, "must hold three numbers")
+    return values
+
+
+def processor_config(source: Source, file: str, section: str) -> Config:
+    """A processor's settings, from their own file or, as newer checkpoints have them, a section of a joint one."""
+    joint: dict[str, Any] = source.json("processor_config.json") or {}
+    if section in joint:
+        return Config(joint, file="processor_config.json").section(section)
+    return Config(source.json(file) or {}, file=file)
+
+
+def resampling(config: Config, default: int) -> int:
+    """Pillow's number for a filter."""
+    if (value := config.count("resample", default, least=0)) > 5:
+        raise config.refuse("resample", "must be one of Pillow's filters, 0 to 5")
+    return value
