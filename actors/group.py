@@ -1,17 +1,30 @@
 """One life of a replica's ranks: from their start until the first of them fails, which ends them all."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from polystage.actors import wire
 from polystage.actors.berth import Berth, lost_node
-from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Load, Loaded, Progress, Rendezvous
-from polystage.engine.request import Output
+from polystage.actors.messages import (
+    FETCHING,
+    JOINING,
+    Abort,
+    Assignment,
+    Done,
+    Failed,
+    Load,
+    Loaded,
+    Lost,
+    Progress,
+    Rendezvous,
+)
+from polystage.engine.request import Job, Output, Request
 from polystage.placement.plan import Plan
 
 _T = TypeVar("_T")
@@ -36,12 +49,28 @@ class GroupFailure(Exception):
         self.failed = failed
 
 
+class Result(NamedTuple):
+    """What came of a job."""
+
+    id: str
+    parcel: wire.Parcel
+
+
+Delivery = Output | Result | Lost
+
+
+class _Letter(NamedTuple):
+    id: str
+    data: bytes
+    parcels: list[Any]
+
+
 class _Silent(Exception):
     pass
 
 
 class RankGroup:
-    def __init__(self, plan: Plan, berth: Berth, replica: int, deliver: Callable[[Output], None]) -> None:
+    def __init__(self, plan: Plan, berth: Berth, replica: int, deliver: Callable[[Delivery], None]) -> None:
         self.stage = berth.stage
         self.ranks = [RankStatus() for _ in self.stage.ranks]
         self.load = Load()
@@ -49,15 +78,14 @@ class RankGroup:
         self._plan, self._berth, self._replica, self._deliver = plan, berth, replica, deliver
         self._failure: asyncio.Future[GroupFailure] = asyncio.get_running_loop().create_future()
         self._loaded = asyncio.Event()
-        self._outgoing: asyncio.Queue[Any] = asyncio.Queue()
+        self._outgoing: asyncio.Queue[_Letter] = asyncio.Queue()
         self._actors: dict[int, Any] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         """Start the ranks, and wait until all have loaded."""
         numbers = range(len(self.ranks))
         await self.unless_failed(asyncio.wait([self._spawn(number, self._seat(number)) for number in numbers]))
-        self._order_by_card()
         self._spawn(0, self._speak())
         for number in numbers:
             self._spawn(number, self._listen(number))
@@ -75,9 +103,10 @@ class RankGroup:
         finally:
             task.cancel()
 
-    def send(self, message: Any) -> None:
-        """Queue a message for rank 0. Messages arrive in order."""
-        self._outgoing.put_nowait(message)
+    def send(self, message: Request | Job | Abort) -> None:
+        """Queue a message for rank 0. They arrive in order, except that one with parcels waits for those."""
+        parcels: list[Any] = []
+        self._outgoing.put_nowait(_Letter(message.id, wire.encode(message, parcels), parcels))
 
     def stop(self) -> None:
         """After this, nothing more is delivered."""
@@ -87,7 +116,7 @@ class RankGroup:
             ray.kill(actor)
         for status in self.ranks:
             status.state = "failed" if status.state == "failed" else "stopped"
-        self._tasks, self._actors, self.load = [], {}, Load()
+        self._tasks, self._actors, self.load = set(), {}, Load()
 
     def _spawn(self, number: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def guarded() -> None:
@@ -105,9 +134,11 @@ class RankGroup:
             except Exception as error:
                 self.fail(number, Failed(f"Talking to it failed: {type(error).__name__}: {error}", raised=True))
 
-        self._tasks.append(asyncio.create_task(guarded()))
-        self._tasks[-1].add_done_callback(lambda _: work.close())
-        return self._tasks[-1]
+        task = asyncio.create_task(guarded())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())
+        return task
 
     async def _within(self, timeouts: int, work: Awaitable[_T]) -> _T:
         """The result of a call to a rank, unless it stays silent or Ray gives its node up."""
@@ -125,23 +156,22 @@ class RankGroup:
             task.cancel()
 
     async def _seat(self, number: int) -> None:
-        seated = await self._within(_WHILE_STARTING, self._berth.actor(number))
-        self._actors[number], self.ranks[number].pid, self.stage.ranks[number].device = seated
-
-    def _order_by_card(self) -> None:
-        """Ray pairs bundles with cards in any order. Neighbouring ranks must get neighbouring cards, as planned."""
-        plans = self.stage.ranks
-        for node in {rank.node for rank in plans}:
-            numbers = [number for number, rank in enumerate(plans) if rank.node == node]
-            seated = [(plans[number].device, self._actors[number], self.ranks[number]) for number in numbers]
-            for number, each in zip(numbers, sorted(seated, key=lambda each: (len(each[0]), each[0])), strict=True):
-                plans[number].device, self._actors[number], self.ranks[number] = each
+        self._actors[number], self.ranks[number].pid = await self._within(_WHILE_STARTING, self._berth.actor(number))
 
     async def _speak(self) -> None:
         while True:
-            messages = [await self._outgoing.get()]
-            messages += [self._outgoing.get_nowait() for _ in range(self._outgoing.qsize())]
-            await self._actors[0].send.remote(wire.encode(messages))
+            queued = [await self._outgoing.get()]
+            queued += [self._outgoing.get_nowait() for _ in range(self._outgoing.qsize())]
+            for laden, alike in itertools.groupby(queued, lambda each: bool(each.parcels)):
+                if not laden:
+                    await self._actors[0].send.remote([each.data for each in alike])
+                for each in alike if laden else ():
+                    await self._actors[0].send_with_parcels.remote(*each)
+
+    async def _collect(self, done: Done) -> None:
+        ready, result = self._actors[0].collect.remote(done.id)
+        await ready
+        self._deliver(Result(done.id, wire.Parcel(result, done.size)))
 
     async def _listen(self, number: int) -> None:
         actor, status, plan = self._actors[number], self.ranks[number], self._plan
@@ -167,15 +197,17 @@ class RankGroup:
     def _handle(self, number: int, message: Any) -> None:
         status = self.ranks[number]
         match message:
-            case Output():
+            case Output() | Lost():
                 self._deliver(message)
+            case Done():
+                self._spawn(number, self._collect(message))
             case Load():
                 self.load = message
             case Progress():
                 status.progress = message
             case Rendezvous():
                 for peer in range(1, len(self.ranks)):
-                    self._actors[peer].send.remote(wire.encode([message]))
+                    self._actors[peer].send.remote([wire.encode(message)])
             case Loaded():
                 status.state, status.progress = "ready", None
                 self.notes += [note for note in message.notes if note not in self.notes]

@@ -33,6 +33,29 @@ class Abort:
 
 
 @dataclass
+class Packed:
+    """A job's result, on its way from the engine's thread to the object store."""
+
+    id: str
+    result: bytes
+
+
+@dataclass
+class Done:
+    """A job's result can be collected."""
+
+    id: str
+    size: int
+
+
+@dataclass
+class Lost:
+    """A request cannot run, because a parcel in it has gone with its node."""
+
+    id: str
+
+
+@dataclass
 class Progress:
     doing: str
     fraction: float | None = None

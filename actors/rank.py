@@ -3,19 +3,23 @@
 import importlib
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
+from ray.exceptions import RayError
 
 from polystage.actors import wire
 from polystage.actors.heap import long_lived
 from polystage.actors.mailbox import Mailbox
-from polystage.actors.messages import Failed
-from polystage.actors.reservation import given_card
+from polystage.actors.messages import Abort, Done, Failed, Lost, Packed
 from polystage.platforms.cards import Card
 
 if TYPE_CHECKING:
     from polystage.actors.worker import Worker
+
+_FETCH = 120.0  # seconds; Ray gives up a lost object's node well within this
 
 
 class Rank:
@@ -25,10 +29,13 @@ class Rank:
         self._inbox, self._outbox = Mailbox(), Mailbox()
         self._worker: Worker | None = None
         self._importing = threading.Lock()
+        self._results: dict[str, bytes] = {}  # by job, until they are collected
+        self._fetcher = ThreadPoolExecutor(4)
+        self._fetching: set[str] = set()
+        self._arrival = threading.Lock()
 
-    def identify(self, resource: str | None) -> tuple[int, str]:
-        """Its process id, and the card it was given."""
-        return os.getpid(), given_card(resource)
+    def pid(self) -> int:
+        return os.getpid()
 
     def warm(self, card: Card) -> None:
         """Do the part of starting that needs no card."""
@@ -39,11 +46,22 @@ class Rank:
         with self._importing, long_lived():
             from polystage.actors.worker import Worker
 
-        self._worker = Worker(wire.decode(assignment), ray.util.get_node_ip_address(), self._inbox, self._outbox)
+        folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
+        self._worker = Worker(
+            wire.decode(assignment), ray.util.get_node_ip_address(), folder, self._inbox, self._outbox
+        )
         threading.Thread(target=self._worker.run, name="engine", daemon=True).start()
 
-    def send(self, messages: bytes) -> None:
-        self._inbox.put(*wire.decode(messages))
+    def send(self, letters: list[bytes]) -> None:
+        messages = list(map(wire.decode, letters))
+        with self._arrival:
+            self._fetching -= {each.id for each in messages if isinstance(each, Abort)}
+            self._inbox.put(*messages)
+
+    def send_with_parcels(self, request_id: str, data: bytes, parcels: list[Any]) -> None:
+        """It joins the others when its parcels are here. They may be on a slow node, so nothing waits behind it."""
+        self._fetching.add(request_id)
+        self._fetcher.submit(self._fetch, request_id, data, parcels)
 
     def receive(self, wait: float) -> bytes:
         """Everything said since the last call, as soon as there is anything."""
@@ -51,7 +69,25 @@ class Rank:
         if not messages and self._worker and (seconds := self._worker.watchdog.overdue()):
             cause = f"A step has not finished in {seconds:.0f} s, so this rank or one of its peers is stuck."
             messages = [Failed(cause, "If steps really take so long, raise --hang-timeout.")]
-        return wire.encode(messages)
+        self._results |= {each.id: each.result for each in messages if isinstance(each, Packed)}
+        return wire.encode([Done(each.id, len(each.result)) if isinstance(each, Packed) else each for each in messages])
+
+    @ray.method(num_returns=2)
+    def collect(self, job_id: str) -> tuple[None, bytes]:
+        """The caller waits for the first value and owns the second, which so outlives this rank and never moves."""
+        return None, self._results.pop(job_id)
+
+    def _fetch(self, request_id: str, data: bytes, parcels: list[Any]) -> None:
+        try:
+            box, message = self._inbox, wire.decode(data, ray.get(parcels, timeout=_FETCH))
+        except RayError:
+            box, message = self._outbox, Lost(request_id)
+        except Exception as error:
+            box, message = self._outbox, Failed(f"It could not read another stage's result: {error}", raised=True)
+        with self._arrival:
+            if request_id in self._fetching:
+                self._fetching.remove(request_id)
+                box.put(message)
 
 
 RankActor: Any = ray.remote(Rank)

@@ -4,30 +4,39 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from polystage.actors import nodes
-from polystage.placement.plan import RankPlan
+from polystage.placement.plan import Cards, RankPlan
 from polystage.platforms.errors import PolystageError
 
 TIMEOUT = 30.0
 _SETTLE = 2.0  # Ray grants a free card well within this
 # The plan divides a node's cores among its ranks, which may outnumber them; Ray only needs to know they are there.
 _CPU = 0.01
-_SHARE = 0.25  # a rank and its spare, and those of the life before while Ray reaps them
+_SHARE = 0.05  # a rank of each stage, their spares, and those of the life before while Ray reaps them
+_IDENTIFYING = 120.0
 
 
-def given_card(resource: str | None) -> str:
+def given_card(resource: str) -> str:
     """The id of the card that Ray gave this process."""
-    return str(ray.get_runtime_context().get_accelerator_ids()[resource][0]) if resource else "0"
+    return str(ray.get_runtime_context().get_accelerator_ids()[resource][0])
+
+
+class Spot(NamedTuple):
+    """A bundle of a placement group, and the card that it holds."""
+
+    placement: PlacementGroup
+    bundle: int
+    card: str
 
 
 def in_bundle(placement: PlacementGroup, bundle: int, resource: str | None) -> dict[str, Any]:
-    """Ray's options for a task or actor that runs in a bundle. It takes a share, leaving room for a spare."""
+    """Ray's options for a task or actor that runs in a bundle. It takes a share, leaving room for others."""
     options: dict[str, Any] = {
         "num_cpus": _CPU * _SHARE,
         "scheduling_strategy": PlacementGroupSchedulingStrategy(placement, bundle),
@@ -37,22 +46,34 @@ def in_bundle(placement: PlacementGroup, bundle: int, resource: str | None) -> d
     return options
 
 
-async def reserve(
-    stage: str, ranks: list[RankPlan], resource: str | None, held: set[tuple[str, str]]
-) -> PlacementGroup:
-    """A placement group with a bundle for each rank, on its node. ``held`` is the nodes and cards we already have."""
+async def reserve(stage: str, ranks: list[RankPlan], resource: str | None, held: Cards) -> list[Spot]:
+    """A spot for each rank, on its node, all in one placement group. ``held`` is the cards we already have."""
     async with contextlib.AsyncExitStack() as stack:
         for node in dict.fromkeys(rank.node for rank in ranks):
             await stack.enter_async_context(_steered([rank for rank in ranks if rank.node == node], resource, held))
         placement = _request(ranks, resource)
         try:
-            await asyncio.wait_for(placement.ready(), TIMEOUT)
-        except BaseException as error:
-            remove_placement_group(placement)
-            if isinstance(error, asyncio.TimeoutError):
+            try:
+                await asyncio.wait_for(placement.ready(), TIMEOUT)
+            except asyncio.TimeoutError:
                 raise PolystageError(_shortfall(stage, ranks, resource)) from None
+            cards = await _cards([(placement, bundle) for bundle in range(len(ranks))], resource)
+        except BaseException:
+            remove_placement_group(placement)
             raise
-    return placement
+    # Ray pairs bundles with cards in any order. Neighbouring ranks must get neighbouring cards, as planned.
+    spots = [Spot(placement, bundle, card) for bundle, card in enumerate(cards)]
+    spots.sort(key=lambda each: (len(each.card), each.card), reverse=True)
+    by_node = {rank.node: [each for each in spots if ranks[each.bundle].node == rank.node] for rank in ranks}
+    return [by_node[rank.node].pop() for rank in ranks]
+
+
+async def _cards(bundles: list[tuple[PlacementGroup, int]], resource: str | None) -> list[str]:
+    """Only a process in a bundle can see which card that has."""
+    if resource is None:
+        return ["0"] * len(bundles)
+    asked = (_identify.options(**in_bundle(*each, resource)).remote(resource) for each in bundles)
+    return await asyncio.wait_for(asyncio.gather(*asked), _IDENTIFYING)
 
 
 def _request(ranks: list[RankPlan], resource: str | None) -> PlacementGroup:
@@ -64,7 +85,7 @@ _identify = ray.remote(max_calls=1)(given_card)
 
 
 @contextlib.asynccontextmanager
-async def _steered(ranks: list[RankPlan], resource: str | None, ours: set[tuple[str, str]]) -> AsyncIterator[None]:
+async def _steered(ranks: list[RankPlan], resource: str | None, ours: Cards) -> AsyncIterator[None]:
     """While this lasts, Ray has only the wanted cards of their node left to give.
 
     Ray cannot be asked for a card by id, and gives the first that are free. Where the plan passes over one, say
@@ -84,8 +105,7 @@ async def _steered(ranks: list[RankPlan], resource: str | None, ours: set[tuple[
             if grant.cancel():
                 remove_placement_group(each)
                 held.remove(each)
-        asked = (_identify.options(**in_bundle(each, 0, resource)).remote(resource) for each in held)
-        cards = await asyncio.wait_for(asyncio.gather(*asked), TIMEOUT)
+        cards = await _cards([(each, 0) for each in held], resource)
         # If Ray has given a wanted card to other work, the roomiest of the rest stands in. A faulty one has none.
         room = {each.id: each.capacity for each in ranks[0].node_cards}
         order = sorted(zip(cards, held, strict=True), key=lambda pair: (pair[0] not in wanted, -room.get(pair[0], 0)))

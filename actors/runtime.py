@@ -54,6 +54,9 @@ _EMBEDDED = {
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_debug_dump_period_milliseconds": "0",
 }
+# Ray's autoscaler, its forwarding of logs, and the dashboard's process, which starts even when it is off. An embedded
+# Ray has no use for them, they take seconds of processor time, and ``ray.init`` has no setting against them.
+_NOT_STARTED: dict[str, Any] = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT)
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 
 
@@ -107,7 +110,7 @@ def embedded(fleet: Fleet) -> Iterator[None]:
     daemons = None
     try:
         with _environment(_unless_set(_EMBEDDED) | private_environment(cache_folder() / "ray-home")), _hushed():
-            with _as_node(fleet[0]) as settings:
+            with _as_node(fleet[0]) as settings, mock.patch.multiple(RayNode, **_NOT_STARTED):
                 ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **settings, **_QUIET)
             for node in fleet[1:]:
                 _add_node(node)

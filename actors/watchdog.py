@@ -10,6 +10,10 @@ _FIRST_STEP = 10  # times the least deadline: nothing has been timed yet, and ke
 _CONTEXT = 2048  # a row with this much context costs about twice what one without does
 
 
+def step_cost(step: PackedStep) -> float:
+    return float(step.counts @ (1 + (step.starts + step.counts) / _CONTEXT))
+
+
 class Watchdog:
     """The engine's thread reports its steps, and another thread asks whether it is overdue.
 
@@ -27,8 +31,8 @@ class Watchdog:
     def begin(self) -> None:
         self._since, self._started = time.monotonic(), False
 
-    def expect(self, step: PackedStep) -> None:
-        self._costs.append(float(step.counts @ (1 + (step.starts + step.counts) / _CONTEXT)))
+    def expect(self, cost: float) -> None:
+        self._costs.append(cost)
         self._cost, self._started = max(self._costs), True
 
     def end(self) -> None:

@@ -9,26 +9,39 @@ import functools
 import pkgutil
 import sys
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
 import numpy as np
 
-_RECORD, _TENSOR, _ARRAY = range(3)
+_RECORD, _TENSOR, _ARRAY, _PARCEL = range(4)
 
 
-def encode(value: Any) -> bytes:
-    return msgpack.packb(value, default=_pack)
+class Parcel:
+    """An encoded value in Ray's object store. A message can carry it from one stage to the next without opening it."""
+
+    def __init__(self, reference: Any, size: int) -> None:
+        self.reference, self.size = reference, size
 
 
-def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=_unpack, strict_map_key=False)
+def encode(value: Any, parcels: list[Any] | None = None) -> bytes:
+    """The references of any parcels in it are added to ``parcels``. They must travel beside it, where Ray sees them."""
+    return msgpack.packb(value, default=functools.partial(_pack, parcels))
 
 
-def _pack(value: Any) -> Any:
+def decode(data: bytes, contents: Sequence[bytes] = ()) -> Any:
+    """``contents`` are those of its parcels, whose values take their places."""
+    return msgpack.unpackb(data, ext_hook=functools.partial(_unpack, contents), strict_map_key=False)
+
+
+def _pack(parcels: list[Any] | None, value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         name = f"{type(value).__module__}:{type(value).__name__}"
-        return msgpack.ExtType(_RECORD, encode([name, *(getattr(value, field) for field in _record(name)[1])]))
+        return msgpack.ExtType(_RECORD, encode([name, *(getattr(value, each) for each in _record(name)[1])], parcels))
+    if isinstance(value, Parcel) and parcels is not None:
+        parcels.append(value.reference)
+        return msgpack.ExtType(_PARCEL, encode([len(parcels) - 1]))
     if isinstance(value, np.ndarray):
         return msgpack.ExtType(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
     torch = sys.modules.get("torch")  # not imported here, so that an ingress can start its ranks seconds sooner
@@ -38,8 +51,10 @@ def _pack(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} has no wire format")
 
 
-def _unpack(code: int, data: bytes) -> Any:
-    kind, *rest = decode(data)
+def _unpack(contents: Sequence[bytes], code: int, data: bytes) -> Any:
+    kind, *rest = decode(data, contents)
+    if code == _PARCEL:
+        return decode(contents[kind])
     if code == _RECORD:
         record, fields = _record(kind)
         return record(*(tuple(v) if is_tuple else v for v, is_tuple in zip(rest, fields.values(), strict=True)))

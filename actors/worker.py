@@ -5,20 +5,26 @@ import os
 import re
 import time
 import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from polystage.actors import wire
 from polystage.actors.heap import long_lived
+from polystage.actors.loops import BatchLoop, Loop, TokenLoop
 from polystage.actors.mailbox import Mailbox
-from polystage.actors.messages import FETCHING, JOINING, Abort, Assignment, Failed, Load, Loaded, Progress
-from polystage.actors.pacer import Pacer
+from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress
 from polystage.actors.rendezvous import Peers
+from polystage.actors.turns import Turns
 from polystage.actors.watchdog import Watchdog
-from polystage.engine.request import Output
+from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.runner import Runner
-from polystage.engine.token_engine import Order, TokenEngine, follow
+from polystage.engine.token_engine import follow
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.scope import Scope, Site
+from polystage.models.stage import BatchStage, Stage
 from polystage.placement.plan import size_text
 from polystage.platforms.base import Damage
 from polystage.platforms.cards import Card
@@ -40,11 +46,13 @@ def warm(card: Card) -> None:
 
 
 class Worker:
-    def __init__(self, assignment: Assignment, address: str, inbox: Mailbox, outbox: Mailbox) -> None:
+    def __init__(self, assignment: Assignment, address: str, folder: Path, inbox: Mailbox, outbox: Mailbox) -> None:
+        """``address`` is its node's, and ``folder`` is one that the ranks on that node share."""
         self._assignment = assignment
         self._stage = assignment.stage
         self._rank = assignment.stage.ranks[assignment.rank]
         self._address = address
+        self._folder = folder
         self._inbox = inbox
         self._outbox = outbox
         self._platform = get_platform(self._rank.card.platform)
@@ -53,11 +61,8 @@ class Worker:
     def run(self) -> None:
         try:
             with long_lived():
-                runner, peers = self._load()
-            if peers.rank == 0:
-                self._lead(TokenEngine(runner, self._stage.limits, tell_peers=functools.partial(self._tell, peers)))
-            else:
-                follow(runner, peers.listen())
+                work = self._load()
+            work()
         except BaseException as error:
             self._outbox.put(self._explain(error))
 
@@ -70,7 +75,8 @@ class Worker:
         remedy = remedy or "Run polystage doctor, and report this with its output."
         return Failed(cause, remedy, self._log_traceback(), damage.value, raised=not cut_off, cut_off=cut_off)
 
-    def _load(self) -> tuple[Runner, Peers]:
+    def _load(self) -> Callable[[], None]:
+        """Returns what it is to do from then on."""
         plan, say = self._stage, self._outbox.put
         device, dtype = self._activate(), getattr(torch, plan.dtype)
         say(FETCHING)
@@ -86,9 +92,9 @@ class Worker:
         kernels, notes = checked(fast, Bench(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms))
         model, scope = stage.build(Site(device, dtype, kernels, mesh, plan.weights))
         scope.load(lambda fraction: say(Progress("loading weights", fraction)))
-        runner = Runner(model, scope, plan.limits)
+        work = self._work(stage, model, scope, peers)
         say(Loaded(notes))
-        return runner, peers
+        return work
 
     def _activate(self) -> torch.device:
         rank = self._rank
@@ -108,41 +114,26 @@ class Worker:
             time.sleep(0.2)
         return device
 
-    def _lead(self, engine: TokenEngine) -> None:
-        scheduler, pacer = engine.scheduler, Pacer(self._stage.stream_interval)
-        while True:
-            for message in self._inbox.take(0 if engine.busy else None):
-                if isinstance(message, Abort):
-                    engine.abort(message.id)
-                    pacer.forget(message.id)
-                    continue
-                try:
-                    engine.add(message)
-                except ValueError as error:
-                    self._outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
-            due = pacer.add(self._step(engine), time.monotonic())
-            if due or not engine.busy:
-                used = scheduler.pool.size - scheduler.pool.available
-                self._outbox.put(
-                    Load(len(scheduler.running), len(scheduler.waiting), used, scheduler.preemptions), *due
-                )
+    def _work(self, stage: Stage[Any], model: Any, scope: Scope, peers: Peers) -> Callable[[], None]:
+        plan = self._stage
+        loop: Loop
+        turns = Turns(self._folder / plan.turns if plan.turns and peers.rank == 0 else None)
+        if isinstance(stage, BatchStage):
+            self._outbox.put(Progress("running a first job"))
+            with torch.inference_mode():
+                wire.encode(model([stage.blank(largest=False)]))
+            loop = BatchLoop(self.watchdog, BatchEngine(model, stage.size, plan.limits))
+        elif peers.rank == 0:
+            loop = TokenLoop(
+                self.watchdog, Runner(model, scope, plan.limits), plan.limits, plan.stream_interval, peers.tell
+            )
+        else:
+            return functools.partial(follow, Runner(model, scope, plan.limits), peers.listen())
+        return functools.partial(loop.run, self._inbox, self._outbox, turns, self._recoverable)
 
-    def _tell(self, peers: Peers, order: Order) -> None:
-        if order is not None:
-            self.watchdog.expect(order)
-        peers.tell(order)
-
-    def _step(self, engine: TokenEngine) -> list[Output]:
-        self.watchdog.begin()
-        try:
-            return engine.step()
-        except (RuntimeError, MemoryError) as error:
-            recoverable = len(self._stage.ranks) == 1 and self._platform.diagnose(error).damage is Damage.MEMORY
-            if recoverable and engine.retreat():
-                return []
-            raise
-        finally:
-            self.watchdog.end()
+    def _recoverable(self, error: BaseException) -> bool:
+        """Only a lone rank can retry in place: its peers would have gone on into the next collective."""
+        return len(self._stage.ranks) == 1 and self._platform.diagnose(error).damage is Damage.MEMORY
 
     def _log_traceback(self) -> str | None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._stage.name}-rank{self._assignment.rank}-{os.getpid()}.log"

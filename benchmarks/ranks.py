@@ -1,9 +1,12 @@
 """One replica's ranks as real processes with real process groups, but with no Ray or HTTP beside them."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import queue
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from polystage.actors import wire
@@ -35,7 +38,7 @@ class _Box(Mailbox):
 
 
 def _work(assignment: bytes, inbox: _Box, outbox: _Box) -> None:
-    Worker(wire.decode(assignment), "127.0.0.1", inbox, outbox).run()
+    Worker(wire.decode(assignment), "127.0.0.1", Path(tempfile.gettempdir()), inbox, outbox).run()
 
 
 def _heard(outbox: _Box) -> Iterator[Any]:
@@ -50,7 +53,7 @@ def _heard(outbox: _Box) -> Iterator[Any]:
 @contextlib.contextmanager
 def running(plan: Plan) -> Iterator[Callable[[list[Request]], list[list[int]]]]:
     """Once the ranks have loaded: a function from requests to their tokens."""
-    stage, outbox = plan.stages[0], _Box()
+    stage, outbox = dataclasses.replace(plan.main, turns=None), _Box()
     inboxes, heard = [_Box() for _ in stage.ranks], _heard(outbox)
 
     def answer(requests: list[Request]) -> list[list[int]]:

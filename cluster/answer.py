@@ -1,14 +1,20 @@
 """An accepted request, and its answer as it arrives: tokens in, text out, until something stops it."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
+from polystage.cluster.api.errors import ApiError
 from polystage.cluster.detokenizer import Detokenizer, StopMatcher
-from polystage.cluster.pipeline import Pipeline
+from polystage.cluster.encodings import Encodings, Run
+from polystage.cluster.journal import TokenEntry
+from polystage.cluster.station import Station
 from polystage.engine.request import Request
 
 _KEEP_ALIVE = 2.0  # seconds
+_MOST_LOSSES = 4
 
 
 @dataclass
@@ -21,28 +27,42 @@ class Piece:
 
 @dataclass
 class Answer:
-    pipeline: Pipeline
+    station: Station
     request: Request
     detokenizer: Detokenizer
     stops: StopMatcher
     end_tokens: list[int]  # the model's own
+    runs: list[Run]
+    encodings: Encodings | None
     created: int = field(default_factory=lambda: int(time.time()))
     completion_tokens: int = 0
     cached_tokens: int = 0
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
         """Work starts with the first read, and stops when the generator is closed. A wait gives empty pieces."""
-        with self.pipeline.submit(self.request) as entry:
-            while True:
-                tokens = await entry.after(self.completion_tokens, _KEEP_ALIVE)
-                if entry.error and not tokens:
-                    raise entry.error
-                piece = self._piece(tokens, None if entry.error else entry.finish)
-                self.completion_tokens += len(piece.tokens)
-                self.cached_tokens = entry.cached
-                yield piece
-                if piece.finish:
-                    return
+        for _ in range(_MOST_LOSSES):
+            async with contextlib.AsyncExitStack() as stack:
+                if self.encodings and self.runs:
+                    encoding = asyncio.ensure_future(stack.enter_async_context(self.encodings.of(self.runs)))
+                    stack.callback(encoding.cancel)
+                    while not (await asyncio.wait([encoding], timeout=_KEEP_ALIVE))[0]:
+                        yield Piece()
+                    self.request.embeddings = encoding.result()
+                entry = stack.enter_context(self.station.submit(TokenEntry(self.request)))
+                while True:
+                    tokens = await entry.after(self.completion_tokens, _KEEP_ALIVE)
+                    if entry.finish in ("error", "lost") and not tokens:
+                        break
+                    piece = self._piece(tokens, entry.finish if entry.finish in ("stop", "length") else None)
+                    self.completion_tokens += len(piece.tokens)
+                    self.cached_tokens = entry.cached or self.cached_tokens
+                    yield piece
+                    if piece.finish:
+                        return
+                if entry.error or not self.encodings:
+                    break
+                self.encodings.forget()
+        raise entry.error or ApiError("The pictures' vectors do not reach the decoder. Check the nodes.", status=503)
 
     async def whole(self) -> Piece:
         pieces = [piece async for piece in self.pieces()]

@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that --help is instant."""
 
-import dataclasses
 import functools
 import inspect
 import io
@@ -16,7 +15,7 @@ import typer
 
 from polystage.actors.heap import long_lived
 from polystage.cluster.bench import bench
-from polystage.placement.options import DEGREES, Options, flag
+from polystage.placement.options import DEGREES, FLAGS, Options, flag
 from polystage.platforms.errors import PolystageError
 
 app = typer.Typer(
@@ -26,7 +25,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a deployment YAML.", show_default=False)
+]
 Address = Annotated[
     str | None, typer.Option(help="A Ray head's host:port, or auto. Default: RAY_ADDRESS, or else an embedded Ray.")
 ]
@@ -36,7 +37,6 @@ _SHORT = {name: (flag(name), f"-{name[0]}p") for name in DEGREES}
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command one flag for each field of ``Options``, in place of its ``options`` parameter."""
-    fields = dataclasses.fields(Options)
     flags = [
         inspect.Parameter(
             each.name,
@@ -47,15 +47,17 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
                 typer.Option(*_SHORT.get(each.name, ()), help=each.metadata["help"], rich_help_panel="Deployment"),
             ],
         )
-        for each in fields
+        for each in FLAGS.values()
     ]
 
     @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        options = Options(**{each.name: given.pop(each.name) for each in fields})
-        command(**given, options=options)
+    def wrapper(context: typer.Context, **given: Any) -> None:
+        values = {name: given.pop(name) for name in FLAGS}
+        typed = (name for name in FLAGS if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT")
+        command(**given, options=Options().insisting(**{name: values[name] for name in typed}))
 
     own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    own.insert(0, inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context))
     wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in [*own, *flags]}
     return wrapper
@@ -93,6 +95,7 @@ def run(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False)],
     options: Options,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the answer to this file.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="A picture's file or URL. Repeat it for several.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in the answer.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
@@ -108,7 +111,7 @@ def run(
     pieces: list[str] = []
     write = pieces.append if output else functools.partial(print, end="", flush=True)
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    answer_once(model, prompt, fields, options, address, Terminal(), write)
+    answer_once(model, prompt, image or [], fields, options, address, Terminal(), write)
     if output:
         output.write_text("".join(pieces) + "\n", encoding="utf-8")
     else:
@@ -125,13 +128,16 @@ def plan(
     ] = None,
     address: Address = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it as a deployment YAML.")] = None,
 ) -> None:
     """Say whether and how a model can be served, without loading it. Exits with 1 if it cannot."""
     with long_lived():
         from polystage.cluster.launch import plan_or_problem
         from polystage.cluster.plan_text import show_plan
 
-    made = plan_or_problem(model, options, address, fleet)
+    if output:
+        _check_writable(output)
+    made = plan_or_problem(model, options, address, fleet, output)
     if as_json:
         print(json.dumps(made.as_json(), indent=2))
     else:

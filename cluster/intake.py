@@ -1,88 +1,152 @@
 """Turning a request's body into what the engine runs, with every check that can refuse it."""
 
+import asyncio
+import io
 import secrets
 import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Generation
 from polystage.cluster.detokenizer import Detokenizer, StopMatcher
+from polystage.cluster.encodings import Encodings
+from polystage.cluster.media.fetch import Fetcher, data_url
 from polystage.cluster.pipeline import Pipeline
+from polystage.cluster.prompts import Prompt, Prompts
 from polystage.engine.request import Request, Sampling
-from polystage.models.text import TemplateRefusal, Text
+from polystage.models.config import Config
+from polystage.models.model import Model
+from polystage.models.text import Text
+from polystage.models.vision import STAGE as VISION
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for completions; a chat may use the rest of the context
 _COLDEST = 1e-5  # a lower temperature is taken as zero
+_MOST_FILES = 64
+_MOST_BYTES = {"image": 32 << 20, "video": 256 << 20, "all": 512 << 20}
+_HELD = 2 << 30  # bytes of pixels that may wait for the tower, and of vectors that it may be ahead by
+
+Body = ChatRequest | CompletionRequest
 
 
 class Intake:
-    """Making one and preparing a request can both take seconds, so call them on a thread."""
+    """Making one takes seconds, so do that on a thread."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        from polystage.models.registry import open_model  # torch is imported while the ranks start, not before
-
-        plan = pipeline.plan
-        model = open_model(plan.source, plan.revision)
+    def __init__(self, pipeline: Pipeline, model: Model) -> None:
+        plan, stage = pipeline.plan, pipeline.plan.main
         self._pipeline = pipeline
-        self._name = plan.model
-        self._context = plan.stages[0].limits.max_model_len
-        self._vocab_size = model.stages[plan.stages[0].name].spec.vocab_size
+        self._context = stage.limits.max_model_len
+        self._vocab_size = model.main.spec.vocab_size
         self._text = Text(model.source)
+        vision = model.vision and model.vision.tuned(Config(plan.options.picture_settings()))
+        self._prompts = Prompts(plan.model, self._text, vision, self._context)
+        self._fetcher = Fetcher(plan.options)
+        # Decoding takes memory and time, so few do it at once, and requests without pictures do not queue with them.
+        self._decoders = ThreadPoolExecutor(4)
+        self._encodings = None
+        if vision:
+            tokens = min(stage.cache_tokens * stage.data_parallel, _HELD // (4 * model.main.spec.hidden_size))
+            requests = 2 * stage.limits.max_num_seqs * stage.data_parallel
+            self._encodings = Encodings(pipeline.stations[VISION].run, tokens, requests)
 
     @property
     def chats(self) -> bool:
         return self._text.chats
 
-    def ask(self, prompt: str, **fields: Any) -> ChatRequest | CompletionRequest:
-        """A prompt as this model takes it: a chat, or a completion if it has no template."""
-        if self._text.chats:
-            return ChatRequest.model_validate({"messages": [{"role": "user", "content": prompt}], **fields})
-        return CompletionRequest.model_validate({"prompt": prompt, **fields})
+    def stages(self, body: Body) -> list[str]:
+        """Those that it goes through."""
+        sees = self._encodings and isinstance(body, ChatRequest) and body.media
+        return [VISION] * bool(sees) + [self._pipeline.plan.main.name]
 
-    def brief(self, question: str) -> Answer:
-        """A short greedy answer, within whatever context was planned."""
-        tokens = self._encode(self.ask(question))[-(self._context // 2) :]
+    def ask(self, prompt: str, pictures: Sequence[dict[str, str]] = (), **fields: Any) -> Body:
+        """A prompt, after any pictures, as this model takes it: a chat if it has a template."""
+        if not self._text.chats and not pictures:
+            return CompletionRequest.model_validate({"prompt": prompt, **fields})
+        parts = [*({"type": "image_url", "image_url": each} for each in pictures), {"type": "text", "text": prompt}]
+        return ChatRequest.model_validate({"messages": [{"role": "user", "content": parts}], **fields})
+
+    async def prove(self, question: str) -> str:
+        """A short greedy answer, within whatever context was planned. A model that sees is also shown a picture."""
+        if self._encodings and self.chats:
+            try:
+                await (await self.prepare(self.ask(question, [_small_picture()], max_tokens=1))).whole()
+            except ApiError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                raise ApiError(
+                    f"A context of {self._context} has no room for a picture. Raise --max-model-len."
+                ) from None
+        tokens = self._prompt(self.ask(question), {}).tokens[-(self._context // 2) :]
         count = min(_COMPLETION_TOKENS, self._context - len(tokens))
-        return self.prepare(CompletionRequest(prompt=tokens, max_tokens=count, temperature=0))
+        return (
+            await (await self.prepare(CompletionRequest(prompt=tokens, max_tokens=count, temperature=0))).whole()
+        ).text
 
-    def prepare(self, body: ChatRequest | CompletionRequest) -> Answer:
+    async def prepare(self, body: Body) -> Answer:
         body.refuse_unimplemented()
+        files = await self._fetch(body) if isinstance(body, ChatRequest) else {}
+        return await asyncio.get_running_loop().run_in_executor(
+            self._decoders if files else None, self._answer, body, files
+        )
+
+    async def _fetch(self, body: ChatRequest) -> dict[str, bytes]:
+        media, files = body.media, {}
+        self._prompts.check_kinds(media)
+        if len(media) > _MOST_FILES:
+            raise ApiError(
+                f"messages has {len(media)} pictures and videos, over the limit of {_MOST_FILES}.", "messages"
+            )
+        if media and self._encodings and self._encodings.pixel_bytes > _HELD:
+            raise ApiError("The server has its limit of pictures in hand. Try again shortly.", status=429)
+        room = _MOST_BYTES["all"]
+
+        async def fetch(param: str) -> None:
+            nonlocal room
+            async with few:
+                files[param] = await self._fetcher.fetch(media[param].source.url, _MOST_BYTES[media[param].kind], param)
+            if (room := room - len(files[param])) < 0:
+                raise ApiError(f"The files are over the limit of {_MOST_BYTES['all'] >> 20} MiB in all.", param)
+
+        few = asyncio.Semaphore(4)
+        tasks = [asyncio.ensure_future(fetch(param)) for param in media]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return files
+
+    def _answer(self, body: Body, files: dict[str, bytes]) -> Answer:
         text, chat = self._text, isinstance(body, ChatRequest)
-        prompt = self._encode(body)
-        self._check_tokens(prompt, "messages" if chat else "prompt")
+        prompt = self._prompt(body, files)
+        self._check_tokens(prompt.tokens, "messages" if chat else "prompt")
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
         request = Request(
             id=f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-            prompt=prompt,
-            max_tokens=self._max_tokens(body, len(prompt)),
+            prompt=prompt.tokens,
+            max_tokens=self._max_tokens(body, len(prompt.tokens)),
             sampling=self._sampling(body),
             stop_tokens=body.stop_token_ids + ([] if body.ignore_eos else text.end_tokens),
+            positions=prompt.positions,
         )
         skipped = text.special_tokens if body.skip_special_tokens else ()
-        detokenizer = Detokenizer(text.decode, skipped, () if chat else prompt)
+        detokenizer = Detokenizer(text.decode, skipped, () if chat else prompt.tokens)
         stops = StopMatcher([stop for stop in body.stop if stop], body.include_stop_str_in_output)
-        return Answer(self._pipeline, request, detokenizer, stops, text.end_tokens)
+        return Answer(self._pipeline.main, request, detokenizer, stops, text.end_tokens, prompt.runs, self._encodings)
 
-    def _encode(self, body: ChatRequest | CompletionRequest) -> list[int]:
-        if isinstance(body, CompletionRequest):
-            return (
-                self._text.encode(body.prompt, body.add_special_tokens) if isinstance(body.prompt, str) else body.prompt
-            )
-        if not self._text.chats:
-            raise ApiError(f"{self._name} has no chat template. Use /v1/completions.", "messages")
-        # Templates know the developer role by its older name.
-        messages = [each.model_dump() | {"role": each.role.replace("developer", "system")} for each in body.messages]
-        try:
-            return self._text.encode_chat(messages)
-        except TemplateRefusal as refusal:
-            raise ApiError(f"The model's chat template refused the messages: {refusal}", "messages") from None
+    def _prompt(self, body: Body, files: dict[str, bytes]) -> Prompt:
+        if isinstance(body, ChatRequest):
+            return self._prompts.build(body, files)
+        given = body.prompt
+        return Prompt(self._text.encode(given, body.add_special_tokens) if isinstance(given, str) else given)
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise ApiError(f"{param} has a token id outside the vocabulary, 0 to {self._vocab_size - 1}.", param)
 
-    def _max_tokens(self, body: ChatRequest | CompletionRequest, prompt: int) -> int:
+    def _max_tokens(self, body: Body, prompt: int) -> int:
         if isinstance(body, ChatRequest):
             param, asked, default = "messages", body.max_completion_tokens or body.max_tokens, self._context
         else:
@@ -113,3 +177,10 @@ class Intake:
             frequency_penalty=body.frequency_penalty,
             seed=secrets.randbits(63) if body.seed is None else body.seed,
         )
+
+
+def _small_picture() -> dict[str, str]:
+    from PIL import Image
+
+    Image.linear_gradient("L").resize((56, 56)).save(file := io.BytesIO(), "PNG")
+    return {"url": data_url(file.getvalue()), "detail": "low"}

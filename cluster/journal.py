@@ -1,23 +1,24 @@
-"""The record of one request in flight: what was asked, and what has been emitted for it so far."""
+"""The record of work in flight in one stage: what was asked, and what has come of it so far."""
 
 import asyncio
 import dataclasses
 import time
+from abc import ABC, abstractmethod
 
+from polystage.actors.group import Delivery, Result
+from polystage.actors.messages import Lost
+from polystage.actors.wire import Parcel
 from polystage.cluster.api.errors import ApiError
-from polystage.engine.request import Output, Request
+from polystage.engine.request import Job, Output, Request
 
 
-class JournalEntry:
-    """The request's ``answer`` grows as tokens arrive, so sending it again resumes it."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.finish: str | None = None
+class JournalEntry(ABC):
+    def __init__(self, entry_id: str) -> None:
+        self.id = entry_id
+        self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its parcels must be made again
         self.error: ApiError | None = None
-        self.cached = 0
         self.waiting_since = time.monotonic()
-        # Since its last token: the workers that have died under it, and those of them that it had to itself.
+        # Since it last made progress: the workers that have died under it, and those of them that it had to itself.
         self._crashes = self._alone = 0
         self._news = asyncio.Event()
 
@@ -31,21 +32,28 @@ class JournalEntry:
         return self._alone >= 2
 
     @property
-    def attempt(self) -> Request:
-        """What to send to a replica. A suspect asks for one token only, so that it has the replica only that long."""
-        request = self.request
-        return dataclasses.replace(request, max_tokens=len(request.answer) + 1) if self.suspect else request
+    def prefix(self) -> list[int]:
+        """What a replica may have cached for it."""
+        return []
 
-    def record(self, output: Output) -> None:
-        if output.error:
-            self.fail(ApiError(output.error, status=500))
-            return
-        if not self.request.answer:
-            self.cached = output.cached
-        self.request.answer += output.tokens
-        cut_short = output.finish == "length" and len(self.request.answer) < self.request.max_tokens
-        self.finish, self._crashes, self._alone = None if cut_short else output.finish, 0, 0
+    @property
+    @abstractmethod
+    def attempt(self) -> Request | Job:
+        """What to send to a replica."""
+
+    def record(self, delivery: Delivery) -> None:
+        if isinstance(delivery, Lost):
+            self.finish = "lost"
+        elif isinstance(delivery, Output) and delivery.error:
+            self.fail(ApiError(delivery.error, status=500))
+        else:
+            self.finish = self._advance(delivery)
+            self._crashes = self._alone = 0
         self._news.set()
+
+    @abstractmethod
+    def _advance(self, delivery: Output | Result) -> str | None:
+        """Returns how it finished, if it has."""
 
     def interrupt(self, alone: bool, proven_at: float) -> None:
         """Its worker has died. That worker last proved itself at ``proven_at``, on the monotonic clock.
@@ -59,6 +67,36 @@ class JournalEntry:
         self.finish, self.error = "error", error
         self._news.set()
 
+
+class TokenEntry(JournalEntry):
+    """The request's ``answer`` grows as tokens arrive, so sending it again resumes it."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.id)
+        self.request = request
+        self.cached = 0
+
+    @property
+    def prefix(self) -> list[int]:
+        return self.request.prompt
+
+    @property
+    def attempt(self) -> Request:
+        """A suspect asks for one token only, so that it has the replica only that long."""
+        request = self.request
+        return dataclasses.replace(request, max_tokens=len(request.answer) + 1) if self.suspect else request
+
+    def _advance(self, delivery: Output | Result) -> str | None:
+        assert isinstance(delivery, Output)
+        request = self.request
+        if not request.answer:
+            self.cached = delivery.cached
+        request.answer += delivery.tokens
+        if request.codes is not None:
+            request.codes += delivery.codes or []
+        cut_short = delivery.finish == "length" and len(request.answer) < request.max_tokens
+        return None if cut_short else delivery.finish
+
     async def after(self, count: int, patience: float) -> list[int]:
         """The tokens after the first ``count``, once there are any, it has finished or ``patience`` has run out."""
         if len(self.request.answer) <= count and self.finish is None:
@@ -69,3 +107,25 @@ class JournalEntry:
             finally:
                 timer.cancel()
         return self.request.answer[count:]
+
+
+class JobEntry(JournalEntry):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.id)
+        self._job = job
+        self._parcel: Parcel | None = None
+
+    @property
+    def attempt(self) -> Job:
+        return self._job
+
+    def _advance(self, delivery: Output | Result) -> str:
+        assert isinstance(delivery, Result)
+        self._parcel = delivery.parcel
+        return "done"
+
+    async def result(self) -> Parcel:
+        await self._news.wait()
+        if self._parcel is None:
+            raise self.error or ApiError("An earlier stage's result was lost with its node. Try again.", status=503)
+        return self._parcel

@@ -4,12 +4,14 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from polystage.cluster.plan_text import headline, refusal
 from polystage.cluster.terminal import Terminal
 from polystage.models.model import Model
 from polystage.models.registry import open_model
+from polystage.placement.deployment import deployment_text, resolve
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_node
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
@@ -61,10 +63,18 @@ def planned(name: str, options: Options, address: str | None, described: str | N
         yield Planned(plan, model, fleet)
 
 
-def plan_or_problem(name: str, options: Options, address: str | None, described: str | None) -> Plan:
-    """A plan in every case: what is wrong with the model's files or the fleet is among its problems."""
+def plan_or_problem(
+    name: str, options: Options, address: str | None, described: str | None, output: Path | None = None
+) -> Plan:
+    """A plan in every case: what is wrong with the model's files or the fleet is among its problems.
+
+    One that fits is also written to ``output``, as a deployment file.
+    """
     try:
+        name, options = resolve(name, options)
         with planned(name, options, address, described) as made:
+            if output and made.plan.fits:
+                output.write_text(deployment_text(made.plan, made.fleet), encoding="utf-8")
             return made.plan
     except PolystageError as error:
         return Plan(options.served_model_name or name, name, options.revision, options, problems=[str(error)])

@@ -4,10 +4,12 @@ import asyncio
 import time
 
 from ray.exceptions import RayError
+from ray.util.placement_group import remove_placement_group
 
 from polystage.actors import nodes
 from polystage.actors.berth import Berth, lost_node
-from polystage.placement.plan import Plan, RankPlan, StagePlan
+from polystage.actors.reservation import Spot, reserve
+from polystage.placement.plan import Cards, Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
 
 _RELEASE = 1.0  # seconds for Ray to count as free the cards that a replica has just left
@@ -15,21 +17,28 @@ _RETRY = 60.0  # memory that other programs free is not something Ray reports
 
 
 class Placer:
+    """It owns the placement groups. Stages share a card by running in the same bundle."""
+
     def __init__(self, plan: Plan) -> None:
         self.faulty: set[tuple[str, str]] = set()  # nodes and cards that have reported a hardware error
         self._plan = plan
         self._berths: list[Berth] = []
+        self._spots: dict[tuple[str, str], Spot] = {}  # every card in a placement group that is in use
+        self._instead: dict[tuple[str, str], str] = {}  # the card that Ray gave, for each that a plan named
         self._turn = asyncio.Lock()  # one at a time, so that each gets the cards that were planned for it
 
     async def place(self, stage: StagePlan, afresh: bool, shunned: RankPlan | None = None) -> Berth:
         """``stage`` is one replica, where it last was. Raises ``PolystageError`` with what is missing."""
         async with self._turn:
-            held = {card for berth in self._berths for card in berth.stage.cards}
             try:
-                if afresh or stage.cards & (held | self.faulty) or await lost_node(stage):
+                for rank in stage.ranks:
+                    rank.device = self._instead.get(rank.place, rank.device)
+                if afresh or stage.cards & self.faulty or self._crowded_out(stage) or await lost_node(stage):
                     await asyncio.sleep(_RELEASE)
-                    stage = await asyncio.to_thread(self._replan, stage, held, shunned)
-                self._berths.append(await Berth.reserve(stage, held))
+                    sound = [each.stage for each in list(self._berths) if await self._sound(each.stage)]
+                    stage = await asyncio.to_thread(self._replan, stage, sound, shunned)
+                    self._instead.clear()
+                self._berths.append(Berth(stage, await self._seat(stage)))
             except (RayError, asyncio.TimeoutError) as error:
                 raise PolystageError(
                     f"Ray did not supply a place ({type(error).__name__}). Check ray status."
@@ -38,7 +47,12 @@ class Placer:
 
     def release(self, berth: Berth) -> None:
         self._berths.remove(berth)
-        berth.release()
+        berth.dismiss()
+        used = {spot.placement.id for each in self._berths for spot in each.spots}
+        for placement in {spot.placement.id: spot.placement for spot in berth.spots}.values():
+            if placement.id not in used:
+                remove_placement_group(placement)
+        self._spots = {place: spot for place, spot in self._spots.items() if spot.placement.id in used}
 
     async def capacity(self) -> object:
         """Something that changes when it is worth trying again."""
@@ -46,14 +60,37 @@ class Placer:
             alive = await asyncio.to_thread(nodes.alive)
         except RayError:
             return None
-        resource = self._plan.stages[0].resource or ""
-        return [(node.id, node.available.get(resource)) for node in alive], time.monotonic() // _RETRY
+        resources = [stage.resource or "" for stage in self._plan.stages]
+        return [(node.id, *map(node.available.get, resources)) for node in alive], time.monotonic() // _RETRY
 
-    def _replan(self, stage: StagePlan, held: set[tuple[str, str]], shunned: RankPlan | None) -> StagePlan:
+    async def _seat(self, stage: StagePlan) -> list[Spot]:
+        held = {place: spot for place, spot in self._spots.items() if place in stage.cards}
+        lacking = [rank for rank in stage.ranks if rank.place not in held]
+        fresh = iter(await reserve(stage.name, lacking, stage.resource, frozenset(self._spots)) if lacking else ())
+        spots = [held.get(rank.place) or next(fresh) for rank in stage.ranks]
+        for rank, spot in zip(stage.ranks, spots, strict=True):
+            if not rank.card.host:
+                self._instead[rank.place] = rank.device = spot.card
+                self._spots[rank.place] = spot
+        return spots
+
+    def _crowded_out(self, stage: StagePlan) -> bool:
+        """Whether one of its cards now has a rank that its plan left no room for."""
+        return any(
+            other.place == rank.place and other.place in stage.cards and stage.name not in other.shares_with
+            for berth in self._berths
+            for other in berth.stage.ranks
+            for rank in stage.ranks
+        )
+
+    async def _sound(self, stage: StagePlan) -> bool:
+        return not stage.cards & self.faulty and not await lost_node(stage)
+
+    def _replan(self, stage: StagePlan, placed: list[StagePlan], shunned: RankPlan | None) -> StagePlan:
         # Imported only now: they bring in torch, and the first placement should not wait for that.
         from polystage.actors.survey import survey
         from polystage.placement.fleet import on_this_machine, read_fleet
-        from polystage.placement.replan import replan
+        from polystage.placement.replan import Standing, replan
 
         if simulated := self._plan.options.simulate:
             alive = nodes.alive()
@@ -65,6 +102,8 @@ class Placer:
             fleet = [node for node in fleet if node.selector != shunned.selector and shunned.selector]
         if not fleet:
             raise PolystageError(f"No node is left for stage {stage.name}. Add one.")
-        return replan(
-            self._plan, stage, fleet, held, self.faulty | ({(shunned.node, shunned.device)} if shunned else set())
-        )
+        names = [each.name for each in placed]
+        displaced = (each for each in self._plan.stages if names.count(each.name) < each.data_parallel)
+        faulty: Cards = frozenset(self.faulty | ({shunned.place} if shunned else set()))
+        small = frozenset(each.name for each in displaced if each.kind == "batch")
+        return replan(self._plan, stage, fleet, Standing(tuple(placed), small, frozenset(self._spots), faulty))

@@ -25,7 +25,9 @@ def show_plan(plan: Plan) -> None:
     for stage in plan.stages:
         console.print(f"\n{headline(stage)}", soft_wrap=True)
         console.print(_table(stage), crop=False)
-        console.print(f"Headroom is what is left beside a reserve of {size_text(stage.ranks[0].card.reserve)} a rank.")
+        others = " and ".join(dict.fromkeys(name for rank in stage.ranks for name in rank.shares_with))
+        beside = f"a reserve of {size_text(stage.ranks[0].card.reserve)} a rank{others and f', and stage {others}'}"
+        console.print(f"Headroom is what is left beside {beside}.")
     if plan.notes:
         console.print("", *(f"- {note}" for note in plan.notes), sep="\n", soft_wrap=True)
     if not plan.fits:
@@ -41,7 +43,8 @@ def headline(stage: StagePlan) -> str:
     }
     parts = [f"{len(stage.ranks)} x {stage.ranks[0].card.name}", f"{stage.dtype} from {stage.weight_format} weights"]
     parts += [f"{name} parallel {degree}" for name, degree in degrees.items() if degree > 1]
-    return f"Stage {stage.name}: {', '.join(parts)}, context {stage.limits.max_model_len:,}."
+    parts += [f"context {stage.limits.max_model_len:,}"] * (stage.kind == "token")
+    return f"Stage {stage.name}: {', '.join(parts)}."
 
 
 def refusal(plan: Plan) -> str:
@@ -61,7 +64,7 @@ def _table(stage: StagePlan) -> Table:
 
     def cells(rank: RankPlan) -> list[str]:
         sizes = (size_text(getattr(rank, field)) for field in _SIZES.values())
-        return [rank.node, f"{rank.layers[0]}-{rank.layers[1] - 1}", *sizes]
+        return [rank.node, f"{rank.layers[0]}-{rank.layers[1] - 1}" if rank.layers else "all", *sizes]
 
     # Neighbouring ranks that read the same share a row.
     for (node, *rest), alike in itertools.groupby(stage.ranks, cells):

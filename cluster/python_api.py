@@ -1,6 +1,7 @@
 """The Python API. ``options`` are the command line's flags as keywords, such as ``max_model_len=4096``."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from polystage.cluster.launch import plan_or_problem
@@ -23,7 +24,7 @@ def serve(
     It runs on the Ray that this process is connected to, or the one at ``address`` or ``RAY_ADDRESS``, or else an
     embedded one.
     """
-    return Server(os.fspath(model), Options(**options), host, port, address, Terminal(quiet))
+    return Server(os.fspath(model), Options().insisting(**options), host, port, address, Terminal(quiet))
 
 
 def plan(
@@ -34,13 +35,16 @@ def plan(
     **options: Any,
 ) -> dict[str, Any]:
     """Whether and how a model can be served, as ``polystage plan --json`` gives it."""
-    return plan_or_problem(os.fspath(model), Options(**options), address, os.fspath(fleet) if fleet else None).as_json()
+    return plan_or_problem(
+        os.fspath(model), Options().insisting(**options), address, os.fspath(fleet) if fleet else None
+    ).as_json()
 
 
 def run(
     model: str | os.PathLike[str],
     prompt: str,
     *,
+    images: Sequence[str | os.PathLike[str]] = (),
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
@@ -48,10 +52,19 @@ def run(
     quiet: bool = False,
     **options: Any,
 ) -> str:
-    """Load a model, answer one prompt and let the model go."""
+    """Load a model, answer one prompt and let the model go. ``images`` are files or URLs."""
     from polystage.cluster.one_shot import answer_once
 
     pieces: list[str] = []
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    answer_once(os.fspath(model), prompt, fields, Options(**options), address, Terminal(quiet), pieces.append)
+    answer_once(
+        os.fspath(model),
+        prompt,
+        [*map(os.fspath, images)],
+        fields,
+        Options().insisting(**options),
+        address,
+        Terminal(quiet),
+        pieces.append,
+    )
     return "".join(pieces)

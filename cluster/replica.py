@@ -7,14 +7,14 @@ import time
 from typing import Protocol
 
 from polystage.actors.berth import Berth, lost_node
-from polystage.actors.group import GroupFailure, RankGroup
+from polystage.actors.group import Delivery, GroupFailure, RankGroup
 from polystage.actors.messages import Failed
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.backoff import Backoff
 from polystage.cluster.journal import JournalEntry
 from polystage.cluster.placer import Placer
 from polystage.engine.request import Output, Request
-from polystage.placement.plan import Plan, RankPlan
+from polystage.placement.plan import Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
 
 _PROBE = "probe"
@@ -32,9 +32,9 @@ class Owner(Protocol):
 class Replica:
     """Its state is "starting", "ready", "restarting", "unplaced" while nothing fits, or "failed" for good."""
 
-    def __init__(self, plan: Plan, number: int, placer: Placer, owner: Owner) -> None:
+    def __init__(self, plan: Plan, stage: StagePlan, number: int, placer: Placer, owner: Owner) -> None:
         self.number = number
-        self.stage = plan.stages[0].replica(number)
+        self.stage = stage.replica(number)
         self.state = "starting"
         self.detail: str | None = None  # why it is not ready
         self.restarts = 0
@@ -42,7 +42,7 @@ class Replica:
         self.group: RankGroup | None = None
         self.entries: dict[str, JournalEntry] = {}
         self._plan, self._placer, self._owner = plan, placer, owner
-        self._name = f"Stage {self.stage.name}" + f", replica {number}," * (plan.stages[0].data_parallel > 1)
+        self._name = f"Stage {self.stage.name}" + f", replica {number}," * (stage.data_parallel > 1)
         self._backoff = Backoff()
         self._berth: Berth | None = None
         self._false_starts = 0
@@ -59,7 +59,7 @@ class Replica:
 
     def run(self, entry: JournalEntry) -> None:
         assert self.group is not None
-        self.entries[entry.request.id] = entry
+        self.entries[entry.id] = entry
         self.group.send(entry.attempt)
 
     def stop(self) -> None:
@@ -117,19 +117,21 @@ class Replica:
                 return berth
 
     async def _prove(self, group: RankGroup) -> None:
-        """Ready means that a request has gone through every rank."""
+        """Ready means that a request has gone through every rank. A batch stage's runs a job as it loads."""
+        if self.stage.kind != "token":
+            return
         group.send(Request(_PROBE, [0], min(2, self.stage.limits.max_model_len - 1)))
         while not (output := await group.unless_failed(self._probed.get())).finish or output.error:
             if output.error:
                 group.fail(0, Failed(output.error, raised=True))
 
-    def _deliver(self, output: Output) -> None:
-        if output.id == _PROBE:
+    def _deliver(self, output: Delivery) -> None:
+        if isinstance(output, Output) and output.id == _PROBE:
             self._probed.put_nowait(output)
         elif entry := self.entries.get(output.id):
             entry.record(output)
             self._backoff.progress()
-            if output.finish:
+            if entry.finish or (isinstance(output, Output) and output.finish):
                 del self.entries[output.id]
                 self._owner.resume([] if entry.finish else [entry])
                 self._owner.changed()
@@ -159,7 +161,7 @@ class Replica:
         if len(entries) == 1 and entries[0].guilty:
             message = "This request stopped its worker twice while running by itself, so it is not tried again."
             entries[0].fail(ApiError(f"{message} {failed.cause}", status=500, code="request_kills_worker"))
-            return entries[0].request.id
+            return entries[0].id
         self.interrupted += len(entries)
         self._owner.resume(entries)
         return None
@@ -170,11 +172,10 @@ class Replica:
         if self._false_starts == _FALSE_STARTS:
             self._shunned = rank
         if failed.damage == "hardware":
-            self._placer.faulty.add((rank.node, rank.device))
+            self._placer.faulty.add(rank.place)
         elif failed.raised and not started:
             self._load_error = str(failure)
-        if failed.damage == "memory":
-            # Only a lone rank can retry in place: its peers would have gone on into the next collective.
+        if failed.damage == "memory" and self.stage.kind == "token":
             rows = -(-self.stage.limits.max_num_batched_tokens // 2)
             self.stage.limits = dataclasses.replace(self.stage.limits, max_num_batched_tokens=rows)
 

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 
 from polystage.cluster.launch import cluster_address, launched
 from polystage.cluster.terminal import Terminal
+from polystage.placement.deployment import resolve
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.network import free_port
@@ -31,6 +32,7 @@ class Server:
     def __init__(
         self, model: str, options: Options, host: str, port: int, address: str | None, terminal: Terminal
     ) -> None:
+        model, options = resolve(model, options)
         self._terminal, self._drain_timeout, self._open = terminal, options.drain_timeout, True
         shared = cluster_address(address, options) is not None
         if not shared:

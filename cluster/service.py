@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from polystage.actors.messages import Progress
 from polystage.cluster.admission import Admission
 from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest
-from polystage.cluster.intake import Intake
 from polystage.cluster.pipeline import Pipeline
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
+
+if TYPE_CHECKING:
+    from polystage.cluster.intake import Intake
 
 _FIRST_QUESTION = "What is the capital of France?"
 
@@ -36,15 +38,23 @@ class Status(NamedTuple):
     news: list[tuple[float, str]]
 
 
+def _intake(pipeline: Pipeline) -> "Intake":
+    # Torch is imported while the ranks start, not before.
+    from polystage.cluster.intake import Intake
+    from polystage.models.registry import open_model
+
+    return Intake(pipeline, open_model(pipeline.plan.source, pipeline.plan.revision))
+
+
 class Service:
     def __init__(self, plan: Plan) -> None:
-        stage = plan.stages[0]
+        stage = plan.main
         self.name = plan.model
         self.created = int(time.time())
         self.max_model_len = stage.limits.max_model_len
         self.pipeline = Pipeline(plan)
         self.admission = Admission(stage.limits.max_num_seqs * stage.data_parallel + plan.options.max_queued_requests)
-        self.intake = asyncio.create_task(asyncio.to_thread(Intake, self.pipeline))
+        self.intake = asyncio.create_task(asyncio.to_thread(_intake, self.pipeline))
         self._proof: Proof | None = None
         self._failure: str | None = None
         self._starting = asyncio.create_task(self._start())
@@ -52,7 +62,7 @@ class Service:
     @property
     def status(self) -> Status:
         pipeline = self.pipeline
-        state, detail = pipeline.best.state, pipeline.best.detail
+        state, detail = pipeline.weakest().state, pipeline.weakest().detail
         if self._failure:
             state, detail = "failed", self._failure
         elif self.admission.draining:
@@ -75,25 +85,33 @@ class Service:
     async def accept(self, body: ChatRequest | CompletionRequest) -> Answer:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
         self.check_name(body.model or self.name)
-        if self.pipeline.best.state == "restarting":
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._recovery(), self.pipeline.plan.options.recovery_timeout)
-        if self._proof is None or self.pipeline.best.state != "ready":
+        if self._proof is None:
             status = self.status
             raise ApiError(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}", status=503)
-        return await asyncio.to_thread(self.intake.result().prepare, body)
+        intake = self.intake.result()
+        await self._served_by(intake.stages(body))
+        return await intake.prepare(body)
 
-    async def _recovery(self) -> None:
-        while self.pipeline.best.state == "restarting":
-            await self.pipeline.next_change()
+    async def _served_by(self, stages: list[str]) -> None:
+        """Wait for those of them that are restarting. The others' troubles are not this request's."""
+
+        async def recovery() -> None:
+            while self.pipeline.weakest(stages).state == "restarting":
+                await self.pipeline.next_change()
+
+        if self.pipeline.weakest(stages).state == "restarting":
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(recovery(), self.pipeline.plan.options.recovery_timeout)
+        if (weakest := self.pipeline.weakest(stages)).state != "ready":
+            raise ApiError(f"{self.name} is {weakest.state}. {weakest.detail or 'Try again shortly.'}", status=503)
 
     async def _start(self) -> None:
         pipeline = self.pipeline
         try:
             intake = await self.intake
-            while pipeline.best.state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
+            while pipeline.weakest().state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
                 await pipeline.next_change()
-            self._proof = Proof(_FIRST_QUESTION, (await intake.brief(_FIRST_QUESTION).whole()).text, intake.chats)
+            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), intake.chats)
         except Exception as error:
             self._failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
             pipeline.stop()

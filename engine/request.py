@@ -1,4 +1,4 @@
-"""What goes into the token engine and what comes out. Plain data, so that it can cross between nodes."""
+"""What goes into an engine and what comes out. Plain data, so that it can cross between nodes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +46,14 @@ class Request:
 
 
 @dataclass
+class Job:
+    """Work for a batch stage."""
+
+    id: str
+    inputs: Any
+
+
+@dataclass
 class Output:
     """What a step added to one request."""
 
@@ -59,7 +67,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes a token engine works within. The planner sets them."""
+    """The sizes an engine works within. The planner sets them. A batch engine's tokens are units of job size."""
 
     max_model_len: int
     max_num_seqs: int

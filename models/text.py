@@ -1,5 +1,7 @@
 """The text side of a model: its tokenizer, its chat template and its own generation defaults."""
 
+import contextlib
+from functools import cached_property
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
@@ -34,6 +36,8 @@ class Text:
             raise PolystageError(
                 f"The tokenizer of {source.name} does not load ({cause}). Download it again."
             ) from None
+        if template := (source.json("chat_template.json") or {}).get("chat_template"):  # a processor's, which prevails
+            self.tokenizer.chat_template = template
         added = self.tokenizer.added_tokens_decoder
         self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
 
@@ -41,7 +45,8 @@ class Text:
         self.defaults: dict[str, Any] = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
         if generation.get("do_sample") is False:
             self.defaults["temperature"] = 0.0
-        ends = generation.get("eos_token_id", (source.json("config.json") or {}).get("eos_token_id"))
+        config = source.json("config.json") or {}
+        ends = ((config.get("text_config") or {}) | config | generation).get("eos_token_id")
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.end_tokens: list[int] = sorted({token for token in ends if token is not None})
 
@@ -52,12 +57,18 @@ class Text:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    @cached_property
+    def takes_strings(self) -> bool:
+        """Whether the template shows content that is a string. Some show only lists of parts."""
+        with contextlib.suppress(TemplateRefusal):
+            return "a few words" in self.render([{"role": "user", "content": "a few words"}])
+        return True
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
         try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(str(error)) from None
-        return self.encode(text, add_special_tokens=False)
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)

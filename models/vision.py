@@ -61,9 +61,16 @@ class Vision(ABC):
 
     placeholder_id: int
 
-    @abstractmethod
     def tuned(self, settings: Config) -> "Vision":
-        """With a request's ``mm_processor_kwargs``. They cannot make a view larger than was planned."""
+        """With ``mm_processor_kwargs``, any of which that it does not know being refused."""
+        tuned = self.resized(settings, size := settings.section("size"))
+        size.refuse_unread(everything=True)
+        settings.refuse_unread(everything=True)
+        return tuned
+
+    @abstractmethod
+    def resized(self, settings: Config, size: Config) -> "Vision":
+        """With these settings and their ``size`` section. They cannot make a view larger than was planned."""
 
     @abstractmethod
     def picture(self, image: "Image", low_detail: bool = False) -> Shown:

@@ -1,18 +1,16 @@
 """Finding the smallest changes that make a refused deployment fit. Each is planned before it is offered."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from polystage.models.stage import TokenStage
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet
 from polystage.placement.options import DEGREES, Options, flag
 from polystage.placement.plan import Fix
 from polystage.placement.search import Choice
 
-Solver = Callable[[TokenStage, Fleet, Options], Choice | None]
+Solver = Callable[[Fleet, dict[str, Any]], Choice | None]  # the main stage's choice, if all fit with these flags added
 
 _MOST_FIXES = 4
 _ANY_SPLIT: dict[str, Any] = dict.fromkeys((*DEGREES, "enable_expert_parallel"))
@@ -26,9 +24,8 @@ class _Move(NamedTuple):
     changes: dict[str, Any]
 
 
-def find_fixes(
-    stage: TokenStage, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver
-) -> list[Fix]:
+def find_fixes(fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver) -> list[Fix]:
+    """``options`` are the main stage's."""
     moves = list(_moves(fleet, options))
     fixes: list[Fix] = []
     enough: list[set[str]] = []  # sets of moves that work, and so need no more added
@@ -39,10 +36,10 @@ def find_fixes(
             clashes = len(changes) < sum(len(move.changes) for move in chosen)
             if len(fixes) == _MOST_FIXES or clashes or any(found <= whys for found in enough):
                 continue
-            if (args := _verified(stage, fleet, options, changes, solve)) is not None:
+            if (args := _verified(fleet, options, changes, solve)) is not None:
                 enough.append(whys)
                 fixes.append(Fix(", and ".join(move.why for move in chosen), args))
-    return fixes + list(_more_cards(stage, options, fleet_flag, solve))
+    return fixes + list(_more_cards(options, fleet_flag, solve))
 
 
 def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
@@ -70,33 +67,28 @@ def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
         yield _Move("run on the CPU, which is far slower", {"device": "cpu"})
 
 
-def _verified(
-    stage: TokenStage, fleet: Fleet, options: Options, changes: dict[str, Any], solve: Solver
-) -> list[str] | None:
+def _verified(fleet: Fleet, options: Options, changes: dict[str, Any], solve: Solver) -> list[str] | None:
     """The flags for these changes, with the planner's choices spelled out, if exactly those flags fit."""
-    choice = solve(stage, fleet, dataclasses.replace(options, **changes))
+    choice = solve(fleet, changes)
     if choice is None:
         return None
     chosen: dict[str, Any] = dict(zip(DEGREES, choice.sizing.layout.degrees, strict=True))
     chosen |= {"enable_expert_parallel": choice.sizing.estimate.whole_experts, "max_model_len": choice.length}
     changes = {key: chosen[key] if value is None else value for key, value in changes.items()}
-    return _arguments(changes, options) if solve(stage, fleet, dataclasses.replace(options, **changes)) else None
+    changes = {key: value for key, value in changes.items() if value != _now(options, key, value)}
+    return [word for each in changes.items() for word in _words(*each)] if solve(fleet, changes) else None
 
 
-def _arguments(changes: dict[str, Any], options: Options) -> list[str]:
-    arguments = []
-    for key, value in changes.items():
-        before = getattr(options, key)
-        if isinstance(value, bool):
-            arguments += [flag(key if value else f"no_{key}")] * (value != bool(before))
-        elif value != (before or 1 if key in DEGREES else before):
-            arguments += [flag(key), str(value)]
-    return arguments
+def _now(options: Options, key: str, like: Any) -> Any:
+    value = getattr(options, key)
+    return bool(value) if isinstance(like, bool) else value or 1 if key in DEGREES else value
 
 
-def _more_cards(
-    stage: TokenStage, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver
-) -> Iterator[Fix]:
+def _words(key: str, value: Any) -> list[str]:
+    return [flag(key if value else f"no_{key}")] if isinstance(value, bool) else [flag(key), str(value)]
+
+
+def _more_cards(options: Options, fleet_flag: tuple[str, str] | None, solve: Solver) -> Iterator[Fix]:
     """The smallest larger fleet of the same cards, where the fleet is a plain shorthand."""
     match = fleet_flag and re.fullmatch(r"([0-9]+)x([\w-]+)", fleet_flag[1])
     if not fleet_flag or not match:
@@ -105,6 +97,6 @@ def _more_cards(
         fleet = read_fleet(f"{count}x{match[2]}")
         fleet = on_this_machine(fleet) if fleet_flag[0] == "--simulate" else fleet
         for changes in ({}, _ANY_SPLIT) if options.degrees else ({},):
-            if (args := _verified(stage, fleet, options, changes, solve)) is not None:
+            if (args := _verified(fleet, options, changes, solve)) is not None:
                 yield Fix(f"use {count} of them", [fleet_flag[0], f"{count}x{match[2]}", *args])
                 return

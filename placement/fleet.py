@@ -84,11 +84,8 @@ def _card(name: str, refuse: Callable[[str], PolystageError]) -> Card:
 
 
 def _read_file(path: Path) -> Fleet:
-    top = Value.read(path).mapping(["version", "nodes"])
-    if top["version"].count() != FORMAT:
-        raise top["version"].refuse(f"this release reads version {FORMAT} only. Upgrade polystage.")
     fleet: Fleet = []
-    for item in top["nodes"].items():
+    for item in Value.read(path).versioned(FORMAT, "nodes").items():
         keys = item.mapping([], ["card", "cards", "card_memory", "name", "count", "cores", "memory"])
         host = Device(CPU, "0", keys["memory"].size() if "memory" in keys else _MEMORY)
         node = Node("", keys["cores"].count() if "cores" in keys else _CORES, host, _read_cards(item, keys))
@@ -110,8 +107,6 @@ def _read_cards(item: Value, keys: dict[str, Value]) -> tuple[Device, ...]:
     if "cards" not in keys:
         raise item.refuse("this node does not say how many cards it has. Add cards: 8, or a list of their ids.")
     given = keys["cards"]
-    ids = sorted(each.count(least=0) for each in given.items()) if given.is_list else list(range(given.count()))
-    if len(set(ids)) < len(ids):
-        raise given.refuse("cards lists an id twice. Keep one.")
+    ids = given.ids() if given.is_list else range(given.count())
     memory = keys["card_memory"].size() if "card_memory" in keys else card.memory
     return tuple(Device(card, str(each), memory) for each in ids)

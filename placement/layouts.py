@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from polystage.placement.fleet import Fleet, Node
+from polystage.placement.options import Options
+from polystage.placement.plan import RankPlan
 from polystage.platforms.cards import Card, Device
+
+_SPARE_CORE = 8  # a host with so many cores leaves one to Ray and HTTP
 
 
 class Seat(NamedTuple):
     node: Node
     device: Device
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.node.name, "cpu" if self.device.card.host else self.device.id
 
 
 class Degrees(NamedTuple):
@@ -37,9 +45,47 @@ class Layout:
         size = self.degrees.tensor
         return any(seat.node is not self.seats[at - at % size].node for at, seat in enumerate(self.seats))
 
-    def sharing(self) -> Counter[str]:
-        """The number of ranks on each node."""
-        return Counter(seat.node.name for seat in self.seats)
+
+class Shares:
+    """What each of a stage's ranks gets of its device and its node's cores."""
+
+    def __init__(self, seats: list[Seat], options: Options) -> None:
+        self._options, self._card = options, seats[0].device.card
+        self._ranks = Counter(seat.node.name for seat in seats)
+        self.crowded = self._card.host and any(seat.node.cores < _SPARE_CORE for seat in seats)
+
+    def budget(self, seat: Seat) -> int:
+        """The bytes that a rank's tensors may take."""
+        capacity, card = self._part(seat, seat.device.capacity), seat.device.card
+        allowed = int(
+            (capacity if card.host else max(card.memory, capacity)) * (self._options.gpu_memory_utilization or 1)
+        )
+        return min(capacity - card.reserve, allowed) - self._part(seat, seat.device.taken)
+
+    def activations(self, rehearsed: int, load_overhead: int) -> int:
+        # A host's allocator does not reuse memory perfectly, and may keep what the loader's threads freed.
+        return 2 * rehearsed + load_overhead if self._card.host else rehearsed
+
+    def rank(self, seat: Seat, weights: int, load_overhead: int, cache: int, activations: int) -> RankPlan:
+        cores = seat.node.cores - (seat.node.cores >= _SPARE_CORE)
+        return RankPlan(
+            node=seat.node.name,
+            device=seat.device.id,
+            card=self._card,
+            capacity=self._part(seat, seat.device.capacity),
+            weights=weights,
+            load_peak=weights + (load_overhead if self._card.host else 0),
+            cache=cache,
+            activations=activations,
+            threads=self._options.threads_per_rank or max(1, cores // self._ranks[seat.node.name]),
+            selector=seat.node.selector,
+            node_cards=seat.node.cards,
+            budget=self.budget(seat),
+            beside=self._part(seat, seat.device.taken),
+        )
+
+    def _part(self, seat: Seat, size: int) -> int:
+        return size // self._ranks[seat.node.name] if self._card.host else size
 
 
 @dataclass(frozen=True)
@@ -98,23 +144,26 @@ class Pool:
         return seats
 
 
-def pools(fleet: Fleet, device: str) -> Iterator[Pool]:
+def pools(fleet: Fleet, options: Options) -> Iterator[Pool]:
     """The choices for ``--device``, most memory first. The CPU is one only if asked for, or if all there is."""
     kinds: dict[str, list[Seat]] = {}
+    device, pin = options.device, options.pin
     for node in fleet:
         # Ray does not say which cards it has given away, but they are the fullest.
         taken = sorted(node.cards, key=lambda each: each.capacity)[: node.busy]
         for each in node.cards:
-            if device in ("auto", each.card.platform, each.card.name):
+            if each.card.answers_to(device) and pin.admits(node.name, each.id):
                 kinds.setdefault(each.card.name, []).extend([] if each in taken else [Seat(node, each)])
-    if device == "cpu" or (device == "auto" and not kinds):
-        hosts = sorted(fleet, key=lambda node: (not node.local, -node.host.capacity))
+    hosts = sorted((n for n in fleet if pin.admits(n.name)), key=lambda node: (not node.local, -node.host.capacity))
+    if hosts and (device == "cpu" or (device == "auto" and not kinds)):
         yield Pool(fleet[0].host.card, [Seat(node, node.host) for node in hosts])
     cards = {each.card.name: each.card for node in fleet for each in node.cards}
     for name, seats in sorted(kinds.items(), key=lambda kind: -sum(seat.device.capacity for seat in kind[1])):
         # A card that other work has partly filled would hold back every rank beside it, so it is the last resort.
         most = max((seat.device.capacity for seat in seats), default=0)
         roomy = [seat for seat in seats if seat.device.capacity >= 0.9 * most]
-        if len(roomy) < len(seats):
+        # Where the number of cards is settled, so is one that has another stage.
+        roomy = [seat for seat in roomy if not (seat.device.taken and options.degrees)]
+        if 0 < len(roomy) < len(seats) and not any(pin.places.values()):
             yield Pool(cards[name], roomy)
         yield Pool(cards[name], seats)

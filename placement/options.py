@@ -1,11 +1,17 @@
 """What a user may ask of a deployment. The command line's flags and the Python API's keywords are these fields."""
 
-from dataclasses import dataclass, field, fields
+import ipaddress
+import json
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from polystage.placement.pin import Pin
 from polystage.platforms.errors import PolystageError
 
 DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+# As flags these are about a model's main stage only. A deployment file can give any stage its own.
+MAIN_ONLY = (*DEGREES, "enable_expert_parallel", "quantization", "max_num_seqs", "max_num_batched_tokens")
+PER_STAGE = ("device", "dtype", *MAIN_ONLY, "gpu_memory_utilization", "threads_per_rank")
 _LEAST = {"max_model_len": 2, "max_queued_requests": 0, "drain_timeout": 0, "recovery_timeout": 0}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
@@ -39,6 +45,14 @@ class Options:
     drain_timeout: int = _option(60, "Seconds that requests in flight are given to finish on SIGTERM.")
     warm_spares: bool = _option(True, "Keep a started process beside each rank, so that a restart is quick.")
     threads_per_rank: int | None = _option(None, "CPU threads for each rank. Default: its share of the node's cores.")
+    mm_processor_kwargs: str | None = _option(None, "JSON: settings for sizing pictures, unless a request has its own.")
+    allowed_media_networks: str | None = _option(None, "Private networks that URLs may lead to: 10.0.0.0/8,::1 or all.")
+    allowed_local_media_path: str | None = _option(None, "A folder that file:// URLs may read from.")
+
+    # These are not flags.
+    insisted: frozenset[str] = frozenset()  # the flags that were given, which beat a deployment file
+    pins: dict[str, Pin] = field(default_factory=dict)  # by stage
+    pin: Pin = field(default_factory=Pin)  # the one in force, after ``for_stage``
 
     def __post_init__(self) -> None:
         if self.dtype not in _DTYPES:
@@ -59,7 +73,8 @@ class Options:
             raise PolystageError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
-        for each in fields(self):
+        self.picture_settings(), self.media_networks()
+        for each in FLAGS.values():
             value, least = getattr(self, each.name), _LEAST.get(each.name, 1)
             most = (
                 1 << 30
@@ -80,6 +95,40 @@ class Options:
         """Tensor, pipeline and data. Once one is given, the others are 1."""
         tensor, pipeline, data = given = [getattr(self, name) for name in DEGREES]
         return (tensor or 1, pipeline or 1, data or 1) if any(given) else None
+
+    def insisting(self, **flags: Any) -> "Options":
+        """As if these were added to the command."""
+        return replace(self, **flags, insisted=self.insisted | flags.keys())
+
+    def for_stage(self, name: str, main: bool) -> "Options":
+        """What applies to one stage. A flag that contradicts where the file puts it leaves that to the planner."""
+        pin, unasked = self.pins.get(name, Pin()), {key: FLAGS[key].default for key in MAIN_ONLY if not main}
+        beaten = self.insisted - unasked.keys()
+        settings = {key: value for key, value in pin.settings.items() if key not in beaten}
+        moved = any(getattr(self, key) != pin.settings.get(key) for key in beaten & {"device", *DEGREES})
+        lines = {key: line for key, line in (self.pin.lines | pin.lines).items() if key not in beaten}
+        return replace(self, **unasked | settings, pin=Pin(settings, {} if moved else pin.places, lines))
+
+    def picture_settings(self) -> dict[str, Any]:
+        try:
+            settings = json.loads(self.mm_processor_kwargs or "{}")
+        except (ValueError, TypeError):
+            settings = None
+        if not isinstance(settings, dict):
+            raise PolystageError('--mm-processor-kwargs must be a JSON object, such as {"max_pixels": 1000000}.')
+        return settings
+
+    def media_networks(self) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+        given = "0.0.0.0/0,::/0" if self.allowed_media_networks == "all" else self.allowed_media_networks
+        try:
+            return [ipaddress.ip_network(each.strip(), strict=False) for each in given.split(",")] if given else []
+        except ValueError:
+            raise PolystageError(
+                f"--allowed-media-networks must be all, or addresses and networks such as 10.0.0.0/8, not {given}."
+            ) from None
+
+
+FLAGS = {each.name: each for each in fields(Options) if each.metadata}
 
 
 def flag(name: str) -> str:

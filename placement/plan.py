@@ -7,6 +7,8 @@ from polystage.engine.request import Limits
 from polystage.placement.options import Options
 from polystage.platforms.cards import GIB, Card, Device
 
+Cards = frozenset[tuple[str, str]]  # nodes and ids
+
 
 @dataclass
 class RankPlan:
@@ -23,7 +25,14 @@ class RankPlan:
     threads: int
     selector: dict[str, str]  # the Ray labels of its node
     node_cards: tuple[Device, ...]  # all that its node has
-    layers: tuple[int, int]  # its first, and the one after its last
+    budget: int  # the most that its tensors may take
+    beside: int  # what other stages have on its device, with their reserves
+    layers: tuple[int, ...] = ()  # in a token stage: its first, and the one after its last
+    shares_with: list[str] = field(default_factory=list)  # those stages
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.node, "cpu" if self.card.host else self.device
 
     @property
     def device_name(self) -> str:
@@ -35,8 +44,12 @@ class RankPlan:
         return max(self.load_peak, self.weights + self.cache + self.activations)
 
     @property
+    def claim(self) -> int:
+        return self.peak + self.card.reserve
+
+    @property
     def headroom(self) -> int:
-        return self.capacity - self.card.reserve - self.peak
+        return self.capacity - self.claim - self.beside
 
 
 @dataclass
@@ -55,6 +68,11 @@ class StagePlan:
     pipeline_parallel: int = 1
     data_parallel: int = 1
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
+    turns: str | None = None  # names a lock, with which stages on one CPU take turns to use all of its cores
+
+    @property
+    def fits(self) -> bool:
+        return all(rank.peak <= rank.budget for rank in self.ranks)
 
     @property
     def cache_tokens(self) -> int:
@@ -62,9 +80,8 @@ class StagePlan:
         return self.limits.blocks * self.limits.block_size
 
     @property
-    def cards(self) -> set[tuple[str, str]]:
-        """The nodes and ids of those it has to itself."""
-        return {(rank.node, rank.device) for rank in self.ranks if not rank.card.host}
+    def cards(self) -> Cards:
+        return frozenset(rank.place for rank in self.ranks if not rank.card.host)
 
     def replica(self, number: int) -> "StagePlan":
         """One replica, as a stage of its own."""
@@ -74,7 +91,7 @@ class StagePlan:
 
     def as_json(self) -> dict[str, Any]:
         degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
-        sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom")
+        sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom", "shares_with")
         ranks = [
             {"node": rank.node, "device": rank.device_name, "card": rank.card.name, "layers": list(rank.layers)}
             | {"replica": number * self.data_parallel // len(self.ranks), "reserve": rank.card.reserve}
@@ -82,9 +99,8 @@ class StagePlan:
             for number, rank in enumerate(self.ranks)
         ]
         limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
-        return (
-            _pick(self, "name", "kind", "dtype", "weight_format", *degrees, "cache_tokens") | limits | {"ranks": ranks}
-        )
+        context = {"cache_tokens": self.cache_tokens} | limits if self.kind == "token" else {}
+        return _pick(self, "name", "kind", "dtype", "weight_format", *degrees) | context | {"ranks": ranks}
 
 
 @dataclass
@@ -103,6 +119,10 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
+
+    @property
+    def main(self) -> StagePlan:
+        return next(stage for stage in self.stages if stage.kind != "batch")
 
     @property
     def simulated(self) -> bool:

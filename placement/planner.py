@@ -1,99 +1,96 @@
 """Turning a model, a fleet and the user's options into a plan, with a reason for each choice and each refusal."""
 
+import uuid
+from collections import defaultdict
+from typing import Any
+
+from polystage.models.config import Config
 from polystage.models.model import Model
-from polystage.models.stage import TokenStage
+from polystage.models.stage import Stage, TokenStage
+from polystage.placement.arrangement import Arrangement, arrange
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
-from polystage.placement.layouts import Degrees, pools
 from polystage.placement.options import Options
-from polystage.placement.plan import Plan, StagePlan, size_text
+from polystage.placement.plan import Plan, StagePlan
 from polystage.placement.precision import choose_dtype
-from polystage.placement.search import Choice, choose, whole_experts
+from polystage.placement.refusals import check_pins
+from polystage.placement.search import Choice
 from polystage.platforms.registry import get_platform
 
 
 def make_plan(
-    name: str,
-    model: Model,
-    fleet: Fleet,
-    options: Options,
-    fleet_flag: tuple[str, str] | None = None,
-    fixes: bool = True,
+    name: str, model: Model, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None = None
 ) -> Plan:
     """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found."""
     plan = Plan(options.served_model_name or name, model.source.name, model.source.revision, options)
     if options.device != "cpu":
         plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
+    check_pins(model, options)
+    if model.vision:
+        model.vision.tuned(Config(options.picture_settings(), file="--mm-processor-kwargs"))
     for stage in model.stages.values():
         stage.check()
-        if stage.table is None:
-            plan.notes.append("There are no weights here, so their names and types are taken from the config.")
-        problems = _impossible(stage, fleet, options)
-        choice = None if problems else choose(stage, fleet, options)
-        if choice:
-            plan.stages.append(choice.sizing.plan(choice.length or choice.sizing.length))
-            plan.notes += _reasons(stage, choice, plan.stages[-1], fleet)
-            problems = [] if choice.length else [_shortfall(choice, plan.stages[-1])]
-        plan.problems += problems
-        if problems and fixes:
-            plan.fixes += find_fixes(stage, fleet, options, fleet_flag, _solve)
+    if model.main.table is None:
+        plan.notes.append("There are no weights here, so their names and types are taken from the config.")
+
+    def wanted(flags: dict[str, Any]) -> dict[str, Options]:
+        return {each: options.insisting(**flags).for_stage(each, each == model.main.name) for each in model.stages}
+
+    def solve(fleet: Fleet, flags: dict[str, Any]) -> Choice | None:
+        tried = arrange(model, fleet, wanted(flags))
+        return None if tried.problems else tried.choice
+
+    asked = wanted({})
+    made = arrange(model, fleet, asked)
+    plan.stages, plan.problems = list(made.stages.values()), made.problems
+    for each in plan.stages:
+        if made.choice and each.name == model.main.name:
+            plan.notes += _reasons(model.main, made.choice, made, fleet)
+        else:
+            plan.notes.append(_reason_for_small(model.stages[each.name], each, asked[each.name], fleet))
+    plan.notes += _share_cores(plan.stages, asked)
+    if plan.problems:
+        plan.fixes = find_fixes(fleet, asked[model.main.name], fleet_flag, solve)
     return plan
 
 
-def _solve(stage: TokenStage, fleet: Fleet, options: Options) -> Choice | None:
-    choice = None if _impossible(stage, fleet, options) else choose(stage, fleet, options)
-    return choice if choice and choice.length else None
+def _share_cores(stages: list[StagePlan], asked: dict[str, Options]) -> list[str]:
+    """Each stage was given all of a CPU's cores, and threads that outnumber them spin against each other."""
+    hosts: dict[str, dict[str, StagePlan]] = defaultdict(dict)
+    for stage in stages:
+        for rank in stage.ranks if stage.ranks[0].card.host and not asked[stage.name].threads_per_rank else ():
+            hosts[rank.node][stage.name] = stage
+    notes = []
+    for node, here in ((node, here) for node, here in hosts.items() if len(here) > 1):
+        whole = all(each.data_parallel == 1 and each.ranks[0].node == node for each in here.values())
+        notes.append(f"Stages {' and '.join(here)} {'take turns on' if whole else 'divide'} the cores of {node}.")
+        lock = uuid.uuid4().hex
+        for stage in here.values():
+            stage.turns = lock if whole else stage.turns
+            for rank in () if whole else (rank for rank in stage.ranks if rank.node == node):
+                rank.threads = max(1, rank.threads // len(here))
+    return notes
 
 
-def _impossible(stage: TokenStage, fleet: Fleet, options: Options) -> list[str]:
-    """What no amount of memory would cure."""
-    problems, layers = [], len(stage.layer_kinds)
-    degrees = Degrees(*options.degrees or ())
-    if options.max_model_len and options.max_model_len > stage.context:
-        problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
-    if not stage.spec.splits(degrees.tensor, whole_experts(stage, options, degrees.tensor)):
-        valid = [n for n in range(1, 129) if stage.spec.splits(n, whole_experts(stage, options, n))]
-        what = "experts" if stage.spec.splits(degrees.tensor) else "attention heads"
-        problems.append(
-            f"--tensor-parallel-size {degrees.tensor} cannot divide this model's {what}. "
-            f"The valid sizes are {', '.join(map(str, valid))}."
-        )
-    if degrees.pipeline > layers:
-        problems.append(
-            f"--pipeline-parallel-size is {degrees.pipeline}, but the valid sizes are 1 to {layers}, its layers."
-        )
-    found = list(pools(fleet, options.device))
-    if not found:
-        kinds = sorted({each.card.name for node in fleet for each in node.cards} | {"cpu"})
-        problems.append(f"--device is {options.device}, but the fleet has only {', '.join(kinds)}.")
-    elif not any(pool.arrange(degrees) for pool in found):
-        free = {pool.card.name: len(pool.seats) for pool in found}
-        available = " and ".join(f"{count} {card}" for card, count in free.items())
-        busy = sum(node.busy for node in fleet)
-        problems.append(
-            f"Stage {stage.name} needs {degrees.ranks} card{'s of one kind' if degrees.ranks > 1 else ''}; "
-            f"available: {available}{f', with {busy} more in use or faulty' if busy else ''}."
-        )
-    return problems
+def _reason_for_small(stage: Stage[Any], planned: StagePlan, options: Options, fleet: Fleet) -> str:
+    rank = planned.ranks[0]
+    if options.pin.places or options.device != "auto":
+        why = "as asked"
+    elif rank.card.host:
+        why = "since no card has room for it" if any(node.cards for node in fleet) else "as there is no card"
+    else:
+        why = "since no card is idle" if rank.shares_with else "which would be idle"
+    where = "the CPU" if rank.card.host else f"card {rank.device} ({rank.card.name})"
+    beside = f", beside stage {' and '.join(rank.shares_with)}" * bool(rank.shares_with and not rank.card.host)
+    dtype, reason = choose_dtype(stage, rank.card, options.dtype)
+    return f"Stage {stage.name} is on {where} of {rank.node}{beside}, {why}. It computes in {dtype}: {reason}."
 
 
-def _shortfall(choice: Choice, stage: StagePlan) -> str:
-    sizing = choice.sizing
-    rank, seat = max(
-        zip(stage.ranks, sizing.layout.seats, strict=True), key=lambda each: each[0].peak - sizing.budget(each[1])
-    )
-    return (
-        f"Stage {stage.name} needs {size_text(rank.peak)} on {rank.device_name} of {rank.node} ({rank.card.name}): "
-        f"{size_text(rank.weights)} of weights, {size_text(rank.cache)} of cache for {stage.limits.max_model_len} "
-        f"tokens and {size_text(rank.activations)} of activations. "
-        f"It may use {size_text(max(0, sizing.budget(seat)))} of the {size_text(rank.capacity)} free there."
-    )
-
-
-def _reasons(stage: TokenStage, choice: Choice, planned: StagePlan, fleet: Fleet) -> list[str]:
+def _reasons(stage: TokenStage, choice: Choice, made: Arrangement, fleet: Fleet) -> list[str]:
+    planned = made.stages[stage.name]
     options, layout, limits = choice.sizing.options, choice.sizing.layout, planned.limits
     card = layout.card
-    notes = [f"It computes in {planned.dtype}: {choose_dtype(stage, card, options.dtype)[1]}."]
+    notes = [f"Stage {stage.name} computes in {planned.dtype}: {choose_dtype(stage, card, options.dtype)[1]}."]
     if planned.weights == "packed":
         native = get_platform(card.platform).kernels(card).matrix.decodes_natively
         why = (
@@ -137,7 +134,8 @@ def _reasons(stage: TokenStage, choice: Choice, planned: StagePlan, fleet: Fleet
         notes.append(
             f"A tensor-parallel group straddles two sets of {card.island} cards, which {card.name} may refuse."
         )
-    if idle := cards - layout.degrees.ranks if not card.host else 0:
+    used = {rank.place for each in made.stages.values() for rank in each.ranks if rank.card.name == card.name}
+    if idle := cards - len(used) if not card.host else 0:
         notes.append(f"{idle} of the {cards} {card.name} cards {'is' if idle == 1 else 'are'} not used.")
     if limits.max_model_len < choice.sizing.length:
         notes.append(f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits.")

@@ -1,10 +1,12 @@
 """Choosing a stage's compute type from what its card does natively and what its family survives."""
 
-from polystage.models.stage import TokenStage
+from typing import Any
+
+from polystage.models.stage import Stage
 from polystage.platforms.cards import Card
 
 
-def choose_dtype(stage: TokenStage, card: Card, asked: str) -> tuple[str, str]:
+def choose_dtype(stage: Stage[Any], card: Card, asked: str) -> tuple[str, str]:
     """The type, and the reason for it."""
     declared = str(stage.declared_dtype).removeprefix("torch.")
     wanted = declared if asked == "auto" else asked

@@ -5,6 +5,7 @@ be on the card.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from polystage.engine.scheduler import Entry
 from polystage.engine.sequence import Sequence
 from polystage.models.batch import TokenModel
 from polystage.models.scope import Scope
+from polystage.models.stage import BatchModel
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ledger import Ledger
 
@@ -77,14 +79,23 @@ def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     runner = Runner(model, scope, dataclasses.replace(limits, blocks=1))
     step = _largest_step(limits, model.code_width)
     packed = pack(step, model.axes)
+    sampler, what = Sampler(step, scope.site.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
+    return _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what)
+
+
+@torch.no_grad()
+def rehearse_jobs(stage: str, model: BatchModel, jobs: list[Any]) -> int:
+    """The most bytes that a batch stage holds at once, beyond its weights."""
+    return _peak(lambda: model(jobs), f"Stage {stage} fails on its largest input")
+
+
+def _peak(work: Callable[[], object], failure: str) -> int:
     try:
         with _Counting() as counting:
-            runner.finish(packed, runner.start(packed), Sampler(step, scope.site.kernels))
+            work()
     except (RuntimeError, IndexError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise PolystageError(
-            f"The model fails on a request of {limits.max_model_len} tokens ({cause}). Check the sizes in config.json."
-        ) from error
+        raise PolystageError(f"{failure} ({cause}). Check the sizes in config.json.") from error
     return counting.ledger.peak
 
 

@@ -1,44 +1,70 @@
 """Finding a new place for one replica of a running deployment."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from polystage.models.registry import open_model
+from polystage.placement.arrangement import arrange, occupied
 from polystage.placement.fleet import Fleet, Node
-from polystage.placement.options import DEGREES
-from polystage.placement.plan import Plan, StagePlan
-from polystage.placement.planner import make_plan
+from polystage.placement.options import DEGREES, Options
+from polystage.placement.pin import Pin
+from polystage.placement.plan import Cards, Plan, StagePlan
 from polystage.platforms.errors import PolystageError
 
-Cards = set[tuple[str, str]]  # nodes and ids
+
+class Standing(NamedTuple):
+    """How the rest of a deployment stands."""
+
+    placed: tuple[StagePlan, ...] = ()  # the other replicas that have a place, of every stage
+    displaced: frozenset[str] = frozenset()  # small stages that are about to look for one too
+    reserved: Cards = frozenset()  # cards that Ray has given to this deployment, in use or not
+    faulty: Cards = frozenset()
 
 
-def replan(plan: Plan, stage: StagePlan, fleet: Fleet, held: Cards, faulty: Cards) -> StagePlan:
-    """The same split if it fits, and otherwise any. What clients see stays: the context, the dtype and the platform."""
+def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> StagePlan:
+    """Where a deployment file put a stage no longer counts, since that place is what was lost."""
     model, first = open_model(plan.source, plan.revision), stage.ranks[0]
-    kept = dataclasses.replace(
-        plan.options,
-        dtype=stage.dtype,
-        device=first.card.platform,
-        max_model_len=stage.limits.max_model_len,
-        max_num_seqs=stage.limits.max_num_seqs,
-    )
-    same = dict(zip(DEGREES, (stage.tensor_parallel, stage.pipeline_parallel, 1), strict=True))
-    free = [_without(node, held, faulty) for node in fleet]
-    for split in (same | {"enable_expert_parallel": stage.expert_parallel > 1}, dict.fromkeys(DEGREES)):
-        made = make_plan(plan.model, model, free, dataclasses.replace(kept, **split), fixes=False)
-        if made.fits and made.stages[0].dtype != stage.dtype:
+    own = frozenset(card for each in standing.placed if each.name == stage.name for card in each.cards)
+    neighbours = [rank for each in standing.placed for rank in each.ranks if rank.place in each.cards - own]
+    # What is free on a card now leaves out a neighbour's weights but not its activations, so its plan is used instead.
+    capacities = {rank.place: rank.capacity for rank in neighbours} | dict.fromkeys(own | standing.faulty, 0)
+    free = occupied([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
+
+    def options(name: str, **changes: Any) -> Options:
+        return dataclasses.replace(plan.options.for_stage(name, name == plan.main.name), pin=Pin(), **changes)
+
+    company = {name: options(name, data_parallel_size=1) for name in standing.displaced if stage.name == plan.main.name}
+    for changes in _ways(stage):
+        made = arrange(model, free, company | {stage.name: options(stage.name, **changes)})
+        if not made.problems and made.choice and made.stages[stage.name].dtype != stage.dtype:
             made.problems.append(f"Stage {stage.name} needs cards that compute in {stage.dtype}.")
-        if made.fits:
-            found = made.stages[0].replica(0)
+        if not made.problems:
+            found = made.stages[stage.name].replica(0)
             for rank in found.ranks:
-                rank.threads = min(rank.threads, first.threads)  # the other replicas still have their share of cores
-            return found
+                rank.threads = min(rank.threads, first.threads)  # the others still have their share of cores
+            return dataclasses.replace(found, turns=stage.turns if found.ranks[0].card.host else None)
     raise PolystageError(" ".join(made.problems))
 
 
-def _without(node: Node, held: Cards, faulty: Cards) -> Node:
-    """Faulty and held cards stay in the list as busy, so that a shortfall counts them."""
-    gone = [each for each in node.cards if (node.name, each.id) in held | faulty]
-    ours = sum((node.name, each.id) in held for each in gone)
-    cards = tuple(dataclasses.replace(each, capacity=0) if each in gone else each for each in node.cards)
-    return dataclasses.replace(node, cards=cards, busy=max(0, node.busy - ours) + len(gone))
+def _ways(stage: StagePlan) -> Iterator[dict[str, Any]]:
+    """The same split if it fits, and otherwise any. A small stage may also change its kind of device."""
+    same = {"device": stage.ranks[0].card.platform, "dtype": stage.dtype, "data_parallel_size": 1}
+    if stage.kind == "batch":
+        yield from (same, same | {"device": "auto"}, same | {"device": "cpu"})
+        return
+    # What clients see stays.
+    same |= {"max_model_len": stage.limits.max_model_len, "max_num_seqs": stage.limits.max_num_seqs}
+    split = {"tensor_parallel_size": stage.tensor_parallel, "pipeline_parallel_size": stage.pipeline_parallel}
+    yield same | split | {"enable_expert_parallel": stage.expert_parallel > 1}
+    yield same | dict.fromkeys(DEGREES)
+
+
+def _as_left(node: Node, capacities: dict[tuple[str, str], int], reserved: Cards) -> Node:
+    """Cards with no capacity stay in the list as busy, so that a shortfall counts them."""
+    cards = tuple(
+        dataclasses.replace(each, capacity=capacities.get((node.name, each.id), each.capacity)) for each in node.cards
+    )
+    ours = sum((node.name, each.id) in reserved for each in cards)
+    gone = sum(capacities.get((node.name, each.id)) == 0 for each in cards)
+    return dataclasses.replace(node, cards=cards, busy=max(0, node.busy - ours) + gone)

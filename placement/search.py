@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 def choose(stage: TokenStage, fleet: Fleet, options: Options) -> Choice | None:
     """None if the degrees cannot be laid out at all."""
-    candidates = [each for pool in pools(fleet, options.device) for each in _candidates(stage, pool, options)]
+    candidates = [each for pool in pools(fleet, options) for each in _candidates(stage, pool, options)]
     if not candidates:
         return None
     length, sequences = candidates[0].length, candidates[0].sequences

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 from polystage.engine.request import Limits
 from polystage.placement.estimate import Estimate, Part
-from polystage.placement.layouts import Layout, Seat
+from polystage.placement.layouts import Layout, Shares
 from polystage.placement.options import Options
-from polystage.placement.plan import RankPlan, StagePlan
+from polystage.placement.plan import StagePlan
 from polystage.platforms.cards import GIB
 from polystage.platforms.registry import get_platform
 
 _KEPT_PREFIXES = GIB  # host memory that prefixes nobody is using may keep
-_SPARE_CORE = 8  # a host with so many cores leaves one to Ray and HTTP
 _PACED_INTERVAL = 0.1
 
 
@@ -58,24 +57,10 @@ class Sizing:
         for number, seat in enumerate(self.layout.seats):
             part, rank = number // degrees.tensor % degrees.pipeline, number % degrees.tensor
             held = self._held(part, bounds[part], bounds[part + 1], rank)
-            ranks.append(
-                RankPlan(
-                    node=seat.node.name,
-                    device=seat.device.id,
-                    card=card,
-                    capacity=self._capacity(seat),
-                    weights=held.weights,
-                    load_peak=held.weights + (estimate.load_overhead if card.host else 0),
-                    cache=blocks * held.block + self.sequences * held.slot,
-                    activations=self._activations,
-                    threads=self.options.threads_per_rank or self._threads(seat),
-                    selector=seat.node.selector,
-                    node_cards=seat.node.cards,
-                    layers=(bounds[part], bounds[part + 1]),
-                )
-            )
+            cache = blocks * held.block + self.sequences * held.slot
+            ranks.append(self._shares.rank(seat, held.weights, estimate.load_overhead, cache, self._activations))
+            ranks[-1].layers = bounds[part], bounds[part + 1]
         block = sum(layer.block for layer in estimate.layers())
-        crowded = card.host and any(seat.node.cores < _SPARE_CORE for seat in self.layout.seats)
         platform = get_platform(card.platform)
         return StagePlan(
             name=estimate.stage.name,
@@ -91,22 +76,8 @@ class Sizing:
             expert_parallel=degrees.tensor if estimate.whole_experts else 1,
             pipeline_parallel=degrees.pipeline,
             data_parallel=degrees.data,
-            stream_interval=_PACED_INTERVAL if crowded else 0.0,
+            stream_interval=_PACED_INTERVAL if self._shares.crowded else 0.0,
         )
-
-    def budget(self, seat: Seat) -> int:
-        """The bytes that a rank's tensors may take."""
-        return min(self._capacity(seat) - self.layout.card.reserve, self._allowed(seat))
-
-    def _allowed(self, seat: Seat) -> int:
-        whole = self._capacity(seat) if self.layout.card.host else max(seat.device.card.memory, seat.device.capacity)
-        return int(whole * (self.options.gpu_memory_utilization or 1))
-
-    def _capacity(self, seat: Seat) -> int:
-        return seat.device.capacity // (self._sharing[seat.node.name] if self.layout.card.host else 1)
-
-    def _threads(self, seat: Seat) -> int:
-        return max(1, (seat.node.cores - (seat.node.cores >= _SPARE_CORE)) // self._sharing[seat.node.name])
 
     def _limits(self, length: int, blocks: int, kept: int | None) -> Limits:
         card, parts = self.layout.card, self.layout.degrees.pipeline
@@ -125,19 +96,18 @@ class Sizing:
         )
 
     @functools.cached_property
-    def _sharing(self) -> dict[str, int]:
-        return self.layout.sharing()
+    def _shares(self) -> Shares:
+        return Shares(self.layout.seats, self.options)
 
     @functools.cached_property
     def _activations(self) -> int:
         peak = self.estimate.activations(self._limits(self.length, 1, None))
-        # A host's allocator does not reuse memory perfectly, and may keep what the loader's threads freed.
-        return 2 * peak + self.estimate.load_overhead if self.layout.card.host else peak
+        return self._shares.activations(peak, self.estimate.load_overhead)
 
     @functools.cached_property
     def _budgets(self) -> list[int]:
         """For each part of the pipeline, that of its poorest rank in any replica."""
-        degrees, budgets = self.layout.degrees, [self.budget(seat) for seat in self.layout.seats]
+        degrees, budgets = self.layout.degrees, [self._shares.budget(seat) for seat in self.layout.seats]
         parts = [number // degrees.tensor % degrees.pipeline for number in range(len(budgets))]
         return [min(b for b, p in zip(budgets, parts, strict=True) if p == part) for part in range(degrees.pipeline)]
 

@@ -1,16 +1,20 @@
 """Reading a YAML file that a person wrote. Each mistake is reported with its line, and a typo with the nearest name."""
 
 import difflib
+import json
 import re
+import typing
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from polystage.platforms.errors import PolystageError
 
 _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -27,6 +31,7 @@ class Value:
     node: yaml.Node
     path: Path
     key: str
+    label: yaml.Node | None = None  # its key, which may be on the line above
 
     @classmethod
     def read(cls, path: Path) -> "Value":
@@ -47,26 +52,38 @@ class Value:
             raise PolystageError(f"{path} is empty. It should begin with version: 1.")
         return cls(root, path, "the file")
 
-    def refuse(self, why: str) -> PolystageError:
-        return PolystageError(f"{self.path}, line {self.node.start_mark.line + 1}: {why}")
+    @property
+    def line(self) -> str:
+        return f"{self.path}, line {(self.label or self.node).start_mark.line + 1}"
 
-    def mapping(self, required: Iterable[str], optional: Iterable[str] = ()) -> dict[str, "Value"]:
-        known = [*required, *optional]
-        if not isinstance(self.node, yaml.MappingNode):
-            raise self.refuse(f"{self.key} must hold keys and values, such as {known[0]}: ...")
+    def refuse(self, why: str) -> PolystageError:
+        return PolystageError(f"{self.line}: {why}")
+
+    def versioned(self, version: int, key: str) -> "Value":
+        """The one key that a file has beside its version."""
+        top = self.mapping(["version", key])
+        if top["version"].count() != version:
+            raise top["version"].refuse(f"this release reads version {version} only. Upgrade polystage.")
+        return top[key]
+
+    def mapping(self, required: Iterable[str], optional: Iterable[str] | None = ()) -> dict[str, "Value"]:
+        """With no list of ``optional`` keys, any is allowed."""
+        known = [*required, *(optional or ())]
+        if not self.is_mapping:
+            raise self.refuse(f"{self.key} must hold keys and values, such as {(known or ['NAME'])[0]}: ...")
         found: dict[str, Value] = {}
         merged: dict[str, Value] = {}
         for key_node, node in self.node.value:
             key = Value(key_node, self.path, "a key")
             name = key.text()
             if name == "<<":
-                merged = Value(node, self.path, self.key).mapping((), known)
-            elif name not in known:
+                merged = Value(node, self.path, self.key).mapping((), None if optional is None else known)
+            elif optional is not None and name not in known:
                 raise key.refuse(f"the key {name} is unknown. {nearest(name, known)}")
             elif name in found:
                 raise key.refuse(f"the key {name} is given twice. Keep one.")
             else:
-                found[name] = Value(node, self.path, name)
+                found[name] = Value(node, self.path, name, key_node)
         found = merged | found
         if missing := [name for name in required if name not in found]:
             raise self.refuse(f"{self.key} lacks the key {missing[0]}. Add it.")
@@ -75,6 +92,10 @@ class Value:
     @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
 
     def items(self) -> list["Value"]:
         if not self.is_list or not self.node.value:
@@ -90,6 +111,29 @@ class Value:
         if not re.fullmatch(r"[0-9]{1,9}", self.text()) or not least <= int(self.text()) <= most:
             raise self.refuse(f"{self.key} must be a whole number from {least} to {most}, not {self.text()}.")
         return int(self.text())
+
+    def ids(self) -> tuple[str, ...]:
+        """A list of cards."""
+        ids = [each.count(least=0) for each in self.items()]
+        if len(set(ids)) < len(ids):
+            raise self.refuse(f"{self.key} lists an id twice. Keep one.")
+        return tuple(map(str, sorted(ids)))
+
+    def as_type(self, kind: Any) -> Any:
+        """As a flag of this type would be read. A mapping may stand for JSON text."""
+        kinds = typing.get_args(kind) or (kind,)
+        if str in kinds:
+            return (
+                json.dumps(yaml.safe_load(yaml.serialize(self.node)), default=str) if self.is_mapping else self.text()
+            )
+        if int in kinds:
+            return self.count(0, 1 << 30)
+        text = self.text().lower()
+        if bool in kinds and text in _FLAGS:
+            return _FLAGS[text]
+        if float in kinds and re.fullmatch(r"[0-9]*\.?[0-9]+(e-?[0-9]+)?", text):
+            return float(text)
+        raise self.refuse(f"{self.key} must be {'true or false' if bool in kinds else 'a number'}, not {self.text()}.")
 
     def size(self) -> int:
         match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*([mgt]i?b)", self.text().lower())

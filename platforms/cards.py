@@ -19,6 +19,10 @@ class Card:
     batch_sequences: int = 256
     host: bool = False  # its memory is the node's own, shared with everything else and taken only when touched
 
+    def answers_to(self, device: str) -> bool:
+        """Whether ``--device`` admits it."""
+        return device in ("auto", self.platform, self.name)
+
 
 @dataclass(frozen=True)
 class Device:
@@ -27,3 +31,4 @@ class Device:
     card: Card
     id: str  # as visibility masks and Ray know it
     capacity: int  # bytes free to be used
+    taken: int = 0  # bytes of those that a plan has given to other stages

@@ -38,6 +38,16 @@ def test_ernie_spans_two_nodes_of_910bs():
     assert sum(rank.weights for rank in stage.ranks) == pytest.approx(599.0e9, rel=0.002)
 
 
+def test_glm_fits_one_910b_with_its_tower_on_the_same_card():
+    plan = plan_on(real_config("GLM-4.6V-Flash"), "1xascend-910b")
+    (tower,), (decoder,) = (stage.ranks for stage in plan.stages)
+    assert plan.fits and plan.main.limits.max_model_len == 131_072 and tower.place == decoder.place == ("node-0", "0")
+    assert tower.weights + decoder.weights == pytest.approx(2 * 10_292_777_472, rel=1e-4)
+    assert tower.weights == pytest.approx(2 * 892_498_432, rel=2e-3)
+    assert decoder.cache == plan.main.cache_tokens * 40_960
+    assert 0 <= tower.headroom == decoder.headroom == decoder.capacity - tower.claim - decoder.claim
+
+
 def test_a_tiny_ernie_in_fp8_is_served_on_simulated_p800s(tmp_path):
     paddle, exact = write_paddle(tmp_path)
     # Cards with so little room that, as with the real model, the weights must stay in FP8.

@@ -31,6 +31,8 @@ def invalid(problems: Sequence[Any]) -> ApiError:
     path = list(problem["loc"])
     if path[:1] == ["body"]:
         del path[0]
+    if path[2:3] == ["content"]:
+        del path[4:5]  # pydantic puts a part's type in the path
     if problem["type"] == "json_invalid" or not path:
         return ApiError("The body must be a JSON object, sent with Content-Type: application/json.")
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")

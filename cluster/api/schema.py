@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from polystage.cluster.api.errors import ApiError
 
@@ -52,14 +52,8 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _joined(content: Any) -> Any:
-    """Content given as parts, as one text."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('this model takes only parts like {"type": "text", "text": "..."}')
-    return "\n".join(part["text"] for part in content)
+def _parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _one_prompt(prompt: Any) -> Any:
@@ -123,14 +117,47 @@ class Generation(_Body):
                 raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
 
 
+class TextPart(_Body):
+    type: Literal["text"]
+    text: Unicode
+
+
+class Location(_Body):
+    url: Unicode
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+_Location = Annotated[Location, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
+class MediaPart(_Body):
+    type: Literal["image_url", "video_url"]
+    source: _Location = Field(validation_alias=AliasChoices("image_url", "video_url"))
+
+    @property
+    def kind(self) -> str:
+        return self.type.removesuffix("_url")
+
+
 class Message(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Unicode, BeforeValidator(_joined)] = ""
+    content: Annotated[list[Annotated[TextPart | MediaPart, Field(discriminator="type")]], BeforeValidator(_parts)] = []
 
 
 class ChatRequest(Generation):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: Count | None = None
+    mm_processor_kwargs: dict[str, Any] = {}
+
+    @property
+    def media(self) -> dict[str, MediaPart]:
+        """The pictures and videos in order, by where each is."""
+        return {
+            f"messages[{number}].content[{at}]": part
+            for number, message in enumerate(self.messages)
+            for at, part in enumerate(message.content)
+            if isinstance(part, MediaPart)
+        }
 
 
 class CompletionRequest(Generation):

@@ -36,7 +36,7 @@ class LayerNorm:
 
 
 def attend_within(queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int]) -> Tensor:
-    """Each run of rows attends to all of itself. Takes [rows, heads, head size], and gives [rows, heads * head size]."""
+    """Each run of rows attends to all of itself. From [rows, heads, head size] to [rows, heads * head size]."""
     mixed, start, heads = torch.empty_like(queries, memory_format=torch.contiguous_format), 0, queries.shape[1]
     for length in lengths:
         q, k, v, out = (x[None, start : start + length].transpose(1, 2) for x in (queries, keys, values, mixed))

@@ -1,5 +1,6 @@
 """The rules of recovery that need no cluster."""
 
+import dataclasses
 import math
 import types
 
@@ -8,10 +9,10 @@ import pytest
 
 from polystage.actors import watchdog
 from polystage.cluster.backoff import Backoff
-from polystage.cluster.journal import JournalEntry
+from polystage.cluster.journal import TokenEntry
 from polystage.engine.request import Output, Request
 from polystage.placement.fleet import read_fleet
-from polystage.placement.replan import replan
+from polystage.placement.replan import Standing, replan
 from polystage.platforms.errors import PolystageError
 from tests.support.plans import LLAMA_8B, config_only, plan_on
 
@@ -25,7 +26,7 @@ def test_restarts_back_off_until_progress_or_giving_up():
 
 
 def test_blame_needs_two_crashes_alone_with_no_progress_between():
-    entry = JournalEntry(Request("a", [1], 9))
+    entry = TokenEntry(Request("a", [1], 9))
     for _ in range(5):
         entry.interrupt(alone=False, proven_at=math.inf)
     assert entry.suspect and not entry.guilty
@@ -40,14 +41,14 @@ def test_blame_needs_two_crashes_alone_with_no_progress_between():
 
 
 def test_a_second_replica_lost_with_the_same_node_is_not_held_against_a_request():
-    entry = JournalEntry(Request("a", [1], 9))
+    entry = TokenEntry(Request("a", [1], 9))
     entry.interrupt(alone=True, proven_at=0)
     entry.interrupt(alone=True, proven_at=0)
     assert not entry.guilty
 
 
 def test_a_suspect_has_a_replica_to_itself_for_one_token_only():
-    entry = JournalEntry(Request("a", [1], 9, answer=[2, 3]))
+    entry = TokenEntry(Request("a", [1], 9, answer=[2, 3]))
     for _ in range(2):
         entry.interrupt(alone=False, proven_at=0)
     assert entry.attempt.max_tokens == 3
@@ -62,7 +63,7 @@ def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):
 
     def overdue_after(seconds, start, rows):
         dog.begin()
-        dog.expect(types.SimpleNamespace(starts=np.array([start]), counts=np.array([rows])))
+        dog.expect(watchdog.step_cost(types.SimpleNamespace(starts=np.array([start]), counts=np.array([rows]))))
         clock.now += seconds
         late = dog.overdue()
         if not late:
@@ -84,13 +85,14 @@ def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):
 def test_a_replica_does_not_move_to_cards_of_another_dtype(tmp_path):
     plan = plan_on(config_only(tmp_path, LLAMA_8B), "1xnvidia-a100", max_model_len=4096)
     with pytest.raises(PolystageError, match="bfloat16"):
-        replan(plan, plan.stages[0], read_fleet("4xnvidia-t4"), held=set(), faulty=set())
+        replan(plan, plan.stages[0], read_fleet("4xnvidia-t4"), Standing())
 
 
 def test_a_replica_is_split_anew_only_if_it_must_be(tmp_path):
     plan = plan_on(config_only(tmp_path, LLAMA_8B), "8xnvidia-t4", tensor_parallel_size=4, max_model_len=4096)
     stage, (_, second) = plan.stages[0].replica(0), read_fleet("8xnvidia-t4")
-    moved = replan(plan, stage, [second], held=set(), faulty=set())
+    moved = replan(plan, stage, [second], Standing())
     assert (moved.tensor_parallel, {rank.node for rank in moved.ranks}) == (4, {"node-1"})
-    shrunk = replan(plan, stage, [second], held={("node-1", "0")}, faulty={("node-1", "2")})
+    other = dataclasses.replace(moved, ranks=moved.ranks[:1])
+    shrunk = replan(plan, stage, [second], Standing(placed=(other,), faulty={("node-1", "2")}))
     assert [rank.device for rank in shrunk.ranks] == ["1", "3"] and shrunk.limits.max_model_len == 4096

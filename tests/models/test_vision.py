@@ -75,7 +75,7 @@ def test_a_wrong_mrope_section_is_refused_by_name(editable, spelling, section):
 
 
 def test_two_spellings_must_agree(editable):
-    with pytest.raises(PolystageError, match="mrope_section .* the other spelling"):
+    with pytest.raises(PolystageError, match=r"mrope_section .* the other spelling"):
         with_rope(editable("glm"), rope_parameters=GLM_ROPE, rope_scaling={"mrope_section": [4, 2, 2]})
 
 

@@ -6,9 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from polystage.cluster.cli import app
 from polystage.models.layers.attention import Attention
 from polystage.models.registry import open_model
 from polystage.placement.fleet import read_fleet
@@ -17,7 +15,7 @@ from polystage.placement.planner import make_plan
 from polystage.placement.precision import choose_dtype
 from polystage.platforms.cards import GIB
 from polystage.platforms.registry import catalogue
-from tests.support.plans import LLAMA_8B, LLAMA_70B, config_only, hosts, plan_on
+from tests.support.plans import LLAMA_8B, LLAMA_70B, command, config_only, hosts, plan_on, with_flags
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +26,6 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     return config_only(tmp_path_factory.mktemp("70b"), LLAMA_70B)
-
-
-def command(*arguments):
-    result = CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
-    return result.exit_code, result.stdout
 
 
 def degrees(plan):
@@ -225,18 +218,6 @@ OPTIONS = st.fixed_dictionaries(
         "max_model_len": st.sampled_from([4096, 5000]),
     },
 )
-
-
-def with_flags(options, args):
-    """The options that appending ``args`` to the command gives."""
-    changed, words = dict(options), iter(args)
-    for word in words:
-        name = word.removeprefix("--").replace("-", "_")
-        if name.endswith("enable_expert_parallel"):
-            changed["enable_expert_parallel"] = not name.startswith("no_")
-        else:
-            changed[name] = int(value) if (value := next(words)).isdigit() else value
-    return changed
 
 
 @settings(max_examples=40)

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from polystage.cluster.cli import app
 from polystage.cluster.launch import plan_or_problem
 from polystage.models.registry import open_model
 from polystage.placement.fleet import Node
@@ -50,4 +52,21 @@ def plan_on(folder, fleet, **options):
     """``fleet`` is a description, a list of nodes, or None with ``simulate``."""
     if isinstance(fleet, list):
         return make_plan(str(folder), open_model(str(folder)), fleet, Options(**options))
-    return plan_or_problem(str(folder), Options(**options), None, fleet and str(fleet))
+    return plan_or_problem(str(folder), Options().insisting(**options), None, fleet and str(fleet))
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+    return result.exit_code, result.stdout
+
+
+def with_flags(options, args):
+    """The options that appending ``args`` to the command gives."""
+    changed, words = dict(options), iter(args)
+    for word in words:
+        name = word.removeprefix("--").replace("-", "_")
+        if name.endswith("enable_expert_parallel"):
+            changed["enable_expert_parallel"] = not name.startswith("no_")
+        else:
+            changed[name] = int(value) if (value := next(words)).isdigit() else value
+    return changed

@@ -126,8 +126,11 @@ class Served(Tree):
     def plan(self):
         return self.http.get("/v1/cluster").json()["models"][0]
 
-    def ranks(self):
-        return self.plan()["stages"][0]["ranks"]
+    def stage(self, name="language"):
+        return next(each for each in self.plan()["stages"] if each["name"] == name)
+
+    def ranks(self, stage="language"):
+        return self.stage(stage)["ranks"]
 
     def complete(self, prompt, count, **fields):
         """Greedy tokens, unless ``fields`` say otherwise."""
@@ -143,11 +146,11 @@ class Served(Tree):
 
     def settle(self):
         """Wait until every replica is ready. Returns how often each rank has restarted."""
-        until(lambda: {each["state"] for each in self.plan()["stages"][0]["replicas"]} == {"ready"}, "every replica")
+        until(lambda: {r["state"] for s in self.plan()["stages"] for r in s["replicas"]} == {"ready"}, "every replica")
         return [rank["restarts"] for rank in self.ranks()]
 
     def load(self):
-        return self.plan()["stages"][0]["replicas"][0]
+        return self.stage()["replicas"][0]
 
 
 class Cluster(contextlib.ExitStack):

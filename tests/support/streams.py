@@ -15,7 +15,8 @@ class Stream(threading.Thread):
         self.start()
 
     def run(self):
-        with self._server.http.stream("POST", "/v1/completions", json=self._body) as reply:
+        route = "/v1/chat/completions" if "messages" in self._body else "/v1/completions"
+        with self._server.http.stream("POST", route, json=self._body) as reply:
             self.status = reply.status_code
             for line in reply.iter_lines():
                 self.keep_alives += line.startswith(":")
@@ -23,7 +24,7 @@ class Stream(threading.Thread):
                 self.error, self.usage = event.get("error", self.error), event.get("usage") or self.usage
                 for choice in event.get("choices", []):
                     self.tokens += choice["token_ids"]
-                    self.text += choice["text"]
+                    self.text += choice["text"] if "text" in choice else choice["delta"]["content"]
                     self.finish = choice["finish_reason"]
 
     def result(self):

@@ -49,11 +49,9 @@ class GlmVision(Vision):
     def most_tokens(self) -> int:
         return max(1, self.most_pixels // (self.shape.frames * self.shape.token_side**2))
 
-    def tuned(self, settings: Config) -> "GlmVision":
-        size = settings.section("size")
+    def resized(self, settings: Config, size: Config) -> "GlmVision":
         most = settings.count("max_pixels", size.count("longest_edge", self.most_video_pixels))
         fewest = settings.count("min_pixels", size.count("shortest_edge", self.fewest_pixels))
-        size.refuse_unread(everything=True)
         return dataclasses.replace(
             self,
             fewest_pixels=fewest,

@@ -1,4 +1,4 @@
-"""The tower: patches attend within their view, and then each square of them is merged into one of the decoder's rows."""
+"""The tower: patches attend within their view, and each square of them is merged into one of the decoder's rows."""
 
 import math
 from dataclasses import dataclass

@@ -31,10 +31,8 @@ class TiledVision(Vision):
     longest: int  # every picture is first scaled so that its longer side is this
     splits: bool
 
-    def tuned(self, settings: Config) -> "TiledVision":
-        size = settings.section("size")
+    def resized(self, settings: Config, size: Config) -> "TiledVision":
         longest = min(size.count("longest_edge", self.longest), _LONGEST)
-        size.refuse_unread(everything=True)
         return dataclasses.replace(self, longest=longest, splits=settings.flag("do_image_splitting", self.splits))
 
     def picture(self, image: "Image", low_detail: bool = False) -> Shown:
@@ -64,4 +62,5 @@ def read_vision(source: Source, placeholder_id: int, tile: int, token_rows: int)
     if (tiles := config.section("max_image_size")).count("longest_edge", tile) != tile:
         raise tiles.refuse("longest_edge", f"the tower in config.json takes tiles of {tile}")
     levels = Levels.read(config, (0.5,) * 3, (0.5,) * 3)
-    return TiledVision(placeholder_id, levels, resampling(config, 1), tile, token_rows, 4 * tile, True).tuned(config)
+    plain = TiledVision(placeholder_id, levels, resampling(config, 1), tile, token_rows, 4 * tile, splits=True)
+    return plain.resized(config, config.section("size"))

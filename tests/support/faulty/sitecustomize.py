@@ -32,6 +32,24 @@ def once(name):
     return True
 
 
+def hold(now):
+    if once(now["name"]):
+        Path(os.environ["FAULTS"]).with_name(f"{now['name']}.pid").write_text(f"{os.getpid()}\n")
+        while orders()["name"] == now["name"]:
+            time.sleep(0.02)
+
+
+def break_jobs(module):
+    step = module.BatchEngine.step
+
+    def faulty(self):
+        if (now := orders()).get("job_gate") and self.busy:
+            hold(now)
+        return step(self)
+
+    module.BatchEngine.step = faulty
+
+
 def break_runner(module):
     start = module.Runner.start
 
@@ -45,10 +63,8 @@ def break_runner(module):
             raise torch.OutOfMemoryError("out of memory. Tried to allocate 2.00 GiB")
         if "error" in now and once(now["name"]):
             raise RuntimeError(now["error"])
-        if "gate" in now and step.positions.max() >= now["gate"] and once(now["name"]):
-            Path(os.environ["FAULTS"]).with_name(f"{now['name']}.pid").write_text(f"{os.getpid()}\n")
-            while orders()["name"] == now["name"]:
-                time.sleep(0.02)
+        if "gate" in now and step.positions.max() >= now["gate"]:
+            hold(now)
         return start(self, step)
 
     module.Runner.start = faulty
@@ -71,6 +87,7 @@ def break_loading(module):
 PATCHES = {
     "polystage.platforms.cpu.kernels": break_kernels,
     "polystage.engine.runner": break_runner,
+    "polystage.engine.batch_engine": break_jobs,
     "polystage.models.scope": break_loading,
 }
 

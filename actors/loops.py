@@ -1,0 +1,104 @@
+"""What rank 0 does for as long as it lives: take in messages, run a step, and hand out what came of it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from polystage.actors import wire
+from polystage.actors.mailbox import Mailbox
+from polystage.actors.messages import Abort, Load, Packed
+from polystage.actors.pacer import Pacer
+from polystage.actors.turns import Turns
+from polystage.actors.watchdog import Watchdog, step_cost
+from polystage.engine.batch_engine import BatchEngine
+from polystage.engine.request import Limits, Output
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import Order, TokenEngine
+
+
+class Loop(ABC):
+    engine: TokenEngine | BatchEngine
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+
+    def run(self, inbox: Mailbox, outbox: Mailbox, turns: Turns, recoverable: Callable[[BaseException], bool]) -> None:
+        while True:
+            messages = inbox.take(0 if self.engine.busy else None)
+            turns.take()
+            for message in messages + inbox.take(0):
+                if isinstance(message, Abort):
+                    self._abort(message.id)
+                    continue
+                try:
+                    self.engine.add(message)
+                except ValueError as error:
+                    outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
+            self._watchdog.begin()
+            try:
+                due = self._step()
+            except (RuntimeError, MemoryError) as error:
+                if not recoverable(error) or not self.engine.retreat():
+                    raise
+                due = []
+            finally:
+                self._watchdog.end()
+            if due or not self.engine.busy:
+                outbox.put(self._load(), *due)
+            turns.offer(self.engine.busy)
+
+    def _abort(self, request_id: str) -> None:
+        self.engine.abort(request_id)
+
+    @abstractmethod
+    def _step(self) -> list[Any]:
+        """The messages that should leave now."""
+
+    @abstractmethod
+    def _load(self) -> Load: ...
+
+
+class TokenLoop(Loop):
+    engine: TokenEngine
+
+    def __init__(
+        self, watchdog: Watchdog, runner: Runner, limits: Limits, interval: float, tell_peers: Callable[[Order], None]
+    ) -> None:
+        super().__init__(watchdog)
+
+        def tell(order: Order) -> None:
+            if order is not None:
+                watchdog.expect(step_cost(order))
+            tell_peers(order)
+
+        self.engine, self._pacer = TokenEngine(runner, limits, tell_peers=tell), Pacer(interval)
+
+    def _abort(self, request_id: str) -> None:
+        super()._abort(request_id)
+        self._pacer.forget(request_id)
+
+    def _step(self) -> list[Any]:
+        return self._pacer.add(self.engine.step(), time.monotonic())
+
+    def _load(self) -> Load:
+        scheduler = self.engine.scheduler
+        used = scheduler.pool.size - scheduler.pool.available
+        return Load(len(scheduler.running), len(scheduler.waiting), used, scheduler.preemptions)
+
+
+class BatchLoop(Loop):
+    engine: BatchEngine
+
+    def __init__(self, watchdog: Watchdog, engine: BatchEngine) -> None:
+        super().__init__(watchdog)
+        self.engine = engine
+
+    def _step(self) -> list[Any]:
+        if size := self.engine.upcoming()[1]:
+            self._watchdog.expect(size * (1 + size / 1024))  # attention within a job grows with its square
+        # Encoding reads the results back from the device, which only this thread may do.
+        return [Packed(each.id, wire.encode(each.result)) for each in self.engine.step()]
+
+    def _load(self) -> Load:
+        return Load(waiting=len(self.engine.waiting))

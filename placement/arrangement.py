@@ -1,0 +1,112 @@
+"""Placing all of a model's stages on one fleet: the main one where it runs best, and the small ones around it."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from polystage.models.model import Model
+from polystage.models.stage import BatchStage
+from polystage.placement.batch_sizing import size_batch
+from polystage.placement.fleet import Fleet
+from polystage.placement.layouts import Seat, pools
+from polystage.placement.options import Options
+from polystage.placement.plan import RankPlan, StagePlan
+from polystage.placement.refusals import impossible, shortfall
+from polystage.placement.search import Choice, choose
+from polystage.platforms.cards import Device
+
+
+@dataclass
+class Arrangement:
+    stages: dict[str, StagePlan] = field(default_factory=dict)
+    choice: Choice | None = None  # the main stage's
+    problems: list[str] = field(default_factory=list)
+
+
+def arrange(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Arrangement:
+    """For the stages in ``wanted``, each with its own options. With problems, it shows the nearest miss."""
+    if problems := [each for name in wanted for each in impossible(model.stages[name], fleet, wanted[name])]:
+        return Arrangement(problems=problems)
+    small = [stage for name in wanted if isinstance(stage := model.stages[name], BatchStage)]
+    small.sort(key=lambda stage: not wanted[stage.name].pin.places)
+    main = wanted.get(model.main.name)
+    alone = choose(model.main, fleet, main) if main and small else None
+    first = _attempt(model, small, fleet, wanted, alone, on_host=False)
+    movable = any(wanted[each.name].device == "auto" and not wanted[each.name].pin.places for each in small)
+    if first.problems and movable and any(node.cards for node in fleet):
+        second = _attempt(model, small, fleet, wanted, alone, on_host=True)
+        return first if second.problems else second
+    return first
+
+
+def _attempt(
+    model: Model, small: list[BatchStage], fleet: Fleet, wanted: dict[str, Options], alone: Choice | None, on_host: bool
+) -> Arrangement:
+    """The small stages go beside where the main one would be ``alone``, and it is then fitted into what is left."""
+    made, left = Arrangement(), fleet
+    for stage in small:
+        options = wanted[stage.name]
+        if on_host and options.device == "auto" and not options.pin.places:
+            options = dataclasses.replace(options, device="cpu")
+        plans = [size_batch(stage, seats, options) for seats in _choices(left, options, alone)]
+        made.stages[stage.name] = plan = next((each for each in plans if each.fits), plans[0])
+        left = occupied(left, plan.ranks)
+    if (main := wanted.get(model.main.name)) and (choice := choose(model.main, left, main)):
+        made.choice, made.stages[model.main.name] = choice, choice.sizing.plan(choice.length or choice.sizing.length)
+    made.stages = {name: made.stages[name] for name in wanted if name in made.stages}
+    _count_neighbours(made.stages.values())
+    short = [each for each in made.stages.values() if not each.fits and each.name != model.main.name]
+    if made.choice and not made.choice.length:
+        short = [made.stages[model.main.name]]
+    made.problems = [shortfall(each) for each in short]
+    return made
+
+
+def _choices(fleet: Fleet, options: Options, main: Choice | None) -> Iterator[list[Seat]]:
+    """Sets of seats for a small stage's replicas, best first: idle cards, then the last of each main replica's."""
+    busy = [seat.place for seat in main.sizing.layout.seats] if main else []
+    replicas = main.sizing.layout.degrees.data if main else 1
+    size = max(1, len(busy) // replicas)
+    found = list(pools(fleet, options))
+    named = sum(map(len, options.pin.places.values()))
+    asked = options.data_parallel_size or named
+
+    def order(seat: Seat) -> tuple[bool, int, int]:
+        shared = seat.place in busy
+        return shared, -(busy.index(seat.place) % size) if shared else 0, seat.device.taken - seat.device.capacity
+
+    for pool in sorted(found, key=lambda pool: all(seat.place in busy for seat in pool.seats)):
+        seats = sorted(pool.seats, key=order)
+        if pool.card.host:
+            near = sorted(pool.seats, key=lambda seat: seat.place not in busy)
+            yield [near[number % len(near)] for number in range(asked or 1)]
+        elif len(seats) >= (asked or 1):
+            idle = sum(seat.place not in busy for seat in seats)
+            yield seats[: asked or min(replicas, idle or len(seats))]
+
+
+def occupied(fleet: Fleet, ranks: Iterable[RankPlan]) -> Fleet:
+    """The fleet with these ranks' memory spoken for."""
+    taken: Counter[tuple[str, str]] = Counter()
+    for rank in ranks:
+        taken[rank.place] += rank.claim
+
+    def less(node: str, device: Device) -> Device:
+        more = taken[node, "cpu" if device.card.host else device.id]
+        return dataclasses.replace(device, taken=device.taken + more)
+
+    return [
+        dataclasses.replace(node, host=less(node.name, node.host), cards=tuple(less(node.name, c) for c in node.cards))
+        for node in fleet
+    ]
+
+
+def _count_neighbours(stages: Iterable[StagePlan]) -> None:
+    """A stage was sized knowing only of those placed before it. Tell each of all the others on its devices."""
+    claims = [(stage.name, rank) for stage in stages for rank in stage.ranks]
+    for name, rank in claims:
+        here = [(other, each.claim) for other, each in claims if each.place == rank.place]
+        rank.shares_with = list(dict.fromkeys(other for other, _ in here if other != name))
+        theirs = sum(claim for other, claim in here if other != name) // sum(other == name for other, _ in here)
+        rank.beside = max(rank.beside, theirs)

@@ -1,0 +1,107 @@
+"""The deployment file: a model, its flags, and what is pinned for each stage."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from polystage.placement.options import DEGREES, FLAGS, PER_STAGE, Options, flag
+from polystage.placement.pin import Pin
+from polystage.placement.yaml_file import Value
+from polystage.platforms.errors import PolystageError
+
+if TYPE_CHECKING:
+    from polystage.placement.fleet import Fleet
+    from polystage.placement.plan import Plan, StagePlan
+
+FORMAT = 1
+
+
+def resolve(model: str, options: Options) -> tuple[str, Options]:
+    """The model that a command's MODEL stands for, and its options. A flag that was given beats the file."""
+    path = Path(model).expanduser()
+    if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
+        return model, options
+    item, *others = Value.read(path).versioned(FORMAT, "models").items()
+    if others:
+        raise others[0].refuse("a deployment has one model. Give each a file and a server of its own.")
+    keys = item.mapping(["model"], [*FLAGS, "stages"])
+    name, stages = keys.pop("model").text(), keys.pop("stages", None)
+    beside = path.parent / Path(name).expanduser()
+    settings = {"served_model_name": name} | _settings(keys) | {key: getattr(options, key) for key in options.insisted}
+    pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
+    origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.insisted})
+    return str(beside) if beside.is_dir() else name, dataclasses.replace(options, **settings, pins=pins, pin=origin)
+
+
+def _settings(keys: dict[str, Value]) -> dict[str, Any]:
+    settings = {}
+    for key, value in keys.items():
+        settings[key] = value.as_type(FLAGS[key].type)
+        try:
+            Options(**{key: settings[key]})
+        except PolystageError as error:
+            raise value.refuse(str(error).replace(flag(key), key)) from None
+    return settings
+
+
+def _pin(stage: Value) -> Pin:
+    keys = stage.mapping((), ["node", "cards", *PER_STAGE])
+    lines = {"": stage.line} | {key: value.line for key, value in keys.items()}
+    node, cards = keys.pop("node", None), keys.pop("cards", None)
+    settings, name = _settings(keys), node.text() if node else ""
+    if cards is None:
+        return Pin(settings, {name: ()} if node else {}, lines)
+    if cards.is_mapping and node:
+        raise node.refuse("cards already names its nodes. Remove node.")
+    if settings.get("device") == "cpu":
+        raise cards.refuse("a stage whose device is cpu has no cards. Remove one of the two.")
+    places = {each: ids.ids() for each, ids in (cards.mapping((), None) if cards.is_mapping else {name: cards}).items()}
+    count, ranks = sum(map(len, places.values())), math.prod(settings.get(key, 1) for key in DEGREES)
+    if not count or (settings.keys() & DEGREES and count != ranks):
+        raise cards.refuse(f"cards lists {count}, but the parallel sizes need {ranks}. Make them agree.")
+    return Pin(settings, places, lines)
+
+
+def deployment_text(plan: "Plan", fleet: "Fleet") -> str:
+    """A file that pins all that the planner chose. The simulator's flag is left to the command."""
+    options = plan.options
+    flags = {key: getattr(options, key) for key, each in FLAGS.items() if getattr(options, key) != each.default}
+    flags = {key: value for key, value in flags.items() if key not in (*PER_STAGE, "simulate")}
+    flags = {"served_model_name": plan.model, "max_model_len": plan.main.limits.max_model_len} | flags
+    stages = {
+        stage.name: _stage(stage, options.for_stage(stage.name, stage is plan.main), fleet) for stage in plan.stages
+    }
+    whole = {"version": FORMAT, "models": [{"model": plan.source, **flags, "stages": stages}]}
+    return yaml.dump(whole, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _stage(stage: "StagePlan", options: Options, fleet: "Fleet") -> dict[str, Any]:
+    card, places = stage.ranks[0].card, dict.fromkeys(rank.node for rank in stage.ranks)
+    keys: dict[str, Any] = {"device": card.name}
+    # Nodes are named only where that is needed, so that the file carries over to a cluster that names them otherwise.
+    alike = [node for node in fleet if card.host or any(each.card.name == card.name for each in node.cards)]
+    if not card.host:
+        cards = {node: tuple(_number(rank.device) for rank in stage.ranks if rank.node == node) for node in places}
+        keys["cards"] = cards if len(alike) > 1 else cards.popitem()[1]
+    elif len(places) == 1 < len(alike):
+        keys["node"] = stage.ranks[0].node
+    keys |= {"dtype": stage.dtype, "data_parallel_size": stage.data_parallel}
+    if stage.kind == "token":
+        keys |= {"tensor_parallel_size": stage.tensor_parallel, "pipeline_parallel_size": stage.pipeline_parallel}
+        keys |= {"enable_expert_parallel": stage.expert_parallel > 1, "max_num_seqs": stage.limits.max_num_seqs}
+    rest = (key for key in PER_STAGE if key not in keys and getattr(options, key) != FLAGS[key].default)
+    return keys | {key: getattr(options, key) for key in rest}
+
+
+def _number(card_id: str) -> int | str:
+    return int(card_id) if card_id.isdigit() else card_id
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a tuple on one line."""
+
+
+_Dumper.add_representer(tuple, lambda dumper, ids: dumper.represent_sequence("tag:yaml.org,2002:seq", ids, True))
