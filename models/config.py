@@ -62,7 +62,7 @@ class Config:
         return self.values.get(key) is not None
 
     def refuse(self, key: str, why: str) -> PolystageError:
-        value = json.dumps(self.values.get(key))
+        value = json.dumps(self.values.get(key), default=str)
         return PolystageError(f"{self._file}: {self._path}{key} is {value[:80]}, but {why}.")
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -1,7 +1,7 @@
 """Declaring a model's parameters and state, for the planner on the meta device and for the loader alike."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -109,6 +109,33 @@ class Scope:
         conversion = Conversion([part for parts in groups for part in parts], self.site.weights, self.site.dtype)
         return self._declare(groups, conversion, gated, True, self.site.dtype)
 
+    def derived(self, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Tensor:
+        """Declare a small tensor that is worked out on the host at load."""
+        value = torch.empty(shape, dtype=self.site.dtype, device=self.site.device)
+
+        def load() -> None:
+            value.copy_(compute().to(value.dtype))
+
+        self.parameters.append(Parameter(value, load, 16 * value.numel()))
+        return value
+
+    def derived_matrices(
+        self, count: int, rows: int, columns: int, compute: Callable[[], Iterable[Tensor]]
+    ) -> list[Matrix]:
+        """Declare matrices that are worked out together on the host at load, in a few times their own room."""
+        site = self.site
+        values = [
+            site.kernels.matrix(MatrixSpec(rows, columns, site.dtype), site.dtype, site.device) for _ in range(count)
+        ]
+
+        def load() -> None:
+            for value, block in zip(values, compute(), strict=True):
+                value.write(0, 0, block)
+
+        self.parameters.append(Parameter(values[0], load, 12 * count * rows * columns))
+        self.parameters.extend(Parameter(value, lambda: None, 0) for value in values[1:])
+        return values
+
     def _declare(
         self, groups: list[list[Weight]], conversion: Conversion, gated: bool, routed: bool, dtype: torch.dtype
     ) -> Matrix:
@@ -152,7 +179,8 @@ class Scope:
     @property
     def load_overhead(self) -> int:
         """The most host memory that ``load`` uses beyond the parameters."""
-        return sum(sorted(parameter.overhead for parameter in self.parameters)[-LOADERS:])
+        files = sum(each.overhead for each in self.checkpoint.pickles)
+        return files + sum(sorted(parameter.overhead for parameter in self.parameters)[-LOADERS:])
 
     def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
         """Fill every parameter that has been declared."""
@@ -162,6 +190,8 @@ class Scope:
             for parameter, _ in zip(self.parameters, loads, strict=True):
                 done += parameter.value.nbytes
                 progress(done / total)
+            for each in self.checkpoint.pickles:
+                each.close()
 
 
 @contextmanager

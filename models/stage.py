@@ -11,9 +11,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 
 from polystage.models.batch import TokenModel
+from polystage.models.checkpoint.files import Files
 from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.source import Source
-from polystage.models.checkpoint.tensors import Stored, no_weights, read_table, weight_files
+from polystage.models.checkpoint.tensors import Stored
 from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.scope import Scope, Site
@@ -42,6 +43,11 @@ class Stage(ABC, Generic[_Model]):
         """Declare one rank's parameters."""
 
     @property
+    def files(self) -> tuple[Files, ...]:
+        """The checkpoints that its tensors come from."""
+        return (Files(self.source),)
+
+    @property
     def unused(self) -> tuple[str, ...]:
         """Patterns for tensors that may be there and are not needed."""
         return ()
@@ -53,7 +59,9 @@ class Stage(ABC, Generic[_Model]):
 
     @cached_property
     def table(self) -> dict[str, Stored] | None:
-        return self._read_table()
+        """None unless every one of its checkpoints can be listed without downloading it."""
+        tables = [each.table() for each in self.files]
+        return None if None in tables else self._join([each for each in tables if each])
 
     @cached_property
     def stored_dtype(self) -> torch.dtype:
@@ -71,11 +79,8 @@ class Stage(ABC, Generic[_Model]):
 
     def fetch(self) -> None:
         """Make sure that the weights are on this node."""
-        self.source.fetch(weight_files(self.source))
         # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
-        self.table = self._read_table()
-        if self.table is None:
-            raise no_weights(self.source)
+        self.table = self._join([each.fetch() for each in self.files])
 
     def build(self, site: Site) -> tuple[_Model, Scope]:
         """One rank's modules, with their parameters allocated and not yet loaded."""
@@ -87,9 +92,9 @@ class Stage(ABC, Generic[_Model]):
         _, scope = self.build(Site(torch.device("meta"), torch.float32))
         scope.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused]))
 
-    def _read_table(self) -> dict[str, Stored] | None:
-        whole, mine = read_table(self.source), re.compile(self.tensors).match
-        return whole and {name: stored for name, stored in whole.items() if mine(name)}
+    def _join(self, tables: list[dict[str, Stored]]) -> dict[str, Stored]:
+        mine = re.compile(self.tensors).match
+        return {name: stored for table in tables for name, stored in table.items() if mine(name)}
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class Source:
     name: str  # a hub id or an absolute path; with ``revision``, enough to open the same files on another node
     revision: str | None  # the commit of a hub repository, None for a folder
     folder: Path
+    subfolder: str = ""  # the way from the model's root to ``folder``, with a closing slash
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Source":
@@ -38,6 +39,32 @@ class Source:
         with _hub(name), _quietly():
             folder = Path(_snapshot(name, revision))
         return cls(name, folder.name, folder)
+
+    def within(self, name: str) -> "Source":
+        """One of its subfolders, as a source of its own. The subfolder need not exist."""
+        return replace(self, folder=self.folder / name, subfolder=f"{self.subfolder}{name}/")
+
+    def yaml(self, name: str) -> dict[str, Any] | None:
+        """A file that holds one YAML mapping, or None if there is no such file."""
+        import yaml  # text models must load without it
+
+        class Loader(yaml.SafeLoader):
+            """Takes 1e-5 for a number, as the programs that these files were written for do."""
+
+        Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[\d.]+[eE][-+]?\d+$"), "0123456789")
+        path = self.folder / name
+        try:
+            content = yaml.load(path.read_bytes(), Loader)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            cause = str(error).partition("\n")[0]
+            raise PolystageError(
+                f"{path} cannot be read as YAML ({cause}). Restore it from the model's source."
+            ) from None
+        if not isinstance(content, dict):
+            raise PolystageError(f"{path} is not a YAML mapping. Restore it from the model's source.")
+        return content
 
     def json(self, name: str) -> dict[str, Any] | None:
         """A file that holds one JSON object, or None if there is no such file."""
@@ -56,7 +83,7 @@ class Source:
 
     def fetch(self, names: list[str]) -> None:
         """Download those of these files that are not here yet, showing progress. A folder has nothing to download."""
-        missing = [name for name in names if not (self.folder / name).exists()]
+        missing = [self.subfolder + name for name in names if not (self.folder / name).exists()]
         if self.revision and missing:
             with _hub(self.name):
                 hub.snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
@@ -65,7 +92,7 @@ class Source:
         """The tensor table of a safetensors file that is still on the hub, or None if the hub has no such file."""
         with _hub(self.name):
             try:
-                found = hub.parse_safetensors_file_metadata(self.name, name, revision=self.revision)
+                found = hub.parse_safetensors_file_metadata(self.name, self.subfolder + name, revision=self.revision)
             except hub_errors.EntryNotFoundError:
                 return None
         return {key: vars(info) for key, info in found.tensors.items()}

@@ -95,7 +95,7 @@ def read_table(source: Source) -> dict[str, Stored] | None:
 
 
 def no_weights(source: Source) -> PolystageError:
-    name = weight_files(source)[0]
+    name = source.subfolder + weight_files(source)[0]
     if any(source.folder.glob("*.bin")):
         return PolystageError(f"{source.name} has no {name}. Convert its .bin weights with save_pretrained.")
     return PolystageError(f"{source.name} has no weights: {name} is missing. Add the model's safetensors files.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.encodings import Encoding, Fp8, Int4, Plain
+from polystage.models.checkpoint.pickles import Pickle, Pickled
 from polystage.models.checkpoint.quantization import UNUSED_SCALES, Quantization
 from polystage.models.checkpoint.tensors import Stored
 from polystage.platforms.errors import PolystageError
@@ -68,6 +69,11 @@ class Checkpoint:
         """Whether there is such a tensor, or such a module with a matrix."""
         table = self._table
         return table is not None and (name in table or any(f"{name}.{each}" in table for each in _MATRICES))
+
+    @property
+    def pickles(self) -> set[Pickle]:
+        """The files that stay open from the first read of one of their tensors until they are closed."""
+        return {each.pickle for each in (self._table or {}).values() if isinstance(each, Pickled)}
 
     def weight(self, name: str, *shape: int) -> Weight:
         """The unquantised tensor ``name``, which must have ``shape``. Its leading axes are flattened into rows."""

@@ -1,0 +1,40 @@
+"""One checkpoint among a model's files, in either format, and the names that a stage knows its tensors by."""
+
+from dataclasses import dataclass, replace
+
+from polystage.models.checkpoint.pickles import Pickle
+from polystage.models.checkpoint.source import Source
+from polystage.models.checkpoint.tensors import Stored, no_weights, read_table, weight_files
+from polystage.platforms.errors import PolystageError
+
+
+@dataclass(frozen=True)
+class Files:
+    source: Source
+    pickle: str = ""  # the pickled state dict that holds the tensors. Without one, the folder's safetensors do
+    strip: str = ""  # a prefix that names may have in the file
+    under: str = ""  # a prefix that they are given, to tell them from those of the stage's other checkpoints
+
+    def table(self) -> dict[str, Stored] | None:
+        """Every tensor by name, or None if there are no weights. A pickle that is still on the hub counts as none."""
+        if self.pickle:
+            path = self.source.folder / self.pickle
+            found = Pickle(path).table() if path.exists() else None
+        else:
+            found = read_table(self.source)
+        if found is None or not (self.strip or self.under):
+            return found
+        renamed = (replace(each, name=self.under + name.removeprefix(self.strip)) for name, each in found.items())
+        return {each.name: each for each in renamed}
+
+    def fetch(self) -> dict[str, Stored]:
+        """Bring the weights to this node, and list them."""
+        source = self.source
+        source.fetch([self.pickle] if self.pickle else weight_files(source))
+        if (table := self.table()) is not None:
+            return table
+        if self.pickle:
+            raise PolystageError(
+                f"{source.name} lacks {source.subfolder}{self.pickle}. Add it from the model's source."
+            )
+        raise no_weights(source)
