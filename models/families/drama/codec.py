@@ -1,0 +1,96 @@
+"""The codec's decoder: from rows of codes to sound."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.source import Source
+from polystage.models.codec import CODEC, CodecStage, Job
+from polystage.models.families.drama.codec_settings import BUFFERS, NORMED, PLAIN, CodecSpec, codec_files, read_codec
+from polystage.models.families.drama.codec_transformer import WindowedTransformer
+from polystage.models.layers import timeline
+from polystage.models.layers.encoder import LayerNorm
+from polystage.models.layers.waves import CONVNEXT_EPS, CodeVectors, ConvNeXt, wave_generator
+from polystage.models.scope import Scope
+from polystage.platforms.errors import PolystageError
+
+_ENCODER = r"^(encoder|quantizer\.(downsample|pre_module|(semantic_)?quantizer\.quantizers\.\d+\.in_proj))\."
+
+
+def convnext(scope: Scope, width: int) -> timeline.Layer:
+    return ConvNeXt(scope, PLAIN, width, 4 * width).layer(LayerNorm(scope / "norm", width, CONVNEXT_EPS))
+
+
+def code_vectors(spec: CodecSpec, quantizer: Scope) -> list[CodeVectors]:
+    return [
+        CodeVectors(quantizer / name, "out_proj", size, spec.code_width, spec.width)
+        for name, size in spec.codebooks.items()
+    ]
+
+
+class CodeDecoder:
+    def __init__(self, spec: CodecSpec, scope: Scope) -> None:
+        self._spec, self._device = spec, scope.site.device
+        quantizer, width = scope / "quantizer", spec.width
+        self.codebooks = code_vectors(spec, quantizer)
+        self.post_module = WindowedTransformer(spec.post_module, quantizer / "post_module")
+        self.layers: list[timeline.Layer] = []
+        for number, factor in enumerate(reversed(spec.factors)):
+            step = quantizer / "upsample" / number
+            self.layers += [PLAIN.transposed(step / 0, width, width, factor, factor), convnext(step / 1, width)]
+        self.layers += wave_generator(scope / "decoder.model", NORMED, spec.generator)
+
+    def source(self, keep: range) -> range:
+        frames = timeline.source(self.layers, self._samples(keep))
+        return range(frames.start - self.post_module.context, frames.stop)
+
+    def __call__(self, job: Job, keep: range) -> Tensor:
+        samples, sizes = self._samples(keep), torch.tensor(list(self._spec.codebooks.values()))
+        start = max(0, timeline.source(self.layers, samples).start)
+        first = max(0, start - self.post_module.context)
+        codes = torch.as_tensor(job["codes"][first : keep.stop], dtype=torch.int64)
+        if codes.shape[1:] != sizes.shape:
+            raise PolystageError(f"The codes have shape {list(codes.shape)}. Give {len(sizes)} for each frame.")
+        ids = codes.clamp(min=0).minimum(sizes - 1).T.contiguous().to(self._device)
+        x = self.codebooks[0](ids[0])
+        for number, codebook in enumerate(self.codebooks[1:], 1):
+            x += codebook(ids[number])
+        x = self.post_module(x, keep.stop - start, job.get("offset", 0) + first)
+        return timeline.run(self.layers, x, samples, start).flatten()
+
+    def _samples(self, frames: range) -> range:
+        return range(frames.start * self._spec.hop, frames.stop * self._spec.hop)
+
+
+@dataclass(eq=False)
+class DramaCodec(CodecStage):
+    """Jobs are ``{"codes": [frames][codebooks], "keep": [first, stop], "offset": frames of the clip before these}``.
+
+    A code beyond its codebook is taken as the last one in it.
+    """
+
+    frames: ClassVar[str] = "codes"
+
+    spec: CodecSpec
+
+    @property
+    def files(self) -> tuple[Files, ...]:
+        return codec_files(self.source)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return BUFFERS, _ENCODER
+
+    def decoder(self, scope: Scope) -> CodeDecoder:
+        return CodeDecoder(self.spec, scope)
+
+    def blank_frames(self, count: int) -> Job:
+        return {"codes": [[0] * len(self.spec.codebooks)] * count}
+
+
+def codec_stage(source: Source) -> DramaCodec:
+    spec = read_codec(source)
+    return DramaCodec(CODEC, source, torch.float32, None, spec.sample_rate, spec.hop, spec)

@@ -1,0 +1,190 @@
+"""Convolutions along time, as products of the platform's matrices. Weight norm is folded in at load.
+
+Nothing here needs a vendor's convolution library, which may round float32 or pick another algorithm for each length.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from polystage.models.layers.timeline import Layer, Reach
+from polystage.models.scope import Scope
+
+Reader = Callable[[], Tensor]
+
+_NORMED = (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1"))
+# Where Winograd's polynomials are evaluated, besides infinity. Points near one keep float32's rounding small.
+_POINTS = (0, 1, -1, 1 / 2, -1 / 2, 2, -2, 1 / 4, -4)
+_TAPS = 7
+_TILE = len(_POINTS) + 2 - _TAPS
+_WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than the products
+
+
+def reader(scope: Scope, name: str, *shape: int) -> Reader:
+    """Claim a tensor now, and read it as float32 later."""
+    weight = scope.weight(name, *shape)
+    return lambda: weight.read().float().view(shape)
+
+
+def kernel_reader(scope: Scope, *shape: int, normed: bool, axis: int = 0) -> Reader:
+    """The same for a module's weight. A ``normed`` one is a direction, and a gain for each index of ``axis``."""
+    if not normed:
+        return reader(scope, "weight", *shape)
+    names = next((pair for pair in _NORMED if scope.find(*pair)), _NORMED[0])
+    gain = reader(scope, names[0], *(size if each == axis else 1 for each, size in enumerate(shape)))
+    direction, others = reader(scope, names[1], *shape), [each for each in range(len(shape)) if each != axis]
+
+    def read() -> Tensor:
+        weight = direction()
+        return weight.mul_(gain() / torch.linalg.vector_norm(weight, dim=others, keepdim=True))
+
+    return read
+
+
+def patches(x: Tensor, taps: int, stride: int = 1, dilation: int = 1) -> Tensor:
+    """The inputs of each output side by side, as [outputs, taps * channels]."""
+    return x.unfold(0, (taps - 1) * dilation + 1, stride)[..., ::dilation].mT.flatten(1).contiguous()
+
+
+@dataclass(frozen=True)
+class Convolutions:
+    """How a model pads, stores and names its convolutions. Each keeps the length of a signal, but for its stride."""
+
+    causal: bool = False
+    normed: bool = False
+    module: str = ""  # where a convolution's tensors are one level down, the name of that level
+
+    def __call__(self, scope: Scope, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1) -> Layer:
+        reach = self._reach((taps - 1) * dilation + 1, stride)
+        weight, bias = self._claim(scope, outputs, (outputs, inputs, taps))
+        if stride == 1 and taps == _TAPS and min(inputs, outputs) >= _WINOGRAD_CHANNELS:
+            return _Winograd(scope, weight, bias, inputs, dilation, reach)
+        if stride == 1 and taps > 1 and taps * outputs <= inputs:
+            return _Narrowing(scope, weight, bias, inputs, taps, dilation, reach)
+        return Direct(scope, weight, bias, inputs, taps, dilation, reach)
+
+    def transposed(self, scope: Scope, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+        spare = taps - stride
+        left = 0 if self.causal else spare // 2
+        weight, bias = self._claim(scope, outputs, (inputs, outputs, taps))
+        return _Transposed(scope, weight, bias, inputs, Reach(taps, left, spare - left, stride, transposed=True))
+
+    def depthwise(self, scope: Scope, channels: int, taps: int) -> Layer:
+        return _Depthwise(scope, *self._claim(scope, channels, (channels, 1, taps)), self._reach(taps, 1))
+
+    def _reach(self, span: int, stride: int) -> Reach:
+        right = 0 if self.causal else (span - stride) // 2
+        return Reach(span, span - stride - right, right, stride)
+
+    def _claim(self, scope: Scope, outputs: int, shape: tuple[int, int, int]) -> tuple[Reader, Tensor]:
+        scope = scope / self.module if self.module else scope
+        return kernel_reader(scope, *shape, normed=self.normed), scope.tensor("bias", outputs)
+
+
+class Direct:
+    """One product with the patches."""
+
+    def __init__(
+        self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+    ) -> None:
+        (self.weight,) = scope.derived_matrices(1, len(bias), taps * inputs, lambda: [weight().mT.flatten(1)])
+        self.bias, self.reach, self.width = bias, reach, max(len(bias), taps * inputs)
+        self._taps, self._dilation = taps, dilation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.weight(patches(x, self._taps, self.reach.stride, self._dilation), self.bias)
+
+
+class _Narrowing:
+    """With few outputs, it is cheaper to multiply by every tap first and shift the results."""
+
+    def __init__(
+        self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+    ) -> None:
+        rows = taps * len(bias)
+        (self.weight,) = scope.derived_matrices(1, rows, inputs, lambda: [weight().permute(2, 0, 1).flatten(0, 1)])
+        self.bias, self.reach, self.width = bias, reach, inputs
+        self._dilation = dilation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        count = len(x) - self.reach.span + 1
+        out = self.bias.repeat(count, 1)
+        for tap, part in enumerate(self.weight(x.contiguous()).split(len(self.bias), 1)):
+            out += part.narrow(0, tap * self._dilation, count)
+        return out
+
+
+class _Winograd:
+    """Winograd's F(4, 7): four outputs from ten products, where the direct way takes twenty-eight.
+
+    A dilated convolution is several plain ones interleaved, so a tile is four rows of each of them.
+    """
+
+    def __init__(self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach) -> None:
+        spread, taps, gather = _transforms()
+
+        def transformed() -> Iterator[Tensor]:
+            whole = weight()
+            return (whole @ torch.from_numpy(row) for row in taps)
+
+        self.weights = scope.derived_matrices(len(taps), len(bias), inputs, transformed)
+        self.bias, self.reach, self.width = bias, reach, 2 * max(inputs, len(bias))
+        self._spread = scope.derived(spread.shape, lambda: torch.from_numpy(spread))
+        self._gather = scope.derived(gather.shape, lambda: torch.from_numpy(gather))
+        self._dilation = dilation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        points, dilation, inputs = len(self.weights), self._dilation, x.shape[1]
+        count = len(x) - self.reach.span + 1
+        if spare := -count % (_TILE * dilation):
+            x = F.pad(x, (0, 0, 0, spare))
+        tiles = x.reshape(-1, dilation * inputs).unfold(0, points, _TILE)  # [tiles, dilation * inputs, points]
+        spread = (self._spread @ tiles.permute(2, 0, 1).flatten(1)).view(points, -1, inputs)
+        products = torch.stack([weight(rows) for weight, rows in zip(self.weights, spread.unbind(), strict=True)])
+        outputs = (self._gather @ products.flatten(1)).view(_TILE, len(tiles), dilation, -1)
+        return outputs.transpose(0, 1).flatten(0, 2)[:count].add_(self.bias)
+
+
+@functools.cache
+def _transforms() -> list[np.ndarray]:
+    """The matrices for a tile's inputs, for the taps and for the products: Toom-Cook multiplication, transposed."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+    spread = np.linalg.inv(evaluation(len(_POINTS) + 1)).T
+    return [np.ascontiguousarray(each, np.float32) for each in (spread, evaluation(_TAPS), evaluation(_TILE).T)]
+
+
+class _Transposed:
+    """Each input times all the taps, then overlapped and added."""
+
+    def __init__(self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, reach: Reach) -> None:
+        rows = reach.span * len(bias)
+        (self.weight,) = scope.derived_matrices(1, rows, inputs, lambda: [weight().mT.flatten(1).T])
+        self.bias, self.reach, self.width = bias, reach, rows
+
+    def __call__(self, x: Tensor) -> Tensor:
+        parts = self.weight(x.contiguous()).split(self.reach.stride * len(self.bias), 1)
+        out = self.bias.repeat(len(x) + len(parts) - 1, self.reach.stride)
+        for shift, part in enumerate(parts):
+            out[shift : shift + len(x), : part.shape[1]].add_(part)
+        return out.view(-1, len(self.bias))
+
+
+class _Depthwise:
+    def __init__(self, scope: Scope, weight: Reader, bias: Tensor, reach: Reach) -> None:
+        self.weight = scope.derived((reach.span, len(bias)), lambda: weight()[:, 0].T)
+        self.bias, self.reach, self.width = bias, reach, len(bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        count = len(x) - self.reach.span + 1
+        out = torch.addcmul(self.bias, x[:count], self.weight[0])
+        for tap in range(1, self.reach.span):
+            out.addcmul_(x[tap : tap + count], self.weight[tap])
+        return out

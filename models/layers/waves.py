@@ -1,0 +1,113 @@
+"""The blocks that neural audio codecs share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from polystage.models.layers.convolution import Convolutions, kernel_reader, reader
+from polystage.models.layers.encoder import Linear
+from polystage.models.layers.timeline import Layer, Step, followed, preceded
+from polystage.models.scope import Scope
+
+CONVNEXT_EPS = 1e-6
+_PROJECTIONS = Convolutions(normed=True)
+
+
+class Snake:
+    """``x + sin(alpha * x) ** 2 / alpha``."""
+
+    def __init__(self, scope: Scope, channels: int) -> None:
+        alpha = reader(scope, "alpha", 1, channels, 1)
+        self.alpha = scope.derived((channels,), lambda: alpha().flatten())
+        self._inverse = scope.derived((channels,), lambda: 1 / (alpha().flatten() + 1e-9))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        wave = (x * self.alpha).sin_()
+        return torch.addcmul(x, wave.mul_(wave), self._inverse, out=wave)
+
+
+class ResidualUnit:
+    def __init__(self, scope: Scope, convolutions: Convolutions, channels: int, dilation: int) -> None:
+        block = scope / "block"
+        self.wide = preceded(Snake(block / 0, channels), convolutions(block / 1, channels, channels, 7, 1, dilation))
+        self.mix = preceded(Snake(block / 2, channels), convolutions(block / 3, channels, channels, 1))
+        self.reach, self.width = self.wide.reach, self.wide.width
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self.mix(self.wide(x))
+        return y.add_(x.narrow(0, self.reach.left, len(y)))
+
+
+def residual_units(scope: Scope, first: int, convolutions: Convolutions, channels: int) -> list[Layer]:
+    """Three of growing dilation, numbered from ``first``."""
+    return [ResidualUnit(scope / (first + number), convolutions, channels, 3**number) for number in range(3)]
+
+
+class ConvNeXt:
+    """A block without its norm, which may depend on the job."""
+
+    def __init__(self, scope: Scope, convolutions: Convolutions, width: int, inner: int) -> None:
+        self.dwconv = convolutions.depthwise(scope / "dwconv", width, 7)
+        self.pwconv1, self.pwconv2 = Linear(scope, {"pwconv1": inner}, width), Linear(scope, {"pwconv2": width}, inner)
+        self.gamma = scope.tensor("gamma", width)
+        self._inner = inner
+
+    def layer(self, norm: Callable[[Tensor], Tensor]) -> Layer:
+        def apply(x: Tensor) -> Tensor:
+            y = self.pwconv2(F.gelu(self.pwconv1(norm(self.dwconv(x)))))
+            return torch.addcmul(x.narrow(0, self.dwconv.reach.left, len(y)), y, self.gamma)
+
+        return Step(apply, self.dwconv.reach, self._inner)
+
+
+@dataclass(frozen=True)
+class GeneratorSpec:
+    inputs: int
+    channels: int  # halved at each stride
+    strides: tuple[int, ...]
+    taps: tuple[int, ...]
+
+    @property
+    def hop(self) -> int:
+        return math.prod(self.strides)
+
+
+def wave_generator(scope: Scope, convolutions: Convolutions, spec: GeneratorSpec) -> list[Layer]:
+    """From frames to [samples, 1]."""
+    channels, last = spec.channels, len(spec.strides) + 1
+    layers = [convolutions(scope / 0, spec.inputs, channels, 7)]
+    for number, (stride, taps) in enumerate(zip(spec.strides, spec.taps, strict=True), 1):
+        block = scope / number / "block"
+        snake = Snake(block / 0, channels)
+        layers.append(preceded(snake, convolutions.transposed(block / 1, channels, channels // 2, taps, stride)))
+        channels //= 2
+        layers += residual_units(block, 2, convolutions, channels)
+    out = preceded(Snake(scope / last, channels), convolutions(scope / (last + 1), channels, 1, 7))
+    return [*layers, followed(out, torch.tanh)]
+
+
+class CodeVectors:
+    """From ids to the rows of a narrow codebook, widened by the module called ``projection``."""
+
+    def __init__(self, scope: Scope, projection: str, size: int, narrow: int, width: int) -> None:
+        self.codebook = scope.tensor("codebook.weight", size, narrow)
+        self.projection = _PROJECTIONS(scope / projection, narrow, width, 1)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.projection(self.codebook.index_select(0, ids))
+
+
+class NearestCodes:
+    """The way back: the id whose row has the greatest cosine with each narrowed vector."""
+
+    def __init__(self, scope: Scope, projection: str, size: int, narrow: int, width: int) -> None:
+        rows = kernel_reader(scope / "codebook", size, narrow, normed=False)
+        (self.codebook,) = scope.derived_matrices(1, size, narrow, lambda: [F.normalize(rows())])
+        self.projection = _PROJECTIONS(scope / projection, width, narrow, 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.codebook(self.projection(x)).argmax(1)
