@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -60,7 +60,7 @@ class CodecStage(BatchStage):
         return -frames[0], frames[-1]
 
     def assemble(self, scope: Scope) -> BatchModel:
-        decoder = self.decoder(scope)
+        decoder = self.decoder(_unrounded(scope))
         return lambda jobs: [decoder(job, self._keep(job)) for job in jobs]
 
     def size(self, inputs: Job) -> int:
@@ -93,7 +93,7 @@ class ReferenceStage(BatchStage):
     def encoder(self, scope: Scope) -> Callable[[Samples], dict[str, Tensor]]: ...
 
     def assemble(self, scope: Scope) -> BatchModel:
-        encoder = self.encoder(scope)
+        encoder = self.encoder(_unrounded(scope))
         return lambda jobs: [encoder(self._samples(job)) for job in jobs]
 
     def size(self, inputs: Samples) -> int:
@@ -107,3 +107,8 @@ class ReferenceStage(BatchStage):
         if job.ndim != 1 or not round(least * self.sample_rate) <= len(job) <= most * self.sample_rate:
             raise PolystageError(f"A recording has shape {list(job.shape)}. Give {least} to {most} seconds of mono.")
         return np.array(job, np.float32)  # what comes off the wire may be read-only
+
+
+def _unrounded(scope: Scope) -> Scope:
+    """A codec's weights are never quantised: it would be heard, and most of them are not in linear layers."""
+    return replace(scope, site=replace(scope.site, weights="expanded"))

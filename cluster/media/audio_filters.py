@@ -30,7 +30,9 @@ class Retimer:
         self._received = self._fed = self._sent = 0
         # One pass slows by at most half, and skips input if it more than doubles the speed.
         tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [math.sqrt(speed)] * 2
-        filters = [("atempo", repr(each)) for each in tempos] + [("aresample", str(output_rate))] * (output_rate != rate)
+        filters = [("atempo", repr(each)) for each in tempos] + [("aresample", str(output_rate))] * (
+            output_rate != rate
+        )
         self._graph = _graph(rate, filters) if filters else None
 
     def add(self, samples: Samples) -> Samples:

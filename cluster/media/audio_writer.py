@@ -38,7 +38,9 @@ FORMATS = {
     # A stream cannot have the frame that gives the encoder's delay, and with it a whole clip would start earlier than
     # the same clip streamed. The bit rate is constant, so the length follows from the size.
     "mp3": Format("audio/mpeg", _MPEG_RATES, "mp3", "libmp3lame", 4, {"write_xing": "0", "id3v2_version": "0"}),
-    "opus": Format("audio/ogg", (8000, 12_000, 16_000, 24_000, 48_000), "ogg", "libopus", 2, {"page_duration": "40000"}),
+    "opus": Format(
+        "audio/ogg", (8000, 12_000, 16_000, 24_000, 48_000), "ogg", "libopus", 2, {"page_duration": "40000"}
+    ),
     "flac": Format("audio/flac", _ANY_RATE, "flac", "flac", 0, {"metadata_header_padding": "0"}),
     "aac": Format("audio/aac", (*_MPEG_RATES, 64_000, 88_200, 96_000), "adts", "aac", 3),
 }
@@ -64,7 +66,9 @@ class AudioWriter:
         self.sample_rate = sample_rate or next((each for each in rates if each >= rate), rates[-1])
         self._retimer, self._written = Retimer(rate, speed, self.sample_rate), 0
         self._file: _File = (
-            _Coded(form, self.sample_rate, streamed) if form.codec else _Plain(name == "wav", self.sample_rate, streamed)
+            _Coded(form, self.sample_rate, streamed)
+            if form.codec
+            else _Plain(name == "wav", self.sample_rate, streamed)
         )
 
     @property

@@ -125,7 +125,10 @@ def written(name, samples, rate, chunk, **options):
 @pytest.mark.parametrize("name", [each for each in FORMATS if each != "pcm"])
 def test_a_stream_is_prompt_and_has_the_samples_of_the_whole_clip(name, rate):
     samples = tone(1.2, rate) * np.linspace(0.2, 1, round(1.2 * rate), dtype=np.float32)
-    parts, whole = written(name, samples, rate, rate // 5, streamed=True), written(name, samples, rate, 777, streamed=False)
+    parts, whole = (
+        written(name, samples, rate, rate // 5, streamed=True),
+        written(name, samples, rate, 777, streamed=False),
+    )
     assert not any(whole[:-1]) and all(parts[1:-1])
     (heard, heard_rate), (start, _) = decoded(b"".join(parts)), decoded(b"".join(parts[:2]))
     np.testing.assert_array_equal(heard, decoded(whole[-1])[0])

@@ -105,12 +105,16 @@ def write_spark_codec(folder):
     return folder
 
 
-def write_real_size_spark_codec(folder, configs):
-    """The same at the published size, 1.9 GB of random weights. ``configs`` is the published folder, less weights."""
+def copy_spark_configs(folder, configs):
     files = ["config.yaml", "BiCodec/config.yaml", f"{WAV2VEC2}/config.json", f"{WAV2VEC2}/preprocessor_config.json"]
     for name in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(configs / name, folder / name)
+
+
+def write_real_size_spark_codec(folder, configs):
+    """The published size, as 1.9 GB of random weights. ``configs`` is the published folder, which needs no weights."""
+    copy_spark_configs(folder, configs)
     save_file(
         random_weights(listed_shapes(SPARK_DATA / "real-size-tensors.json")), folder / "BiCodec/model.safetensors"
     )

@@ -1,0 +1,167 @@
+"""What all four of the speech models' batch stages promise."""
+
+import json
+import re
+import shutil
+import struct
+
+import pytest
+import torch
+
+from polystage.models.checkpoint.source import Source
+from polystage.models.families.drama import codec as drama_codec
+from polystage.models.families.drama import codec_encoder as drama_reference
+from polystage.models.families.spark import codec as spark_codec
+from polystage.models.families.spark import reference as spark_reference
+from polystage.models.scope import Site
+from polystage.platforms.errors import PolystageError
+from tests.support import speech_codecs as codecs
+from tests.support.engines import kernels_of
+from tests.support.plans import real_config
+from tests.support.simulated import Rank
+from tests.support.tiny import edit_tensors
+
+STAGES = {
+    "spark codec": spark_codec.codec_stage,
+    "spark reference": spark_reference.reference_stage,
+    "drama codec": drama_codec.codec_stage,
+    "drama reference": drama_reference.reference_stage,
+}
+META = torch.device("meta")
+
+
+def write_both(folder):
+    return codecs.write_drama_codec(codecs.write_spark_codec(folder))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return Source.open(str(write_both(tmp_path_factory.mktemp("codecs"))))
+
+
+def write_hollow(path, shapes):
+    """A checkpoint with these tensors, in a sparse file or as views of one number."""
+    if path.suffix != ".safetensors":
+        return torch.save({name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}, path)
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {
+            "dtype": "F32",
+            "shape": shape,
+            "data_offsets": [end, end := end + 4 * torch.Size(shape).numel()],
+        }
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text := json.dumps(header).encode())) + text)
+        return file.truncate(file.tell() + end)
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_the_published_tensors_are_those_that_the_configs_alone_predict(tmp_path, name):
+    if name.startswith("spark"):
+        codecs.copy_spark_configs(tmp_path, real_config("Spark-TTS-0.5B"))
+    source, site = Source.open(str(tmp_path)), Site(META, torch.float32)
+    bare = STAGES[name](source)
+    assert bare.table is None
+    if name.startswith("spark"):
+        listed = codecs.listed_shapes(codecs.SPARK_DATA / "real-size-tensors.json")
+        write_hollow(tmp_path / "BiCodec/model.safetensors", listed)
+        features = source.within(codecs.WAV2VEC2)
+        write_hollow(features.folder / "pytorch_model.bin", codecs.wav2vec2_shapes(features.json("config.json")))
+    else:
+        write_hollow(tmp_path / "codec.pth", codecs.listed_shapes(codecs.DRAMA_DATA / "codec-real-size-tensors.json"))
+    stage = STAGES[name](source)
+    stage.check()
+    assert stage.table and stage.build(site)[1].nbytes == bare.build(site)[1].nbytes
+    if name.endswith("codec"):
+        published = (16_000, 320, (67, 67)) if name == "spark codec" else (44_100, 2048, (8 * 127 + 10, 0))
+        assert (stage.sample_rate, stage.hop, stage.context) == published
+
+
+@pytest.mark.parametrize("name", ["spark codec", "drama codec"])
+def test_the_context_is_exactly_the_frames_that_matter(source, name, monkeypatch):
+    """One frame's vector is made NaN, which spoils every sample that depends on it however slightly."""
+    monkeypatch.setattr("polystage.models.layers.convolution._WINOGRAD_CHANNELS", 1000)  # a tile would spread it
+    monkeypatch.setattr("polystage.models.families.drama.codec_transformer._QUERIES", 1)  # and so would a mask
+    stage = STAGES[name](source)
+    decoder, (left, right) = codecs.loaded(stage, part=stage.decoder), stage.context
+    job = stage.blank_frames(count := left + right + 5)
+    job[stage.frames][right + 2] = 1 if name == "spark codec" else [1] * 10
+    (decoder.quantizer if name == "spark codec" else decoder.codebooks[0]).codebook[1] = torch.nan
+    spoiled = decoder(job, range(count)).view(count, -1).isnan().any(1)
+    assert spoiled.nonzero().flatten().tolist() == list(range(2, count - 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("spark codec", [(256 * 320,)]),
+        ("spark reference", [(1499,), (32,)]),
+        ("drama codec", [(256 * 2048,)]),
+        ("drama reference", [(646, 10)]),
+    ],
+)
+def test_the_largest_job_runs_without_values(source, name, shapes):
+    stage = STAGES[name](source)
+    model, scope = stage.build(Site(META, torch.float32, kernels_of("cpu"), weights="int4"))
+    (result,) = model([stage.blank(largest=True)])
+    assert [each.shape for each in (result.values() if isinstance(result, dict) else [result])] == shapes
+    assert {each.stored for each in scope.forms} == {torch.float32}
+
+
+def test_a_card_gives_the_cpus_results(source):
+    rank = Rank("ascend-910b", "0", "0")
+    try:
+        misses = rank(f"""
+            import numpy as np
+            from polystage.models.checkpoint.source import Source
+            from polystage.models.families.drama import codec as a, codec_encoder as b
+            from polystage.models.families.spark import codec as c, reference as d
+            from polystage.models.scope import Site
+
+            misses, samples = [], np.random.default_rng(0).uniform(-1, 1, 5000).astype(np.float32)
+            for make in (a.codec_stage, b.reference_stage, c.codec_stage, d.reference_stage):
+                stage, results = make(Source.open({source.name!r})), []
+                for site in (Site(device, torch.float32, platform.kernels(card)), Site(torch.device("cpu"), torch.float32)):
+                    model, scope = stage.build(site)
+                    scope.load()
+                    reads = node.host_reads
+                    with torch.inference_mode():
+                        (out,) = model([stage.blank(False) if stage.name == "codec" else samples])
+                    assert node.host_reads == reads
+                    results.append(torch.cat([each.cpu() for each in (out.values() if type(out) is dict else [out])]))
+                misses.append(float((results[0] - results[1]).abs().max()))
+            misses
+        """)
+    finally:
+        rank.close()
+    assert len(misses) == 4 and max(misses) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "tensor"),
+    [
+        ("spark codec", "BiCodec", "decoder.model.1.block.1.weight_g"),
+        ("spark reference", f"{codecs.WAV2VEC2}/pytorch_model.bin", "wav2vec2.encoder.layers.1.layer_norm.bias"),
+        ("drama codec", "codec.pth", "decoder.model.0.conv.parametrizations.weight.original1"),
+        ("drama reference", "codec.pth", "quantizer.quantizer.quantizers.8.in_proj.bias"),
+    ],
+)
+def test_a_wrong_tensor_is_named_by_the_stage_that_needs_it(source, tmp_path, name, file, tensor):
+    damages = {
+        f"lacks the tensor {tensor}": lambda tensors: tensors.pop(tensor),
+        f"{tensor} has shape [3]": lambda tensors: tensors.update({tensor: torch.zeros(3)}),
+        "unexpected tensor": lambda tensors: tensors.update({f"{tensor}2".replace(".in_proj", ""): torch.zeros(3)}),
+    }
+    for number, (message, damage) in enumerate(damages.items()):
+        folder = shutil.copytree(source.folder, tmp_path / str(number))
+        if file == "BiCodec":
+            edit_tensors(folder / file, damage)
+        else:
+            tensors = torch.load(folder / file, weights_only=True)
+            tensors = {key.removeprefix("generator."): each for key, each in tensors.get("state_dict", tensors).items()}
+            damage(tensors)
+            torch.save(tensors, folder / file)
+        with pytest.raises(PolystageError, match=re.escape(message)):
+            STAGES[name](Source.open(str(folder))).check()
+    family, direction = name.split()
+    STAGES[f"{family} {'reference' if direction == 'codec' else 'codec'}"](Source.open(str(tmp_path / "0"))).check()
