@@ -14,12 +14,13 @@ from torch import Tensor
 
 from polystage.models.layers.timeline import Layer, Reach
 from polystage.models.scope import Scope
+from polystage.platforms.reference.matrix import Matrix
 
 Reader = Callable[[], Tensor]
 
 _NORMED = (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1"))
 # Where Winograd's polynomials are evaluated, besides infinity. Points near one keep float32's rounding small.
-_POINTS = (0, 1, -1, 1 / 2, -1 / 2, 2, -2, 1 / 4, -4)
+_POINTS = (0, *(sign * size for size in (3 / 8, 5 / 8, 1, 3 / 2, 5 / 2) for sign in (1, -1)))
 _TAPS = 7
 _TILE = len(_POINTS) + 2 - _TAPS
 _WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than the products
@@ -62,7 +63,9 @@ class Convolutions:
     def __call__(self, scope: Scope, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1) -> Layer:
         reach = self._reach((taps - 1) * dilation + 1, stride)
         weight, bias = self._claim(scope, outputs, (outputs, inputs, taps))
-        if stride == 1 and taps == _TAPS and min(inputs, outputs) >= _WINOGRAD_CHANNELS:
+        # Winograd's way magnifies rounding, and the reference's products are a vendor's, which may shorten float32.
+        exact = scope.site.kernels.matrix is not Matrix
+        if exact and stride == 1 and taps == _TAPS and min(inputs, outputs) >= _WINOGRAD_CHANNELS:
             return _Winograd(scope, weight, bias, inputs, dilation, reach)
         if stride == 1 and taps > 1 and taps * outputs <= inputs:
             return _Narrowing(scope, weight, bias, inputs, taps, dilation, reach)
@@ -120,9 +123,9 @@ class _Narrowing:
 
 
 class _Winograd:
-    """Winograd's F(4, 7): four outputs from ten products, where the direct way takes twenty-eight.
+    """Winograd's F(6, 7): six outputs from twelve products, where the direct way takes forty-two.
 
-    A dilated convolution is several plain ones interleaved, so a tile is four rows of each of them.
+    A dilated convolution is several plain ones interleaved, so a tile is six rows of each of them.
     """
 
     def __init__(self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach) -> None:

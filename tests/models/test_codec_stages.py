@@ -80,10 +80,9 @@ def test_the_published_tensors_are_those_that_the_configs_alone_predict(tmp_path
 @pytest.mark.parametrize("name", ["spark codec", "drama codec"])
 def test_the_context_is_exactly_the_frames_that_matter(source, name, monkeypatch):
     """One frame's vector is made NaN, which spoils every sample that depends on it however slightly."""
-    monkeypatch.setattr("polystage.models.layers.convolution._WINOGRAD_CHANNELS", 1000)  # a tile would spread it
-    monkeypatch.setattr("polystage.models.families.drama.codec_transformer._QUERIES", 1)  # and so would a mask
+    monkeypatch.setattr("polystage.models.families.drama.codec_transformer._QUERIES", 1)  # a mask would spread it
     stage = STAGES[name](source)
-    decoder, (left, right) = codecs.loaded(stage, part=stage.decoder), stage.context
+    decoder, (left, right) = codecs.loaded(stage, "reference", stage.decoder), stage.context
     job = stage.blank_frames(count := left + right + 5)
     job[stage.frames][right + 2] = 1 if name == "spark codec" else [1] * 10
     (decoder.quantizer if name == "spark codec" else decoder.codebooks[0]).codebook[1] = torch.nan
@@ -121,8 +120,8 @@ def test_a_card_gives_the_cpus_results(source):
             misses, samples = [], np.random.default_rng(0).uniform(-1, 1, 5000).astype(np.float32)
             for make in (a.codec_stage, b.reference_stage, c.codec_stage, d.reference_stage):
                 stage, results = make(Source.open({source.name!r})), []
-                for site in (Site(device, torch.float32, platform.kernels(card)), Site(torch.device("cpu"), torch.float32)):
-                    model, scope = stage.build(site)
+                for place in (device, torch.device("cpu")):
+                    model, scope = stage.build(Site(place, torch.float32, platform.kernels(card)))
                     scope.load()
                     reads = node.host_reads
                     with torch.inference_mode():

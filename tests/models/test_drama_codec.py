@@ -1,6 +1,7 @@
 """Fish's codec against its authors' outputs."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def test_the_encoder_gives_the_reference_codes(source, back_end, pieces):
 def test_windows_give_the_whole_clip_if_they_know_where_they_are(source, decode):
     stage, job, cuts = codec_stage(source), clip(48), [0, 1, 7, 30, 31, 48]
     jobs, whole = (
-        [window(stage, job, first, stop) for first, stop in zip(cuts, cuts[1:], strict=False)],
+        [window(stage, job, first, stop) for first, stop in itertools.pairwise(cuts)],
         decode([job])[0],
     )
     close(torch.cat(decode(jobs)), whole, atol=5e-5)

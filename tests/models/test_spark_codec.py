@@ -1,6 +1,7 @@
 """BiCodec against its authors' outputs, and wav2vec2 against transformers."""
 
 import functools
+import itertools
 import json
 import shutil
 
@@ -137,7 +138,7 @@ def test_levelling(samples, gain):
 
 def test_windows_give_the_whole_clip(source, decode):
     stage, job, cuts = codec_stage(source), clip(130), [0, 1, 7, 50, 51, 85, 129, 130]
-    parts = decode([window(stage, job, first, stop) for first, stop in zip(cuts, cuts[1:], strict=False)])
+    parts = decode([window(stage, job, first, stop) for first, stop in itertools.pairwise(cuts)])
     close(torch.cat(parts), decode([job])[0], atol=2e-5)
 
 

@@ -146,8 +146,8 @@ def loaded(stage, back_end="cpu", part=None):
     return model
 
 
-def window(stage, job, first, stop, short=(0, 0)):
-    """The job for some frames of a clip, with the context that the stage asks for, or so many frames ``short`` of it."""
-    start = max(0, first - stage.context[0] + short[0])
-    frames = job[stage.frames][start : stop + stage.context[1] - short[1]]
+def window(stage, job, first, stop):
+    """The job for some frames of a clip, with the context that the stage asks for."""
+    start = max(0, first - stage.context[0])
+    frames = job[stage.frames][start : stop + stage.context[1]]
     return job | {stage.frames: frames, "keep": [first - start, stop - start], "offset": start}
