@@ -98,7 +98,7 @@ def test_a_bad_recording_is_refused_by_its_field(make, message):
 
 
 def test_decoding_stops_at_the_limit():
-    data = bytearray(encoded([tone(20, 8000)], 8000, "adts", "aac"))
+    data = bytearray(encoded([tone(6, 8000)], 8000, "adts", "aac"))
     for place in range(len(data) // 2, len(data), 5):
         data[place] = 0xFF
     with pytest.raises(ApiError, match="corrupt"):

@@ -2,8 +2,8 @@
 
 import json
 import re
-import shutil
 import struct
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +19,6 @@ from tests.support import speech_codecs as codecs
 from tests.support.engines import kernels_of
 from tests.support.plans import real_config
 from tests.support.simulated import Rank
-from tests.support.tiny import edit_tensors
 
 STAGES = {
     "spark codec": spark_codec.codec_stage,
@@ -137,30 +136,25 @@ def test_a_card_gives_the_cpus_results(source):
 
 
 @pytest.mark.parametrize(
-    ("name", "file", "tensor"),
+    ("name", "other", "tensor"),
     [
-        ("spark codec", "BiCodec", "decoder.model.1.block.1.weight_g"),
-        ("spark reference", f"{codecs.WAV2VEC2}/pytorch_model.bin", "wav2vec2.encoder.layers.1.layer_norm.bias"),
-        ("drama codec", "codec.pth", "decoder.model.0.conv.parametrizations.weight.original1"),
-        ("drama reference", "codec.pth", "quantizer.quantizer.quantizers.8.in_proj.bias"),
+        ("spark codec", "spark reference", "decoder.model.1.block.1.weight_g"),
+        ("spark reference", "spark codec", "wav2vec2.encoder.layers.1.layer_norm.bias"),
+        ("drama codec", "drama reference", "decoder.model.0.conv.parametrizations.weight.original1"),
+        ("drama reference", "drama codec", "quantizer.quantizer.quantizers.8.in_proj.bias"),
     ],
 )
-def test_a_wrong_tensor_is_named_by_the_stage_that_needs_it(source, tmp_path, name, file, tensor):
-    damages = {
-        f"lacks the tensor {tensor}": lambda tensors: tensors.pop(tensor),
-        f"{tensor} has shape [3]": lambda tensors: tensors.update({tensor: torch.zeros(3)}),
-        "unexpected tensor": lambda tensors: tensors.update({f"{tensor}2".replace(".in_proj", ""): torch.zeros(3)}),
+def test_a_wrong_tensor_is_named_by_the_stage_that_needs_it(source, name, other, tensor):
+    stage, other = STAGES[name](source), STAGES[other](source)
+    whole = stage.table
+    damaged = {
+        f"lacks the tensor {tensor}": {key: each for key, each in whole.items() if key != tensor},
+        f"{tensor} has shape [3]": whole | {tensor: replace(whole[tensor], shape=(3,))},
+        f"unexpected tensor {tensor}2": whole | {f"{tensor}2": whole[tensor]},
     }
-    for number, (message, damage) in enumerate(damages.items()):
-        folder = shutil.copytree(source.folder, tmp_path / str(number))
-        if file == "BiCodec":
-            edit_tensors(folder / file, damage)
-        else:
-            tensors = torch.load(folder / file, weights_only=True)
-            tensors = {key.removeprefix("generator."): each for key, each in tensors.get("state_dict", tensors).items()}
-            damage(tensors)
-            torch.save(tensors, folder / file)
+    for message, table in damaged.items():
+        stage.table = table
         with pytest.raises(PolystageError, match=re.escape(message)):
-            STAGES[name](Source.open(str(folder))).check()
-    family, direction = name.split()
-    STAGES[f"{family} {'reference' if direction == 'codec' else 'codec'}"](Source.open(str(tmp_path / "0"))).check()
+            stage.check()
+    other.table.pop(tensor, None)
+    other.check()

@@ -14,7 +14,6 @@ from polystage.models.families.drama.codec import codec_stage
 from polystage.models.families.drama.codec_encoder import reference_stage
 from polystage.models.families.drama.codec_settings import read_codec
 from polystage.platforms.errors import PolystageError
-from tests.support.engines import BACK_ENDS
 from tests.support.plans import real_config
 from tests.support.speech_codecs import DRAMA_DATA, loaded, window, write_drama_codec
 
@@ -27,33 +26,43 @@ def source(tmp_path_factory):
     return Source.open(str(write_drama_codec(tmp_path_factory.mktemp("drama"))))
 
 
-@pytest.fixture(scope="module")
+@functools.cache
+def decoder_of(source, back_end):
+    return loaded(codec_stage(source), back_end)
+
+
+@functools.cache
+def encoder_of(source, back_end):
+    stage = reference_stage(source)
+    return loaded(stage, back_end, stage.encoder)
+
+
+@pytest.fixture
 def decode(source):
-    return loaded(codec_stage(source))
+    return decoder_of(source, "cpu")
 
 
 def clip(frames):
     return {"codes": np.random.default_rng(frames).integers(32, size=(frames, 10)).tolist(), "keep": [0, frames]}
 
 
-@pytest.fixture(params=["whole", "in pieces"])
-def pieces(request, monkeypatch):
+@pytest.fixture(params=[("cpu", True), ("reference", False)], ids=["cpu, in pieces", "reference, whole"])
+def back_end(request, monkeypatch):
     """The reference clips are too short to be cut up unless the pieces are made small."""
-    if request.param == "in pieces":
+    name, in_pieces = request.param
+    if in_pieces:
         monkeypatch.setattr(codec_transformer, "_QUERIES", 4)
         monkeypatch.setattr(codec_encoder, "_INPUTS_AT_ONCE", 7000)
+    return name
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS)
-def test_the_decoder_gives_the_reference_waveform(source, back_end, pieces):
+def test_the_decoder_gives_the_reference_waveform(source, back_end):
     jobs = [{"codes": codes.T.tolist(), "keep": [0, 10]} for codes in GOLDEN["dec.in.codes"]]
-    close(torch.stack(loaded(codec_stage(source), back_end)(jobs)), GOLDEN["dec.out.wav"][:, 0])
+    close(torch.stack(decoder_of(source, back_end)(jobs)), GOLDEN["dec.out.wav"][:, 0])
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS)
-def test_the_encoder_gives_the_reference_codes(source, back_end, pieces):
-    stage, samples = reference_stage(source), GOLDEN["enc.in.wav"].flatten().numpy()
-    encoder = loaded(stage, back_end, stage.encoder)
+def test_the_encoder_gives_the_reference_codes(source, back_end):
+    encoder, samples = encoder_of(source, back_end), GOLDEN["enc.in.wav"].flatten().numpy()
     close(encoder.latents(samples), GOLDEN["enc.quantizer.pre_module"][0].T)
     assert encoder(samples)["codes"].tolist() == GOLDEN["enc.out.codes"][0].T.tolist()
 

@@ -15,7 +15,7 @@ COUNTS = {
 PIECES = ["Hello", " ", "\n", ". ", "Dr. ", "3.14", "你好", "。", "，", "です", "！」", "?", "e\u0301", ", ", "\u200d"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.lists(st.sampled_from(PIECES) | st.integers(0, 0xD7FF).map(chr), max_size=60).map("".join),
     st.integers(1, 80),

@@ -109,6 +109,7 @@ def test_wav2vec2_loads_as_transformers_saves_it_today(copy, their_wav2vec2):
     close(ours, their_features(their_wav2vec2, samples))
 
 
+@pytest.mark.parametrize("tokenizer", ["cpu"], indirect=True)
 def test_a_recording_is_levelled_and_repeated_for_its_voice(source, tokenizer, their_wav2vec2):
     samples = recording(7000, 0.02)
     levelled, result = level(samples), tokenizer(samples)

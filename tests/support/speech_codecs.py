@@ -11,7 +11,8 @@ import torch
 import yaml
 from safetensors.torch import save_file
 
-from polystage.models.scope import Site
+from polystage.models.checkpoint.weights import Checkpoint
+from polystage.models.scope import Scope, Site
 from tests.support.engines import CPU, kernels_of
 
 SPARK_DATA, DRAMA_DATA = (Path(__file__).parents[1] / "data" / name for name in ("spark-bicodec", "drama-3"))
@@ -32,10 +33,12 @@ TINY_WAV2VEC2 = {
     "num_conv_pos_embeddings": 16,
     "num_hidden_layers": 18,
 }
+_RANDOM = np.random.RandomState()  # seeding one is much quicker than making one
 
 
 def drawn(name, shape, dtype="float32", mean=0.0, std=1.0):
-    values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape) * std + mean
+    _RANDOM.seed(zlib.crc32(name.encode()))
+    values = _RANDOM.standard_normal(shape) * std + mean
     return torch.from_numpy(np.asarray(values, np.float32)).to(getattr(torch, dtype))
 
 
@@ -137,11 +140,8 @@ def write_drama_codec(folder):
 
 def loaded(stage, back_end="cpu", part=None):
     """The stage's model, or what its method ``part`` declares."""
-    stage.fetch()
-    model, scope = stage.build(Site(CPU, torch.float32, kernels_of(back_end)))
-    if part:
-        scope.parameters.clear()
-        model = part(scope)
+    scope = Scope(Checkpoint(stage.table, torch.float32), Site(CPU, torch.float32, kernels_of(back_end)))
+    model = (part or stage.assemble)(scope)
     scope.load()
     return model
 
