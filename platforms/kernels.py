@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from polystage.platforms.reference import rowwise, sampling
+from polystage.platforms.reference.delta import DeltaRule
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.pages import Pages
+
+# Kernels that few models use. Each is compiled and checked only for a model that declares it.
+OPTIONAL = frozenset({"delta", "gate"})
 
 
 @dataclass(frozen=True)
 class Kernels:
     """Each default is the reference, and documents the contract.
 
-    ``matrix`` and ``pages`` are classes because they own a memory layout that several operations must agree on.
+    ``matrix``, ``pages`` and ``delta`` are classes because they own a memory layout that operations must agree on.
     """
 
     matrix: type[Matrix] = Matrix
@@ -24,3 +28,5 @@ class Kernels:
     rotate: Callable[[Tensor, Tensor, rowwise.Rotation], None] = rowwise.rotate
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]] = rowwise.route
     sample: Callable[[Tensor, sampling.Draws], Tensor] = sampling.sample
+    delta: type[DeltaRule] = DeltaRule
+    gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate

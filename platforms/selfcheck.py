@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.platforms.kernels import Kernels
+from polystage.platforms.kernels import OPTIONAL, Kernels
+from polystage.platforms.reference.delta import DeltaShape, DeltaWeights
 from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
 from polystage.platforms.reference.packing import Packed, Packing
 from polystage.platforms.reference.pages import Layout, PageSpec
@@ -18,7 +19,7 @@ from polystage.platforms.reference.sampling import Draws
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
-EVERY_FORM = frozenset(
+EVERY_FORM: frozenset[Form | str] = OPTIONAL | frozenset(
     Form(stored, routed)
     for stored in (
         torch.bfloat16,
@@ -37,13 +38,16 @@ class Bench(NamedTuple):
     dtype: torch.dtype
     stored: torch.dtype
     block_size: int
-    forms: frozenset[Form] = frozenset()  # a model's kinds of matrix; by default, dense and routed ones of ``stored``
+    # A model's kinds of matrix, by default dense and routed ones of ``stored``, and the optional kernels it uses.
+    forms: frozenset[Form | str] = frozenset()
 
 
 def checked(kernels: Kernels, bench: Bench) -> tuple[Kernels, list[str]]:
     """``kernels`` with the reference in place of each one that disagrees with it, and a note for each of those."""
     reference, notes = Kernels(), []
     for name in PROBES:
+        if name in OPTIONAL and name not in bench.forms:
+            continue
         if getattr(kernels, name) is not getattr(reference, name) and (fault := compare(name, kernels, bench)):
             kernels = dataclasses.replace(kernels, **{name: getattr(reference, name)})
             notes.append(f"The fast {name} kernel {fault}, so the slower reference runs in its place.")
@@ -111,7 +115,8 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
                 made.write(group, row, random.weights(spec.outputs, spec.columns, spec.stored))
         return made
 
-    for stored, routed in sorted(bench.forms or [Form(bench.stored, False), Form(bench.stored, True)], key=str):
+    forms = [each for each in bench.forms if isinstance(each, Form)]
+    for stored, routed in sorted(forms or [Form(bench.stored, False), Form(bench.stored, True)], key=str):
         if isinstance(stored, Packing):
             stored = stored._replace(height=math.gcd(stored.height, 128), width=min(stored.width, 128))
         if routed:
@@ -120,6 +125,7 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
         else:
             plain = filled(MatrixSpec(80, 128, stored))
             results += [plain(random(1, 128)), plain(random(11, 128), random(80)), plain.lookup(ids[:, 1] * 25)]
+            results.append(plain.only(range(37, 70), random(2, 128)))
     return results
 
 
@@ -165,6 +171,22 @@ def _sample(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     ]
 
 
+def _delta(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    device, shape = random.bench.device, DeltaShape(key_heads=2, value_heads=4, key_size=32, value_size=48, taps=4)
+    weights = DeltaWeights(random.wide(4, shape.channels), random.wide(4) - 2, random.wide(4), random.wide(48), 1e-6)
+    rule, slots, results = kernels.delta(shape, weights), torch.tensor([2, 0]).to(device), []
+    tails = torch.full((3, *rule.tail_shape), torch.nan, dtype=random.bench.dtype, device=device)
+    memories = torch.full((3, *rule.memory_shape), torch.nan, device=device)
+    for starts, counts in (([0, 0], [67, 2]), ([67, 2], [1, 4])):
+        index = rule.index(Layout(np.array(starts), np.array(counts), np.zeros((2, 0), np.int64)), slots)
+        results.append(rule(random(sum(counts), shape.channels + 192), random(sum(counts), 8), tails, memories, index))
+    return results
+
+
+def _gate(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    return [kernels.gate(random(3, 80), logits) for logits in (random(3, 100)[:, 20:], random(3, 1))]
+
+
 PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "matrix": _matrix,
     "pages": _pages,
@@ -173,4 +195,6 @@ PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "rotate": _rotate,
     "route": _route,
     "sample": _sample,
+    "delta": _delta,
+    "gate": _gate,
 }

@@ -1,6 +1,7 @@
 """The CPU's kernels. They compute in float32, and give a row the same bits in any batch and under any chunking."""
 
 from polystage.platforms.cpu import rowwise, sampling
+from polystage.platforms.cpu.delta import PanelDeltaRule
 from polystage.platforms.cpu.matrix import PanelMatrix
 from polystage.platforms.cpu.pages import PanelPages
 from polystage.platforms.kernels import Kernels
@@ -13,4 +14,6 @@ KERNELS = Kernels(
     rotate=rowwise.rotate,
     route=rowwise.route,
     sample=sampling.sample,
+    delta=PanelDeltaRule,
+    gate=rowwise.gate,
 )

@@ -44,15 +44,23 @@ class PanelMatrix(Matrix):
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(spec, dtype, device)
+        self._shape = self._describe(0, spec.outputs)
+        self._outputs = spec.outputs
+
+    def _describe(self, panel: int, outputs: int) -> tuple[Any, ...]:
+        """As the kernels take it: the matrix that starts at this panel and has so many outputs."""
+
+        def address(table: Tensor | None) -> int:
+            return 0 if table is None else table.data_ptr() + panel * table.stride(1) * table.itemsize
+
         element: Any = ELEMENTS[self.data.dtype]
         packing: tuple[Any, ...] = ()
         if self.packing and self.scales is not None:
             element, gain = CODES[self.format], float(E4M3_GAIN if self.format == "fp8" else 1)
-            scales = (self.scales.data_ptr(), ELEMENTS[self.scales.dtype], self.scales.shape[-1], gain)
-            packing = (*scales, 0 if self.zeros is None else self.zeros.data_ptr(), self.packing.width)
+            scales = (address(self.scales), ELEMENTS[self.scales.dtype], self.scales.shape[-1], gain)
+            packing = (*scales, address(self.zeros), self.packing.width)
         row_bytes = self.data.shape[-1] * self.data.itemsize
-        self._shape = (self.data.data_ptr(), element, spec.outputs, spec.columns, 1 + spec.gated, row_bytes, packing)
-        self._outputs = spec.outputs
+        return address(self.data), element, outputs, self.spec.columns, 1 + self.spec.gated, row_bytes, packing
 
     def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, stored = self.spec, self.spec.stored
@@ -95,6 +103,11 @@ class PanelMatrix(Matrix):
         count = x.shape[0]
         out = x.new_empty((count, self._outputs))
         return launch(_linear, out, x, count, 0 if bias is None else bias, self._shape, torch.get_num_threads())
+
+    def only(self, rows: range, x: Tensor) -> Tensor:
+        (panel, skip), count = divmod(rows.start, LANES), x.shape[0]
+        out, shape = x.new_empty((count, skip + len(rows))), self._describe(panel, skip + len(rows))
+        return launch(_linear, out, x, count, 0, shape, torch.get_num_threads())[:, skip:]
 
     def experts(self, down: Matrix, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         assert isinstance(down, PanelMatrix)

@@ -1,4 +1,4 @@
-"""Norms, rotary positions and expert routing, each as one pass over a row."""
+"""Norms, gates, rotary positions and expert routing, each as one pass over a row."""
 
 import math
 
@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.cpu.jit import kernel, launch, routine
-from polystage.platforms.cpu.simd import F32, I64, LANES, Pointer, fma, load_some, pointer, splat, total
+from polystage.platforms.cpu.simd import (
+    F32,
+    I64,
+    LANES,
+    Pointer,
+    exp,
+    fma,
+    load_some,
+    pointer,
+    splat,
+    store_some,
+    total,
+)
 from polystage.platforms.reference.rowwise import Rotation
 
 
@@ -20,6 +32,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(residual)
     return launch(_add_rms_norm, out, residual, update, float(scale), *residual.shape, weight, float(eps))
+
+
+def gate(x: Tensor, logits: Tensor) -> Tensor:
+    # Torch's sigmoid rounds the last few values of a tensor differently, so a row's bits would depend on its batch.
+    return launch(_gate, x, *x.shape, logits, logits.stride(0), logits.shape[1] == 1)
 
 
 def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
@@ -65,6 +82,16 @@ def _add_rms_norm(
         for at in range(width):
             stream[at] += added[at] * np.float32(scale)
         _normalize(pointer(out, F32) + row * width, stream, width, pointer(weight, F32), eps)
+
+
+@kernel
+def _gate(x: int, rows: int, width: int, logits: int, pitch: int, shared: bool) -> None:
+    for row in range(rows):
+        values, gates = pointer(x, F32) + row * width, pointer(logits, F32) + row * pitch
+        for at in range(0, width, LANES):
+            logit = splat(gates[0]) if shared else load_some(gates + at, width - at, 0)
+            gated = load_some(values + at, width - at, 0) / (splat(1) + exp(splat(0) - logit))
+            store_some(values + at, width - at, gated)
 
 
 @kernel

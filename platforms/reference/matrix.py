@@ -101,6 +101,13 @@ class Matrix:
         y = self._decoding_product(x, 1, lambda table: table[0])
         return self._activate(y if bias is None else y.add_(bias))
 
+    def only(self, rows: range, x: Tensor) -> Tensor:
+        """``x @ W[rows].T`` for a matrix that is not gated, at the cost of those rows."""
+        if self.packing is None:
+            return F.linear(x, self.data[0, rows.start : rows.stop])
+        skip = rows.start % self.packing.height
+        return self._decoding_product(x, 1, lambda table: table[0], range(rows.start - skip, rows.stop))[:, skip:]
+
     def experts(self, down: "Matrix", x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Sum ``weights[i, j] * down[e](self[e](x[i]))`` over ``e = ids[i, j]``.
 
@@ -130,22 +137,28 @@ class Matrix:
             return self._activate(torch.bmm(x, self.data.index_select(0, owners).transpose(1, 2)))
         return self._activate(self._decoding_product(x, len(owners), lambda table: table.index_select(0, owners)))
 
-    def _decoding_product(self, x: Tensor, count: int, choose: Callable[[Tensor], Tensor]) -> Tensor:
-        """``x`` times the ``count`` groups that ``choose`` takes from a table, decoding some rows at a time."""
+    def _decoding_product(
+        self, x: Tensor, count: int, choose: Callable[[Tensor], Tensor], rows: range | None = None
+    ) -> Tensor:
+        """``x`` times the ``count`` groups that ``choose`` takes from a table, decoding some rows at a time.
+
+        ``rows``, if not all, start where a scale does.
+        """
         assert self.packing
-        height = self.packing.height
+        height, rows = self.packing.height, rows or range(self.spec.rows)
         step = max(1, GATHERED_WEIGHTS // (count * self.spec.columns * height)) * height
 
         def product(top: int) -> Tensor:
-            codes = choose(self.data[:, top : top + step])
+            bottom = min(top + step, rows.stop)
+            codes = choose(self.data[:, top:bottom])
 
             def per_row(table: Tensor) -> Tensor:
-                blocks = choose(table[:, top // height : (top + step) // height]).unsqueeze(-2)
+                blocks = choose(table[:, top // height : -(-bottom // height)]).unsqueeze(-2)
                 return blocks.expand(*blocks.shape[:-2], height, -1).flatten(-3, -2)[..., : codes.shape[-2], :]
 
             return x @ self._decode(codes, per_row).mT
 
-        parts = [product(top) for top in range(0, self.spec.rows, step)]
+        parts = [product(top) for top in rows[::step]]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _decode(self, codes: Tensor, per_row: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Operations that treat each row by itself: norms, rotary positions and expert routing."""
+"""Operations that treat each row by itself: norms, gates, rotary positions and expert routing."""
 
 from typing import NamedTuple
 
@@ -15,15 +15,24 @@ class Rotation(NamedTuple):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalise the last axis of ``x``, which is [rows, width] or [rows, heads, width]."""
+    """Normalise the last axis of ``x``, which is [rows, width] or [rows, heads, width].
+
+    ``weight`` has the type of ``x``, or is float32 and is applied before the result is rounded.
+    """
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(weight.dtype) * weight
+    return normed if weight.dtype == x.dtype else normed.to(x.dtype)
 
 
 def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
     """Add ``scale * update`` to ``residual`` in place, and return its norm."""
     residual += update if scale == 1 else update * scale
     return rms_norm(residual, weight, eps)
+
+
+def gate(x: Tensor, logits: Tensor) -> Tensor:
+    """Multiply ``x``, [rows, width], by a sigmoid in place. ``logits`` has one for each value, or one for each row."""
+    return x.mul_(logits.sigmoid())
 
 
 def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
