@@ -8,8 +8,17 @@ import torch
 from numpy.typing import NDArray
 
 from polystage.engine.scheduler import Entry
+from polystage.models.phases import Span, Spans
 
 Ints = NDArray[np.int64]
+
+
+@dataclass
+class Choice:
+    """Sampled rows that choose among the same tokens. They are drawn apart, so no other row can change their bits."""
+
+    rows: list[int]  # counted among the sampled ones
+    spans: tuple[Span, ...]  # empty for the whole vocabulary
 
 
 @dataclass
@@ -24,6 +33,8 @@ class PackedStep:
     embedded_rows: Ints | None = None
     embedded: Any = None  # a host tensor
     codes: Ints | None = None
+    following: Ints | None = None  # as in ``Batch``
+    choices: list[Choice] | None = None  # None if no row is restricted
 
 
 def _ints(values: Any) -> Ints:
@@ -45,11 +56,13 @@ def pack(step: list[Entry], axes: int) -> PackedStep:
     )
     sampled: list[int] = []
     embedded_rows: list[int] = []
-    embedded, codes = [], []
+    embedded, codes, following, restricted = [], [], [], False
     for number, (entry, first) in enumerate(zip(step, firsts.tolist(), strict=True)):
         sequence, start, count = entry.sequence, entry.start, len(entry.tokens)
         packed.tables[number, : len(sequence.blocks)] = sequence.blocks
         sampled += range(first + count - entry.samples, first + count)
+        if sequence.request.phases:
+            restricted = True
         if sequence.request.positions is not None:
             packed.positions[:, first : first + count] += sequence.shift
             if given := sequence.request.positions[start : start + count]:
@@ -61,9 +74,25 @@ def pack(step: list[Entry], axes: int) -> PackedStep:
                 embedded.append(each.values[low - each.start : high - each.start])
         if sequence.codes is not None:
             codes += sequence.codes[start : start + count]
+            after = slice(start + 1, start + count + 1)
+            following += [
+                [token, *row] for token, row in zip(sequence.tokens[after], sequence.codes[after], strict=True)
+            ]
+            following += [[0] * (1 + len(codes[0]))] * entry.samples
     packed.sampled = _ints(sampled)
     if embedded:
         packed.embedded_rows, packed.embedded = _ints(embedded_rows), torch.cat(embedded)
     if codes:
-        packed.codes = _ints(codes)
+        packed.codes, packed.following = _ints(codes), _ints(following)
+    if restricted:
+        packed.choices = _choices(step)
     return packed
+
+
+def _choices(step: list[Entry]) -> list[Choice]:
+    rows: dict[Spans, list[int]] = {}
+    for number, entry in enumerate(each for each in step for _ in range(each.samples)):
+        spans = entry.sequence.allowed(entry.start + len(entry.tokens))
+        assert spans is not None
+        rows.setdefault(spans, []).append(number)
+    return [Choice(numbers, spans) for spans, numbers in rows.items()]

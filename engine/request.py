@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from polystage.models.phases import Phase
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -14,6 +16,9 @@ class Sampling:
     presence_penalty: float = 0.0  # these two on the answer's only
     frequency_penalty: float = 0.0
     seed: int = 0
+    # These two apply to tokens and not to their codes.
+    min_probability: float = 0.0  # a token that is less likely, before temperature, is dropped unless it is the best
+    repeat_window: int = 0  # a draw that is among so many last tokens of the answer gives way to the best token
 
     @property
     def penalizes(self) -> bool:
@@ -42,7 +47,8 @@ class Request:
     embeddings: list[Embedding] = field(default_factory=list)
     # Each prompt token's rotary position on every axis. The answer carries on from the largest.
     positions: list[list[int]] | None = None
-    codes: list[list[int]] | None = None  # a row for each token of the prompt and the answer
+    codes: list[list[int]] | None = None  # a row for each token of the prompt and the answer; by default, zeros
+    phases: list[Phase] = field(default_factory=list)  # what the answer may hold, from its first token on
 
 
 @dataclass

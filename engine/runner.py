@@ -1,11 +1,12 @@
 """Running steps on one rank's part of a model. It owns the cache's memory."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.engine.packing import Ints, PackedStep
+from polystage.engine.packing import Choice, Ints, PackedStep
 from polystage.engine.request import Limits
-from polystage.engine.sampler import Sampler
+from polystage.engine.sampler import Drawn, Sampler
 from polystage.engine.scheduler import UNREAD
 from polystage.models.batch import Batch, SlotSpec, TokenModel
 from polystage.models.scope import Scope
@@ -28,21 +29,23 @@ class Runner:
             else site.kernels.pages(spec, limits.blocks, limits.block_size, site.dtype, site.device)
             for spec in scope.states
         ]
-        self.has_slots = any(isinstance(spec, SlotSpec) for spec in scope.states)
         self.pipelined = site.mesh.downstream is not None
         # Steps in flight overlap the parts of a pipeline, or else the device with the host.
         self.runs_ahead = limits.steps_in_flight > 1 and not self.pipelined
         self._last = torch.zeros(limits.max_num_seqs, dtype=torch.int64, device=site.device)
+        self._latest: tuple[PackedStep, Batch] | None = None
 
     @property
     def cache_bytes(self) -> int:
         return sum(state.nbytes for state in self._states)
 
     def start(self, step: PackedStep) -> Tensor | None:
-        """Run this rank's layers. Returns the rows to sample from, unless they go round a pipeline."""
+        """Run this rank's layers. Returns the rows that ``finish`` needs, unless they go round a pipeline."""
         mesh, batch = self.site.mesh, self._batch(step)
         hidden = self.model.forward(batch, self.model.embed(batch) if mesh.first else self._receive(len(step.tokens)))
-        if mesh.last:
+        if self.model.code_width:
+            self._latest = step, batch
+        elif mesh.last:
             # A row goes back even if none is sampled. Otherwise a long prompt's chunks would pile up in the pipeline.
             hidden = hidden.index_select(0, self._put(step.sampled)) if len(step.sampled) else hidden[:1]
         if mesh.downstream is None:
@@ -51,25 +54,48 @@ class Runner:
         return None
 
     def finish(self, step: PackedStep, hidden: Tensor | None, sampler: Sampler | None) -> Tensor | None:
-        """Sample. Only rank 0 has a ``sampler``, and the others take its tokens.
+        """Sample. Only rank 0 has a ``sampler``, and the others take its tokens and codes.
 
         Returns a row for each sampled one: its token, whether its logits were finite, and its codes.
         """
+        if self.model.code_width:
+            return self._finish_with_codes(step, self._receive(len(step.tokens)) if hidden is None else hidden, sampler)
         hidden = self._receive(len(step.sampled) or 1) if hidden is None else hidden
         if not len(step.sampled):
             return None
-
-        def draw(logits: Tensor, column: int) -> Tensor:
-            tokens = sampler.draw(logits, column) if sampler else logits.new_empty(len(logits), dtype=torch.int64)
-            return self.site.mesh.tensor.broadcast(tokens)
-
-        logits = self.model.logits(hidden)
-        finite = sampler.prepare(logits) if sampler else None
-        tokens = draw(logits, 0)
+        tokens, finite = self._choose(step, hidden, sampler)
         if self.runs_ahead:
             self._last.index_copy_(0, self._put(step.slots.repeat(step.counts)[step.sampled]), tokens)
-        codes = [self.model.codes(hidden, tokens, lambda x, n: draw(x, 1 + n))] if self.model.code_width else []
-        return None if finite is None else torch.cat([tokens[:, None], finite[:, None].to(tokens.dtype), *codes], 1)
+        return torch.stack([tokens, finite.to(tokens.dtype)], 1) if sampler else None
+
+    def _finish_with_codes(self, step: PackedStep, hidden: Tensor, sampler: Sampler | None) -> Tensor | None:
+        """Such a model sees every row again, sampled or not, since it may keep state about their codes."""
+        batch = self._latest[1] if self._latest and self._latest[0] is step else self._batch(step)
+        sampled = self._put(step.sampled)
+        tokens, finite = self._choose(step, hidden[sampled], sampler) if len(sampled) else _blank(sampled)
+
+        def draw(logits: Tensor, number: int) -> Tensor:
+            drawn = sampler.code(logits, number) if sampler else _blank(logits)
+            finite.logical_and_(drawn.finite)
+            return self.site.mesh.tensor.broadcast(drawn.values)
+
+        codes = self.model.codes(batch, hidden, sampled, tokens, draw)
+        if not sampler or not len(sampled):
+            return None
+        return torch.cat([tokens[:, None], finite[:, None].to(tokens.dtype), codes], 1)
+
+    def _choose(self, step: PackedStep, hidden: Tensor, sampler: Sampler | None) -> Drawn:
+        def among(rows: Tensor, choice: Choice | None) -> Drawn:
+            logits = self.model.logits(rows, choice.spans if choice else ())
+            return sampler.choose(logits, choice) if sampler else _blank(logits)
+
+        if step.choices is None or len(step.choices) == 1:
+            tokens, finite = among(hidden, step.choices[0] if step.choices else None)
+        else:
+            parts = [among(hidden[self._put(np.array(choice.rows))], choice) for choice in step.choices]
+            order = self._put(np.concatenate([choice.rows for choice in step.choices]).argsort())
+            tokens, finite = (torch.cat(each)[order] for each in zip(*parts, strict=True))
+        return Drawn(self.site.mesh.tensor.broadcast(tokens), finite)
 
     def _put(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.site.device, non_blocking=True)
@@ -86,6 +112,11 @@ class Runner:
         batch = Batch(tokens, self._put(step.positions), layout, index, self._put(step.slots), self._states)
         if step.embedded_rows is not None:
             batch.embedded = self._put(step.embedded_rows), step.embedded.to(self.site.dtype).to(self.site.device)
-        if step.codes is not None:
-            batch.codes = self._put(step.codes)
+        if step.codes is not None and step.following is not None:
+            batch.codes, batch.following = self._put(step.codes), self._put(step.following)
         return batch
+
+
+def _blank(rows: Tensor) -> Drawn:
+    """Room for draws that are made elsewhere."""
+    return Drawn(rows.new_empty(len(rows), dtype=torch.int64), rows.new_empty(len(rows), dtype=torch.bool))

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from polystage.engine.packing import Choice, Ints
 from polystage.engine.scheduler import Entry
+from polystage.models.phases import Spans
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.sampling import Draws
 
@@ -28,27 +31,56 @@ def uniform(seed: int, position: int, column: int = 0) -> float:
     return (_mix(_mix(seed & _WORD) ^ (position | column << 40)) >> 40) / (1 << 24)
 
 
+class Drawn(NamedTuple):
+    values: Tensor
+    finite: Tensor  # whether each row's logits were; if not, its draw is void
+
+
+class _Row(NamedTuple):
+    entry: Entry
+    position: int  # of the token that it will give
+
+    def said(self, most: int | None = None) -> list[int]:
+        """The answer before it, or the end of that. A guessed row counts the guesses before it as said."""
+        entry, known = self.entry, self.entry.sequence.tokens
+        first = max(len(entry.sequence.request.prompt), 0 if most is None else self.position - most)
+        return known[first:] + entry.tokens[max(first, len(known)) - entry.start : self.position - entry.start]
+
+
 class Sampler:
     """Samples the rows of one step."""
 
     def __init__(self, step: list[Entry], kernels: Kernels) -> None:
         self._kernels = kernels
-        # For each sampled row: its entry, and the position of the token it will give.
         self._rows = [
-            (entry, entry.start + len(entry.tokens) - back) for entry in step for back in reversed(range(entry.samples))
+            _Row(entry, entry.start + len(entry.tokens) - back)
+            for entry in step
+            for back in reversed(range(entry.samples))
         ]
 
-    def prepare(self, logits: Tensor) -> Tensor:
-        """Make the logits fit to draw from, in place. Returns whether each row was finite; if not, its draw is void."""
-        finite = logits.sum(-1).isfinite()
-        self._penalize(logits.nan_to_num_(0, 0, 0))
-        return finite
+    def choose(self, logits: Tensor, choice: Choice | None = None) -> Drawn:
+        """Tokens for the rows of ``choice``, whose logits are those of its spans, or else for all rows.
 
-    def draw(self, logits: Tensor, column: int) -> Tensor:
-        settings = [entry.sequence.request.sampling for entry, _ in self._rows]
+        The logits are overwritten.
+        """
+        rows = self._rows if choice is None else [self._rows[number] for number in choice.rows]
+        spans = choice.spans if choice else ()
+        finite = _make_finite(logits)
+        _penalize(logits, rows, spans)
+        _drop_unlikely(logits, rows)
+        columns = _avoid_repeats(self._draw(logits, rows, 0), logits, rows, spans)
+        return Drawn(_tokens(columns, spans), finite)
+
+    def code(self, logits: Tensor, number: int) -> Drawn:
+        """One code for every row. The rules that are about tokens do not apply. The logits are overwritten."""
+        finite = _make_finite(logits)
+        return Drawn(self._draw(logits, self._rows, 1 + number), finite)
+
+    def _draw(self, logits: Tensor, rows: list[_Row], column: int) -> Tensor:
+        settings = [entry.sequence.request.sampling for entry, _ in rows]
         chances = [
             uniform(each.seed, position, column) if each.temperature else 0
-            for each, (_, position) in zip(settings, self._rows, strict=True)
+            for each, (_, position) in zip(settings, rows, strict=True)
         ]
         draws = Draws(
             temperature=np.array([each.temperature for each in settings], np.float32),
@@ -59,33 +91,77 @@ class Sampler:
         )
         return self._kernels.sample(logits, draws)
 
-    def _penalize(self, logits: Tensor) -> None:
-        parts = list(self._penalties(logits.shape[1]))
-        if not parts:
-            return
-        places, factors, costs = (
-            torch.from_numpy(np.concatenate(each)).to(logits.device) for each in zip(*parts, strict=True)
-        )
-        seen = logits.view(-1)[places]
-        logits.view(-1)[places] = (torch.where(seen > 0, seen / factors, seen * factors) - costs).clamp(
-            -_LARGEST, _LARGEST
-        )
 
-    def _penalties(self, vocab_size: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each row with penalties: where its seen tokens' logits are, their factor, and what comes off them."""
-        for row, (entry, position) in enumerate(self._rows):
-            request = entry.sequence.request
-            if not request.sampling.penalizes:
-                continue
-            # Guessed rows count the guesses before them as said.
-            known = entry.sequence.tokens
-            said = Counter(
-                known[len(request.prompt) :] + entry.tokens[len(known) - entry.start : position - entry.start]
-            )
-            seen = np.fromiter(said, np.int64, len(said))
-            costs = np.fromiter(said.values(), np.float32, len(said)) * request.sampling.frequency_penalty
-            costs += request.sampling.presence_penalty
-            if request.sampling.repetition_penalty != 1:
-                seen = np.concatenate([seen, np.fromiter(entry.sequence.prompt_tokens - said.keys(), np.int64)])
-                costs = np.pad(costs, (0, len(seen) - len(costs)))
-            yield seen + row * vocab_size, np.full_like(costs, request.sampling.repetition_penalty), costs
+def _make_finite(logits: Tensor) -> Tensor:
+    """In place. Returns whether each row already was."""
+    finite = logits.sum(-1).isfinite()
+    logits.nan_to_num_(0, 0, 0)
+    return finite
+
+
+def _penalize(logits: Tensor, rows: list[_Row], spans: Spans) -> None:
+    parts = list(_penalties(rows, spans, logits.shape[1]))
+    if not parts:
+        return
+    places, factors, costs = (
+        torch.from_numpy(np.concatenate(each)).to(logits.device) for each in zip(*parts, strict=True)
+    )
+    seen = logits.view(-1)[places]
+    logits.view(-1)[places] = (torch.where(seen > 0, seen / factors, seen * factors) - costs).clamp(-_LARGEST, _LARGEST)
+
+
+def _penalties(rows: list[_Row], spans: Spans, width: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each row with penalties: where its seen tokens' logits are, their factor, and what comes off them."""
+    for number, row in enumerate(rows):
+        sequence = row.entry.sequence
+        sampling = sequence.request.sampling
+        if not sampling.penalizes:
+            continue
+        said = Counter(row.said())
+        seen = np.fromiter(said, np.int64, len(said))
+        costs = np.fromiter(said.values(), np.float32, len(said)) * sampling.frequency_penalty
+        costs += sampling.presence_penalty
+        if sampling.repetition_penalty != 1:
+            seen = np.concatenate([seen, np.fromiter(sequence.prompt_tokens - said.keys(), np.int64)])
+            costs = np.pad(costs, (0, len(seen) - len(costs)))
+        if spans:
+            seen = _columns(seen, spans)
+            seen, costs = seen[seen >= 0], costs[seen >= 0]
+        yield seen + number * width, np.full_like(costs, sampling.repetition_penalty), costs
+
+
+def _drop_unlikely(logits: Tensor, rows: list[_Row]) -> None:
+    floors = [entry.sequence.request.sampling.min_probability for entry, _ in rows]
+    if any(floors):
+        probabilities, floor = logits.softmax(-1), torch.tensor(floors).to(logits.device)[:, None]
+        logits.masked_fill_(probabilities < torch.minimum(floor, probabilities.amax(-1, keepdim=True)), -torch.inf)
+
+
+def _avoid_repeats(drawn: Tensor, logits: Tensor, rows: list[_Row], spans: Spans) -> Tensor:
+    windows = [entry.sequence.request.sampling.repeat_window for entry, _ in rows]
+    if not any(windows):
+        return drawn
+    recent = np.full((len(rows), max(windows)), -1, np.int64)
+    for number, (row, window) in enumerate(zip(rows, windows, strict=True)):
+        said = row.said(window)
+        recent[number, : len(said)] = said
+    columns = torch.from_numpy(_columns(recent, spans) if spans else recent).to(drawn.device)
+    return torch.where((columns == drawn[:, None]).any(1), logits.argmax(-1), drawn)
+
+
+def _columns(tokens: Ints, spans: Spans) -> Ints:
+    """Where each token is among the logits of ``spans``, or -1."""
+    columns, before = np.full_like(tokens, -1), 0
+    for span in spans:
+        columns = np.where((span.start <= tokens) & (tokens < span.stop), tokens - span.start + before, columns)
+        before += span.stop - span.start
+    return columns
+
+
+def _tokens(columns: Tensor, spans: Spans) -> Tensor:
+    """The reverse, on the device: a column moves up by the gap before each span that it has reached."""
+    tokens, end = columns, 0
+    for span in spans:
+        tokens = torch.where(tokens >= end, tokens + (span.start - end), tokens)
+        end = span.stop
+    return tokens

@@ -1,7 +1,7 @@
 """Deciding what each step computes: continuous batching, chunked prefill, prefix caching and preemption.
 
-There are no phases. A sequence has tokens, some of which the cache covers, and a step covers more. The oldest
-sequence is served first and is never preempted, and one sequence always fits the cache, so every request finishes.
+Prefill and decode are one thing. A sequence has tokens, some of which the cache covers, and a step covers more. The
+oldest sequence is served first and is never preempted, and one always fits the cache, so every request finishes.
 """
 
 from collections import deque
@@ -135,14 +135,13 @@ class Scheduler:
     def _next_rows(self, sequence: Sequence, budget: int) -> tuple[list[int], int]:
         start, known = sequence.scheduled, len(sequence.tokens)
         if start >= known:
-            # Penalties and codes are worked out from the tokens on the host, so those sequences wait for them.
-            blind = self._run_ahead and not sequence.request.sampling.penalizes and sequence.codes is None
+            blind = self._run_ahead and sequence.may_run_ahead(start + 1)
             return ([UNREAD], 1) if blind and not sequence.drafting and start + 1 < sequence.limit else ([], 0)
         tokens = sequence.tokens[start : start + budget]
         if start + len(tokens) < known:
             return tokens, 0
         room = min(budget - len(tokens), sequence.limit - known - 1)
-        guesses = self._drafter(sequence)[:room] if self._drafter else []
+        guesses = self._drafter(sequence)[:room] if self._drafter and not sequence.request.phases else []
         return tokens + guesses, 1 + len(guesses)
 
     def _admit(self) -> bool:

@@ -5,6 +5,7 @@ from array import array
 from functools import cached_property
 
 from polystage.engine.request import Request
+from polystage.models.phases import Spans, allowed_at
 
 
 class Sequence:
@@ -32,6 +33,17 @@ class Sequence:
     @cached_property
     def prompt_tokens(self) -> set[int]:
         return set(self.request.prompt)
+
+    def allowed(self, position: int) -> Spans | None:
+        """The tokens that may stand there: empty if any may, and None if that depends on a token not yet read."""
+        request = self.request
+        return allowed_at(request.phases, self.tokens, len(request.prompt), position) if request.phases else ()
+
+    def may_run_ahead(self, position: int) -> bool:
+        """Whether ``position`` can be sampled while the host does not know the token before it."""
+        sampling = self.request.sampling
+        looks_back = sampling.penalizes or sampling.repeat_window or self.codes is not None
+        return not looks_back and self.allowed(position) is not None
 
     def key(self, block: int) -> bytes:
         """Names everything that the cache's content up to the end of ``block``, a full one, depends on."""

@@ -13,6 +13,8 @@ from polystage.engine.request import Limits, Output, Request
 from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Drafter, Entry, Sampled, Scheduler
+from polystage.models.batch import TokenModel
+from polystage.models.phases import Phase, Span, check_phases
 
 # What rank 0 tells its peers: a step to start, or None to finish the oldest one in the pipeline.
 Order = PackedStep | None
@@ -32,10 +34,10 @@ class TokenEngine:
         drafter: Drafter | None = None,
         tell_peers: Callable[[Order], None] = lambda order: None,
     ) -> None:
-        if runner.has_slots:
+        if runner.model.recurrent:
             # Such state sums up a whole prefix: it cannot be shared by block, or wound back after a wrong guess.
             limits = dataclasses.replace(limits, prefix_caching=False)
-        if runner.has_slots or runner.model.code_width:
+        if runner.model.recurrent or runner.model.code_width:
             drafter = None
         self.scheduler = Scheduler(limits, runner.runs_ahead, drafter)
         self._runner = runner
@@ -49,7 +51,8 @@ class TokenEngine:
         return bool(len(self.scheduler) or self._flights)
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        """Raises ValueError for a request that cannot be run."""
+        self.scheduler.add(suited(request, self._runner.model))
 
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
@@ -96,6 +99,25 @@ class TokenEngine:
         else:
             hint = "Its weights may be damaged: download them again, and check the hardware with polystage doctor."
         return f"The model produced logits that are not finite. {hint}"
+
+
+def suited(request: Request, model: TokenModel) -> Request:
+    """The request with the phases and codes that the model implies. Ones that would fail a whole step are refused."""
+    if request.phases:
+        check_phases(request.phases, model.answers or (Span(0, model.vocab_size),))
+    elif model.answers:
+        request = dataclasses.replace(request, phases=[Phase(model.answers)])
+    width, values = model.code_width, model.code_values
+    if request.codes is None and not width:
+        return request
+    codes = request.codes or [[0] * width] * len(request.prompt)
+    if not width:
+        raise ValueError("this model takes no codes")
+    if len(codes) != len(request.prompt) + len(request.answer) or not all(
+        len(row) == width and min(row) >= 0 and max(row) < values for row in codes
+    ):
+        raise ValueError(f"each token of the prompt and the answer needs {width} codes from 0 to {values - 1}")
+    return dataclasses.replace(request, codes=codes)
 
 
 @torch.inference_mode()

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polystage.models.phases import Spans
 from polystage.platforms.reference.pages import Layout
+
+# From float32 logits, and a number that tells apart one position's draws, to a code for each sampled row.
+Draw = Callable[[Tensor, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,20 @@ class Batch:
     states: list[Any]  # Pages, or a [slots, *shape] tensor, as each layer declared
     embedded: tuple[Tensor, Tensor] | None = None  # rows, and the vectors that replace their tokens' embeddings
     codes: Tensor | None = None  # [rows, code_width]
+    following: Tensor | None = None  # [rows, 1 + code_width]: the next row's token and codes; zeros if it is sampled
+    delta_index: Any = None  # the layout as the gated-delta kernel wants it. The first such layer fills it in
 
 
 class TokenModel(ABC):
     """One rank's part of a model that predicts the next position."""
 
     hidden_size: int
+    vocab_size: int
+    answers: Spans = ()  # the only tokens it can give, if not all
     axes = 1  # rotary axes
+    recurrent = False  # some layer, on this rank or another, keeps state that sums up a whole prefix
     code_width = 0  # codes that accompany each token
+    code_values = 0  # each is below this
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor:
@@ -50,9 +60,12 @@ class TokenModel(ABC):
         """Run this rank's layers. May overwrite ``hidden``."""
 
     @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits for rows of the last layer's output."""
+    def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
+        """Float32 logits for rows of the last layer's output: of the tokens in ``spans``, or else of all."""
 
-    def codes(self, hidden: Tensor, tokens: Tensor, draw: Callable[[Tensor, int], Tensor]) -> Tensor:
-        """With a ``code_width``: the codes for the ``tokens`` just sampled. ``draw(logits, column)`` samples one."""
+    def codes(self, batch: Batch, hidden: Tensor, sampled: Tensor, tokens: Tensor, draw: Draw) -> Tensor:
+        """With a ``code_width``: the codes that go with the ``tokens`` just drawn for the rows ``sampled``.
+
+        It is given every row's ``hidden``, on every step. If no row is sampled, it must not ``draw``.
+        """
         raise NotImplementedError

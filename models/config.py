@@ -128,6 +128,8 @@ class Config:
     def dtype(self) -> torch.dtype:
         """The type that the weights are said to have."""
         name = self.get("dtype") or self.get("torch_dtype")
+        if name is None and "text_config" in self:
+            return self.section("text_config").dtype
         return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
 
     def refuse_unread(self, everything: bool = False) -> None:

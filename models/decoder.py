@@ -6,17 +6,19 @@ from torch import Tensor
 
 from polystage.models.batch import Batch, TokenModel
 from polystage.models.layers.attention import Attention, AttentionSpec
+from polystage.models.layers.delta import DeltaSpec, GatedDelta
 from polystage.models.layers.feed_forward import Dense, DenseSpec, Experts, ExpertsSpec
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
 from polystage.models.layers.vocabulary import Vocabulary
+from polystage.models.phases import Spans
 from polystage.models.scope import Scope
 from polystage.platforms.reference.rowwise import Rotation
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: AttentionSpec | DeltaSpec
     feed_forward: DenseSpec | ExpertsSpec
 
 
@@ -32,6 +34,8 @@ class DecoderSpec:
     residual_scale: float = 1.0  # multiplies what each mixer and feed-forward adds to the stream
     logit_divisor: float = 1.0
     normed_updates: bool = False  # what each mixer and feed-forward adds goes through a norm of its own
+    centered_norms: bool = False  # norms scale by one plus their weight
+    answers: Spans = ()  # the only tokens it ever gives, if not all. An untied head holds no rows beyond them
     prefix: str = "model"  # names in the checkpoint
     feed_forward_name: str = "mlp"
     paddle_prefix: str | None = None  # replaces the prefix in Paddle's checkpoints, whose linear layers are transposed
@@ -40,6 +44,9 @@ class DecoderSpec:
     @property
     def experts(self) -> ExpertsSpec | None:
         return next((each.feed_forward for each in self.layers if isinstance(each.feed_forward, ExpertsSpec)), None)
+
+    def norm(self, scope: Scope) -> RMSNorm:
+        return RMSNorm(scope, self.hidden_size, self.norm_eps, self.centered_norms)
 
     def splits_evenly(self, ranks: int) -> bool:
         return all(each.mixer.splits_evenly(ranks) for each in set(self.layers))
@@ -55,11 +62,15 @@ class Layer:
     def __init__(self, spec: DecoderSpec, layer: LayerSpec, scope: Scope) -> None:
         hidden, inner = spec.hidden_size, layer.feed_forward
         self._scale = spec.residual_scale
-        self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden, spec.norm_eps)
-        self.self_attn = Attention(layer.mixer, scope / "self_attn", hidden)
-        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden, spec.norm_eps)
+        self.input_layernorm = spec.norm(scope / "input_layernorm")
+        self.mixer = (
+            Attention(layer.mixer, scope / "self_attn", hidden)
+            if isinstance(layer.mixer, AttentionSpec)
+            else GatedDelta(layer.mixer, scope / "linear_attn", hidden)
+        )
+        self.post_attention_layernorm = spec.norm(scope / "post_attention_layernorm")
         self.post_self_attn_layernorm, self.post_mlp_layernorm = (
-            RMSNorm(scope / name, hidden, spec.norm_eps) if spec.normed_updates else None
+            spec.norm(scope / name) if spec.normed_updates else None
             for name in ("post_self_attn_layernorm", "post_mlp_layernorm")
         )
         scope /= spec.feed_forward_name
@@ -72,7 +83,7 @@ class Layer:
         """
         norm = self.input_layernorm
         x = norm(stream) if update is None else norm.after_adding(stream, update, self._scale)
-        update = self.self_attn(x, batch, rotation)
+        update = self.mixer(x, batch, rotation)
         if self.post_self_attn_layernorm:
             update = self.post_self_attn_layernorm(update)
         update = self.mlp(self.post_attention_layernorm.after_adding(stream, update, self._scale))
@@ -85,16 +96,18 @@ class Decoder(TokenModel):
     def __init__(self, spec: DecoderSpec, scope: Scope) -> None:
         self._spec = spec
         self.axes = max(1, len(spec.rotary.sections))
-        self.hidden_size = spec.hidden_size
+        self.hidden_size, self.vocab_size, self.answers = spec.hidden_size, spec.vocab_size, spec.answers
+        self.recurrent = any(isinstance(each.mixer, DeltaSpec) for each in spec.layers)
         body, mesh = scope / spec.prefix, scope.site.mesh
         mine = range(len(spec.layers)) if mesh.layers is None else mesh.layers
         if mesh.first:
             self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
-            self.norm = RMSNorm(body / "norm", spec.hidden_size, spec.norm_eps)
+            self.norm = spec.norm(body / "norm")
+            held = range(spec.answers[0].start, spec.answers[-1].stop) if spec.answers else None
             self.lm_head = (
                 self.embed_tokens
                 if spec.tied
-                else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size, head=True)
+                else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size, head=True, held=held)
             )
         self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
         self.rotary = Rotary(spec.rotary, scope.site.device)
@@ -112,6 +125,6 @@ class Decoder(TokenModel):
         assert update is not None
         return hidden.add_(update.mul_(self._spec.residual_scale))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.lm_head.logits(self.norm(hidden))
+    def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
+        logits = self.lm_head.logits(self.norm(hidden), spans or self.answers)
         return logits if self._spec.logit_divisor == 1 else logits.div_(self._spec.logit_divisor)

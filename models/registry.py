@@ -6,7 +6,7 @@ from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
-from polystage.models.families import ernie, granite, llama, qwen
+from polystage.models.families import ernie, granite, llama, qwen, qwen3_5
 from polystage.models.families.glm4v.model import glm4v
 from polystage.models.families.idefics3.model import idefics3
 from polystage.models.model import Model
@@ -36,6 +36,10 @@ FAMILIES: dict[str, Family] = {
     "mistral": _text(llama.mistral),
     "qwen2": _text(qwen.qwen2),
     "qwen3": _text(qwen.qwen3),
+    "qwen3_5": _text(qwen3_5.nested(qwen3_5.dense)),
+    "qwen3_5_moe": _text(qwen3_5.nested(qwen3_5.moe)),
+    "qwen3_5_moe_text": _text(qwen3_5.moe),
+    "qwen3_5_text": _text(qwen3_5.dense),
     "qwen3_moe": _text(qwen.qwen3_moe),
 }
 

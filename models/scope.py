@@ -51,9 +51,12 @@ class Scope:
     prefix: str = ""
     parameters: list[Parameter] = field(default_factory=list)
     states: list[PageSpec | SlotSpec] = field(default_factory=list)
+    optional_kernels: set[str] = field(default_factory=set)
 
     def __truediv__(self, name: str | int) -> "Scope":
-        return Scope(self.checkpoint, self.site, f"{self.prefix}{name}.", self.parameters, self.states)
+        return Scope(
+            self.checkpoint, self.site, f"{self.prefix}{name}.", self.parameters, self.states, self.optional_kernels
+        )
 
     def find(self, *names: str) -> str | None:
         """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
@@ -80,13 +83,14 @@ class Scope:
             start += outputs
         return parts
 
-    def vector(self, *parts: Weight, dtype: torch.dtype | None = None) -> Tensor:
-        """Declare a vector made of ``parts``, end to end."""
+    def vector(self, *parts: Weight, dtype: torch.dtype | None = None, plus: float = 0) -> Tensor:
+        """Declare a vector made of ``parts``, end to end, with ``plus`` added to every value."""
         size = sum(len(part.rows) * len(part.columns) for part in parts)
         value = torch.empty(size, dtype=dtype or self.site.dtype, device=self.site.device)
 
         def load() -> None:
-            value.copy_(torch.cat([part.read().flatten().to(value.dtype) for part in parts]))
+            read = torch.cat([part.read().flatten().to(value.dtype) for part in parts])
+            value.copy_(read + plus if plus else read)
 
         self.parameters.append(Parameter(value, load, 16 * size))
         return value
@@ -131,6 +135,10 @@ class Scope:
         self.states.append(spec)
         return len(self.states) - 1
 
+    def uses(self, kernel: str) -> None:
+        """Declare that a layer calls one of the optional kernels."""
+        self.optional_kernels.add(kernel)
+
     @property
     def nbytes(self) -> int:
         return sum(parameter.value.nbytes for parameter in self.parameters)
@@ -145,9 +153,10 @@ class Scope:
         return sizes.most_common(1)[0][0]
 
     @property
-    def forms(self) -> frozenset[Form]:
-        """The kinds of matrix that have been declared, and so the variants of the kernels that will run."""
-        return frozenset(each.value.spec.form for each in self.parameters if isinstance(each.value, Matrix))
+    def forms(self) -> frozenset[Form | str]:
+        """The kinds of matrix and the optional kernels that have been declared, and so the code that will run."""
+        matrices = (each.value.spec.form for each in self.parameters if isinstance(each.value, Matrix))
+        return frozenset([*matrices, *self.optional_kernels])
 
     @property
     def load_overhead(self) -> int:

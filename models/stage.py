@@ -113,11 +113,10 @@ class TokenStage(Stage[TokenModel]):
 
     @cached_property
     def _prefix(self) -> str:
-        """Only its names tell a Paddle checkpoint. Its config would not say so."""
-        paddle = self.spec.paddle_prefix
-        return (
-            paddle if paddle and any(name.startswith(f"{paddle}.") for name in self.table or ()) else self.spec.prefix
-        )
+        """Only its names tell a Paddle checkpoint, or one cut out of a larger model. Its config would not say so."""
+        others = (each for each in (self.spec.paddle_prefix, f"{self.spec.prefix}.language_model") if each)
+        found = (each for each in others if any(name.startswith(f"{each}.") for name in self.table or ()))
+        return next(found, self.spec.prefix)
 
     @property
     def context(self) -> int:
@@ -126,9 +125,9 @@ class TokenStage(Stage[TokenModel]):
     @cached_property
     def layer_kinds(self) -> list[int]:
         """For each layer, the first that is built the same: from the same spec, and tensors of the same types."""
-        tensors = defaultdict(set)
+        tensors, in_layer = defaultdict(set), re.compile(rf"{re.escape(self._prefix)}\.layers\.(\d+)\.(.*)").match
         for name, stored in (self.table or {}).items():
-            if match := re.search(r"\.layers\.(\d+)\.(.*)", name):
+            if match := in_layer(name):
                 tensors[int(match[1])].add((match[2], stored.dtype, stored.shape))
         first: dict[object, int] = {}
         return [first.setdefault((each, frozenset(tensors[n])), n) for n, each in enumerate(self.spec.layers)]

@@ -44,7 +44,7 @@ class Estimate:
         return [_part(self, rank, (kind,)) for kind in self.stage.layer_kinds]
 
     def ends(self, rank: int = 0) -> Part:
-        """The embedding and the output head."""
+        """The embedding, the output head, and whatever draws codes, which may have a cache of its own."""
         return _part(self, rank, ())
 
     def activations(self, limits: Limits) -> int:

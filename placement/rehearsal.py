@@ -17,12 +17,13 @@ from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Entry
 from polystage.engine.sequence import Sequence
+from polystage.engine.token_engine import suited
 from polystage.models.batch import TokenModel
 from polystage.models.scope import Scope
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ledger import Ledger
 
-_COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0)
+_COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, min_probability=0.1, repeat_window=1)
 _NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill any attention kernel's working set
 _RESULTS: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
@@ -75,7 +76,7 @@ def _outline(value: Any) -> Any:
 def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
     runner = Runner(model, scope, dataclasses.replace(limits, blocks=1))
-    step = _largest_step(limits, model.code_width)
+    step = _largest_step(limits, model)
     packed = pack(step, model.axes)
     try:
         with _Counting() as counting:
@@ -88,15 +89,14 @@ def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     return counting.ledger.peak
 
 
-def _largest_step(limits: Limits, code_width: int) -> list[Entry]:
+def _largest_step(limits: Limits, model: TokenModel) -> list[Entry]:
     """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
     longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens
     for slot in range(others + 1):
         length = longest if slot == 0 else min(longest, max(_NEIGHBOURS // others, budget))
         count = min(length, budget - (others - slot))
-        codes = [[0] * code_width] * length if code_width else None
-        sequence = Sequence(Request(str(slot), [0] * length, 1, _COSTLIEST, codes=codes), limits.block_size)
+        sequence = Sequence(suited(Request(str(slot), [0] * length, 1, _COSTLIEST), model), limits.block_size)
         sequence.slot, sequence.blocks = slot, [0] * -(-length // limits.block_size)
         step.append(Entry(sequence, 0, length - count, [0] * count, 1))
         budget -= count

@@ -9,7 +9,7 @@ from polystage.models.config import Config
 # Activations and the cache stay in the compute type, which is more precise than these tensors would make them.
 UNUSED_SCALES = r"\.((input|output|activation|kv|[qkv]|prob)_(scale|zero_point)|input_scale_ub)$"
 
-_PROJECTIONS, _ROUTED = r"_proj$", r"\.experts\.\d+\."
+_PROJECTIONS, _ROUTED = r"_proj(_qkv|_z)?$", r"\.experts\.\d+\."
 # Settings for activations, the cache, calibration and other servers' kernels. None changes what a weight is worth.
 _INERT = re.compile(
     r"""activation_scheme | activation_scale_ub | kv_cache_\w+ | is_channel_wise | has_zero_point | scale_fmt

@@ -58,12 +58,13 @@ def read_decoder(
 ) -> DecoderSpec:
     """The arguments after the layers are the family's defaults."""
     config.choice("hidden_act", "silu", "swish")
+    head_size = next(each.mixer.head_size for each in layers if isinstance(each.mixer, AttentionSpec))
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
         norm_eps=config.number("rms_norm_eps", eps),
         tied=config.flag("tie_word_embeddings", tied),
-        rotary=read_rotary(config, layers[0].mixer.head_size, context, theta),
+        rotary=read_rotary(config, head_size, context, theta),
         layers=tuple(layers),
     )
 

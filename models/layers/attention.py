@@ -5,71 +5,79 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from polystage.models.batch import Batch
+from polystage.models.checkpoint.weights import Weight
+from polystage.models.layers.heads import GroupedHeads, channels
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.scope import Scope
-from polystage.platforms.collectives import Group
 from polystage.platforms.reference.pages import PageSpec
 from polystage.platforms.reference.rowwise import Rotation
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    heads: int
-    kv_heads: int
+class AttentionSpec(GroupedHeads):
     head_size: int
     scale: float
     window: int = 0  # 0 sees everything
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm_eps: float | None = None  # None has no norm on queries and keys
-
-    def splits(self, ranks: int) -> bool:
-        """Whether so many ranks can each take whole key heads, or an equal part of one head's queries."""
-        return ranks <= self.kv_heads or (ranks % self.kv_heads == 0 and self.heads % ranks == 0)
-
-    def splits_evenly(self, ranks: int) -> bool:
-        return self.splits(ranks) and (ranks > self.kv_heads or self.kv_heads % ranks == 0)
-
-    def share(self, group: Group) -> tuple[range, range]:
-        """A rank's query heads and key heads. A key head is replicated when there are more ranks than heads."""
-        per_key = self.heads // self.kv_heads
-        if group.size <= self.kv_heads:
-            keys = group.share(self.kv_heads)
-            return range(keys.start * per_key, keys.stop * per_key), keys
-        queries = group.share(self.heads)
-        return queries, range(queries.start // per_key, queries.start // per_key + 1)
+    centered_norms: bool = False  # those norms scale by one plus their weight
+    gated: bool = False  # each channel of the result is multiplied by the sigmoid of a projection of the input
 
 
 class Attention:
+    output_name = "o_proj"
+
     def __init__(self, spec: AttentionSpec, scope: Scope, hidden: int) -> None:
         self._spec, self._kernels, self._group = spec, scope.site.kernels, scope.site.mesh.tensor
         size = spec.head_size
         queries, keys = spec.share(self._group)
-        self._heads = [len(queries), len(keys), len(keys)]
-        channels = [range(heads.start * size, heads.stop * size) for heads in (queries, keys, keys)]
-        widths = {"q_proj": spec.heads * size, "k_proj": spec.kv_heads * size, "v_proj": spec.kv_heads * size}
+        self._heads = [len(queries), len(keys), len(keys)] + [len(queries)] * spec.gated
 
-        whole = scope.linears(widths, hidden, fused=("qkv_proj",))
-        self.qkv_proj = scope.matrix(*(each.narrow(rows=mine) for each, mine in zip(whole, channels, strict=True)))
-        self.o_proj = scope.matrix(scope.linear("o_proj", hidden, spec.heads * size).narrow(columns=channels[0]))
+        self.qkv_proj = scope.matrix(*self.inward(scope, hidden, queries, keys))
+        outward = scope.linear(self.output_name, hidden, spec.heads * size)
+        self.o_proj = scope.matrix(outward.narrow(columns=channels(queries, size)))
         self.qkv_bias = self.o_bias = self.q_norm = self.k_norm = None
         if spec.qkv_bias:
-            whole = [scope.weight(f"{name}.bias", width) for name, width in widths.items()]
-            self.qkv_bias = scope.vector(
-                *(each.narrow(columns=mine) for each, mine in zip(whole, channels, strict=True))
-            )
+            biases = [scope.weight(f"{name}.bias", width) for name, width in self._widths.items()]
+            self.qkv_bias = scope.vector(*(biases[n].narrow(columns=run) for n, run in self._runs(queries, keys)))
         if spec.output_bias and self._group.rank == 0:
-            self.o_bias = scope.vector(scope.weight("o_proj.bias", hidden))
+            self.o_bias = scope.vector(scope.weight(f"{self.output_name}.bias", hidden))
         if spec.qk_norm_eps is not None:
-            self.q_norm = RMSNorm(scope / "q_norm", size, spec.qk_norm_eps)
-            self.k_norm = RMSNorm(scope / "k_norm", size, spec.qk_norm_eps)
+            self.q_norm = RMSNorm(scope / "q_norm", size, spec.qk_norm_eps, spec.centered_norms)
+            self.k_norm = RMSNorm(scope / "k_norm", size, spec.qk_norm_eps, spec.centered_norms)
+        if spec.gated:
+            scope.uses("gate")
         self._pages = scope.state(PageSpec(len(keys), size))
+
+    def inward(self, scope: Scope, hidden: int, queries: range, keys: range) -> list[Weight]:
+        """The weights of these heads' queries, keys, values and any gates, in that order."""
+        whole = scope.linears(self._widths, hidden, fused=("qkv_proj",))
+        return [whole[n].narrow(rows=run) for n, run in self._runs(queries, keys)]
+
+    @property
+    def _widths(self) -> dict[str, int]:
+        spec = self._spec
+        keys = spec.kv_heads * spec.head_size
+        return {"q_proj": spec.heads * spec.head_size * (1 + spec.gated), "k_proj": keys, "v_proj": keys}
+
+    def _runs(self, queries: range, keys: range) -> list[tuple[int, range]]:
+        """Which projection each part comes from, and which of its outputs. There, a head's gate follows its query."""
+        size = self._spec.head_size
+        shared = [(1, channels(keys, size)), (2, channels(keys, size))]
+        if not self._spec.gated:
+            return [(0, channels(queries, size)), *shared]
+        halves = [(0, range(half * size, (half + 1) * size)) for half in channels(queries, 2)]
+        return [*halves[::2], *shared, *halves[1::2]]
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
         spec = self._spec
-        q, k, v = self.qkv_proj(x, self.qkv_bias).view(x.shape[0], -1, spec.head_size).split_with_sizes(self._heads, 1)
+        projected = self.qkv_proj(x, self.qkv_bias).view(x.shape[0], -1, spec.head_size)
+        q, k, v, *gates = projected.split_with_sizes(self._heads, 1)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         self._kernels.rotate(q, k, rotation)
         mixed = batch.states[self._pages].attend(q, k, v, batch.index, spec.scale, spec.window)
+        if gates:
+            mixed = self._kernels.gate(mixed, gates[0].flatten(1))
         return self._group.all_reduce(self.o_proj(mixed, self.o_bias))

@@ -9,6 +9,7 @@ from polystage.models.checkpoint.weights import Weight
 from polystage.models.scope import Scope
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
+_NAMES = ("gate_proj", "up_proj", "down_proj")
 _CHOICE_BIAS = "moe_statics.e_score_correction_bias"
 
 
@@ -28,6 +29,7 @@ class ExpertsSpec:
     width: int
     normalize: bool  # the chosen experts' weights sum to one
     shared_width: int = 0  # of a dense layer that every row also goes through
+    shared_gate: bool = False  # each row weighs that layer by a sigmoid
     choice_bias: bool = False  # a bias takes part in choosing experts, and not in weighing them
     float32_router: bool = False
 
@@ -35,25 +37,25 @@ class ExpertsSpec:
         return ranks <= min(self.experts if whole_experts else self.width, self.shared_width or ranks)
 
 
-def _projections(scope: Scope, hidden: int, width: int) -> list[Weight]:
+def _projections(scope: Scope, hidden: int, width: int, names: tuple[str, str, str] = _NAMES) -> list[Weight]:
     """Gate, up and down."""
-    inward = scope.linears({"gate_proj": width, "up_proj": width}, hidden, fused=("gate_up_proj", "up_gate_proj"))
-    return [*inward, scope.linear("down_proj", hidden, width)]
+    inward = scope.linears(dict.fromkeys(names[:2], width), hidden, fused=("gate_up_proj", "up_gate_proj"))
+    return [*inward, scope.linear(names[2], hidden, width)]
 
 
 class Dense:
-    def __init__(self, spec: DenseSpec, scope: Scope, hidden: int) -> None:
+    def __init__(self, spec: DenseSpec, scope: Scope, hidden: int, names: tuple[str, str, str] = _NAMES) -> None:
         self._group = scope.site.mesh.tensor
         mine = self._group.share(spec.width, _UNIT)
-        gate, up, down = _projections(scope, hidden, spec.width)
+        gate, up, down = _projections(scope, hidden, spec.width, names)
         self.gate_up_proj = scope.matrix(gate.narrow(rows=mine), up.narrow(rows=mine), gated=True)
         self.down_proj = scope.matrix(down.narrow(columns=mine))
         self.gate_up_bias = self.down_bias = None
         if spec.bias:
-            biases = (scope.weight(f"{name}.bias", spec.width) for name in ("gate_proj", "up_proj"))
+            biases = (scope.weight(f"{name}.bias", spec.width) for name in names[:2])
             self.gate_up_bias = scope.vector(*(bias.narrow(columns=mine) for bias in biases))
             if self._group.rank == 0:
-                self.down_bias = scope.vector(scope.weight("down_proj.bias", hidden))
+                self.down_bias = scope.vector(scope.weight(f"{names[2]}.bias", hidden))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._group.all_reduce(self.share(x))
@@ -77,12 +79,16 @@ class Experts:
         # A small error in a router changes which experts run, so it is never packed.
         dtype = torch.float32 if spec.float32_router else None
         self.gate = scope.matrix(scope.linear(router, spec.experts, hidden), dtype=dtype, weights="expanded")
-        self.choice_bias = self.shared_experts = None
+        self.choice_bias = self.shared_experts = self.shared_expert_gate = None
         if spec.choice_bias:
             name = scope.find(f"gate.{_CHOICE_BIAS}") or _CHOICE_BIAS
             self.choice_bias = scope.vector(scope.weight(name, 1, spec.experts), dtype=torch.float32)
         if spec.shared_width:
-            self.shared_experts = Dense(DenseSpec(spec.shared_width), scope / "shared_experts", hidden)
+            name = "shared_expert" if spec.shared_gate else "shared_experts"
+            self.shared_experts = Dense(DenseSpec(spec.shared_width), scope / name, hidden)
+        if spec.shared_gate:
+            self.shared_expert_gate = scope.matrix(scope.linear("shared_expert_gate", 1, hidden), weights="expanded")
+            scope.uses("gate")
         weights = [_expert(scope, spec, hidden, expert) for expert in experts]
         self.gate_up_proj = scope.stack([[g.narrow(rows=mine), u.narrow(rows=mine)] for g, u, _ in weights], gated=True)
         self.down_proj = scope.stack([[down.narrow(columns=mine)] for _, _, down in weights])
@@ -94,7 +100,8 @@ class Experts:
             ids = ids - self._first
         mixed = self.gate_up_proj.experts(self.down_proj, x, ids, weights)
         if self.shared_experts:
-            mixed += self.shared_experts.share(x)
+            shared = self.shared_experts.share(x)
+            mixed += self._kernels.gate(shared, self.shared_expert_gate(x)) if self.shared_expert_gate else shared
         return self._group.all_reduce(mixed)
 
 

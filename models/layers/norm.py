@@ -1,13 +1,17 @@
 """Root-mean-square normalisation."""
 
+import torch
 from torch import Tensor
 
 from polystage.models.scope import Scope
 
 
 class RMSNorm:
-    def __init__(self, scope: Scope, width: int, eps: float) -> None:
-        self.weight = scope.vector(scope.weight("weight", width))
+    def __init__(self, scope: Scope, width: int, eps: float, centered: bool = False) -> None:
+        """A ``centered`` one scales by one plus its weight, a sum that sixteen bits would round."""
+        self.weight = scope.vector(
+            scope.weight("weight", width), dtype=torch.float32 if centered else None, plus=centered
+        )
         self._eps = eps
         self._kernels = scope.site.kernels
 

@@ -38,11 +38,18 @@ class Rotary:
 
 
 def read_rotary(
-    config: Config, head_size: int, context: int, theta: float, share: float | None = None, axes: int = 1
+    config: Config,
+    head_size: int,
+    context: int,
+    theta: float,
+    share: float | None = None,
+    axes: int = 1,
+    text_only: bool = False,
 ) -> RotarySpec:
     """Read ``rope_parameters``, or the older ``rope_scaling`` and the keys beside it.
 
     The other arguments are the family's defaults. ``share`` is how much of a head turns, if it need not be all.
+    With ``text_only``, a model that has several axes is given one.
     """
     context = config.count("max_position_embeddings", context)
     # Where both are present, the older key is what a model card told the user to add, and transformers prefers it.
@@ -62,14 +69,21 @@ def read_rotary(
     if turning % 2:
         raise config.refuse("head_dim", f"rotary positions need an even number of channels, not {turning}")
     sections = _sections(older, newer, turning, axes) if axes > 1 else ()
+    if text_only:  # text has the same position on every axis, so it does not matter which turns which channel
+        rope.get("mrope_section")
+        rope.get("mrope_interleaved")
     key = "rope_type" if "rope_type" in rope else "type"
     kind = "default" if sections and rope.get(key) == "mrope" else rope.choice(key, *_SCALINGS)
     trained = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
-    plain = 1 / theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
+    plain = plain_frequencies(theta, turning)
     frequencies, context, gain = _SCALINGS[kind](rope, _Unscaled(plain, theta, trained, context))
     rope.get("type")
     rope.refuse_unread(everything=True)
     return RotarySpec(tuple(frequencies.tolist()), context, gain, sections=sections)
+
+
+def plain_frequencies(theta: float, channels: int) -> Tensor:
+    return 1 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
 
 
 def _sections(older: Config, newer: Config, turning: int, axes: int) -> tuple[int, ...]:

@@ -4,14 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polystage.models.phases import Spans
 from polystage.models.scope import Scope
 
 
 class Vocabulary:
-    def __init__(self, scope: Scope, size: int, hidden: int, head: bool = False) -> None:
-        """A ``head`` is stored as the checkpoint stores its linear layers."""
+    def __init__(self, scope: Scope, size: int, hidden: int, head: bool = False, held: range | None = None) -> None:
+        """A ``head`` is stored as the checkpoint stores its linear layers. Only the tokens in ``held`` are loaded."""
         group = self._group = scope.site.mesh.tensor
-        self._shares = [group.share(size, rank=rank) for rank in range(group.size)]
+        held = held or range(size)
+        runs = (group.share(len(held), rank=rank) for rank in range(group.size))
+        self._shares = [held[run.start : run.stop] for run in runs]
         whole = scope.linear("", size, hidden) if head else scope.weight("weight", size, hidden)
         # An error here reaches the logits with nothing to average it out, so four bits are too few.
         weights = "int8" if scope.site.weights == "int4" else None
@@ -25,9 +28,23 @@ class Vocabulary:
         found = self.weight.lookup(local.clamp(0, len(mine) - 1))
         return self._group.all_reduce(found.masked_fill_(((local < 0) | (local >= len(mine)))[:, None], 0))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.weight(hidden)
+    def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
+        """For the tokens in ``spans``, in order, or else for all that are held."""
+        if spans:
+            runs = [_within(share, spans) for share in self._shares]
+            mine = [self.weight.only(run, hidden) for run in runs[self._group.rank]]
+            logits = torch.cat(mine, 1) if mine else hidden.new_empty((len(hidden), 0))
+            widths = [sum(map(len, each)) for each in runs]
+        else:
+            logits, widths = self.weight(hidden), list(map(len, self._shares))
         if self._group.size > 1:
-            parts = self._group.all_gather(F.pad(logits, (0, len(self._shares[0]) - logits.shape[1])))
-            logits = torch.cat([part[:, : len(share)] for part, share in zip(parts, self._shares, strict=True)], 1)
+            parts = self._group.all_gather(F.pad(logits, (0, max(widths) - logits.shape[1])))
+            logits = torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
         return logits.float()
+
+
+def _within(share: range, spans: Spans) -> list[range]:
+    """The parts of ``spans`` that are in ``share``, counted from its start."""
+    first = share.start
+    runs = (range(max(span.start, first) - first, min(span.stop, share.stop) - first) for span in spans)
+    return [run for run in runs if run]

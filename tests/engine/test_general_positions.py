@@ -49,7 +49,7 @@ def test_three_rotary_axes_match_qwen2_vl(tiny):
 class Recurrent(TokenModel):
     """Its state is a running hash of tokens and codes, so one row lost or repeated changes all that follows."""
 
-    code_width = 2
+    recurrent, code_width, code_values = True, 2, 50
 
     def __init__(self, scope):
         self.state = scope.state(SlotSpec((), torch.int64))
@@ -69,11 +69,13 @@ class Recurrent(TokenModel):
             states[slot] = state
         return torch.tensor(out)
 
-    def logits(self, hidden):
+    def logits(self, hidden, spans=()):
         return torch.nn.functional.one_hot(hidden % 50, 50) * 1000.0
 
-    def codes(self, hidden, tokens, draw):
-        return torch.stack([draw(self.logits(hidden + tokens), 0), draw(torch.zeros(len(tokens), 50), 1)], 1)
+    def codes(self, batch, hidden, sampled, tokens, draw):
+        if not len(sampled):
+            return sampled.new_empty((0, 2))
+        return torch.stack([draw(self.logits(hidden[sampled] + tokens), 0), draw(torch.zeros(len(tokens), 50), 1)], 1)
 
 
 @pytest.mark.parametrize("limits", [{}, {"blocks": 4, "max_num_batched_tokens": 9, "steps_in_flight": 2}], ids=str)

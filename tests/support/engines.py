@@ -36,9 +36,13 @@ def load(name, back_end="cpu", dtype=torch.float32, stage="language"):
 load_once = functools.cache(load)
 
 
-def make_engine(loaded, drafter=None, **limits):
+def small_limits(**limits):
     defaults = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 64, "block_size": 32, "blocks": 32}
-    limits = Limits(**defaults | limits)
+    return Limits(**defaults | limits)
+
+
+def make_engine(loaded, drafter=None, **limits):
+    limits = small_limits(**limits)
     return TokenEngine(Runner(*loaded, limits), limits, drafter)
 
 

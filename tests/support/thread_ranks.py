@@ -1,14 +1,19 @@
-"""The ranks of a tensor-parallel group as threads of the test's own process."""
+"""The ranks of a replica as threads of the test's own process."""
 
+import contextlib
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from polystage.actors import wire
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import TokenEngine, follow
 from polystage.models.registry import open_model
 from polystage.models.scope import Site
 from polystage.platforms.collectives import Group, Mesh
-from tests.support.engines import CPU, kernels_of, prompt
+from tests.support.engines import CPU, kernels_of, prompt, small_limits
 from tests.support.logits import logits_in_steps
 
 PROMPTS = [prompt(length, seed) for seed, length in enumerate((21, 4))]
@@ -32,12 +37,59 @@ class ThreadGroup(Group):
         self.reductions += 1
         return self.all_gather(x).sum(0)
 
+    def broadcast(self, x):
+        return self.all_gather(x)[0]
+
+
+def thread_groups(ranks):
+    shared, barrier = [None] * ranks, threading.Barrier(ranks, timeout=120)
+    return [ThreadGroup(rank, shared, barrier) for rank in range(ranks)]
+
+
+class ThreadLink(queue.SimpleQueue):
+    def send(self, x):
+        self.put(x.clone())
+
+    def receive(self, shape, dtype, device):
+        x = self.get(timeout=120)
+        assert (x.shape, x.dtype) == (shape, dtype)
+        return x
+
+
+@contextlib.contextmanager
+def engine_on_ranks(stage, tensor=1, bounds=None, whole_experts=False, weights="expanded", **limits):
+    """Rank 0's engine, with the others following it. ``bounds`` cut the layers into the parts of a pipeline."""
+    bounds = bounds or (0, len(stage.spec.layers))
+    parts, runners = len(bounds) - 1, []
+    limits = small_limits(**{"steps_in_flight": parts} | limits)
+    links = [[ThreadLink() if parts > 1 else None for _ in range(tensor)] for _ in range(parts)]
+    for part in range(parts):
+        for rank, group in enumerate(thread_groups(tensor)):
+            place = range(bounds[part], bounds[part + 1]), part == 0, part == parts - 1
+            mesh = Mesh(group, whole_experts, *place, links[part - 1][rank], links[part][rank])
+            model, scope = stage.build(Site(CPU, torch.float32, kernels_of("cpu"), mesh, weights))
+            scope.load()
+            runners.append(Runner(model, scope, limits))
+    inboxes = [queue.SimpleQueue() for _ in runners[1:]]
+
+    def tell(message):
+        for inbox in inboxes:
+            inbox.put(message)
+
+    with ThreadPoolExecutor(len(inboxes)) as pool:
+        orders = (map(wire.decode, iter(inbox.get, b"")) for inbox in inboxes)
+        followers = pool.map(follow, runners[1:], orders)
+        try:
+            yield TokenEngine(runners[0], limits, tell_peers=lambda order: tell(wire.encode(order)))
+        finally:
+            tell(b"")
+            list(followers)
+
 
 def load_ranks(folder, back_end, weights, ranks=1, whole_experts=False, dtype=torch.float32):
     stage = open_model(str(folder)).stages["language"]
     stage.check()
-    shared, barrier = [None] * ranks, threading.Barrier(ranks, timeout=120)
-    meshes = [Mesh(ThreadGroup(rank, shared, barrier), whole_experts) for rank in range(ranks)]
+    meshes = [Mesh(group, whole_experts) for group in thread_groups(ranks)]
     loaded = [stage.build(Site(CPU, dtype, kernels_of(back_end), mesh, weights)) for mesh in meshes]
     for _, scope in loaded:
         scope.load()

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -24,6 +25,8 @@ SIZES = {
     "pad_token_id": 257,
 }
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
+_HYBRID = {"head_dim": 24, "linear_key_head_dim": 20, "linear_value_head_dim": 12}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -62,6 +65,16 @@ MODELS = {
         {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
         | {"decoder_sparse_step": 2},
     ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        _HYBRID | {"full_attention_interval": 2, "tie_word_embeddings": True, "attention_bias": True},
+    ),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 24}
+        | {"layer_types": ["full_attention", "linear_attention", "linear_attention"], **_HYBRID}
+        | {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 1], "mrope_interleaved": True}},
+    ),
     "ernie": ("ernie4_5", {"head_dim": 32, "use_bias": True}),
     "ernie-moe": (
         "ernie4_5_moe",
@@ -80,13 +93,18 @@ TEMPLATE = (
 )
 
 
-def write_tokenizer(folder, more=(), template=TEMPLATE):
+def byte_level(special):
     """One token for each byte, then the special ones."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", *more])
+    core.add_special_tokens(special)
+    return core
+
+
+def write_tokenizer(folder, more=(), template=TEMPLATE):
+    core = byte_level(["<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", *more])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
@@ -94,6 +112,8 @@ def write_tokenizer(folder, more=(), template=TEMPLATE):
 
 def write_model(folder, name, dtype=torch.bfloat16, shard="1GB", **overrides):
     family, settings = MODELS[name]
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers lacks {family}")
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | settings | overrides)))
     randomise(transformers.AutoModelForCausalLM.from_config(config)).to(dtype).save_pretrained(
         folder, max_shard_size=shard
