@@ -10,6 +10,7 @@ from polystage.platforms.cpu.platform import CPU
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.registry import catalogue
 from polystage.platforms.simulator import check, simulate
+from tests.support.drama import write_drama
 from tests.support.engines import answers, load_once, make_engine, prompt
 from tests.support.simulated import Rank, Refusal
 from tests.support.tiny import greedy, reference
@@ -242,7 +243,7 @@ engine = make_engine((model, scope), steps_in_flight=2, max_num_batched_tokens=2
 
 
 @pytest.mark.parametrize("name", VENDORS)
-@pytest.mark.parametrize("model", ["qwen3", "qwen3-moe"])
+@pytest.mark.parametrize("model", ["qwen3", "qwen3-moe", "qwen3.5-moe"])
 def test_the_engine_gives_the_tokens_of_transformers(on, tiny, name, model):
     sampling = Sampling(0.9, top_k=20, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.4, seed=5)
     requests = [Request("a", prompt(30), 8), Request("b", prompt(5, 1), 8), Request("c", prompt(9, 2), 8, sampling)]
@@ -267,6 +268,29 @@ for _ in range(4):
 reads
 """
     assert on(name)(start + steps) == [1] * 4
+
+
+def test_a_frame_of_drama_waits_for_the_card_once(on, tmp_path):
+    reads = on(ASCEND)(f"""
+        from polystage.engine.request import Request, Sampling
+        from polystage.models.families.drama.rows import SAMPLING
+        from polystage.models.scope import Site
+        from tests.support.drama import token_stage
+        from tests.support.engines import make_engine
+
+        stage = token_stage({str(write_drama(tmp_path))!r})
+        model, scope = stage.build(Site(device, torch.bfloat16, platform.kernels(card), weights="packed"))
+        scope.load()
+        engine, reads = make_engine((model, scope)), []
+        engine.add(Request("a", [1] * 12, 9, Sampling(**SAMPLING), phases=stage.rows.phases))
+        engine.add(Request("b", [4, 5], 9))
+        for _ in range(2):
+            before = node.host_reads
+            assert [len(output.codes[0]) for output in engine.step()] == [10, 10]
+            reads.append(node.host_reads - before)
+        reads
+    """)
+    assert reads == [1, 1]
 
 
 @pytest.mark.parametrize("name", [*VENDORS, SMALL])

@@ -1,0 +1,111 @@
+"""Drama 3's token stage: Qwen3.5 chooses each row's main token, and the tower then chooses its codes."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polystage.models.batch import Batch, Draw, TokenModel
+from polystage.models.checkpoint.quantization import read_quantization
+from polystage.models.checkpoint.source import Source
+from polystage.models.config import Config
+from polystage.models.decoder import Decoder, DecoderSpec
+from polystage.models.families import qwen3_5
+from polystage.models.families.drama.rows import Rows
+from polystage.models.families.drama.tower import Tower, TowerSpec, declare_table, read_tower
+from polystage.models.layers.attention import AttentionSpec
+from polystage.models.scope import Scope
+from polystage.models.stage import TokenStage
+from polystage.platforms.errors import PolystageError
+
+_RESIDUAL_CODES = 1024  # in each of the published codec's codebooks but the first
+
+
+@dataclass(eq=False)
+class DramaStage(TokenStage):
+    tower: TowerSpec
+    rows: Rows
+
+    def assemble(self, scope: Scope) -> TokenModel:
+        return Drama(self.spec, self.tower, self.rows, scope)
+
+
+def read_stage(source: Source, config: Config, codebook_sizes: Sequence[int] | None = None) -> DramaStage:
+    """``codebook_sizes`` are the codec's, first to last. No code beyond them is drawn."""
+    config.expect("fish_schema_version", 1)
+    config.expect("audio_encoder_config", None)
+    spec = qwen3_5.nested(qwen3_5.moe)(config)
+    attention = next((each.mixer for each in spec.layers if isinstance(each.mixer, AttentionSpec)), None)
+    if attention is None:
+        raise config.section("text_config").refuse("layer_types", "this family needs a layer of full_attention")
+    tower = read_tower(config.section("audio_decoder_config"), spec.hidden_size, attention, spec.rotary.context)
+    rows = _read_rows(config, spec.vocab_size, tower, codebook_sizes)
+    return DramaStage(
+        "language",
+        source,
+        config.dtype,
+        read_quantization(config),
+        dataclasses.replace(spec, answers=rows.answers, unused=()),
+        tower,
+        rows,
+        dtypes=("bfloat16", "float32"),  # the residual stream and the tower's feed-forwards overflow float16
+    )
+
+
+def _read_rows(config: Config, vocab_size: int, tower: TowerSpec, sizes: Sequence[int] | None) -> Rows:
+    audio = range(config.count("semantic_start_token_id"), config.count("semantic_end_token_id") + 1)
+    if not 0 < len(audio) <= tower.entries or audio.stop > vocab_size:
+        raise config.refuse("semantic_end_token_id", f"must end a run of at most {tower.entries} ids in the vocabulary")
+    end = config.count("eos_token_id", least=0)
+    if end in audio or end >= vocab_size:
+        raise config.refuse("eos_token_id", "must be in the vocabulary, and not a semantic id")
+    sizes = sizes or [len(audio)] + [_RESIDUAL_CODES] * (tower.codebooks - 1)
+    if len(sizes) != tower.codebooks:
+        raise PolystageError(
+            f"The codec has {len(sizes)} codebooks, but the model predicts {tower.codebooks}. Use its own codec."
+        )
+    return Rows(audio, end, (min(sizes[0], len(audio)), *(min(size, tower.entries) for size in sizes[1:])))
+
+
+class Drama(Decoder):
+    """The tower is one of the model's ends: it runs on the ranks that sample."""
+
+    def __init__(self, spec: DecoderSpec, tower: TowerSpec, rows: Rows, scope: Scope) -> None:
+        super().__init__(spec, scope)
+        self.code_width, self.code_values = tower.codebooks, tower.entries
+        self.recurrent = True  # the tower's pages depend on the row after their own, so they could not be shared either
+        self._audio = rows.audio
+        if scope.site.mesh.first:
+            table = scope / "audio_decoder" / "codebook_embeddings"
+            self.codebook_embeddings = declare_table(table, tower.codebooks * tower.entries, spec.hidden_size)
+            self.tower = Tower(tower, scope, rows.sizes)
+            self._offsets = (torch.arange(tower.codebooks) * tower.entries)[:, None].to(scope.site.device)
+
+    def embed(self, batch: Batch) -> Tensor:
+        words = super().embed(batch)
+        both = (words + self._embed_codes(batch, slice(1, 2))) * 0.5**0.5
+        return torch.where(self._is_text(batch.tokens), words, both)
+
+    def codes(self, batch: Batch, hidden: Tensor, sampled: Tensor, tokens: Tensor, draw: Draw) -> Tensor:
+        assert batch.following is not None
+        coming = batch.following.T.clone(memory_format=torch.contiguous_format)
+        if len(sampled):
+            coming[0].index_copy_(0, sampled, tokens)
+        text = self._is_text(coming[0])
+        coming[1] = (coming[0] - self._audio.start).masked_fill_(text[:, 0], 0)
+        detail = self._embed_codes(batch, slice(2, None)).masked_fill_(self._is_text(batch.tokens), 0)
+        self.tower(batch, self.norm(hidden), detail, coming[1:], text, sampled, draw)
+        return coming[1:].T.masked_fill(text, 0).index_select(0, sampled)
+
+    def _is_text(self, tokens: Tensor) -> Tensor:
+        return ((tokens < self._audio.start) | (tokens >= self._audio.stop))[:, None]
+
+    def _embed_codes(self, batch: Batch, codebooks: slice) -> Tensor:
+        """The sum of their embeddings, taken in order so that a row's bits do not depend on its batch."""
+        assert batch.codes is not None
+        entries = batch.codes.T[codebooks] + self._offsets[codebooks]
+        found = self.codebook_embeddings.lookup(entries.flatten()).view(*entries.shape, -1)
+        return functools.reduce(torch.add, found.float().unbind()).to(found.dtype)
