@@ -107,17 +107,17 @@ def suited(request: Request, model: TokenModel) -> Request:
         check_phases(request.phases, model.answers or (Span(0, model.vocab_size),))
     elif model.answers:
         request = dataclasses.replace(request, phases=[Phase(model.answers)])
-    width, values = model.code_width, model.code_values
-    if request.codes is None and not width:
-        return request
-    codes = request.codes or [[0] * width] * len(request.prompt)
+    width, values, codes = model.code_width, model.code_values, request.codes
     if not width:
-        raise ValueError("this model takes no codes")
-    if len(codes) != len(request.prompt) + len(request.answer) or not all(
-        len(row) == width and min(row) >= 0 and max(row) < values for row in codes
+        if codes is not None:
+            raise ValueError("this model takes no codes")
+    elif codes is None and not request.answer:
+        request = dataclasses.replace(request, codes=[[0] * width] * len(request.prompt))
+    elif len(codes or ()) != len(request.prompt) + len(request.answer) or not all(
+        len(row) == width and min(row) >= 0 and max(row) < values for row in codes or ()
     ):
         raise ValueError(f"each token of the prompt and the answer needs {width} codes from 0 to {values - 1}")
-    return dataclasses.replace(request, codes=codes)
+    return request
 
 
 @torch.inference_mode()

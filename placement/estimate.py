@@ -40,12 +40,16 @@ class Estimate:
     whole_experts: bool
 
     def layers(self, rank: int = 0) -> list[Part]:
-        """One part for each layer. Rank 0's are the largest."""
-        return [_part(self, rank, (kind,)) for kind in self.stage.layer_kinds]
+        """One part for each layer. Rank 0's are the largest.
+
+        Any cache that the ends have is counted with the first layer, which is always on the same rank.
+        """
+        first, *rest = (_part(self, rank, (kind,)) for kind in self.stage.layer_kinds)
+        return [first.plus(_part(self, rank, ())._replace(weights=0)), *rest]
 
     def ends(self, rank: int = 0) -> Part:
-        """The embedding, the output head, and whatever draws codes, which may have a cache of its own."""
-        return _part(self, rank, ())
+        """The weights of the embedding, the output head and whatever draws codes."""
+        return Part(_part(self, rank, ()).weights)
 
     def activations(self, limits: Limits) -> int:
         return _activations(self, limits)

@@ -4,7 +4,7 @@ No value is computed, so it takes moments and no memory. Shapes are checked and 
 be on the card.
 """
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from polystage.models.batch import TokenModel
 from polystage.models.scope import Scope
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ledger import Ledger
+from polystage.platforms.reference.pages import Pages
 
 _COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, min_probability=0.1, repeat_window=1)
 _NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill any attention kernel's working set
@@ -59,6 +60,24 @@ class _Counting(TorchDispatchMode):
         return result
 
 
+def _attending_once(pages: type[Pages], counting: _Counting) -> type[Pages]:
+    """A long context takes thousands of operations in each layer, so layers that are alike are charged as the first."""
+    costs: dict[Any, tuple[int, torch.Size]] = {}
+
+    def attend(self: Pages, queries: Tensor, *rest: Any) -> Tensor:
+        key = self.spec, _outline((queries, *(each for each in rest if isinstance(each, Tensor | int))))
+        ledger = counting.ledger
+        if key not in costs:
+            counting.ledger = Ledger()
+            shape = pages.attend(self, queries, *rest).shape
+            costs[key], counting.ledger = (counting.ledger.peak, shape), ledger
+        cost, shape = costs[key]
+        ledger.peak = max(ledger.peak, ledger.live + cost)
+        return queries.new_empty(shape)
+
+    return type(pages.__name__, (pages,), {"attend": attend})
+
+
 def _on_meta(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_on_meta, value))
@@ -75,11 +94,13 @@ def _outline(value: Any) -> Any:
 @torch.no_grad()  # not inference mode, which would hide the copies made inside a product or a reshape
 def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
-    runner = Runner(model, scope, dataclasses.replace(limits, blocks=1))
+    counting, site = _Counting(), scope.site
+    kernels = replace(site.kernels, pages=_attending_once(site.kernels.pages, counting))
+    runner = Runner(model, replace(scope, site=replace(site, kernels=kernels)), replace(limits, blocks=1))
     step = _largest_step(limits, model)
     packed = pack(step, model.axes)
     try:
-        with _Counting() as counting:
+        with counting:
             runner.finish(packed, runner.start(packed), Sampler(step, scope.site.kernels))
     except (RuntimeError, IndexError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]

@@ -120,7 +120,8 @@ class DeltaRule:
                 rows = np.where(down < remaining[:, None], top[:, None] + down, len(owners))
                 edges = [0, *(np.flatnonzero(np.diff(depth)) + 1).tolist(), len(top)]
                 waves = [wave(run, owner[run], depth[run.start] == 0) for run in map(slice, edges, edges[1:])]
-                tilings.append(_Tiles(put(rows), *map(put, _triangle(len(down))), waves))
+                below, corners = map(put, _triangle(len(down)))
+                tilings.append(_Tiles(put(rows), below, corners, waves))
         windows = places(owners, within + np.arange(-kept, 1)[:, None])
         tails = places(sequences[:, None], counts[:, None] + np.arange(-kept, 0))
         return _Index(slots, put(fresh), put(windows), put(tails.ravel()), tilings)

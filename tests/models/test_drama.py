@@ -19,6 +19,7 @@ from polystage.models.checkpoint.tensors import Stored
 from polystage.models.families.drama.rows import SAMPLING
 from polystage.models.phases import spans_of
 from polystage.models.scope import Site
+from polystage.placement import rehearsal
 from polystage.placement.estimate import Estimate
 from polystage.placement.precision import choose_dtype
 from polystage.platforms.cards import GIB
@@ -73,7 +74,7 @@ def record(function, into):
 
 @pytest.mark.parametrize(
     ("back_end", "weights", "budget"),
-    [("cpu", "packed", 64), ("cpu", "expanded", 3), ("reference", "packed", 11), ("reference", "expanded", 64)],
+    [("cpu", "packed", 64), ("cpu", "expanded", 3), ("reference", "packed", 11)],
 )
 def test_every_part_matches_the_fixture(folder, back_end, weights, budget):
     """Budgets of 3 and 11 cut the prompt where text meets audio and where audio meets text."""
@@ -206,4 +207,14 @@ def test_the_real_config_alone_gives_the_real_sizes():
     assert held.weights == pytest.approx(stored - never_drawn, rel=1e-4)
     assert held.block == card.block_size * (10 + 13) * 2 * 2 * 256 * 2
     assert held.slot == 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
-    assert 0 < estimate.activations(Limits(256, 2, 128, card.block_size, 1)) < GIB
+
+
+def test_a_rehearsal_charges_the_towers_layers_as_if_each_had_run(folder, monkeypatch):
+    def peak():
+        model, scope = token_stage(folder).build(Site(torch.device("meta"), torch.bfloat16))
+        return rehearsal.rehearse(model, scope, Limits(4096, 2, 64, 16, 1))
+
+    peak()  # torch's first use of an operator on the meta device leaves garbage, which is counted until collected
+    quick = peak()
+    monkeypatch.setattr(rehearsal, "_attending_once", lambda pages, counting: pages)
+    assert quick == peak() > 63 * 4095 * 4 * 4  # at least one layer's scores

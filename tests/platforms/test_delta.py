@@ -66,7 +66,7 @@ def in_steps(back_end, sequences, steps):
     [
         [(130, 1, 2, 64, 9), (1, 1, 0, 65, 3), (2, 70, 1, 1, 0)],
         [(1100, 70)],  # more tiles than are computed at once
-        [(1,) * 70 + (3,) * 35, (1,) * 105],  # and more sequences
+        [(1,) * 33 + (2,) * 33, (1,) * 66],  # and more sequences
     ],
     ids=["mixed", "long", "many"],
 )

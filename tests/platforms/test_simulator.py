@@ -1,5 +1,7 @@
 """The real platform code and the real engine on simulated cards, and everything those cards refuse."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils import backend_registration
@@ -242,8 +244,7 @@ engine = make_engine((model, scope), steps_in_flight=2, max_num_batched_tokens=2
 """
 
 
-@pytest.mark.parametrize("name", VENDORS)
-@pytest.mark.parametrize("model", ["qwen3", "qwen3-moe", "qwen3.5-moe"])
+@pytest.mark.parametrize(("name", "model"), [*itertools.product(VENDORS, ["qwen3", "qwen3-moe"]), (KUNLUN, "qwen3.5")])
 def test_the_engine_gives_the_tokens_of_transformers(on, tiny, name, model):
     sampling = Sampling(0.9, top_k=20, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.4, seed=5)
     requests = [Request("a", prompt(30), 8), Request("b", prompt(5, 1), 8), Request("c", prompt(9, 2), 8, sampling)]
