@@ -214,7 +214,7 @@ def test_a_rehearsal_charges_the_towers_layers_as_if_each_had_run(folder, monkey
         model, scope = token_stage(folder).build(Site(torch.device("meta"), torch.bfloat16))
         return rehearsal.rehearse(model, scope, Limits(4096, 2, 64, 16, 1))
 
-    peak()  # torch's first use of an operator on the meta device leaves garbage, which is counted until collected
+    peak()  # a process's first rehearsal counts one small tensor fewer, so it is not compared
     quick = peak()
     monkeypatch.setattr(rehearsal, "_attending_once", lambda pages, counting: pages)
     assert quick == peak() > 63 * 4095 * 4 * 4  # at least one layer's scores
