@@ -18,6 +18,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention_chunk_size": (),
     "attention_multiplier": (),
     "attn_logit_softcapping": (),
+    "attn_output_gate": (False,),
     "clip_qkv": (),
     "compression_config": (),
     "dual_chunk_attention_config": (),
@@ -26,6 +27,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "kv_lora_rank": (),
     "layer_types": (),
+    "layernorm_zero_centered_gamma": (False,),
     "logit_scale": (1,),
     "logits_scaling": (1,),
     "mlp_bias": (False,),
@@ -128,6 +130,8 @@ class Config:
     def dtype(self) -> torch.dtype:
         """The type that the weights are said to have."""
         name = self.get("dtype") or self.get("torch_dtype")
+        if name is None and "text_config" in self:
+            return self.section("text_config").dtype
         return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
 
     def refuse_unread(self, everything: bool = False) -> None:

@@ -4,8 +4,8 @@ No value is computed, so it takes moments and no memory. Shapes are checked and 
 be on the card.
 """
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Entry
 from polystage.engine.sequence import Sequence
+from polystage.engine.token_engine import suited
 from polystage.models.batch import TokenModel
 from polystage.models.scope import Scope
 from polystage.models.stage import BatchModel
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ledger import Ledger
+from polystage.platforms.reference.pages import Pages
 
-_COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0)
+_COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, min_probability=0.1, repeat_window=1)
 _NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill any attention kernel's working set
 _RESULTS: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
@@ -60,6 +62,24 @@ class _Counting(TorchDispatchMode):
         return result
 
 
+def _attending_once(pages: type[Pages], counting: _Counting) -> type[Pages]:
+    """A long context takes thousands of operations in each layer, so layers that are alike are charged as the first."""
+    costs: dict[Any, tuple[int, torch.Size]] = {}
+
+    def attend(self: Pages, queries: Tensor, *rest: Any) -> Tensor:
+        key = self.spec, _outline((queries, *(each for each in rest if isinstance(each, Tensor | int))))
+        ledger = counting.ledger
+        if key not in costs:
+            counting.ledger = Ledger()
+            shape = pages.attend(self, queries, *rest).shape
+            costs[key], counting.ledger = (counting.ledger.peak, shape), ledger
+        cost, shape = costs[key]
+        ledger.peak = max(ledger.peak, ledger.live + cost)
+        return queries.new_empty(shape)
+
+    return type(pages.__name__, (pages,), {"attend": attend})
+
+
 def _on_meta(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_on_meta, value))
@@ -76,22 +96,24 @@ def _outline(value: Any) -> Any:
 @torch.no_grad()  # not inference mode, which would hide the copies made inside a product or a reshape
 def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
-    runner = Runner(model, scope, dataclasses.replace(limits, blocks=1))
-    step = _largest_step(limits, model.code_width)
+    counting, site = _Counting(), scope.site
+    kernels = replace(site.kernels, pages=_attending_once(site.kernels.pages, counting))
+    runner = Runner(model, replace(scope, site=replace(site, kernels=kernels)), replace(limits, blocks=1))
+    step = _largest_step(limits, model)
     packed = pack(step, model.axes)
     sampler, what = Sampler(step, scope.site.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
-    return _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what)
+    return _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, counting)
 
 
 @torch.no_grad()
 def rehearse_jobs(stage: str, model: BatchModel, jobs: list[Any]) -> int:
     """The most bytes that a batch stage holds at once, beyond its weights."""
-    return _peak(lambda: model(jobs), f"Stage {stage} fails on its largest input")
+    return _peak(lambda: model(jobs), f"Stage {stage} fails on its largest input", _Counting())
 
 
-def _peak(work: Callable[[], object], failure: str) -> int:
+def _peak(work: Callable[[], object], failure: str, counting: _Counting) -> int:
     try:
-        with _Counting() as counting:
+        with counting:
             work()
     except (RuntimeError, IndexError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -99,15 +121,14 @@ def _peak(work: Callable[[], object], failure: str) -> int:
     return counting.ledger.peak
 
 
-def _largest_step(limits: Limits, code_width: int) -> list[Entry]:
+def _largest_step(limits: Limits, model: TokenModel) -> list[Entry]:
     """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
     longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens
     for slot in range(others + 1):
         length = longest if slot == 0 else min(longest, max(_NEIGHBOURS // others, budget))
         count = min(length, budget - (others - slot))
-        codes = [[0] * code_width] * length if code_width else None
-        sequence = Sequence(Request(str(slot), [0] * length, 1, _COSTLIEST, codes=codes), limits.block_size)
+        sequence = Sequence(suited(Request(str(slot), [0] * length, 1, _COSTLIEST), model), limits.block_size)
         sequence.slot, sequence.blocks = slot, [0] * -(-length // limits.block_size)
         step.append(Entry(sequence, 0, length - count, [0] * count, 1))
         budget -= count
