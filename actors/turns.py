@@ -4,7 +4,7 @@ import fcntl
 import time
 from pathlib import Path
 
-_KEPT = 0.25  # of the time it waited. Steps of milliseconds then still get a share beside steps of seconds
+_KEPT = 0.05  # of the time it waited. Steps of milliseconds then still get a share beside steps of seconds
 
 
 class Turns:

@@ -94,28 +94,31 @@ def run(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False)],
     options: Options,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the answer to this file.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A file for the answer or the sound.")] = None,
     image: Annotated[list[str] | None, typer.Option(help="A picture's file or URL. Repeat it for several.")] = None,
+    voice: Annotated[str | None, typer.Option(help="A speech model's voice. Default: alloy.")] = None,
+    ref_audio: Annotated[str | None, typer.Option(help="The file or URL of a voice to clone.")] = None,
+    ref_text: Annotated[str | None, typer.Option(help="What is said in it.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in the answer.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
     address: Address = None,
 ) -> None:
-    """Answer one prompt."""
+    """Answer one prompt, or speak it."""
     with long_lived():
-        from polystage.cluster.one_shot import answer_once
+        from polystage.cluster.one_shot import Question, answer_once
         from polystage.cluster.terminal import Terminal
 
     if output:
         _check_writable(output)
-    pieces: list[str] = []
-    write = pieces.append if output else functools.partial(print, end="", flush=True)
-    fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    answer_once(model, prompt, image or [], fields, options, address, Terminal(), write)
-    if output:
-        output.write_text("".join(pieces) + "\n", encoding="utf-8")
-    else:
+    sound_format = output.suffix[1:].lower().replace("ogg", "opus") or "wav" if output else None
+    question = Question(prompt, max_tokens, temperature, seed, image or [], voice, ref_audio, ref_text, sound_format)
+    if output is None:
+        answer_once(model, question, options, address, Terminal(), functools.partial(print, end="", flush=True))
         print()
+    else:
+        answer = answer_once(model, question, options, address, Terminal())
+        output.write_bytes(answer if isinstance(answer, bytes) else f"{answer}\n".encode())
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Any
 
 from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Generation
+from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Generation, TextRequest
 from polystage.cluster.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.encodings import Encodings
 from polystage.cluster.media.fetch import Fetcher, data_url
@@ -27,8 +27,6 @@ _COLDEST = 1e-5  # a lower temperature is taken as zero
 _MOST_FILES = 64
 _MOST_BYTES = {"image": 32 << 20, "video": 256 << 20, "all": 512 << 20}
 _HELD = 2 << 30  # bytes of pixels that may wait for the tower, and of vectors that it may be ahead by
-
-Body = ChatRequest | CompletionRequest
 
 
 class Intake:
@@ -51,16 +49,12 @@ class Intake:
             requests = 2 * stage.limits.max_num_seqs * stage.data_parallel
             self._encodings = Encodings(pipeline.stations[VISION].run, tokens, requests)
 
-    @property
-    def chats(self) -> bool:
-        return self._text.chats
-
-    def stages(self, body: Body) -> list[str]:
+    def stages(self, body: TextRequest) -> list[str]:
         """Those that it goes through."""
         sees = self._encodings and isinstance(body, ChatRequest) and body.media
         return [VISION] * bool(sees) + [self._pipeline.plan.main.name]
 
-    def ask(self, prompt: str, pictures: Sequence[dict[str, str]] = (), **fields: Any) -> Body:
+    def ask(self, prompt: str, pictures: Sequence[dict[str, str]] = (), **fields: Any) -> TextRequest:
         """A prompt, after any pictures, as this model takes it: a chat if it has a template."""
         if not self._text.chats and not pictures:
             return CompletionRequest.model_validate({"prompt": prompt, **fields})
@@ -69,7 +63,7 @@ class Intake:
 
     async def prove(self, question: str) -> str:
         """A short greedy answer, within whatever context was planned. A model that sees is also shown a picture."""
-        if self._encodings and self.chats:
+        if self._encodings and self._text.chats:
             try:
                 await (await self.prepare(self.ask(question, [_small_picture()], max_tokens=1))).whole()
             except ApiError as error:
@@ -84,7 +78,7 @@ class Intake:
             await (await self.prepare(CompletionRequest(prompt=tokens, max_tokens=count, temperature=0))).whole()
         ).text
 
-    async def prepare(self, body: Body) -> Answer:
+    async def prepare(self, body: TextRequest) -> Answer:
         body.refuse_unimplemented()
         files = await self._fetch(body) if isinstance(body, ChatRequest) else {}
         return await asyncio.get_running_loop().run_in_executor(
@@ -118,7 +112,7 @@ class Intake:
                 task.cancel()
         return files
 
-    def _answer(self, body: Body, files: dict[str, bytes]) -> Answer:
+    def _answer(self, body: TextRequest, files: dict[str, bytes]) -> Answer:
         text, chat = self._text, isinstance(body, ChatRequest)
         prompt = self._prompt(body, files)
         self._check_tokens(prompt.tokens, "messages" if chat else "prompt")
@@ -136,7 +130,7 @@ class Intake:
         stops = StopMatcher([stop for stop in body.stop if stop], body.include_stop_str_in_output)
         return Answer(self._pipeline.main, request, detokenizer, stops, text.end_tokens, prompt.runs, self._encodings)
 
-    def _prompt(self, body: Body, files: dict[str, bytes]) -> Prompt:
+    def _prompt(self, body: TextRequest, files: dict[str, bytes]) -> Prompt:
         if isinstance(body, ChatRequest):
             return self._prompts.build(body, files)
         given = body.prompt
@@ -146,7 +140,7 @@ class Intake:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise ApiError(f"{param} has a token id outside the vocabulary, 0 to {self._vocab_size - 1}.", param)
 
-    def _max_tokens(self, body: Body, prompt: int) -> int:
+    def _max_tokens(self, body: TextRequest, prompt: int) -> int:
         if isinstance(body, ChatRequest):
             param, asked, default = "messages", body.max_completion_tokens or body.max_tokens, self._context
         else:

@@ -23,6 +23,10 @@ class JournalEntry(ABC):
         self._news = asyncio.Event()
 
     @property
+    def interrupted(self) -> bool:
+        return self._crashes > 0
+
+    @property
     def suspect(self) -> bool:
         """Whether it must run by itself until it makes progress. One crash says nothing about those it caught."""
         return self._crashes >= 2

@@ -82,7 +82,7 @@ def plan_or_problem(
 
 @contextlib.contextmanager
 def launched(
-    name: str, options: Options, address: str | None, terminal: Terminal, accepted: Callable[[], None] = lambda: None
+    name: str, options: Options, address: str | None, terminal: Terminal, accepted: Callable[[Model], None]
 ) -> Iterator[Plan]:
     """A plan that fits, and a Ray to run it on.
 
@@ -101,7 +101,7 @@ def launched(
 
             for cards in filter(None, (node.cards for node in fleet)):
                 check(cards)
-        accepted()
+        accepted(model)
         here = {node.name for node in fleet if node.local}
         for stage in plan.stages:
             if any(rank.node in here for rank in stage.ranks):

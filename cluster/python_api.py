@@ -45,26 +45,22 @@ def run(
     prompt: str,
     *,
     images: Sequence[str | os.PathLike[str]] = (),
+    voice: str | None = None,
+    ref_audio: str | os.PathLike[str] | None = None,
+    ref_text: str | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
     address: str | None = None,
     quiet: bool = False,
     **options: Any,
-) -> str:
-    """Load a model, answer one prompt and let the model go. ``images`` are files or URLs."""
-    from polystage.cluster.one_shot import answer_once
+) -> Any:
+    """Load a model, answer one prompt and let the model go. ``images`` and ``ref_audio`` are files or URLs.
 
-    pieces: list[str] = []
-    fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    answer_once(
-        os.fspath(model),
-        prompt,
-        [*map(os.fspath, images)],
-        fields,
-        Options().insisting(**options),
-        address,
-        Terminal(quiet),
-        pieces.append,
-    )
-    return "".join(pieces)
+    The answer is text, or from a speech model the bytes of a WAV file.
+    """
+    from polystage.cluster.one_shot import Question, answer_once
+
+    pictures, recording = [*map(os.fspath, images)], os.fspath(ref_audio) if ref_audio else None
+    question = Question(prompt, max_tokens, temperature, seed, pictures, voice, recording, ref_text, "wav")
+    return answer_once(os.fspath(model), question, Options().insisting(**options), address, Terminal(quiet))

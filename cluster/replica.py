@@ -18,10 +18,15 @@ from polystage.placement.plan import Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
 
 _PROBE = "probe"
+_RUSH = 30.0  # seconds
 _FALSE_STARTS = 2  # lives in a row that never became ready, after which the place is suspected
 
 
 class Owner(Protocol):
+    @property
+    def catching_up(self) -> bool:
+        """Whether the first request, or one that was interrupted, has yet to get anywhere."""
+
     def changed(self, news: str | None = None) -> None:
         """A replica's state or load has changed. ``news`` is for the operator."""
 
@@ -90,11 +95,18 @@ class Replica:
             self._ready_since, self._false_starts, self._load_error = time.monotonic(), 0, None
             self._become("ready", None, None if self.state == "starting" else f"{self._name} is serving again.")
             if self._plan.options.warm_spares:
+                await group.unless_failed(self._after_the_rush())
                 berth.stand_by()
             return await group.unless_failed(asyncio.Future[float]())
         except GroupFailure as failure:
             group.stop()
             return self._mourn(failure)
+
+    async def _after_the_rush(self) -> None:
+        """Starting spares takes seconds of processor time, which those who are waiting should have first."""
+        deadline = time.monotonic() + _RUSH
+        while self._owner.catching_up and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
 
     async def _place(self) -> Berth:
         shunned, self._shunned, afresh = self._shunned, None, False

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from polystage.cluster.service import Status
 
 _INGRESS_RESTART = 300  # seconds
+_EXAMPLES: dict[str, tuple[dict[str, object], str]] = {
+    "chat/completions": ({"messages": [{"role": "user", "content": "Tell me a joke."}]}, ""),
+    "completions": ({"prompt": "Once upon a"}, ""),
+    "audio/speech": ({"input": "Hello there.", "voice": "alloy"}, " -o hello.mp3"),
+}
 
 
 class Server:
@@ -42,7 +47,7 @@ class Server:
             target=importlib.import_module, args=["polystage.cluster.serve_instance"], daemon=True
         )
 
-        def accepted() -> None:
+        def accepted(_: object) -> None:
             importing.start()
             if shared:
                 from polystage.cluster.serve_instance import room_for
@@ -66,13 +71,12 @@ class Server:
 
     def __str__(self) -> str:
         """Where it is, its first answer, and a request to try."""
-        question, answer, chat = self._proof
-        route = "chat/completions" if chat else "completions"
-        asking = {"messages": [{"role": "user", "content": "Tell me a joke."}]} if chat else {"prompt": "Once upon a"}
+        question, answer, route = self._proof
+        asking, ending = _EXAMPLES[route]
         body = shlex.quote(json.dumps({"model": self.model, **asking}))
         return (
             f"Serving {self.model} at {self.url}/v1\n\n  > {question}\n  {json.dumps(answer, ensure_ascii=False)}\n\n"
-            f"curl {self.url}/v1/{route} -H 'Content-Type: application/json' -d {body}"
+            f"curl {self.url}/v1/{route} -H 'Content-Type: application/json' -d {body}{ending}"
         )
 
     def wait(self) -> None:

@@ -3,21 +3,25 @@
 import asyncio
 import contextlib
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from polystage.actors.messages import Progress
 from polystage.cluster.admission import Admission
 from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest, CompletionRequest
+from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
+from polystage.cluster.api.speech_schema import SpeechRequest
 from polystage.cluster.pipeline import Pipeline
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
     from polystage.cluster.intake import Intake
+    from polystage.cluster.speech.speaker import Speaker
+    from polystage.cluster.speech.utterance import Utterance
 
 _FIRST_QUESTION = "What is the capital of France?"
+_ROUTES = {ChatRequest: "chat/completions", CompletionRequest: "completions", SpeechRequest: "audio/speech"}
 
 
 class Proof(NamedTuple):
@@ -25,7 +29,7 @@ class Proof(NamedTuple):
 
     question: str
     answer: str
-    chat: bool
+    route: str  # under /v1
 
 
 class Status(NamedTuple):
@@ -38,12 +42,18 @@ class Status(NamedTuple):
     news: list[tuple[float, str]]
 
 
-def _intake(pipeline: Pipeline) -> "Intake":
+def _intake(pipeline: Pipeline) -> "Intake | Speaker":
     # Torch is imported while the ranks start, not before.
-    from polystage.cluster.intake import Intake
     from polystage.models.registry import open_model
 
-    return Intake(pipeline, open_model(pipeline.plan.source, pipeline.plan.revision))
+    model = open_model(pipeline.plan.source, pipeline.plan.revision)
+    if model.speech:
+        from polystage.cluster.speech.speaker import Speaker
+
+        return Speaker(pipeline, model.speech)
+    from polystage.cluster.intake import Intake
+
+    return Intake(pipeline, model)
 
 
 class Service:
@@ -82,15 +92,32 @@ class Service:
             message = f"The model {name[:200]} does not exist. This server has {self.name}."
             raise ApiError(message, "model", 404, "model_not_found")
 
-    async def accept(self, body: ChatRequest | CompletionRequest) -> Answer:
+    async def accept(self, body: TextRequest) -> Answer:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
         self.check_name(body.model or self.name)
+        intake = cast("Intake", self._proven(speaking=False))
+        await self._served_by(intake.stages(body))
+        return await intake.prepare(body)
+
+    async def speak(self, body: SpeechRequest) -> "Utterance":
+        """The same, for speech."""
+        self.check_name(body.model or self.name)
+        await self._served_by(self.speaker.stages(body))
+        return await self.speaker.prepare(body)
+
+    @property
+    def speaker(self) -> "Speaker":
+        return cast("Speaker", self._proven(speaking=True))
+
+    def _proven(self, speaking: bool) -> "Intake | Speaker":
         if self._proof is None:
             status = self.status
             raise ApiError(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}", status=503)
-        intake = self.intake.result()
-        await self._served_by(intake.stages(body))
-        return await intake.prepare(body)
+        if speaking != (self._proof.route == _ROUTES[SpeechRequest]):
+            raise ApiError(
+                f"{self.name} {'does not speak' if speaking else 'only speaks'}. Use /v1/{self._proof.route}.", "model"
+            )
+        return self.intake.result()
 
     async def _served_by(self, stages: list[str]) -> None:
         """Wait for those of them that are restarting. The others' troubles are not this request's."""
@@ -111,7 +138,7 @@ class Service:
             intake = await self.intake
             while pipeline.weakest().state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
                 await pipeline.next_change()
-            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), intake.chats)
+            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), _ROUTES[type(intake.ask("a"))])
         except Exception as error:
             self._failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
             pipeline.stop()

@@ -8,9 +8,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from ray.exceptions import ObjectLostError
+
+from polystage.actors import wire
 from polystage.actors.group import RankStatus
 from polystage.actors.messages import Abort, Load
-from polystage.actors.wire import Parcel
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.journal import JobEntry, JournalEntry
 from polystage.cluster.placer import Placer
@@ -45,6 +47,11 @@ class Station:
     def ranks(self) -> list[RankStatus]:
         return [rank for replica in self.replicas for rank in _statuses(replica)]
 
+    @property
+    def catching_up(self) -> bool:
+        lists = (self._waiting, *(each.entries for each in self.replicas))
+        return not self.finished or any(entry.interrupted for each in lists for entry in each.values())
+
     def stop(self) -> None:
         self._clock.cancel()
         for replica in self.replicas:
@@ -65,10 +72,16 @@ class Station:
                     replica.group.send(Abort(entry.id))
             self._dispatch()
 
-    async def run(self, inputs: Any) -> Parcel:
+    async def run(self, inputs: Any) -> wire.Parcel:
         """One job of a batch stage. Cancelling this frees its work."""
         with self.submit(JobEntry(Job(uuid.uuid4().hex, inputs))) as entry:
             return await entry.result()
+
+    async def value(self, inputs: Any) -> Any:
+        """The same, for a small result that the ingress itself needs. One that is lost on its way is made again."""
+        while True:
+            with contextlib.suppress(ObjectLostError):
+                return wire.decode(await (await self.run(inputs)).reference)
 
     def changed(self, news: str | None = None) -> None:
         self._dispatch()

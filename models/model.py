@@ -1,9 +1,10 @@
-"""A model as its family declares it: its stages, and what it takes besides text."""
+"""A model as its family declares it: its stages, and what it takes or gives besides text."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
+from polystage.models.speech import Speech
 from polystage.models.stage import Stage, TokenStage
 from polystage.models.vision import Vision
 
@@ -13,10 +14,13 @@ class Model:
     source: Source
     stages: dict[str, Stage[Any]]  # in the order that a request goes through them
     vision: Vision | None = None
+    speech: Speech | None = None
 
     @classmethod
-    def of(cls, source: Source, *stages: Stage[Any], vision: Vision | None = None) -> "Model":
-        return cls(source, {stage.name: stage for stage in stages}, vision)
+    def of(
+        cls, source: Source, *stages: Stage[Any], vision: Vision | None = None, speech: Speech | None = None
+    ) -> "Model":
+        return cls(source, {stage.name: stage for stage in stages}, vision, speech)
 
     @property
     def main(self) -> TokenStage:

@@ -7,13 +7,16 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import ernie, granite, llama, qwen, qwen3_5
+from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v
 from polystage.models.families.idefics3.model import idefics3
+from polystage.models.families.spark.model import spark
 from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.platforms.errors import PolystageError
 
 Family = Callable[[Source, Config], Model]
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "OmniModel")
 
 
 def _text(read: Callable[[Config], DecoderSpec]) -> Family:
@@ -29,6 +32,7 @@ def _text(read: Callable[[Config], DecoderSpec]) -> Family:
 FAMILIES: dict[str, Family] = {
     "ernie4_5": _text(ernie.ernie),
     "ernie4_5_moe": _text(ernie.ernie_moe),
+    "fish_omni": drama,
     "glm4v": glm4v,
     "granitemoe": _text(granite.granite_moe),
     "idefics3": idefics3,
@@ -48,13 +52,13 @@ def open_model(name: str, revision: str | None = None) -> Model:
     """Read a model's configs. Its weights are not touched."""
     source = Source.open(name, revision)
     values = source.json("config.json")
+    if values is None and (model := spark(source)):
+        return model
     if values is None:
         raise PolystageError(f"{name} has no config.json. Give a model in the Hugging Face layout.")
     config = Config(values)
     family, classes = str(config.get("model_type")), config.items("architectures", str)
-    if family not in FAMILIES or not all(
-        each.endswith(("ForCausalLM", "ForConditionalGeneration")) for each in classes
-    ):
+    if family not in FAMILIES or not all(each.endswith(_GENERATIVE) for each in classes):
         raise PolystageError(
             f"The architecture {', '.join(classes) or 'of this model'} (model_type {family}) is not supported. "
             f"Use a generative model of one of these types: {', '.join(FAMILIES)}."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from polystage.placement.options import DEGREES, FLAGS, PER_STAGE, Options, flag
+from polystage.placement.options import DEGREES, FLAGS, FOLDERS, PER_STAGE, Options, flag
 from polystage.placement.pin import Pin
 from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
@@ -21,7 +21,7 @@ FORMAT = 1
 
 def resolve(model: str, options: Options) -> tuple[str, Options]:
     """The model that a command's MODEL stands for, and its options. A flag that was given beats the file."""
-    path = Path(model).expanduser()
+    path, options = Path(model).expanduser(), _anchored(options, Path.cwd())
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
         return model, options
     item, *others = Value.read(path).versioned(FORMAT, "models").items()
@@ -33,7 +33,18 @@ def resolve(model: str, options: Options) -> tuple[str, Options]:
     settings = {"served_model_name": name} | _settings(keys) | {key: getattr(options, key) for key in options.insisted}
     pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.insisted})
-    return str(beside) if beside.is_dir() else name, dataclasses.replace(options, **settings, pins=pins, pin=origin)
+    options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), path.absolute().parent)
+    return str(beside) if beside.is_dir() else name, options
+
+
+def _anchored(options: Options, base: Path) -> Options:
+    """With absolute folders, since the ingress may have another working folder."""
+    given: dict[str, Any] = {key: getattr(options, key) for key in FOLDERS if getattr(options, key)}
+    given = {key: str(base / Path(each).expanduser()) for key, each in given.items()}
+    for key, each in given.items():
+        if key != "state_dir" and not Path(each).is_dir():
+            raise PolystageError(f"{flag(key)} {each} is not a folder. Give one that exists.")
+    return dataclasses.replace(options, **given)
 
 
 def _settings(keys: dict[str, Value]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size
 # As flags these are about a model's main stage only. A deployment file can give any stage its own.
 MAIN_ONLY = (*DEGREES, "enable_expert_parallel", "quantization", "max_num_seqs", "max_num_batched_tokens")
 PER_STAGE = ("device", "dtype", *MAIN_ONLY, "gpu_memory_utilization", "threads_per_rank")
+FOLDERS = ("allowed_local_media_path", "voices_dir", "state_dir")
 _LEAST = {"max_model_len": 2, "max_queued_requests": 0, "drain_timeout": 0, "recovery_timeout": 0}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
@@ -48,6 +49,8 @@ class Options:
     mm_processor_kwargs: str | None = _option(None, "JSON: settings for sizing pictures, unless a request has its own.")
     allowed_media_networks: str | None = _option(None, "Private networks that URLs may lead to: 10.0.0.0/8,::1 or all.")
     allowed_local_media_path: str | None = _option(None, "A folder that file:// URLs may read from.")
+    voices_dir: str | None = _option(None, "A folder of recordings with transcripts, each of which is a voice.")
+    state_dir: str | None = _option(None, "Where uploaded voices are kept. Default: ~/.local/state/polystage.")
 
     # These are not flags.
     insisted: frozenset[str] = frozenset()  # the flags that were given, which beat a deployment file

@@ -27,9 +27,13 @@ class Sizing:
         """The context that is asked for."""
         return self.options.max_model_len or self.estimate.stage.context
 
-    @property
+    @functools.cached_property
     def sequences(self) -> int:
-        return self.options.max_num_seqs or self.layout.card.batch_sequences
+        """Unless the user says, layers' fixed state gets at most a sixteenth of a device."""
+        count, each = self.layout.card.batch_sequences, sum(layer.slot for layer in self._layers)
+        while each and count > 1 and count * each > sum(self._budgets) // 16:
+            count //= 2
+        return self.options.max_num_seqs or count
 
     def holds(self, tokens: int) -> bool:
         """Whether the cache has room for so many tokens. It rehearses only if the weights leave any hope."""

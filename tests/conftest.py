@@ -5,13 +5,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.seeing import write_glm, write_idefics
+from tests.support.speaking import write_spark, write_whole_drama
 from tests.support.tiny import write_model
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-WRITERS = {"glm": write_glm, "idefics": write_idefics}
+WRITERS = {"glm": write_glm, "idefics": write_idefics, "spark": write_spark, "drama": write_whole_drama}
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,30 @@ def test_glm_fits_one_910b_with_its_tower_on_the_same_card():
     assert 0 <= tower.headroom == decoder.headroom == decoder.capacity - tower.claim - decoder.claim
 
 
+@pytest.mark.parametrize("asked", ["bfloat16", "float16"])
+def test_spark_runs_in_float32_on_a_t4_and_says_so(asked):
+    plan = plan_on(real_config("Spark-TTS-0.5B"), "1xnvidia-t4", dtype=asked)
+    assert plan.fits and {(stage.dtype, stage.ranks[0].device_name) for stage in plan.stages} == {
+        ("float32", "nvidia:0")
+    }
+    assert plan.main.ranks[0].weights == pytest.approx(2.03e9, rel=0.005)
+    assert any("language computes in float32" in note and "fails in float16" in note for note in plan.notes)
+
+
+def test_drama_splits_over_two_910bs_with_the_codec_on_the_second():
+    plan = plan_on(real_config("drama-3"), "2xascend-910b")
+    main = plan.main
+    assert plan.fits and (main.tensor_parallel, main.expert_parallel, main.weight_format) == (2, 2, "bfloat16")
+    assert [[rank.device for rank in stage.ranks] for stage in plan.stages] == [["1"], ["0", "1"], ["1"]]
+    assert all(rank.headroom >= 0 for stage in plan.stages for rank in stage.ranks)
+
+
+def test_drama_fits_one_910b_with_its_experts_in_eight_bits():
+    plan = plan_on(real_config("drama-3"), "1xascend-910b")
+    assert plan.fits and plan.main.weight_format == "fp8" and plan.main.limits.max_model_len >= 8192 + 1300
+    assert {rank.device_name for stage in plan.stages for rank in stage.ranks} == {"ascend:0"}
+
+
 def test_a_tiny_ernie_in_fp8_is_served_on_simulated_p800s(tmp_path):
     paddle, exact = write_paddle(tmp_path)
     # Cards with so little room that, as with the real model, the weights must stay in FP8.

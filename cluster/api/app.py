@@ -10,8 +10,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from polystage.cluster.admission import Admission
 from polystage.cluster.api.errors import ApiError, invalid
-from polystage.cluster.api.replies import EventStream, Reply
+from polystage.cluster.api.replies import Reply, Stream
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest
+from polystage.cluster.api.speech import speech_routes
 from polystage.cluster.service import Service
 
 
@@ -42,6 +43,7 @@ def build_app(service: Service) -> FastAPI:
     app = FastAPI(title="polystage", docs_url=None, redoc_url=None)
 
     app.add_middleware(_Admitting, admission=service.admission)
+    app.include_router(speech_routes(service))
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -58,7 +60,7 @@ def build_app(service: Service) -> FastAPI:
 
     async def reply(body: ChatRequest | CompletionRequest) -> Response:
         made = Reply(body, await service.accept(body), service.name)
-        return EventStream(made.events()) if body.stream else JSONResponse(await made.whole())
+        return Stream(made.events()) if body.stream else JSONResponse(await made.whole())
 
     def model_card() -> dict[str, Any]:
         card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "polystage"}

@@ -12,6 +12,8 @@ from polystage.cluster.answer import Answer, Piece
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest, Generation
 
+KEEP_ALIVE = ": keep-alive\n\n"
+
 
 class Reply:
     def __init__(self, body: Generation, answer: Answer, model: str) -> None:
@@ -31,14 +33,14 @@ class Reply:
             async with contextlib.aclosing(self._answer.pieces()) as pieces:
                 async for piece in pieces:
                     if not piece.tokens:
-                        yield ": keep-alive\n\n"
+                        yield KEEP_ALIVE
                     elif piece.text or piece.finish or first or self._body.return_token_ids:
-                        yield _event(self._chunk(piece, first) | tail)
+                        yield event(self._chunk(piece, first) | tail)
                         first = False
             if with_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage()})
+                yield event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
-            yield _event(error.as_json())
+            yield event(error.as_json())
         yield "data: [DONE]\n\n"
 
     def _chunk(self, piece: Piece, first: bool) -> dict[str, Any]:
@@ -68,11 +70,13 @@ class Reply:
         }
 
 
-class EventStream(StreamingResponse):
+class Stream(StreamingResponse):
     """Closes its generator however the response ends, so that a client that hangs up frees its work at once."""
 
-    def __init__(self, events: AsyncGenerator[str, None]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    def __init__(
+        self, events: AsyncGenerator[Any, None], kind: str = "text/event-stream", headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(events, media_type=kind, headers={"Cache-Control": "no-cache"} | (headers or {}))
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,6 +84,6 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-def _event(data: dict[str, Any]) -> str:
+def event(data: dict[str, Any]) -> str:
     # ASCII only: some clients split lines at Unicode separators too.
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"

@@ -70,7 +70,7 @@ Unicode = Annotated[str, AfterValidator(_unicode)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -79,11 +79,11 @@ class _Body(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Generation(_Body):
+class Generation(Body):
     """What chat and completions share. A sampling field left out takes the model's own default."""
 
     model: str | None = None
@@ -117,12 +117,12 @@ class Generation(_Body):
                 raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
 
 
-class TextPart(_Body):
+class TextPart(Body):
     type: Literal["text"]
     text: Unicode
 
 
-class Location(_Body):
+class Location(Body):
     url: Unicode
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
@@ -130,7 +130,7 @@ class Location(_Body):
 _Location = Annotated[Location, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
 
 
-class MediaPart(_Body):
+class MediaPart(Body):
     type: Literal["image_url", "video_url"]
     source: _Location = Field(validation_alias=AliasChoices("image_url", "video_url"))
 
@@ -139,7 +139,7 @@ class MediaPart(_Body):
         return self.type.removesuffix("_url")
 
 
-class Message(_Body):
+class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Annotated[TextPart | MediaPart, Field(discriminator="type")]], BeforeValidator(_parts)] = []
 
@@ -163,3 +163,6 @@ class ChatRequest(Generation):
 class CompletionRequest(Generation):
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
     add_special_tokens: bool = True
+
+
+TextRequest = ChatRequest | CompletionRequest

@@ -14,7 +14,6 @@ import aiohttp
 from polystage.cluster.api.errors import ApiError
 from polystage.placement.options import Options
 from polystage.placement.plan import size_text
-from polystage.platforms.errors import PolystageError
 
 SECONDS = 30.0  # for a whole download, redirects included
 _REDIRECTS = 5
@@ -29,9 +28,7 @@ class _Refused(Exception):
 class Fetcher:
     def __init__(self, options: Options) -> None:
         self._networks, folder = options.media_networks(), options.allowed_local_media_path
-        self._folder = Path(folder).expanduser().resolve() if folder else None
-        if self._folder and not self._folder.is_dir():
-            raise PolystageError(f"--allowed-local-media-path {folder} is not a folder. Give one that exists.")
+        self._folder = Path(folder).resolve() if folder else None
 
     def allows(self, address: str) -> bool:
         found = ipaddress.ip_address(address)

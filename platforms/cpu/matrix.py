@@ -35,7 +35,7 @@ from polystage.platforms.reference.packing import E4M3_GAIN, Packed
 
 _SUMS = HEIGHT * LANES
 _BOTH_SUMS = 2 * _SUMS
-_INPUT_BYTES = 1 << 19  # inputs that stay in the second-level cache while the panels stream past
+_INPUT_BYTES = 1 << 18  # inputs that stay in even a small second-level cache while the panels stream past
 _AHEAD = 4096  # how far in front of a lone tile its weights are fetched
 
 

@@ -1,0 +1,65 @@
+"""Drama 3's prompts. A voice is a recording and its transcript, and a built-in one is a recording that it made."""
+
+import re
+from typing import Any, ClassVar
+
+from polystage.models.families.drama.rows import SAMPLING, Rows
+from polystage.models.speech import AUDITION, Cue, Script, Style, Voice, Words
+
+_SPEAKER = re.compile(r"<\|speaker:(?:[0-9]|1[0-5])\|>")
+_MOST_FRAMES = 1300  # a minute
+_AUDITION_FRAMES = 220
+
+
+class DramaScript(Script):
+    sampling: ClassVar = SAMPLING
+    segment_tokens = 100
+    needs_transcript = True
+
+    def __init__(self, words: Words, rows: Rows) -> None:
+        self.words, self._rows = words, rows
+        for name in ("<|im_start|>", "<|im_end|>", "<|voice|>"):
+            words.id(name)
+
+    def control_in(self, text: str) -> str | None:
+        return self.words.control_in(_SPEAKER.sub(" ", text))
+
+    def continued(self, segments: list[str]) -> list[str]:
+        """Each starts with the tag of whoever was speaking."""
+        speaker, whole = "<|speaker:0|>", []
+        for segment in segments:
+            whole.append(segment if _SPEAKER.match(segment) else f"{speaker} {segment}")
+            speaker = _SPEAKER.findall(whole[-1])[-1]
+        return [each for each in whole if _SPEAKER.sub("", each).strip()]
+
+    def cloned(self, encoded: dict[str, Any], transcript: str) -> Voice:
+        return Voice(transcript=transcript, frames=encoded["codes"].tolist())
+
+    def audition(self, style: Style) -> Cue:
+        return self.cue(AUDITION, Voice())._replace(most_tokens=_AUDITION_FRAMES)
+
+    def invented(self, cue: Cue, answer: list[int], codes: list[list[int]]) -> Voice:
+        return Voice(transcript=AUDITION, frames=self.frames(answer, codes))
+
+    def cue(self, text: str, voice: Voice) -> Cue:
+        task = "convert the provided text to speech" + " reference to the following:" * bool(voice.frames)
+        pieces: list[Any] = self._each("<|im_start|>system\n", task)
+        if voice.frames:
+            pieces += self._each(f"\n\n[Reference 1]\nText: {_tagged(voice.transcript)}\nSpeech: ") + voice.frames
+        pieces += self._each("<|im_end|>\n", "<|im_start|>user\n", _tagged(text), "<|im_end|>\n")
+        tokens, codes = self._rows.prompt(pieces + self._each("<|im_start|>assistant\n<|voice|>"))
+        return Cue(tokens, self._rows.phases, [self._rows.end], _MOST_FRAMES, codes)
+
+    def frames(self, answer: list[int], codes: list[list[int]]) -> list[list[int]]:
+        return self._rows.frames(answer, codes)
+
+    def job(self, voice: Voice, frames: list[list[int]], offset: int) -> dict[str, Any]:
+        return {"codes": frames, "offset": offset}
+
+    def _each(self, *texts: str) -> list[int]:
+        """The model was trained on pieces that were tokenised apart."""
+        return [token for text in texts for token in self.words(text)]
+
+
+def _tagged(text: str) -> str:
+    return text if _SPEAKER.match(text) else f"<|speaker:0|> {text}"

@@ -1,0 +1,120 @@
+"""The speech side of a model: how a text and a voice become a prompt, and an answer becomes frames for the codec."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from polystage.models.checkpoint.source import Source
+from polystage.models.codec import CodecStage, ReferenceStage
+from polystage.models.phases import Phase
+from polystage.platforms.errors import PolystageError
+
+LEVELS = ("very_low", "low", "moderate", "high", "very_high")
+AUDITION = "The morning train left the station on time, and the sun came up slowly over the hills."
+
+
+class Style(NamedTuple):
+    gender: str  # "female" or "male"
+    pitch: str = "moderate"  # these two are among ``LEVELS``
+    speed: str = "moderate"
+
+
+@dataclass(frozen=True)
+class Voice:
+    """A voice as a prompt quotes it. Each family uses the parts that it has."""
+
+    timbre: list[int] = field(default_factory=list)
+    transcript: str = ""
+    frames: list[Any] = field(default_factory=list)  # of a recording of the transcript
+    preamble: list[int] = field(default_factory=list)  # tokens with which the model described a voice that it invented
+
+
+class Cue(NamedTuple):
+    """What to ask of the token stage."""
+
+    prompt: list[int]
+    phases: list[Phase]
+    stop_tokens: list[int]
+    most_tokens: int
+    codes: list[list[int]] | None = None
+
+
+class Words:
+    """A speech model's tokenizer. There is no template to render, so transformers is not needed."""
+
+    def __init__(self, source: Source) -> None:
+        from tokenizers import Tokenizer
+
+        from polystage.models.text import Text
+
+        path, self._name = source.folder / "tokenizer.json", source.name
+        try:
+            self._core = Tokenizer.from_file(str(path)) if path.exists() else Text(source).tokenizer.backend_tokenizer
+        except PolystageError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise PolystageError(f"{path} does not load ({error}). Download it again.") from None
+        self._core.no_truncation()
+        self.controls: dict[str, int] = {each.content: at for at, each in self._core.get_added_tokens_decoder().items()}
+        self._names = {at: name for name, at in self.controls.items()}
+
+    def __call__(self, text: str) -> list[int]:
+        return self._core.encode(text, add_special_tokens=False).ids
+
+    def id(self, name: str) -> int:
+        if (found := self._core.token_to_id(name)) is None:
+            raise PolystageError(f"The tokenizer of {self._name} lacks {name}. Restore it from the model's source.")
+        return found
+
+    def control_in(self, text: str) -> str | None:
+        return next((self._names[token] for token in self(text) if token in self._names), None)
+
+
+class Script(ABC):
+    """A family's prompts, once its tokenizer has been read."""
+
+    sampling: ClassVar[dict[str, Any]]  # defaults, as fields of a request's sampling
+    segment_tokens: ClassVar[int]  # the most text that is spoken in one go
+    takes_styles: ClassVar[bool] = False
+    needs_transcript: ClassVar[bool] = False
+    first_channel: ClassVar[bool] = False  # of a recording, rather than the mean
+
+    words: Words
+
+    def control_in(self, text: str) -> str | None:
+        """A token in a user's text that would change the prompt's structure."""
+        return self.words.control_in(text)
+
+    def continued(self, segments: list[str]) -> list[str]:
+        """The segments of one text, each made to stand alone."""
+        return segments
+
+    @abstractmethod
+    def cloned(self, encoded: dict[str, Any], transcript: str) -> Voice:
+        """From the reference stage's result."""
+
+    @abstractmethod
+    def audition(self, style: Style) -> Cue:
+        """Has the model invent a voice."""
+
+    @abstractmethod
+    def invented(self, cue: Cue, answer: list[int], codes: list[list[int]]) -> Voice:
+        """From the answer to an audition."""
+
+    @abstractmethod
+    def cue(self, text: str, voice: Voice) -> Cue: ...
+
+    @abstractmethod
+    def frames(self, answer: list[int], codes: list[list[int]]) -> list[Any]:
+        """The sound in some of an answer's rows."""
+
+    @abstractmethod
+    def job(self, voice: Voice, frames: list[Any], offset: int) -> dict[str, Any]:
+        """For the codec, but for what to keep. The clip has ``offset`` frames before these."""
+
+
+class Speech(NamedTuple):
+    reference: ReferenceStage
+    codec: CodecStage
+    script: Callable[[], Script]  # reads the tokenizer, which a plan does without

@@ -1,0 +1,61 @@
+"""The speech models' prompts, against their published formats."""
+
+import pytest
+import torch
+
+from polystage.models.registry import open_model
+from polystage.models.speech import AUDITION, Style, Voice
+
+
+@pytest.fixture(scope="module")
+def spark(tiny):
+    return open_model(str(tiny("spark"))).speech.script()
+
+
+@pytest.fixture(scope="module")
+def drama(tiny):
+    return open_model(str(tiny("drama"))).speech.script()
+
+
+ENCODED = {"voice": torch.arange(32) * 100, "semantic": torch.tensor([5, 8191])}
+VOICE = "<|start_global_token|>" + "".join(f"<|bicodec_global_{n * 100}|>" for n in range(32)) + "<|end_global_token|>"
+
+
+def test_spark_clones_with_and_without_a_transcript(spark):
+    plain = f"<|task_tts|><|start_content|>Hi.<|end_content|>{VOICE}"
+    assert spark.cue("Hi.", spark.cloned(ENCODED, "")).prompt == spark.words(plain)
+    quoted = (
+        plain.replace("Hi.", "Said.Hi.") + "<|start_semantic_token|><|bicodec_semantic_5|><|bicodec_semantic_8191|>"
+    )
+    assert spark.cue("Hi.", spark.cloned(ENCODED, "Said.")).prompt == spark.words(quoted)
+
+
+def test_spark_keeps_a_voice_that_it_invented(spark):
+    asking = "<|task_controllable_tts|><|start_content|>{}<|end_content|>"
+    asking += "<|start_style_label|><|gender_1|><|pitch_label_0|><|speed_label_3|><|end_style_label|>"
+    span = f"<|start_acoustic_token|><|pitch_value_2|><|end_acoustic_token|>{VOICE}"
+    cue = spark.audition(Style("male", "very_low", "high"))
+    voice = spark.invented(cue, spark.words(span), [])
+    assert cue.prompt == spark.words(asking.format(AUDITION)) and voice.timbre == ENCODED["voice"].tolist()
+    assert spark.cue("Hi.", voice).prompt == spark.words(asking.format("Hi.") + span)
+
+
+def test_drama_quotes_a_reference_as_rows_of_codes(drama):
+    frames = [[3, *range(9)], [63, *range(9, 0, -1)]]
+    cue = drama.cue("<|speaker:2|> Hi [laughs]", Voice(transcript="Said.", frames=frames))
+    assert cue.prompt == drama.words(
+        "<|im_start|>system\nconvert the provided text to speech reference to the following:"
+        "\n\n[Reference 1]\nText: <|speaker:0|> Said.\nSpeech: <|semantic:3|><|semantic:63|><|im_end|>\n"
+        "<|im_start|>user\n<|speaker:2|> Hi [laughs]<|im_end|>\n<|im_start|>assistant\n<|voice|>"
+    )
+    assert [row for row in cue.codes if any(row)] == frames == drama.frames(cue.prompt, cue.codes)
+
+
+def test_dramas_speaker_carries_over_to_the_next_segment(drama):
+    segments = drama.continued(["One. <|speaker:1|> Two.", "Three.", "<|speaker:4|>", "Four."])
+    assert segments == ["<|speaker:0|> One. <|speaker:1|> Two.", "<|speaker:1|> Three.", "<|speaker:4|> Four."]
+
+
+def test_control_tokens_are_found_and_speaker_tags_are_not_among_them(spark, drama):
+    assert spark.control_in("a <|end_content|> b") == "<|end_content|>" and not spark.control_in("a <|b|>")
+    assert drama.control_in("<|speaker:1|><|im_end|>") == "<|im_end|>" and not drama.control_in("<|speaker:15|> a")
