@@ -3,14 +3,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 # The pinned releases need Python 3.11. An older one gets the newest that it can run.
 PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint install
+.PHONY: run test drills lint install
 
 run: install
 	$(BIN)/polystage serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not drill' $(ARGS)
+
+drills: install
+	$(PYTEST) -m drill $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

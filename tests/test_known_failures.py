@@ -72,6 +72,7 @@ def test_drama_fits_one_910b_with_its_experts_in_eight_bits():
     assert {rank.device_name for stage in plan.stages for rank in stage.ranks} == {"ascend:0"}
 
 
+@pytest.mark.drill
 def test_a_tiny_ernie_in_fp8_is_served_on_simulated_p800s(tmp_path):
     paddle, exact = write_paddle(tmp_path)
     # Cards with so little room that, as with the real model, the weights must stay in FP8.

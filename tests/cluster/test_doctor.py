@@ -1,8 +1,11 @@
+import pytest
+
 from polystage.cluster.doctor import Patient, Report, examine
 from tests.support.faults import with_faults
 from tests.support.processes import polystage
 
 
+@pytest.mark.drill
 def test_a_simulated_fleet_passes_and_says_that_it_is_simulated(tmp_path):
     result = polystage("doctor", "--simulate", "2xascend-910b", "-o", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()

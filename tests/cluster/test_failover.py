@@ -12,6 +12,7 @@ from tests.support.processes import BIN, Cluster, Served, Tree, alive, clean_env
 from tests.support.streams import Stream
 from tests.support.tiny import expected_text, greedy, reference
 
+pytestmark = pytest.mark.drill
 REQUEST = {"prompt": prompt(40), "max_tokens": 40, "temperature": 0}
 # Ray takes up to a minute by default to give a node up.
 IMPATIENT = {

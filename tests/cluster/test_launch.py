@@ -68,6 +68,7 @@ def test_ctrl_c_during_start_up_leaves_no_process(tiny):
         assert "Traceback" not in server.output
 
 
+@pytest.mark.drill
 def test_the_python_api_serves_then_runs_and_leaves_nothing(tiny):
     script = """
 import json, sys, openai, psutil, polystage
@@ -91,6 +92,7 @@ def cluster():
         yield made
 
 
+@pytest.mark.drill
 def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cluster, tmp_path):
     folder = editable("qwen3")
     edit_json(folder / "generation_config.json", do_sample=True, temperature=2.0, top_k=1, eos_token_id=[257, 258])
@@ -125,6 +127,7 @@ def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cl
         assert cluster.nodes["head"].process.poll() is None
 
 
+@pytest.mark.drill
 def test_a_cluster_refuses_the_wrong_token(tiny, cluster):
     env = cluster.env | {"RAY_AUTH_TOKEN": "not the token"}
     assert "RAY_AUTH_TOKEN" in refusal("run", tiny("llama"), "hi", "--address", cluster.address, env=env)

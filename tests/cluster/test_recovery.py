@@ -13,6 +13,7 @@ from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import Served, alive, until
 from tests.support.streams import Stream
 
+pytestmark = pytest.mark.drill
 POISON = 262
 PREFILL, DECODE = 70, 110  # positions that only the first request reaches, within its prompt and within its answer
 SAMPLED = {"temperature": 1.0, "seed": 7, "frequency_penalty": 0.5, "repetition_penalty": 1.2}

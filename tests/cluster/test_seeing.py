@@ -128,6 +128,7 @@ def test_killing_either_stage_leaves_the_other_running_and_the_answer_unchanged(
     assert (served.settle(), served.ranks("vision")[0]["pid"], encoded_so_far(served)) == ([1, 1], tower, before + 1)
 
 
+@pytest.mark.drill
 def test_run_with_pictures_across_two_vendors(tiny, tmp_path):
     folder, images = tiny("glm"), [picture(300, 300), picture(90, 150, 1)]
     path = deployment(folder, tmp_path, "{language: {device: ascend}, vision: {device: nvidia}}")

@@ -10,6 +10,8 @@ from tests.support.processes import Cluster, Served, clean_environment, polystag
 from tests.support.real import TOKENS, expected_answers
 from tests.support.tiny import GRANITE
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.support.engines import prompt
 from tests.support.processes import Served, alive, polystage
@@ -16,6 +17,7 @@ nodes:
 """
 
 
+@pytest.mark.drill
 def test_replicas_on_two_nodes_use_exactly_the_planned_cards(tiny, tmp_path):
     (tmp_path / "fleet.yaml").write_text(FLEET)
     flags = [

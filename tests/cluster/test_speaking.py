@@ -1,4 +1,4 @@
-"""Speech through real Ray and HTTP, on the simulated cards that each model has failed on elsewhere."""
+"""Speech through real Ray and HTTP: on the CPU, and on the simulated cards that each model has failed on elsewhere."""
 
 import base64
 import json
@@ -8,6 +8,7 @@ import httpx
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from polystage.engine.request import Request, Sampling
 from polystage.models.registry import open_model
@@ -16,7 +17,6 @@ from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import Served, polystage, until
 from tests.support.seeing import data_url
 from tests.support.speaking import hum, samples_of, wav
-from tests.support.tiny import reference
 
 ROUTE = "/v1/audio/speech"
 BODY = {"input": "Hello there.", "response_format": "wav", "seed": 3, "max_new_tokens": 100}
@@ -32,8 +32,7 @@ def served(tiny, faults):
     (faults / "voices").mkdir()
     (faults / "voices/humming.wav").write_bytes(wav(hum()))
     (faults / "voices/humming.txt").write_text("Hm.")
-    flags = ["--simulate", "1xnvidia-t4", "--dtype", "bfloat16", "--no-warm-spares", "--max-num-seqs", 4]
-    flags += ["--voices-dir", faults / "voices", "--state-dir", faults / "state"]
+    flags = ["--no-warm-spares", "--voices-dir", faults / "voices", "--state-dir", faults / "state"]
     with Served(tiny("spark"), *flags, env=with_faults(faults)) as server:
         yield server.ready()
 
@@ -54,14 +53,12 @@ def clip(served):
     return say(served).content
 
 
-def test_the_language_model_is_in_float32_and_every_stage_has_answered(served):
-    assert (
-        "computes in float32: nvidia-t4 does not compute in bfloat16, and this model fails in float16" in served.output
-    )
+def test_ready_means_that_every_stage_has_answered(served):
     assert [(each["name"], each["finished"] > 0) for each in served.plan()["stages"] if each["kind"] == "batch"] == [
         ("reference", True),
         ("codec", True),
     ]
+    assert '"0.08 s of sound"' in served.output and "/v1/audio/speech" in served.output
 
 
 @torch.no_grad()
@@ -70,7 +67,8 @@ def test_a_clone_is_transformers_tokens_through_the_whole_codec(served, tiny):
     voice = script.cloned(load_once(folder, stage="reference")[0]([hum()])[0], "Hm.")
     prompt, first = torch.tensor([script.cue("Hello there.", voice).prompt]), script.words.id("<|bicodec_semantic_0|>")
     others = [*range(first), *range(first + 8192, len(script.words.controls) + 256)]
-    tokens = reference(folder / "LLM").generate(prompt, do_sample=False, max_new_tokens=100, suppress_tokens=others)
+    model = AutoModelForCausalLM.from_pretrained(folder / "LLM", dtype=torch.float32)
+    tokens = model.generate(prompt, do_sample=False, max_new_tokens=100, suppress_tokens=others)
     job = {"semantic": (tokens[0, -100:] - first).tolist(), "voice": voice.timbre, "keep": [0, 100]}
     (whole,) = load_once(folder, stage="codec")[0]([job])
     reply = say(served, ref_audio=data_url(wav(hum())), ref_text="Hm.", temperature=0)
@@ -178,6 +176,15 @@ def test_text_routes_point_to_the_right_one(served):
     assert "Use /v1/audio/speech" in served.http.post("/v1/completions", json={"prompt": "a"}).text
 
 
+@pytest.mark.drill
+def test_spark_on_a_t4_says_that_it_is_in_float32_and_sounds_as_on_the_cpu(served, tiny, tmp_path):
+    flags = ["--simulate", "1xnvidia-t4", "--dtype", "bfloat16", "--seed", 3, "--max-tokens", 15]
+    result = polystage("run", tiny("spark"), BODY["input"], "-o", tmp_path / "out.flac", *flags)
+    assert "float32: nvidia-t4 does not compute in bfloat16, and this model fails in float16" in result.stderr
+    assert same((tmp_path / "out.flac").read_bytes(), say(served, max_new_tokens=15).content)
+
+
+@pytest.mark.drill
 @pytest.mark.parametrize("fleet", ["2xascend-910b -tp 2 --enable-expert-parallel", "1xascend-910b"])
 @torch.no_grad()
 def test_drama_clones_on_910bs_as_one_cpu_rank_does(tiny, tmp_path, fleet):
