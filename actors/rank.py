@@ -46,7 +46,8 @@ class Rank:
         with self._importing, long_lived():
             from polystage.actors.worker import Worker
 
-        folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
+        node: Any = ray._private.worker.global_worker.node
+        folder = Path(node.get_session_dir_path())
         self._worker = Worker(
             wire.decode(assignment), ray.util.get_node_ip_address(), folder, self._inbox, self._outbox
         )

@@ -86,7 +86,7 @@ class Intake:
         )
 
     async def _fetch(self, body: ChatRequest) -> dict[str, bytes]:
-        media, files = body.media, {}
+        media, files = body.media, dict[str, bytes]()
         self._prompts.check_kinds(media)
         if len(media) > _MOST_FILES:
             raise ApiError(

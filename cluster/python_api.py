@@ -61,6 +61,6 @@ def run(
     """
     from polystage.cluster.one_shot import Question, answer_once
 
-    pictures, recording = [*map(os.fspath, images)], os.fspath(ref_audio) if ref_audio else None
+    pictures, recording = [os.fspath(each) for each in images], os.fspath(ref_audio) if ref_audio else None
     question = Question(prompt, max_tokens, temperature, seed, pictures, voice, recording, ref_text, "wav")
     return answer_once(os.fspath(model), question, Options().insisting(**options), address, Terminal(quiet))

@@ -126,7 +126,7 @@ class Station:
 
     def describe(self) -> dict[str, Any]:
         """Its plan, with where its ranks are now and what they are doing."""
-        stage = self.stage.as_json() | {"ranks": [], "replicas": [], "queued": len(self._waiting)}
+        stage: dict[str, Any] = self.stage.as_json() | {"ranks": [], "replicas": [], "queued": len(self._waiting)}
         stage |= {"finished": self.finished, "resumed_requests": sum(each.interrupted for each in self.replicas)}
         for replica in self.replicas:
             now, load = replica.stage.as_json(), replica.group.load if replica.group else Load()

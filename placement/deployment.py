@@ -30,7 +30,8 @@ def resolve(model: str, options: Options) -> tuple[str, Options]:
     keys = item.mapping(["model"], [*FLAGS, "stages"])
     name, stages = keys.pop("model").text(), keys.pop("stages", None)
     beside = path.parent / Path(name).expanduser()
-    settings = {"served_model_name": name} | _settings(keys) | {key: getattr(options, key) for key in options.insisted}
+    settings = _settings(keys) | {key: getattr(options, key) for key in options.insisted}
+    settings["served_model_name"] = settings.get("served_model_name") or name
     pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.insisted})
     options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), path.absolute().parent)

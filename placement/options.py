@@ -105,7 +105,8 @@ class Options:
 
     def for_stage(self, name: str, main: bool) -> "Options":
         """What applies to one stage. A flag that contradicts where the file puts it leaves that to the planner."""
-        pin, unasked = self.pins.get(name, Pin()), {key: FLAGS[key].default for key in MAIN_ONLY if not main}
+        pin = self.pins.get(name, Pin())
+        unasked: dict[str, Any] = {key: FLAGS[key].default for key in MAIN_ONLY if not main}
         beaten = self.insisted - unasked.keys()
         settings = {key: value for key, value in pin.settings.items() if key not in beaten}
         moved = any(getattr(self, key) != pin.settings.get(key) for key in beaten & {"device", *DEGREES})
