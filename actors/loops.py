@@ -15,6 +15,7 @@ from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.request import Limits, Output
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import Order, TokenEngine
+from polystage.models.stage import BatchModel
 
 
 class Loop(ABC):
@@ -90,15 +91,15 @@ class TokenLoop(Loop):
 class BatchLoop(Loop):
     engine: BatchEngine
 
-    def __init__(self, watchdog: Watchdog, engine: BatchEngine) -> None:
+    def __init__(self, watchdog: Watchdog, model: BatchModel, size: Callable[[Any], int], limits: Limits) -> None:
         super().__init__(watchdog)
-        self.engine = engine
+        # Encoding reads the results back from the device, so it is part of the step, and can fail as a step does.
+        self.engine = BatchEngine(lambda inputs: [wire.encode(each) for each in model(inputs)], size, limits)
 
     def _step(self) -> list[Any]:
         if size := self.engine.upcoming()[1]:
             self._watchdog.expect(size * (1 + size / 1024))  # attention within a job grows with its square
-        # Encoding reads the results back from the device, which only this thread may do.
-        return [Packed(each.id, wire.encode(each.result)) for each in self.engine.step()]
+        return [Packed(*each) for each in self.engine.step().items()]
 
     def _load(self) -> Load:
         return Load(waiting=len(self.engine.waiting))

@@ -19,7 +19,6 @@ from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Loa
 from polystage.actors.rendezvous import Peers
 from polystage.actors.turns import Turns
 from polystage.actors.watchdog import Watchdog
-from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import follow
 from polystage.models.registry import open_model
@@ -122,7 +121,7 @@ class Worker:
             self._outbox.put(Progress("running a first job"))
             with torch.inference_mode():
                 wire.encode(model([stage.blank(largest=False)]))
-            loop = BatchLoop(self.watchdog, BatchEngine(model, stage.size, plan.limits))
+            loop = BatchLoop(self.watchdog, model, stage.size, plan.limits)
         elif peers.rank == 0:
             loop = TokenLoop(
                 self.watchdog, Runner(model, scope, plan.limits), plan.limits, plan.stream_interval, peers.tell

@@ -41,12 +41,11 @@ def main() -> None:
     forms = stage.build(Site(torch.device("meta"), torch.float32, kernels, weights=planned.weights))[1].forms
     checked(kernels, Bench(device, torch.float32, stage.stored_dtype, limits.block_size, forms))
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    before, anonymous = resident("VmRSS"), resident("RssAnon")
+    before = resident("VmRSS")
 
     built, scope = stage.build(Site(device, torch.float32, kernels, weights=planned.weights))
     scope.load()
-    # Loading also reads in some megabytes of torch's machine code, which only the peaks include.
-    weights, load_peak = resident("RssAnon") - anonymous, resident("VmHWM") - before
+    weights, load_peak = resident("VmRSS") - before, resident("VmHWM") - before
     engine = TokenEngine(Runner(built, scope, limits), limits)
     for number in range(limits.max_num_seqs):
         prompt = random.Random(number).choices(range(stage.spec.vocab_size), k=limits.max_model_len - 16)

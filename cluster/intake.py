@@ -23,7 +23,6 @@ from polystage.models.text import Text
 from polystage.models.vision import STAGE as VISION
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for completions; a chat may use the rest of the context
-_COLDEST = 1e-5  # a lower temperature is taken as zero
 _MOST_FILES = 64
 _MOST_BYTES = {"image": 32 << 20, "video": 256 << 20, "all": 512 << 20}
 _HELD = 2 << 30  # bytes of pixels that may wait for the tower, and of vectors that it may be ahead by
@@ -41,8 +40,9 @@ class Intake:
         vision = model.vision and model.vision.tuned(Config(plan.options.picture_settings()))
         self._prompts = Prompts(plan.model, self._text, vision, self._context)
         self._fetcher = Fetcher(plan.options)
-        # Decoding takes memory and time, so few do it at once, and requests without pictures do not queue with them.
-        self._decoders = ThreadPoolExecutor(4)
+        # Decoding takes memory and time, so few do it at once, and nothing quicker queues behind it.
+        self._decoders = {"image": ThreadPoolExecutor(4), "video": ThreadPoolExecutor(2)}
+        self._file_bytes = 0  # fetched, and not yet decoded
         self._encodings = None
         if vision:
             tokens = min(stage.cache_tokens * stage.data_parallel, _HELD // (4 * model.main.spec.hidden_size))
@@ -80,40 +80,39 @@ class Intake:
 
     async def prepare(self, body: TextRequest) -> Answer:
         body.refuse_unimplemented()
-        files = await self._fetch(body) if isinstance(body, ChatRequest) else {}
-        return await asyncio.get_running_loop().run_in_executor(
-            self._decoders if files else None, self._answer, body, files
-        )
-
-    async def _fetch(self, body: ChatRequest) -> dict[str, bytes]:
-        media, files = body.media, dict[str, bytes]()
+        media, files = body.media if isinstance(body, ChatRequest) else {}, dict[str, bytes]()
         self._prompts.check_kinds(media)
         if len(media) > _MOST_FILES:
-            raise ApiError(
-                f"messages has {len(media)} pictures and videos, over the limit of {_MOST_FILES}.", "messages"
-            )
-        if media and self._encodings and self._encodings.pixel_bytes > _HELD:
-            raise ApiError("The server has its limit of pictures in hand. Try again shortly.", status=429)
-        room = _MOST_BYTES["all"]
+            message = f"messages has {len(media)} pictures and videos, over the limit of {_MOST_FILES}. Send fewer."
+            raise ApiError(message, "messages")
+        threads = self._decoders[max(part.kind for part in media.values())] if media else None
+        few = asyncio.Semaphore(4)
 
         async def fetch(param: str) -> None:
-            nonlocal room
             async with few:
+                self._check_room()
                 files[param] = await self._fetcher.fetch(media[param].source.url, _MOST_BYTES[media[param].kind], param)
-            if (room := room - len(files[param])) < 0:
+                self._file_bytes += len(files[param])
+            if sum(map(len, files.values())) > _MOST_BYTES["all"]:
                 raise ApiError(f"The files are over the limit of {_MOST_BYTES['all'] >> 20} MiB in all.", param)
 
-        few = asyncio.Semaphore(4)
         tasks = [asyncio.ensure_future(fetch(param)) for param in media]
         try:
             await asyncio.gather(*tasks)
+            return await asyncio.get_running_loop().run_in_executor(threads, self._answer, body, files)
         finally:
             for task in tasks:
                 task.cancel()
-        return files
+            self._file_bytes -= sum(map(len, files.values()))
+
+    def _check_room(self) -> None:
+        if self._encodings and self._file_bytes + self._encodings.pixel_bytes > _HELD:
+            raise ApiError("The server has its limit of pictures in hand. Try again shortly.", status=429)
 
     def _answer(self, body: TextRequest, files: dict[str, bytes]) -> Answer:
         text, chat = self._text, isinstance(body, ChatRequest)
+        if files:
+            self._check_room()  # again, since those ahead of it have now been decoded
         prompt = self._prompt(body, files)
         self._check_tokens(prompt.tokens, "messages" if chat else "prompt")
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
@@ -160,9 +159,8 @@ class Intake:
             given = getattr(body, name)
             return self._text.defaults.get(name, neutral) if given is None else given
 
-        temperature = setting("temperature", 1.0)
         return Sampling(
-            temperature=temperature if temperature >= _COLDEST else 0.0,
+            temperature=setting("temperature", 1.0),
             top_k=max(0, setting("top_k", 0)),
             top_p=setting("top_p", 1.0),
             min_p=setting("min_p", 0.0),

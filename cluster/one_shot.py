@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import urllib.parse
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -65,7 +66,8 @@ def _url(given: str) -> str:
     if given.lower().startswith(("http://", "https://", "data:")):
         return given
     try:
-        return data_url(Path(given).expanduser().read_bytes())
+        path = urllib.parse.unquote(urllib.parse.urlsplit(given).path) if given.startswith("file:") else given
+        return data_url(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise PolystageError(f"Cannot read {given}: {error.strerror}.") from None
 
@@ -132,5 +134,5 @@ async def _clip(service: Service, body: SpeechRequest, terminal: Terminal) -> by
         cause = (
             "the model did not finish a sentence within its limit" if utterance.overran else "--max-tokens was reached"
         )
-        terminal.notes([f"Warning: the clip is cut off at {utterance.writer.seconds:.1f} s, since {cause}."])
+        terminal.warn(f"The clip is cut off at {utterance.writer.seconds:.1f} s, since {cause}.")
     return bytes(clip)

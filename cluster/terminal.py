@@ -1,6 +1,7 @@
 """What a launch shows while it works. It goes to standard error, which leaves standard output for results."""
 
 import time
+import warnings
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -61,6 +62,12 @@ class Terminal:
             if when > self._heard:
                 self._heard = when
                 self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
+
+    def warn(self, text: str) -> None:
+        """For what even a quiet caller must hear of."""
+        if self.console.quiet:
+            warnings.warn(text, stacklevel=2)
+        self.console.print(f"Warning: {text}", style="yellow")
 
     def done(self) -> None:
         if self._bar is not None:

@@ -2,19 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from polystage.engine.request import Job, Limits
 from polystage.models.stage import BatchModel
-
-
-@dataclass
-class Finished:
-    id: str
-    result: Any
 
 
 class BatchEngine:
@@ -52,8 +45,8 @@ class BatchEngine:
         return count > 1
 
     @torch.inference_mode()
-    def step(self) -> list[Finished]:
-        """The results are still on the device."""
+    def step(self) -> dict[str, Any]:
+        """The results, by job. If it raises, the jobs are still waiting."""
         jobs, _ = self.upcoming()
         results = self._model([job.inputs for job in jobs]) if jobs else []
-        return [Finished(self.waiting.pop(job.id).id, result) for job, result in zip(jobs, results, strict=True)]
+        return {self.waiting.pop(job.id).id: result for job, result in zip(jobs, results, strict=True)}

@@ -16,7 +16,7 @@ _CLAUSE = re.compile(rf"[{_WIDE_PAUSES}]+[{_CLOSERS}]*\s*|[,;:\u060c][{_CLOSERS}
 _WORD = re.compile(rf"\s+|[{_WIDE}](?=\w)")
 _ABBREVIATION = re.compile(
     r"(?<![\w'\u2019])(?:Mrs?|Ms|Dr|Prof|Sr|Jr|St|Mt|Gen|Gov|Sen|Rep|Rev|Capt|Col|Lt|Sgt|vs|cf|approx|[A-HJ-Z]"
-    r"|(?:[A-Za-z]\.)+[A-Za-z]|Ph\.D)\.\s"
+    r"|(?:[A-Za-z]\.){1,8}[A-Za-z]|Ph\.D)\.\s"
     r"|\b(?:Nos?|Fig|Vol|pp?|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\.\s+(?=\d)"
     r"|^\d{1,3}\.\s",  # a number in a list
     re.MULTILINE,

@@ -60,7 +60,10 @@ class Shares:
         allowed = int(
             (capacity if card.host else max(card.memory, capacity)) * (self._options.gpu_memory_utilization or 1)
         )
-        return min(capacity - card.reserve, allowed) - self._part(seat, seat.device.taken)
+        taken = self._part(seat, seat.device.taken)
+        # As a flag, that share is for all the stages on a device together.
+        own = "gpu_memory_utilization" in self._options.pin.settings
+        return min(capacity - card.reserve - taken, allowed if own else allowed - taken)
 
     def activations(self, rehearsed: int, load_overhead: int) -> int:
         # A host's allocator does not reuse memory perfectly, and may keep what the loader's threads freed.

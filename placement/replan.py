@@ -32,7 +32,8 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> St
     free = occupied([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
 
     def options(name: str, **changes: Any) -> Options:
-        return dataclasses.replace(plan.options.for_stage(name, name == plan.main.name), pin=Pin(), **changes)
+        before = plan.options.for_stage(name, name == plan.main.name)
+        return dataclasses.replace(before, pin=Pin(before.pin.settings), **changes)
 
     company = {name: options(name, data_parallel_size=1) for name in standing.displaced if stage.name == plan.main.name}
     for changes in _ways(stage):

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polystage.cluster.admission import Admission
 from polystage.cluster.api.errors import ApiError, invalid
@@ -14,6 +14,8 @@ from polystage.cluster.api.replies import Reply, Stream
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest
 from polystage.cluster.api.speech import speech_routes
 from polystage.cluster.service import Service
+
+_MOST_BODY = 128 << 20
 
 
 def _refusal(error: ApiError) -> Response:
@@ -34,8 +36,19 @@ class _Admitting:
             return await self._app(scope, receive, send)
         if refused := self._admission.refusal():
             return await _refusal(refused)(scope, receive, send)
+        size = 0
+
+        async def limited() -> Message:
+            nonlocal size
+            message = await receive()
+            if (size := size + len(message.get("body", b""))) > _MOST_BODY:
+                raise HTTPException(
+                    413, f"the body is over the limit of {_MOST_BODY >> 20} MiB. Send large files by URL"
+                )
+            return message
+
         with self._admission.counted():
-            return await self._app(scope, receive, send)
+            return await self._app(scope, limited, send)
 
 
 def build_app(service: Service) -> FastAPI:

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, C
 
 from polystage.cluster.api.errors import ApiError
 
+_DEEPEST = 32
 # Fields that would change the result and are not implemented, each with the values that change nothing.
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
@@ -67,6 +68,7 @@ def _one_prompt(prompt: Any) -> Any:
 
 
 Unicode = Annotated[str, AfterValidator(_unicode)]
+Temperature = Annotated[float, Field(ge=0, le=100), AfterValidator(lambda given: given if given >= 1e-5 else 0.0)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -88,7 +90,7 @@ class Generation(Body):
 
     model: str | None = None
     max_tokens: Count | None = None
-    temperature: float | None = Field(default=None, ge=0, le=100)
+    temperature: Temperature | None = None
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     min_p: float | None = Field(default=None, ge=0, le=1)
@@ -142,6 +144,18 @@ class MediaPart(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Annotated[TextPart | MediaPart, Field(discriminator="type")]], BeforeValidator(_parts)] = []
+
+    @model_validator(mode="after")
+    def _check_extras(self) -> "Message":
+        """A template may print any other field."""
+        level: list[Any] = [self.model_extra]
+        for _ in range(_DEEPEST):
+            level = [_unicode(each) if isinstance(each, str) else each for each in level]
+            nested = (each for each in level if isinstance(each, dict | list))
+            level = [item for each in nested for item in ([*each, *each.values()] if isinstance(each, dict) else each)]
+            if not level:
+                return self
+        raise ValueError(f"has fields nested over {_DEEPEST} deep")
 
 
 class ChatRequest(Generation):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import Body, Count, Unicode
+from polystage.cluster.api.schema import Body, Count, Temperature, Unicode
 
 MOST_AUDIO_BYTES = 32 << 20
 MOST_TRANSCRIPT = 2000
@@ -44,7 +44,7 @@ class SpeechRequest(Body):
     instructions: str = ""
     max_new_tokens: Count | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(default=None, ge=0, le=100)
+    temperature: Temperature | None = None
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=0, lt=2**31)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from polystage.cluster.api.errors import ApiError
 from polystage.cluster.media.pictures import MOST_PIXELS, check_shape
 
 MOST_DECODED = 250_000_000_000  # pixels in all frames: an hour of 1080p
+MOST_SECONDS = 6 * 3600
+DECODING = 120.0  # seconds that reading one may take
 # Some of FFmpeg's formats are lists of other files and URLs to read.
 _CONTAINED = {"format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,ogg,flv", "protocol_whitelist": "none"}
 _TURNS = {90: Image.Transpose.ROTATE_90, 180: Image.Transpose.ROTATE_180, 270: Image.Transpose.ROTATE_270}
@@ -21,7 +24,7 @@ class Video:
     """Its frames are counted without being decoded, since many files do not say how many they have."""
 
     def __init__(self, data: bytes, param: str) -> None:
-        self._data, self._param = data, param
+        self._data, self._param, self._deadline = data, param, time.monotonic() + DECODING
         with self._opened() as (container, stream):
             check_shape(stream.width, stream.height, param)
             packets = [each.pts for each in container.demux(stream) if each.size and not each.is_discard]
@@ -31,6 +34,8 @@ class Video:
             measured = (self.frames - 1) / span if span else 0
             # A recording of a screen may state a rate that has nothing to do with its frames.
             self.rate = stated if stated and (not measured or abs(measured / stated - 1) < 0.05) else measured or 1.0
+            if not self.frames / self.rate <= MOST_SECONDS:
+                raise ApiError(f"{param} is longer than the limit of {MOST_SECONDS // 3600} hours. Cut it.", param)
             if self.frames * stream.width * stream.height > MOST_DECODED:
                 limit = MOST_DECODED // (stream.width * stream.height)
                 raise ApiError(
@@ -46,6 +51,11 @@ class Video:
                 # A file may decode to a few frames fewer than it has packets, and its last then stands in.
                 while number < index and (following := next(frames, None)) is not None:
                     frame, number = following, number + 1
+                    if time.monotonic() > self._deadline:
+                        message = (
+                            f"{self._param} takes over the limit of {DECODING:g} s to decode. Cut it or scale it down."
+                        )
+                        raise ApiError(message, self._param)
                 if frame is None:
                     raise self._corrupt()
                 turn = _TURNS.get(round(frame.rotation) % 360)

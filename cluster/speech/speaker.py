@@ -7,10 +7,10 @@ import math
 import secrets
 import uuid
 import zlib
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.speech_schema import MOST_AUDIO_BYTES, SpeechRequest, VoiceStyle
@@ -30,7 +30,8 @@ from polystage.platforms.folders import state_folder
 
 _KEPT_VOICES = 256
 _PCM_RATE = 24_000  # it has no header, and this is what OpenAI's clients play it at
-_COLDEST = 1e-5
+_PACE = 12  # characters a second
+_MOST_HELD = 1 << 28  # samples in a reply that is not streamed
 
 
 class Speaker:
@@ -41,7 +42,10 @@ class Speaker:
         self._pipeline, self._speech, self._script = pipeline, speech, speech.script()
         self._context = pipeline.plan.main.limits.max_model_len
         self._fetcher = Fetcher(options)
-        self._known: OrderedDict[Hashable, asyncio.Future[Voice]] = OrderedDict()  # least recently used first
+        # Least recently used first. There are too few styles for any to be dropped.
+        self._invented: dict[Hashable, Voice] = {}
+        self._cloned: dict[Hashable, Voice] = {}
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         folder = Path(options.voices_dir) if options.voices_dir else None
         self.voices = Voices(Path(options.state_dir or state_folder()), folder)
         for name, recording in self.voices.given.items():
@@ -90,6 +94,9 @@ class Speaker:
     def _writer(self, body: SpeechRequest) -> AudioWriter:
         rate = body.sample_rate or (_PCM_RATE if body.response_format == "pcm" else None)
         own = self._speech.codec.sample_rate
+        seconds = min(len(body.input) / _PACE, (body.max_new_tokens or math.inf) * self._speech.codec.hop / own)
+        if not body.streaming and seconds / body.speed * (rate or own) > _MOST_HELD:
+            raise ApiError("input would give too much sound for one reply. Set stream_format, or send less.", "input")
         return AudioWriter(body.response_format, own, streamed=bool(body.streaming), speed=body.speed, sample_rate=rate)
 
     def _check_text(self, text: str, field: str) -> None:
@@ -132,10 +139,9 @@ class Speaker:
         return room
 
     def _request(self, cue: Cue, seed: int, settings: dict[str, Any], most: int | None = None) -> Request:
-        settings = self._script.sampling | settings
-        settings |= {"temperature": settings["temperature"] * (settings["temperature"] >= _COLDEST), "seed": seed}
+        settings = self._script.sampling | settings | {"seed": seed}
         # Beside its frames, an answer may have a token that opens it and one that ends it.
-        count = min(most + 2 if most else cue.most_tokens, self._room(cue))
+        count = min((most or cue.most_tokens) + 2, cue.most_tokens, self._room(cue))
         name = f"speech-{uuid.uuid4().hex}"
         return Request(
             name, cue.prompt, count, Sampling(**settings), cue.stop_tokens, codes=cue.codes, phases=cue.phases
@@ -144,6 +150,10 @@ class Speaker:
     async def _voice(self, body: SpeechRequest) -> Voice:
         if body.ref_text and not body.ref_audio:
             raise ApiError("ref_text needs ref_audio, the recording of those words.", "ref_audio")
+        if body.x_vector_only_mode and self._script.needs_transcript:
+            raise ApiError(
+                "This model clones only with a transcript. Leave out x_vector_only_mode.", "x_vector_only_mode"
+            )
         found: Recording | Style
         if body.ref_audio:
             audio = await self._fetcher.fetch(body.ref_audio, MOST_AUDIO_BYTES, "ref_audio")
@@ -156,20 +166,19 @@ class Speaker:
             found, fields = await asyncio.to_thread(self.voices.find, body.voice), ("voice", "voice")
         if isinstance(found, Style):
             name = body.voice if isinstance(body.voice, str) else " ".join(found)
-            return await self._once(name.encode(), functools.partial(self._invent, found, zlib.crc32(name.encode())))
+            invent = functools.partial(self._invent, found, zlib.crc32(name.encode()))
+            return await self._once(name, invent, self._invented)
         found = found._replace(transcript="") if body.x_vector_only_mode else found
         key = hashlib.sha256(found.audio).digest(), found.transcript
-        return await self._once(key, functools.partial(self._clone, found, *fields))
+        return await self._once(key, functools.partial(self._clone, found, *fields), self._cloned)
 
-    async def _once(self, key: Hashable, make: Callable[[], Awaitable[Voice]]) -> Voice:
-        """A voice is made once, and is finished even if the request that asked for it has gone."""
-        made = self._known.pop(key, None)
-        if made is None or (made.done() and (made.cancelled() or made.exception())):
-            made = asyncio.ensure_future(make())
-        self._known[key] = made
-        if len(self._known) > _KEPT_VOICES:
-            self._known.popitem(last=False)
-        return await asyncio.shield(made)
+    async def _once(self, key: Hashable, make: Callable[[], Awaitable[Voice]], kept: dict[Hashable, Voice]) -> Voice:
+        """Requests for one voice take turns: the first makes it, and if that one leaves the next takes over."""
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            kept[key] = voice = kept.pop(key, None) or await make()
+        if len(kept) > _KEPT_VOICES:
+            del kept[next(iter(kept))]
+        return voice
 
     async def _clone(self, recording: Recording, audio_field: str, text_field: str) -> Voice:
         samples = await asyncio.to_thread(self._check, recording, audio_field, text_field)
@@ -178,11 +187,11 @@ class Speaker:
 
     async def _invent(self, style: Style, seed: int) -> Voice:
         """From a fixed sentence and seed, so that it is the same whatever it goes on to say."""
-        cue, answer = self._script.audition(style), list[int]()
+        cue, count = self._script.audition(style), 0
         if self._room(cue) < cue.most_tokens:
             needed = len(cue.prompt) + cue.most_tokens
             raise ApiError(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
         with self._pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
             while not entry.finish:
-                answer += (await heard(entry, len(answer)))[0]
+                count += len((await heard(entry, count))[0])
             return self._script.invented(cue, *await heard(entry, 0))

@@ -7,6 +7,7 @@ import io
 import struct
 import threading
 import zlib
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.media import fetch
+from polystage.cluster.media import fetch, video
 from polystage.cluster.media.pictures import read_picture
 from polystage.cluster.media.video import Video
 from polystage.placement.options import Options
@@ -102,10 +103,18 @@ def test_damage_gives_a_picture_or_a_refusal(form, changes):
 @pytest.mark.parametrize(("form", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9")])
 def test_chosen_frames_of_a_video(form, codec):
     frames = [picture(64, 48, seed) for seed in range(9)]
-    video = Video(movie(frames, 6, form, codec, "yuv420p"), "it")
-    assert (video.width, video.height, video.frames, video.rate) == (64, 48, 9, 6)
-    distances = [[np.abs(np.asarray(a, int) - b).mean() for b in frames] for a in video.read([0, 3, 4, 8])]
+    clip = Video(movie(frames, 6, form, codec, "yuv420p"), "it")
+    assert (clip.width, clip.height, clip.frames, clip.rate) == (64, 48, 9, 6)
+    distances = [[np.abs(np.asarray(a, int) - b).mean() for b in frames] for a in clip.read([0, 3, 4, 8])]
     assert np.argmin(distances, 1).tolist() == [0, 3, 4, 8]
+
+
+def test_a_video_that_claims_years_or_takes_too_long(monkeypatch):
+    with pytest.raises(ApiError, match="limit of 6 hours"):
+        Video(movie([SEEN] * 30, Fraction(1, 1000)), "it")
+    monkeypatch.setattr(video, "DECODING", -1)
+    with pytest.raises(ApiError, match="to decode"):
+        Video(movie([SEEN], 1), "it")
 
 
 def test_bad_videos(tmp_path):

@@ -1,5 +1,7 @@
 """Pipelines of a tower and a decoder, through real Ray and HTTP."""
 
+import functools
+
 import psutil
 import pytest
 from PIL import Image, ImageDraw
@@ -92,6 +94,13 @@ def test_text_one_picture_and_several_at_once_and_a_repeated_picture_is_encoded_
 def test_a_bad_part_gets_a_400_before_any_stream(served, part, param, words):
     reply = served.http.post("/v1/chat/completions", json={"messages": chat("See", part), "stream": True})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param) and words in reply.text
+
+
+def test_an_enormous_or_deeply_nested_body_is_refused(served):
+    assert served.http.post("/v1/chat/completions", content=b" " * (129 << 20)).status_code == 413
+    nested = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
+    reply = served.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "name": nested}]})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages[0]")
 
 
 def test_a_url_may_not_lead_back_to_the_server(served):

@@ -117,6 +117,14 @@ def test_a_file_pins_each_stage_and_a_flag_beats_it(folder, tmp_path):
     assert plan["stages"][1]["max_model_len"] == 99
 
 
+def test_a_stages_own_share_of_a_card_is_not_charged_for_its_neighbours(folder, tmp_path):
+    plan = plan_on(written(folder, tmp_path, "language: {gpu_memory_utilization: 0.05}"), "1xascend-910b")
+    (tower,), (decoder,) = (stage.ranks for stage in plan.stages)
+    assert (
+        plan.fits and tower.place == decoder.place and decoder.peak == pytest.approx(0.05 * decoder.capacity, rel=0.01)
+    )
+
+
 @pytest.mark.parametrize("fleet", ["3xascend-910b -tp 2", "10xascend-910b -pp 5", "1xkunlun-p800+1xnvidia-t4", "2xcpu"])
 def test_a_written_plan_plans_the_same(folder, tmp_path, fleet):
     fleet, *flags = fleet.split()
