@@ -54,7 +54,7 @@ def _listed(value: Any) -> Any:
 
 
 def _parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "text", "text": _unicode(content)}] if isinstance(content, str) else content
 
 
 def _one_prompt(prompt: Any) -> Any:

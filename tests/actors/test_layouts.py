@@ -54,6 +54,7 @@ def test_tiny_models(tiny, name, fleet, split):
     assert answers_from_ranks(plan, REQUESTS) == expected
 
 
+@pytest.mark.drill
 @pytest.mark.parametrize(
     ("name", "split"),
     [(SMOL, degrees(2)), (GRANITE, degrees(3, experts=True)), (GRANITE, degrees(1, 2))],

@@ -192,7 +192,11 @@ def test_a_client_that_hangs_up_frees_its_work(served, stream):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "'user'"),
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "messages[0].content", "surrogate"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "only parts"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:"}]}]},
+            "messages[0].content[0]",
+            "does not take image parts",
+        ),
         ({"best_of": 2}, "best_of", "not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -108,5 +108,4 @@ def test_frames_are_sampled_as_transformers_does(tiny, frames, rate):
 
     clip = type("Clip", (), {"frames": frames, "rate": rate, "temporal_patch_size": 2})
     theirs = Glm46VVideoProcessor.sample_frames(clip, VideoMetadata(frames, rate, duration=frames / rate))
-    # Its running sum of floats can pass a frame's time by a rounding error, and then takes the next frame.
-    assert open_model(str(tiny("glm"))).vision._sample(clip) == pytest.approx(sorted(set(theirs.tolist())), abs=1)
+    assert open_model(str(tiny("glm"))).vision._sample(clip) == sorted(set(theirs.tolist()))

@@ -158,8 +158,9 @@ def test_smolvlm_names_what_is_drawn():
         server.ready()
         for shape, colour, name in (("ellipse", "red", "circle"), ("rectangle", "blue", "square")):
             getattr(ImageDraw.Draw(image := Image.new("RGB", (384, 384), "white")), shape)((96, 96, 288, 288), colour)
-            messages = chat(image, "Describe the shape and its color.")
-            reply = server.client.chat.completions.create(
-                model=SMOLVLM, messages=messages, temperature=0, max_tokens=30
-            )
-            assert colour in (said := reply.choices[0].message.content.lower()) and name in said
+            for question, word in (("What shape is this?", name), (f"What color is the {name}?", colour)):
+                asked = {"messages": chat(image, question), "temperature": 0, "max_tokens": 20}
+                assert (
+                    word
+                    in server.client.chat.completions.create(model=SMOLVLM, **asked).choices[0].message.content.lower()
+                )

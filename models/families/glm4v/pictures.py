@@ -116,9 +116,12 @@ class GlmVision(Vision):
         moments = next(rate for longest, rate in _MOMENTS.items() if seconds <= longest)
         rate = 2 if self.whole_seconds else self.shape.frames * moments
         count = max(1, min(int(seconds * rate), _MOST_FRAMES))
-        times = np.arange(count if self.whole_seconds and count < _MOST_FRAMES else max(1, int(seconds) * rate)) / rate
-        steady = np.minimum(np.ceil(times * clip.rate - 1e-6), last).astype(int)
-        if len(steady) != count or count > clip.frames:
+        span = count / rate if self.whole_seconds else int(seconds)
+        # A running sum, as in transformers, where its rounding decides whether there is one more.
+        times = np.cumsum([0, *[1 / rate] * min(int(span * rate), _MOST_FRAMES)])
+        steady = np.searchsorted(np.arange(clip.frames) * (1 / clip.rate), times[times < span])
+        steady = steady[steady <= last]
+        if len(steady) != count or count == _MOST_FRAMES < seconds * rate:
             steady = np.linspace(0, steady[-1] if 1 < len(steady) < count <= clip.frames else last, count, dtype=int)
         return np.unique(steady).tolist()
 
