@@ -27,6 +27,7 @@ from polystage.models.stage import BatchStage, Stage
 from polystage.placement.plan import size_text
 from polystage.platforms.base import Damage
 from polystage.platforms.cards import Card
+from polystage.platforms.cpu.mkl import settle_mkl
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import cache_folder
 from polystage.platforms.registry import get_platform
@@ -101,6 +102,7 @@ class Worker:
             from polystage.platforms.simulator import simulate
 
             simulate(rank.node_cards)
+        settle_mkl()
         device = self._platform.activate(rank.device)
         torch.set_num_threads(rank.threads)
         deadline = time.monotonic() + _VACATING

@@ -45,7 +45,9 @@ class Status(NamedTuple):
 def _intake(pipeline: Pipeline) -> "Intake | Speaker":
     # Torch is imported while the ranks start, not before.
     from polystage.models.registry import open_model
+    from polystage.platforms.cpu.mkl import settle_mkl
 
+    settle_mkl()
     model = open_model(pipeline.plan.source, pipeline.plan.revision)
     if model.speech:
         from polystage.cluster.speech.speaker import Speaker

@@ -4,10 +4,12 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from polystage.platforms.cpu.mkl import settle_mkl
 from tests.support.seeing import write_glm, write_idefics
 from tests.support.speaking import write_spark, write_whole_drama
 from tests.support.tiny import write_model
 
+settle_mkl()
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
