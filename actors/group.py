@@ -24,7 +24,7 @@ from polystage.actors.messages import (
     Progress,
     Rendezvous,
 )
-from polystage.engine.request import Job, Output, Request
+from polystage.engine.request import Job, Output, Request, Stepped
 from polystage.placement.plan import Plan
 
 _T = TypeVar("_T")
@@ -56,7 +56,7 @@ class Result(NamedTuple):
     parcel: wire.Parcel
 
 
-Delivery = Output | Result | Lost
+Delivery = Output | Result | Lost | Stepped
 
 
 class _Letter(NamedTuple):
@@ -197,7 +197,7 @@ class RankGroup:
     def _handle(self, number: int, message: Any) -> None:
         status = self.ranks[number]
         match message:
-            case Output() | Lost():
+            case Output() | Lost() | Stepped():
                 self._deliver(message)
             case Done():
                 self._spawn(number, self._collect(message))

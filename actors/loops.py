@@ -12,14 +12,15 @@ from polystage.actors.pacer import Pacer
 from polystage.actors.turns import Turns
 from polystage.actors.watchdog import Watchdog, step_cost
 from polystage.engine.batch_engine import BatchEngine
+from polystage.engine.chunk_engine import ChunkEngine
 from polystage.engine.request import Limits, Output
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import Order, TokenEngine
-from polystage.models.stage import BatchModel
+from polystage.models.stage import BatchModel, ChunkModel, ChunkStage, Pass
 
 
 class Loop(ABC):
-    engine: TokenEngine | BatchEngine
+    engine: TokenEngine | BatchEngine | ChunkEngine
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
@@ -103,3 +104,27 @@ class BatchLoop(Loop):
 
     def _load(self) -> Load:
         return Load(waiting=len(self.engine.waiting))
+
+
+class ChunkLoop(Loop):
+    engine: ChunkEngine
+
+    def __init__(
+        self, watchdog: Watchdog, model: ChunkModel, stage: ChunkStage, tell_peers: Callable[[Any], None]
+    ) -> None:
+        super().__init__(watchdog)
+
+        def tell(upcoming: Pass) -> None:
+            watchdog.expect(upcoming.cost)
+            tell_peers(upcoming.order)
+
+        self.engine = ChunkEngine(model, stage.denoise, tell)
+
+    def _step(self) -> list[Any]:
+        if not self.engine.busy:
+            return []
+        outcome = self.engine.step()
+        return [Packed(outcome[0], wire.encode(outcome[1])) if isinstance(outcome, tuple) else outcome]
+
+    def _load(self) -> Load:
+        return Load(running=int(self.engine.busy), waiting=max(0, len(self.engine.waiting) - 1))

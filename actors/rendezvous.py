@@ -86,13 +86,10 @@ class Peers:
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""
         stage, size = self._stage, len(self._stage.ranks)
-        width, ranks = stage.tensor_parallel, stage.ranks
-        tensor, upstream, downstream = Group(), None, None
-        for first in range(0, size if width > 1 else 0, width):
-            members = list(range(first, first + width))
-            handle = dist.group.WORLD if width == size else dist.new_group(members, _TIMEOUT)
-            if self.rank in members:
-                tensor = self._platform.group(handle, one_host=len({ranks[each].node for each in members}) == 1)
+        width, ranks, upstream, downstream = stage.tensor_parallel, stage.ranks, None, None
+        tensor = self._group([range(first, first + width) for first in range(0, size, width)])
+        if stage.kind == "chunk":
+            return Mesh(tensor, sequence=self._group([range(first, size, width) for first in range(width)]))
         for sender in range(size if width < size else 0):
             receiver = (sender + width) % size
             link = Link(dist.new_group([sender, receiver], _TIMEOUT), sender)
@@ -101,10 +98,19 @@ class Peers:
         layers, whole = range(*ranks[self.rank].layers), stage.expert_parallel > 1
         return Mesh(tensor, whole, layers, self.rank < width, self.rank >= size - width, upstream, downstream)
 
+    def _group(self, sets: list[range]) -> Group:
+        """A group for each of these sets of ranks. Returns this rank's."""
+        ranks, mine = self._stage.ranks, Group()
+        for members in sets if len(sets[0]) > 1 else []:
+            handle = dist.group.WORLD if len(sets) == 1 else dist.new_group(list(members), _TIMEOUT)
+            if self.rank in members:
+                mine = self._platform.group(handle, one_host=len({ranks[each].node for each in members}) == 1)
+        return mine
+
     def _probe(self, mesh: Mesh) -> None:
         """Use every path once, before any weight is loaded."""
         group, dtype = mesh.tensor, getattr(torch, self._stage.dtype)
-        sound = group.probe(dtype, self._device)
+        sound = all(each.probe(dtype, self._device) for each in (group, mesh.sequence))
         mine = torch.full((8,), group.rank + 1.0).to(dtype).to(self._device)
         if mesh.upstream and mesh.downstream:
             if mesh.first:

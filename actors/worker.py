@@ -13,17 +13,18 @@ import torch
 
 from polystage.actors import wire
 from polystage.actors.heap import long_lived
-from polystage.actors.loops import BatchLoop, Loop, TokenLoop
+from polystage.actors.loops import BatchLoop, ChunkLoop, Loop, TokenLoop
 from polystage.actors.mailbox import Mailbox
 from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress
 from polystage.actors.rendezvous import Peers
 from polystage.actors.turns import Turns
 from polystage.actors.watchdog import Watchdog
+from polystage.engine.chunk_engine import follow_passes
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import follow
 from polystage.models.registry import open_model
 from polystage.models.scope import Scope, Site
-from polystage.models.stage import BatchStage, Stage
+from polystage.models.stage import BatchStage, ChunkStage, Stage
 from polystage.placement.plan import size_text
 from polystage.platforms.base import Damage
 from polystage.platforms.cards import Card
@@ -90,7 +91,7 @@ class Worker:
         fast = self._platform.kernels(self._rank.card)
         _, outline = stage.build(Site(torch.device("meta"), dtype, fast, mesh, plan.weights))
         kernels, notes = checked(fast, Bench(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms))
-        model, scope = stage.build(Site(device, dtype, kernels, mesh, plan.weights))
+        model, scope = stage.build(Site(device, dtype, kernels, mesh, plan.weights, plan.tile))
         scope.load(lambda fraction: say(Progress("loading weights", fraction)))
         work = self._work(stage, model, scope, peers)
         say(Loaded(notes))
@@ -122,8 +123,15 @@ class Worker:
         if isinstance(stage, BatchStage):
             self._outbox.put(Progress("running a first job"))
             with torch.inference_mode():
-                wire.encode(model([stage.blank(largest=False)]))
+                wire.encode(model([stage.blank(None)]))
             loop = BatchLoop(self.watchdog, model, stage.size, plan.limits)
+        elif isinstance(stage, ChunkStage):
+            self._outbox.put(Progress("running a first job"))
+            follow_passes(model, [stage.blank(None)])
+            if peers.rank:
+                return functools.partial(follow_passes, model, peers.listen())
+            stage.prepare()
+            loop = ChunkLoop(self.watchdog, model, stage, peers.tell)
         elif peers.rank == 0:
             loop = TokenLoop(
                 self.watchdog, Runner(model, scope, plan.limits), plan.limits, plan.stream_interval, peers.tell

@@ -33,7 +33,7 @@ def main() -> None:
     name = settings.pop("model")
     model = open_model(name)
     planned = make_plan(name, model, [this_node()], Options(device="cpu", **settings)).main
-    stage, rank, limits, platform = model.main, planned.ranks[0], planned.limits, get_platform("cpu")
+    stage, rank, limits, platform = model.language, planned.ranks[0], planned.limits, get_platform("cpu")
     stage.fetch()
 
     # Python, torch and the compiled kernels belong to the reserve, so they are in place before counting starts.

@@ -55,7 +55,7 @@ class Candidate:
 @torch.inference_mode()
 def rows(name: str, count: int) -> Iterator[str]:
     model = open_model(name)
-    stage, texts = model.main, passages(Text(model.source), count)
+    stage, texts = model.language, passages(Text(model.source), count)
     stage.fetch()
     candidates = [Candidate(stage, weights) for weights in ("packed", "int8", "int4")]
     sums = torch.zeros(len(candidates), 3)

@@ -35,7 +35,7 @@ class Intake:
         plan, stage = pipeline.plan, pipeline.plan.main
         self._pipeline = pipeline
         self._context = stage.limits.max_model_len
-        self._vocab_size = model.main.spec.vocab_size
+        self._vocab_size = model.language.spec.vocab_size
         self._text = Text(model.source)
         vision = model.vision and model.vision.tuned(Config(plan.options.picture_settings()))
         self._prompts = Prompts(plan.model, self._text, vision, self._context)
@@ -45,7 +45,7 @@ class Intake:
         self._file_bytes = 0  # fetched, and not yet decoded
         self._encodings = None
         if vision:
-            tokens = min(stage.cache_tokens * stage.data_parallel, _HELD // (4 * model.main.spec.hidden_size))
+            tokens = min(stage.cache_tokens * stage.data_parallel, _HELD // (4 * model.language.spec.hidden_size))
             requests = 2 * stage.limits.max_num_seqs * stage.data_parallel
             self._encodings = Encodings(pipeline.stations[VISION].run, tokens, requests)
 

@@ -39,6 +39,7 @@ def headline(stage: StagePlan) -> str:
         "tensor": stage.tensor_parallel,
         "expert": stage.expert_parallel,
         "pipeline": stage.pipeline_parallel,
+        "sequence": stage.sequence_parallel,
         "data": stage.data_parallel,
     }
     parts = [f"{len(stage.ranks)} x {stage.ranks[0].card.name}", f"{stage.dtype} from {stage.weight_format} weights"]

@@ -53,10 +53,18 @@ class Request:
 
 @dataclass
 class Job:
-    """Work for a batch stage."""
+    """Work for a batch stage or a chunk stage."""
 
     id: str
     inputs: Any
+
+
+@dataclass
+class Stepped:
+    """A job has taken a step. It would start again from its beginning if it were interrupted."""
+
+    id: str
+    done: float  # of its work
 
 
 @dataclass

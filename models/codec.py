@@ -1,8 +1,11 @@
-"""The two stages that a speech model has besides its decoder: from tokens to sound, and from a recording to tokens."""
+"""The two stages that a speech model has besides its decoder: from tokens to sound, and from a recording to tokens.
+
+Their weights are never quantised: it would be heard, and most of them are not in linear layers.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.scope import Scope, Site
-from polystage.models.stage import BatchModel, BatchStage
+from polystage.models.stage import BatchModel, BatchStage, Bounds
 from polystage.platforms.errors import PolystageError
 
 Samples = NDArray[np.float32]  # mono, with full scale at one
@@ -60,14 +63,14 @@ class CodecStage(BatchStage):
         return -frames[0], frames[-1]
 
     def assemble(self, scope: Scope) -> BatchModel:
-        decoder = self.decoder(_unrounded(scope))
+        decoder = self.decoder(scope.unrounded)
         return lambda jobs: [decoder(job, self._keep(job)) for job in jobs]
 
     def size(self, inputs: Job) -> int:
         first, stop = inputs["keep"]
         return stop - first
 
-    def blank(self, largest: bool) -> Job:
+    def blank(self, largest: Bounds | None) -> Job:
         (left, right), kept = (self.context, self.most_frames) if largest else ((0, 0), 2)
         return self.blank_frames(left + kept + right) | {"keep": [left, left + kept]}
 
@@ -93,13 +96,13 @@ class ReferenceStage(BatchStage):
     def encoder(self, scope: Scope) -> Callable[[Samples], dict[str, Tensor]]: ...
 
     def assemble(self, scope: Scope) -> BatchModel:
-        encoder = self.encoder(_unrounded(scope))
+        encoder = self.encoder(scope.unrounded)
         return lambda jobs: [encoder(self._samples(job)) for job in jobs]
 
     def size(self, inputs: Samples) -> int:
         return len(inputs)
 
-    def blank(self, largest: bool) -> Samples:
+    def blank(self, largest: Bounds | None) -> Samples:
         return np.zeros(round((self.most_seconds if largest else self.least_seconds) * self.sample_rate), np.float32)
 
     def _samples(self, job: Samples) -> Samples:
@@ -107,8 +110,3 @@ class ReferenceStage(BatchStage):
         if job.ndim != 1 or not round(least * self.sample_rate) <= len(job) <= most * self.sample_rate:
             raise PolystageError(f"A recording has shape {list(job.shape)}. Give {least} to {most} seconds of mono.")
         return np.array(job, np.float32)  # what comes off the wire may be read-only
-
-
-def _unrounded(scope: Scope) -> Scope:
-    """A codec's weights are never quantised: it would be heard, and most of them are not in linear layers."""
-    return replace(scope, site=replace(scope.site, weights="expanded"))

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
+from polystage.models.film import Film
 from polystage.models.speech import Speech
-from polystage.models.stage import Stage, TokenStage
+from polystage.models.stage import ChunkStage, Stage, TokenStage
 from polystage.models.vision import Vision
 
 
@@ -15,14 +16,19 @@ class Model:
     stages: dict[str, Stage[Any]]  # in the order that a request goes through them
     vision: Vision | None = None
     speech: Speech | None = None
+    film: Film | None = None
 
     @classmethod
-    def of(
-        cls, source: Source, *stages: Stage[Any], vision: Vision | None = None, speech: Speech | None = None
-    ) -> "Model":
-        return cls(source, {stage.name: stage for stage in stages}, vision, speech)
+    def of(cls, source: Source, *stages: Stage[Any], **abilities: Any) -> "Model":
+        return cls(source, {stage.name: stage for stage in stages}, **abilities)
 
     @property
-    def main(self) -> TokenStage:
+    def main(self) -> TokenStage | ChunkStage:
         """The stage that is large enough to split. The parallel and batching flags are about this one."""
-        return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage))
+        return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage | ChunkStage))
+
+    @property
+    def language(self) -> TokenStage:
+        """The main stage of a model that gives text or speech."""
+        assert isinstance(self.main, TokenStage)
+        return self.main

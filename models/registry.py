@@ -9,6 +9,7 @@ from polystage.models.decoder import DecoderSpec
 from polystage.models.families import ernie, granite, llama, qwen, qwen3_5
 from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v
+from polystage.models.families.helios.model import helios
 from polystage.models.families.idefics3.model import idefics3
 from polystage.models.families.spark.model import spark
 from polystage.models.model import Model
@@ -52,7 +53,7 @@ def open_model(name: str, revision: str | None = None) -> Model:
     """Read a model's configs. Its weights are not touched."""
     source = Source.open(name, revision)
     values = source.json("config.json")
-    if values is None and (model := spark(source)):
+    if values is None and (model := spark(source) or helios(source)):
         return model
     if values is None:
         raise PolystageError(f"{name} has no config.json. Give a model in the Hugging Face layout.")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Site:
     mesh: Mesh = field(default_factory=Mesh)
     # "expanded" decodes a quantised checkpoint at load, "packed" as it is used; "int8" and "int4" convert at load.
     weights: str = "expanded"
+    tile: int = 0  # as ``Bounds.tile``
 
 
 @dataclass
@@ -57,6 +58,11 @@ class Scope:
         return Scope(
             self.checkpoint, self.site, f"{self.prefix}{name}.", self.parameters, self.states, self.optional_kernels
         )
+
+    @property
+    def unrounded(self) -> "Scope":
+        """The same, for weights that are never quantised."""
+        return replace(self, site=replace(self.site, weights="expanded"))
 
     def find(self, *names: str) -> str | None:
         """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
@@ -177,7 +183,7 @@ class Scope:
         for parameter in self.parameters:
             if isinstance(parameter.value, Matrix):
                 sizes[parameter.value.format] += parameter.value.nbytes
-        return sizes.most_common(1)[0][0]
+        return sizes.most_common(1)[0][0] if sizes else str(self.site.dtype).removeprefix("torch.")
 
     @property
     def forms(self) -> frozenset[Form | str]:

@@ -3,12 +3,13 @@
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from polystage.models.batch import TokenModel
 from polystage.models.checkpoint.files import Files
@@ -22,6 +23,14 @@ from polystage.models.scope import Scope, Site
 _Model = TypeVar("_Model")
 # From the inputs of several jobs to the result of each. Inputs are on the host. Both are anything the wire can carry.
 BatchModel = Callable[[list[Any]], list[Any]]
+
+
+class Bounds(NamedTuple):
+    """What a deployment allows, where the model itself sets no limit."""
+
+    width: int = 0  # of a video
+    height: int = 0
+    tile: int = 0  # a frame with more pixels than a square of this side is worked on in such squares; 0 never is
 
 
 @dataclass(eq=False)
@@ -146,11 +155,67 @@ class BatchStage(Stage[BatchModel]):
     """
 
     kind: ClassVar[str] = "batch"
+    batches: ClassVar[bool] = True  # false if one job fills a card
+    tiles: ClassVar[tuple[int, ...]] = ()  # the values of ``Bounds.tile`` that it takes, largest first
+    # Many weights and little work: it is the first to leave a full card for the CPU, and --quantization covers it.
+    bulky: ClassVar[bool] = False
 
     @abstractmethod
     def size(self, inputs: Any) -> int:
         """A measure of a job that its time and memory grow with."""
 
     @abstractmethod
-    def blank(self, largest: bool) -> Any:
+    def blank(self, largest: Bounds | None) -> Any:
         """The inputs of the largest job that is allowed, which is rehearsed, or of a small one, which proves a rank."""
+
+
+class Pass(NamedTuple):
+    """One step of a chunk."""
+
+    order: Any  # what every rank's model is called with; anything the wire can carry
+    cost: float  # a measure that its time grows with
+    done: float  # the part of the chunk's work that is behind it
+
+
+class ChunkModel(Protocol):
+    @property
+    def cache_bytes(self) -> int:
+        """The most that its layers keep between passes."""
+
+    def __call__(self, order: Any) -> Tensor:
+        """The same on every rank. It reads no value back, so that it can be rehearsed."""
+
+
+@dataclass(eq=False)
+class ChunkStage(Stage[ChunkModel]):
+    """A denoiser. A job is one chunk of a video, and brings all that it needs of the chunks before.
+
+    Rank 0 runs the loop on the host, and all ranks run the model for each of its passes.
+    """
+
+    kind: ClassVar[str] = "chunk"
+
+    @property
+    @abstractmethod
+    def heads(self) -> int:
+        """The largest tensor-parallel degree."""
+
+    @abstractmethod
+    def size(self, bounds: Bounds) -> int:
+        """The most tokens in a pass over frames of this size."""
+
+    @abstractmethod
+    def blank(self, largest: Bounds | None) -> Any:
+        """The order for the largest pass that is allowed, which is rehearsed, or a small one, which proves a rank."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Import and try what the loop needs, so that no job waits for that or fails of it."""
+
+    def check(self) -> None:
+        super().check()
+        self.prepare()
+
+    @abstractmethod
+    def denoise(self, inputs: Any) -> Generator[Pass, Tensor, Any]:
+        """A job's loop. It is sent the result of each pass, on the host."""

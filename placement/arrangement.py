@@ -1,19 +1,22 @@
 """Placing all of a model's stages on one fleet: the main one where it runs best, and the small ones around it."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from polystage.models.model import Model
-from polystage.models.stage import BatchStage
+from polystage.models.stage import BatchStage, TokenStage
 from polystage.placement.batch_sizing import size_batch
+from polystage.placement.chunk_sizing import choose_split
 from polystage.placement.fleet import Fleet
-from polystage.placement.layouts import Seat, pools
+from polystage.placement.layouts import Choice, Seat, pools
 from polystage.placement.options import Options
 from polystage.placement.plan import RankPlan, StagePlan
 from polystage.placement.refusals import impossible, shortfall
-from polystage.placement.search import Choice, choose
+from polystage.placement.search import choose
 from polystage.platforms.cards import Device
 
 
@@ -24,6 +27,14 @@ class Arrangement:
     problems: list[str] = field(default_factory=list)
 
 
+class _Way(NamedTuple):
+    """What the small stages give up to make room."""
+
+    on_host: frozenset[str]
+    tile: int
+    apart: bool  # they go beside different ranks of the main stage, rather than all beside its last
+
+
 def arrange(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Arrangement:
     """For the stages in ``wanted``, each with its own options. With problems, it shows the nearest miss."""
     if problems := [each for name in wanted for each in impossible(model.stages[name], fleet, wanted[name])]:
@@ -31,42 +42,57 @@ def arrange(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Arrangeme
     small = [stage for name in wanted if isinstance(stage := model.stages[name], BatchStage)]
     small.sort(key=lambda stage: not wanted[stage.name].pin.places)
     main = wanted.get(model.main.name)
-    alone = choose(model.main, fleet, main) if main and small else None
-    first = _attempt(model, small, fleet, wanted, alone, on_host=False)
-    movable = any(wanted[each.name].device == "auto" and not wanted[each.name].pin.places for each in small)
-    if first.problems and movable and any(node.cards for node in fleet):
-        second = _attempt(model, small, fleet, wanted, alone, on_host=True)
-        return first if second.problems else second
-    return first
+    alone = _choose(model, fleet, main) if main and small else None
+    movable = [each for each in small if wanted[each.name].device == "auto" and not wanted[each.name].pin.places]
+    ways = _ways(small, movable if any(node.cards for node in fleet) else [], alone)
+    attempts = (_attempt(model, small, fleet, wanted, alone, way) for way in ways)
+    first = next(attempts)
+    return next((each for each in attempts if not each.problems), first) if first.problems else first
+
+
+def _choose(model: Model, fleet: Fleet, options: Options) -> Choice | None:
+    stage = model.main
+    return choose(stage, fleet, options) if isinstance(stage, TokenStage) else choose_split(stage, fleet, options)
+
+
+def _ways(small: list[BatchStage], movable: list[BatchStage], main: Choice | None) -> Iterator[_Way]:
+    """Cheapest first. Tiles change a picture slightly, but a stage with much to do is far slower on the CPU."""
+    bulky = frozenset(each.name for each in movable if each.bulky)
+    busy = [each.name for each in movable if not each.bulky]
+    tiles = [0, *sorted({tile for each in small for tile in each.tiles}, reverse=True)]
+    spreads = (False, True) if main and len(main.layout.seats) > 1 < len(small) else (False,)
+    for count, tile in itertools.product(range(len(busy) + 1), tiles):
+        for moved, apart in itertools.product(dict.fromkeys((frozenset[str](), bulky)), spreads):
+            yield _Way(moved | frozenset(busy[:count]), tile, apart)
 
 
 def _attempt(
-    model: Model, small: list[BatchStage], fleet: Fleet, wanted: dict[str, Options], alone: Choice | None, on_host: bool
+    model: Model, small: list[BatchStage], fleet: Fleet, wanted: dict[str, Options], alone: Choice | None, way: _Way
 ) -> Arrangement:
     """The small stages go beside where the main one would be ``alone``, and it is then fitted into what is left."""
     made, left = Arrangement(), fleet
     for stage in small:
         options = wanted[stage.name]
-        if on_host and options.device == "auto" and not options.pin.places:
+        if stage.name in way.on_host:
             options = dataclasses.replace(options, device="cpu")
-        plans = [size_batch(stage, seats, options) for seats in _choices(left, options, alone)]
+        plans = [size_batch(stage, seats, options, way.tile) for seats in _choices(left, options, alone, way.apart)]
         made.stages[stage.name] = plan = next((each for each in plans if each.fits), plans[0])
         left = occupied(left, plan.ranks)
-    if (main := wanted.get(model.main.name)) and (choice := choose(model.main, left, main)):
-        made.choice, made.stages[model.main.name] = choice, choice.sizing.plan(choice.length or choice.sizing.length)
+    if (main := wanted.get(model.main.name)) and (choice := _choose(model, left, main)):
+        made.choice, made.stages[model.main.name] = choice, choice.plan
     made.stages = {name: made.stages[name] for name in wanted if name in made.stages}
     _count_neighbours(made.stages.values())
     short = [each for each in made.stages.values() if not each.fits and each.name != model.main.name]
-    if made.choice and not made.choice.length:
+    if made.choice and not made.choice.fits:
         short = [made.stages[model.main.name]]
     made.problems = [shortfall(each) for each in short]
     return made
 
 
-def _choices(fleet: Fleet, options: Options, main: Choice | None) -> Iterator[list[Seat]]:
+def _choices(fleet: Fleet, options: Options, main: Choice | None, apart: bool) -> Iterator[list[Seat]]:
     """Sets of seats for a small stage's replicas, best first: idle cards, then the last of each main replica's."""
-    busy = [seat.place for seat in main.sizing.layout.seats] if main else []
-    replicas = main.sizing.layout.degrees.data if main else 1
+    busy = [seat.place for seat in main.layout.seats] if main else []
+    replicas = main.layout.degrees.data if main else 1
     size = max(1, len(busy) // replicas)
     found = list(pools(fleet, options))
     named = sum(map(len, options.pin.places.values()))
@@ -74,7 +100,8 @@ def _choices(fleet: Fleet, options: Options, main: Choice | None) -> Iterator[li
 
     def order(seat: Seat) -> tuple[bool, int, int]:
         shared = seat.place in busy
-        return shared, -(busy.index(seat.place) % size) if shared else 0, seat.device.taken - seat.device.capacity
+        last = -(busy.index(seat.place) % size) if shared and not apart else 0
+        return shared, last, seat.device.taken - seat.device.capacity
 
     for pool in sorted(found, key=lambda pool: all(seat.place in busy for seat in pool.seats)):
         seats = sorted(pool.seats, key=order)

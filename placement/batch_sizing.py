@@ -7,12 +7,12 @@ import torch
 
 from polystage.engine.request import Limits
 from polystage.models.scope import Site
-from polystage.models.stage import BatchStage
+from polystage.models.stage import BatchStage, Bounds
 from polystage.placement.layouts import Seat, Shares
 from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
 from polystage.placement.precision import choose_dtype
-from polystage.placement.rehearsal import rehearse_jobs
+from polystage.placement.rehearsal import rehearse_call
 from polystage.platforms.cards import Card
 from polystage.platforms.registry import get_platform
 
@@ -30,24 +30,24 @@ class _Needs(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _needs(stage: BatchStage, card: Card, dtype: str, weights: str) -> _Needs:
+def _needs(stage: BatchStage, card: Card, dtype: str, weights: str, bounds: Bounds) -> _Needs:
     kernels = get_platform(card.platform).kernels(card)
     model, scope = stage.build(Site(torch.device("meta"), getattr(torch, dtype), kernels, weights=weights))
-    largest = stage.blank(largest=True)
-    size = stage.size(largest)
+    size = stage.size(stage.blank(bounds._replace(tile=0)))
     # One job already fills a CPU, and the first result comes sooner for not waiting on the others.
-    count = 1 if card.host else min(max(1, _FULL // size), _MOST_LARGEST)
-    limits = Limits(size, 1 if card.host else _MOST_JOBS, count * size, card.block_size, blocks=0)
-    peak = rehearse_jobs(stage.name, model, [largest] * count)
+    singly = card.host or not stage.batches
+    count = 1 if singly else min(max(1, _FULL // size), _MOST_LARGEST)
+    limits = Limits(size, 1 if singly else _MOST_JOBS, count * size, card.block_size, blocks=0)
+    peak = rehearse_call(stage.name, model, [stage.blank(bounds)] * count)
     return _Needs(scope.nbytes, scope.weight_format, scope.load_overhead, peak, limits)
 
 
-def size_batch(stage: BatchStage, seats: list[Seat], options: Options) -> StagePlan:
+def size_batch(stage: BatchStage, seats: list[Seat], options: Options, tile: int) -> StagePlan:
     """The plan for a replica on each seat, whether or not it fits."""
     card, shares = seats[0].device.card, Shares(seats, options)
     dtype, _ = choose_dtype(stage, card, options.dtype)
-    weights = options.quantization if options.quantization in ("int8", "int4") else "expanded"
-    needs, platform = _needs(stage, card, dtype, weights), get_platform(card.platform)
+    weights, bounds = options.rounding or "expanded", Bounds(*options.video_size, tile if stage.tiles else 0)
+    needs, platform = _needs(stage, card, dtype, weights, bounds), get_platform(card.platform)
     activations = shares.activations(needs.activations, needs.load_overhead)
     return StagePlan(
         name=stage.name,
@@ -60,4 +60,5 @@ def size_batch(stage: BatchStage, seats: list[Seat], options: Options) -> StageP
         resource=platform.resource,
         environment=platform.rank_environment(),
         data_parallel=len(seats),
+        tile=bounds.tile,
     )

@@ -82,7 +82,8 @@ def deployment_text(plan: "Plan", fleet: "Fleet") -> str:
     options = plan.options
     flags = {key: getattr(options, key) for key, each in FLAGS.items() if getattr(options, key) != each.default}
     flags = {key: value for key, value in flags.items() if key not in (*PER_STAGE, "simulate")}
-    flags = {"served_model_name": plan.model, "max_model_len": plan.main.limits.max_model_len} | flags
+    context = {"max_model_len": plan.main.limits.max_model_len} if plan.main.kind == "token" else {}
+    flags = {"served_model_name": plan.model} | context | flags
     stages = {
         stage.name: _stage(stage, options.for_stage(stage.name, stage is plan.main), fleet) for stage in plan.stages
     }
@@ -104,6 +105,10 @@ def _stage(stage: "StagePlan", options: Options, fleet: "Fleet") -> dict[str, An
     if stage.kind == "token":
         keys |= {"tensor_parallel_size": stage.tensor_parallel, "pipeline_parallel_size": stage.pipeline_parallel}
         keys |= {"enable_expert_parallel": stage.expert_parallel > 1, "max_num_seqs": stage.limits.max_num_seqs}
+    elif stage.kind == "chunk":
+        keys |= {"tensor_parallel_size": stage.tensor_parallel, "sequence_parallel_size": stage.sequence_parallel}
+    if stage.weights in ("int8", "int4"):
+        keys["quantization"] = stage.weights
     rest = (key for key in PER_STAGE if key not in keys and getattr(options, key) != FLAGS[key].default)
     return keys | {key: getattr(options, key) for key in rest}
 

@@ -1,14 +1,16 @@
 """Finding the smallest changes that make a refused deployment fit. Each is planned before it is offered."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from polystage.models.model import Model
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet
+from polystage.placement.layouts import Choice
 from polystage.placement.options import DEGREES, Options, flag
 from polystage.placement.plan import Fix
-from polystage.placement.search import Choice
 
 Solver = Callable[[Fleet, dict[str, Any]], Choice | None]  # the main stage's choice, if all fit with these flags added
 
@@ -24,9 +26,11 @@ class _Move(NamedTuple):
     changes: dict[str, Any]
 
 
-def find_fixes(fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver) -> list[Fix]:
+def find_fixes(
+    model: Model, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None, solve: Solver
+) -> list[Fix]:
     """``options`` are the main stage's."""
-    moves = list(_moves(fleet, options))
+    moves = list(_moves(model, fleet, options))
     fixes: list[Fix] = []
     enough: list[set[str]] = []  # sets of moves that work, and so need no more added
     for size in (1, 2, 3):
@@ -42,7 +46,7 @@ def find_fixes(fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | Non
     return fixes + list(_more_cards(options, fleet_flag, solve))
 
 
-def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
+def _moves(model: Model, fleet: Fleet, options: Options) -> Iterator[_Move]:
     """Those that cost the user least come first."""
     if options.gpu_memory_utilization not in (None, 1):
         yield _Move("use all of the memory", {"gpu_memory_utilization": 1.0})
@@ -56,7 +60,10 @@ def _moves(fleet: Fleet, options: Options) -> Iterator[_Move]:
         yield _Move("shorten the context", {"max_model_len": None})
     if options.dtype == "float32":
         yield _Move("compute in 16 bits", {"dtype": "auto"})
-    if smaller := {key: most for key, most in _SMALL_STEP.items() if (getattr(options, key) or most + 1) > most}:
+    if model.film:
+        if math.prod(options.video_size) > math.prod(trained := model.film.trained):
+            yield _Move("allow only the size that it was trained on", {"max_video_size": f"{trained[0]}x{trained[1]}"})
+    elif smaller := {key: most for key, most in _SMALL_STEP.items() if (getattr(options, key) or most + 1) > most}:
         yield _Move("take smaller steps, which is slower under load", smaller)
     if options.quantization in ("auto", "none"):
         yield _Move("convert the weights to 8 bits, which loses a little precision", {"quantization": "int8"})
@@ -72,8 +79,9 @@ def _verified(fleet: Fleet, options: Options, changes: dict[str, Any], solve: So
     choice = solve(fleet, changes)
     if choice is None:
         return None
-    chosen: dict[str, Any] = dict(zip(DEGREES, choice.sizing.layout.degrees, strict=True))
-    chosen |= {"enable_expert_parallel": choice.sizing.estimate.whole_experts, "max_model_len": choice.length}
+    plan = choice.plan
+    chosen: dict[str, Any] = dict(zip(DEGREES, choice.layout.degrees, strict=True))
+    chosen |= {"enable_expert_parallel": plan.expert_parallel > 1, "max_model_len": plan.limits.max_model_len}
     changes = {key: chosen[key] if value is None else value for key, value in changes.items()}
     changes = {key: value for key, value in changes.items() if value != _now(options, key, value)}
     return [word for each in changes.items() for word in _words(*each)] if solve(fleet, changes) else None

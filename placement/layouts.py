@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from polystage.placement.fleet import Fleet, Node
 from polystage.placement.options import Options
-from polystage.placement.plan import RankPlan
+from polystage.placement.plan import RankPlan, StagePlan
 from polystage.platforms.cards import Card, Device
 
 _SPARE_CORE = 8  # a host with so many cores leaves one to Ray and HTTP
@@ -26,24 +26,39 @@ class Degrees(NamedTuple):
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
+    sequence: int = 1
+
+    @property
+    def width(self) -> int:
+        """The ranks that wait for each other in every layer."""
+        return self.tensor * self.sequence
 
     @property
     def ranks(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.width * self.pipeline * self.data
 
 
 @dataclass(frozen=True)
 class Layout:
     card: Card
     degrees: Degrees
-    seats: list[Seat]  # by replica, then part of the pipeline, then tensor rank
+    seats: list[Seat]  # by replica, then part of the pipeline or of the sequence, then tensor rank
     splits_island: bool = False
 
     @property
     def crosses_nodes(self) -> bool:
-        """Whether some tensor-parallel group does."""
-        size = self.degrees.tensor
+        """Whether some group of ranks that wait for each other in every layer does."""
+        size = self.degrees.width
         return any(seat.node is not self.seats[at - at % size].node for at, seat in enumerate(self.seats))
+
+
+class Choice(NamedTuple):
+    """How a model's main stage is to run."""
+
+    plan: StagePlan  # the nearest miss, if nothing fits
+    layout: Layout
+    options: Options
+    fits: bool
 
 
 class Shares:
@@ -105,7 +120,7 @@ class Pool:
         if degrees.ranks > len(self.seats):
             return None
         # Tensor-parallel groups are cut from the closest sets of cards that can still supply one.
-        size, free, splits_island = degrees.tensor, list(self.seats), False
+        size, free, splits_island = degrees.width, list(self.seats), False
         groups: list[list[Seat]] = []
         for reach in ("island", "node", "fleet"):
             for near in self._neighbourhoods(free, reach):
@@ -139,9 +154,9 @@ class Pool:
 
         for rank in range(degrees.ranks):
             emptiest = min(
-                self.seats, key=lambda seat: (used[seat.node.name] / seat.node.cores, idle(seat) < degrees.tensor)
+                self.seats, key=lambda seat: (used[seat.node.name] / seat.node.cores, idle(seat) < degrees.width)
             )
-            stays = rank % degrees.tensor and (idle(seats[-1]) > 0 or idle(emptiest) <= 0)
+            stays = rank % degrees.width and (idle(seats[-1]) > 0 or idle(emptiest) <= 0)
             seats.append(seats[-1] if stays else emptiest)
             used[seats[-1].node.name] += 1
         return seats

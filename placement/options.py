@@ -2,17 +2,20 @@
 
 import ipaddress
 import json
+import math
+import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from polystage.placement.pin import Pin
 from polystage.platforms.errors import PolystageError
 
-DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "sequence_parallel_size")
 # As flags these are about a model's main stage only. A deployment file can give any stage its own.
 MAIN_ONLY = (*DEGREES, "enable_expert_parallel", "quantization", "max_num_seqs", "max_num_batched_tokens")
 PER_STAGE = ("device", "dtype", *MAIN_ONLY, "gpu_memory_utilization", "threads_per_rank")
 FOLDERS = ("allowed_local_media_path", "voices_dir", "state_dir")
+LONGEST_SIDE = 8192  # of a video, in pixels
 _LEAST = {"max_model_len": 2, "max_queued_requests": 0, "drain_timeout": 0, "recovery_timeout": 0}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
@@ -36,6 +39,7 @@ class Options:
     tensor_parallel_size: int | None = _option(None, "Ranks that split each layer. Give no size, and all are chosen.")
     pipeline_parallel_size: int | None = _option(None, "Parts that the layers are divided into.")
     data_parallel_size: int | None = _option(None, "Replicas of the whole model.")
+    sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens, each with the same weights.")
     enable_expert_parallel: bool | None = _option(None, "Deal out whole experts to the tensor-parallel ranks.")
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
@@ -50,7 +54,10 @@ class Options:
     allowed_media_networks: str | None = _option(None, "Private networks that URLs may lead to: 10.0.0.0/8,::1 or all.")
     allowed_local_media_path: str | None = _option(None, "A folder that file:// URLs may read from.")
     voices_dir: str | None = _option(None, "A folder of recordings with transcripts, each of which is a voice.")
-    state_dir: str | None = _option(None, "Where uploaded voices are kept. Default: ~/.local/state/polystage.")
+    max_video_size: str = _option("832x480", "The largest video to plan for. Other shapes of no more area fit too.")
+    state_dir: str | None = _option(None, "Where jobs and uploaded voices are kept. Default: ~/.local/state/polystage.")
+    job_expiry_hours: float = _option(168.0, "How long a job and its result are kept once it has ended.")
+    job_disk_gib: float = _option(20.0, "The most that jobs may keep in --state-dir.")
 
     # These are not flags.
     insisted: frozenset[str] = frozenset()  # the flags that were given, which beat a deployment file
@@ -76,7 +83,10 @@ class Options:
             raise PolystageError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
-        self.picture_settings(), self.media_networks()
+        for name in ("job_expiry_hours", "job_disk_gib"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise PolystageError(f"{flag(name)} must be a number above 0, not {getattr(self, name)}.")
+        self.picture_settings(), self.media_networks(), self.video_size
         for each in FLAGS.values():
             value, least = getattr(self, each.name), _LEAST.get(each.name, 1)
             most = (
@@ -94,19 +104,35 @@ class Options:
                 raise PolystageError(f"{flag(each.name)} must be a whole number from {least} to {most}, not {value!r}.")
 
     @property
-    def degrees(self) -> tuple[int, int, int] | None:
-        """Tensor, pipeline and data. Once one is given, the others are 1."""
-        tensor, pipeline, data = given = [getattr(self, name) for name in DEGREES]
-        return (tensor or 1, pipeline or 1, data or 1) if any(given) else None
+    def degrees(self) -> tuple[int, ...] | None:
+        """In the order of ``DEGREES``. Once one is given, the others are 1."""
+        given = [getattr(self, name) for name in DEGREES]
+        return tuple(each or 1 for each in given) if any(given) else None
+
+    @property
+    def rounding(self) -> str | None:
+        """The format that weights are converted to as they load, if any."""
+        return self.quantization if self.quantization in ("int8", "int4") else None
+
+    @property
+    def video_size(self) -> tuple[int, int]:
+        if (size := read_size(str(self.max_video_size))) is None or max(size) > LONGEST_SIDE:
+            raise PolystageError(
+                f"--max-video-size must be a width and a height of up to {LONGEST_SIDE}, such as 832x480, "
+                f"not {self.max_video_size}."
+            )
+        return size
 
     def insisting(self, **flags: Any) -> "Options":
         """As if these were added to the command."""
         return replace(self, **flags, insisted=self.insisted | flags.keys())
 
-    def for_stage(self, name: str, main: bool) -> "Options":
+    def for_stage(self, name: str, main: bool, bulky: bool = False) -> "Options":
         """What applies to one stage. A flag that contradicts where the file puts it leaves that to the planner."""
         pin = self.pins.get(name, Pin())
         unasked: dict[str, Any] = {key: FLAGS[key].default for key in MAIN_ONLY if not main}
+        if bulky:
+            del unasked["quantization"]
         beaten = self.insisted - unasked.keys()
         settings = {key: value for key, value in pin.settings.items() if key not in beaten}
         moved = any(getattr(self, key) != pin.settings.get(key) for key in beaten & {"device", *DEGREES})
@@ -133,6 +159,11 @@ class Options:
 
 
 FLAGS = {each.name: each for each in fields(Options) if each.metadata}
+
+
+def read_size(text: str) -> tuple[int, int] | None:
+    match = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[xX*\u00d7]\s*([1-9][0-9]{0,8})\s*", text)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def flag(name: str) -> str:

@@ -60,13 +60,15 @@ class StagePlan:
     weights: str  # what the loader does with them: "expanded", "packed", "int8" or "int4"
     weight_format: str  # how most of them are then held
     limits: Limits
-    ranks: list[RankPlan]  # by replica, then part of the pipeline, then tensor rank
+    ranks: list[RankPlan]  # by replica, then part of the pipeline or of the sequence, then tensor rank
     resource: str | None  # Ray's name for its cards
     environment: dict[str, str]  # what a rank's process starts with
     tensor_parallel: int = 1
     expert_parallel: int = 1
     pipeline_parallel: int = 1
     data_parallel: int = 1
+    sequence_parallel: int = 1
+    tile: int = 0  # as ``Bounds.tile``
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
     turns: str | None = None  # names a lock, with which stages on one CPU take turns to use all of its cores
 
@@ -90,7 +92,7 @@ class StagePlan:
         return replace(self, ranks=ranks, data_parallel=1)
 
     def as_json(self) -> dict[str, Any]:
-        degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
+        degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "sequence_parallel", "data_parallel")
         sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom", "shares_with")
         ranks = [
             {"node": rank.node, "device": rank.device_name, "card": rank.card.name, "layers": list(rank.layers)}
@@ -100,6 +102,7 @@ class StagePlan:
         ]
         limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
         context = {"cache_tokens": self.cache_tokens} | limits if self.kind == "token" else {}
+        context |= {"tile": self.tile} if self.tile else {}
         return _pick(self, "name", "kind", "dtype", "weight_format", *degrees) | context | {"ranks": ranks}
 
 

@@ -2,19 +2,20 @@
 
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from polystage.models.config import Config
 from polystage.models.model import Model
-from polystage.models.stage import Stage, TokenStage
+from polystage.models.stage import BatchStage, ChunkStage, Stage, TokenStage
 from polystage.placement.arrangement import Arrangement, arrange
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
+from polystage.placement.layouts import Choice
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan, StagePlan
 from polystage.placement.precision import choose_dtype
 from polystage.placement.refusals import check_pins
-from polystage.placement.search import Choice
 from polystage.platforms.registry import get_platform
 
 
@@ -34,7 +35,11 @@ def make_plan(
         plan.notes.append("There are no weights here, so their names and types are taken from the config.")
 
     def wanted(flags: dict[str, Any]) -> dict[str, Options]:
-        return {each: options.insisting(**flags).for_stage(each, each == model.main.name) for each in model.stages}
+        given = options.insisting(**flags)
+        return {
+            name: given.for_stage(name, stage is model.main, isinstance(stage, BatchStage) and stage.bulky)
+            for name, stage in model.stages.items()
+        }
 
     def solve(fleet: Fleet, flags: dict[str, Any]) -> Choice | None:
         tried = arrange(model, fleet, wanted(flags))
@@ -50,7 +55,7 @@ def make_plan(
             plan.notes.append(_reason_for_small(model.stages[each.name], each, asked[each.name], fleet))
     plan.notes += _share_cores(plan.stages, asked)
     if plan.problems:
-        plan.fixes = find_fixes(fleet, asked[model.main.name], fleet_flag, solve)
+        plan.fixes = find_fixes(model, fleet, asked[model.main.name], fleet_flag, solve)
     return plan
 
 
@@ -83,12 +88,15 @@ def _reason_for_small(stage: Stage[Any], planned: StagePlan, options: Options, f
     where = "the CPU" if rank.card.host else f"card {rank.device} ({rank.card.name})"
     beside = f", beside stage {' and '.join(rank.shares_with)}" * bool(rank.shares_with and not rank.card.host)
     dtype, reason = choose_dtype(stage, rank.card, options.dtype)
-    return f"Stage {stage.name} is on {where} of {rank.node}{beside}, {why}. It computes in {dtype}: {reason}."
+    note = f"Stage {stage.name} is on {where} of {rank.node}{beside}, {why}. It computes in {dtype}: {reason}."
+    if side := planned.tile:
+        note += f" To fit, it works on frames of more than {side}x{side} in tiles, which changes them slightly."
+    return note
 
 
-def _reasons(stage: TokenStage, choice: Choice, made: Arrangement, fleet: Fleet) -> list[str]:
+def _reasons(stage: TokenStage | ChunkStage, choice: Choice, made: Arrangement, fleet: Fleet) -> list[str]:
     planned = made.stages[stage.name]
-    options, layout, limits = choice.sizing.options, choice.sizing.layout, planned.limits
+    options, layout = choice.options, choice.layout
     card = layout.card
     notes = [f"Stage {stage.name} computes in {planned.dtype}: {choose_dtype(stage, card, options.dtype)[1]}."]
     if planned.weights == "packed":
@@ -110,37 +118,47 @@ def _reasons(stage: TokenStage, choice: Choice, made: Arrangement, fleet: Fleet)
             else f"there is room, and {card.name} has no faster way with them"
         )
         notes.append(f"The {stage.packing} weights are expanded to {planned.weight_format} as they load: {why}.")
-    if not choice.length:
+    if not choice.fits:
         return notes
 
     cards = sum(each.card.name == card.name for node in fleet for each in node.cards)
-    if options.degrees is None and (cards > 1 or layout.degrees.ranks > 1):
-        size = layout.degrees.tensor * layout.degrees.pipeline
-        notes.append(
-            f"The degrees give the most replicas that fit, {layout.degrees.data}, each on {size} {card.name}, "
-            "with tensor parallel preferred to pipeline parallel."
-        )
-    if planned.expert_parallel > 1 and options.enable_expert_parallel is None:
-        notes.append("Experts are dealt out whole, since slices of them would be too thin to be fast.")
-    if options.enable_expert_parallel and planned.expert_parallel == 1:
-        notes.append("--enable-expert-parallel has no effect without both experts and tensor parallel.")
-    if not stage.spec.splits_evenly(layout.degrees.tensor):
-        notes.append(f"The key heads do not divide by {layout.degrees.tensor}, so some ranks do more than others.")
+    chosen = options.degrees is None and (cards > 1 or layout.degrees.ranks > 1)
+    notes += _of_tokens(stage, choice, chosen) if isinstance(stage, TokenStage) else _of_chunks(stage, choice, chosen)
     if layout.crosses_nodes:
-        notes.append(
-            "A tensor-parallel group crosses nodes, since none has enough. Every layer will wait on the network."
-        )
+        notes.append("A group of ranks crosses nodes, since none has enough. Every layer will wait on the network.")
     if layout.splits_island:
-        notes.append(
-            f"A tensor-parallel group straddles two sets of {card.island} cards, which {card.name} may refuse."
-        )
+        notes.append(f"A group of ranks straddles two sets of {card.island} cards, which {card.name} may refuse.")
     used = {rank.place for each in made.stages.values() for rank in each.ranks if rank.card.name == card.name}
     if idle := cards - len(used) if not card.host else 0:
         notes.append(f"{idle} of the {cards} {card.name} cards {'is' if idle == 1 else 'are'} not used.")
-    if limits.max_model_len < choice.sizing.length:
-        notes.append(f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits.")
-    notes.append(
+    return notes
+
+
+def _of_tokens(stage: TokenStage, choice: Choice, chosen: bool) -> Iterator[str]:
+    planned, options, degrees, limits = choice.plan, choice.options, choice.layout.degrees, choice.plan.limits
+    if chosen:
+        yield (
+            f"The degrees give the most replicas that fit, {degrees.data}, each on {degrees.tensor * degrees.pipeline} "
+            f"{choice.layout.card.name}, with tensor parallel preferred to pipeline parallel."
+        )
+    if planned.expert_parallel > 1 and options.enable_expert_parallel is None:
+        yield "Experts are dealt out whole, since slices of them would be too thin to be fast."
+    if options.enable_expert_parallel and planned.expert_parallel == 1:
+        yield "--enable-expert-parallel has no effect without both experts and tensor parallel."
+    if not stage.spec.splits_evenly(degrees.tensor):
+        yield f"The key heads do not divide by {degrees.tensor}, so some ranks do more than others."
+    if limits.max_model_len < (options.max_model_len or stage.context):
+        yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
+    yield (
         f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
         f"of the full {limits.max_model_len:,}, or up to {limits.max_num_seqs} shorter ones."
     )
-    return notes
+
+
+def _of_chunks(stage: ChunkStage, choice: Choice, chosen: bool) -> Iterator[str]:
+    width, height = choice.options.video_size
+    if chosen:
+        yield f"Stage {stage.name} is split by tensor only as far as it must be to fit, and then by sequence for speed."
+    if stage.heads % choice.plan.tensor_parallel:
+        yield f"The heads do not divide by {choice.plan.tensor_parallel}, so some ranks do more than others."
+    yield f"Videos may be up to {width}x{height}, and of any length. --max-video-size changes that."

@@ -3,7 +3,7 @@
 from typing import Any
 
 from polystage.models.model import Model
-from polystage.models.stage import Stage, TokenStage
+from polystage.models.stage import ChunkStage, Stage, TokenStage
 from polystage.placement.fleet import Fleet
 from polystage.placement.layouts import Degrees, pools
 from polystage.placement.options import MAIN_ONLY, Options, flag
@@ -28,6 +28,8 @@ def impossible(stage: Stage[Any], fleet: Fleet, options: Options) -> list[str]:
     problems = list(_misplaced(options.pin, fleet, options.device))
     if isinstance(stage, TokenStage):
         problems += _unsplittable(stage, options)
+    if isinstance(stage, ChunkStage):
+        problems += _unsuited(stage, options)
     if not problems:
         problems += _too_few(stage.name, fleet, options)
     lines = {flag(key): line for key, line in options.pin.lines.items()}
@@ -67,6 +69,19 @@ def _unsplittable(stage: TokenStage, options: Options) -> list[str]:
         problems.append(
             f"--pipeline-parallel-size is {degrees.pipeline}, but the valid sizes are 1 to {layers}, its layers."
         )
+    if degrees.sequence > 1:
+        problems.append("--sequence-parallel-size is for video models. Use --tensor-parallel-size.")
+    return problems
+
+
+def _unsuited(stage: ChunkStage, options: Options) -> list[str]:
+    problems, degrees = [], Degrees(*options.degrees or ())
+    if degrees.tensor > stage.heads:
+        problems.append(f"--tensor-parallel-size is {degrees.tensor}, but the valid sizes are 1 to {stage.heads}.")
+    if degrees.pipeline > 1:
+        problems.append("--pipeline-parallel-size is not for video models. Use --tensor-parallel-size.")
+    if options.max_model_len:
+        problems.append("--max-model-len is not for video models. Use --max-video-size.")
     return problems
 
 

@@ -21,7 +21,6 @@ from polystage.engine.sequence import Sequence
 from polystage.engine.token_engine import suited
 from polystage.models.batch import TokenModel
 from polystage.models.scope import Scope
-from polystage.models.stage import BatchModel
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ledger import Ledger
 from polystage.platforms.reference.pages import Pages
@@ -106,9 +105,9 @@ def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
 
 
 @torch.no_grad()
-def rehearse_jobs(stage: str, model: BatchModel, jobs: list[Any]) -> int:
-    """The most bytes that a batch stage holds at once, beyond its weights."""
-    return _peak(lambda: model(jobs), f"Stage {stage} fails on its largest input", _Counting())
+def rehearse_call(stage: str, model: Callable[[Any], Any], inputs: Any) -> int:
+    """The most bytes that a batch stage or a chunk stage holds at once, beyond its weights."""
+    return _peak(lambda: model(inputs), f"Stage {stage} fails on its largest input", _Counting())
 
 
 def _peak(work: Callable[[], object], failure: str, counting: _Counting) -> int:

@@ -32,7 +32,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> St
     free = occupied([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
 
     def options(name: str, **changes: Any) -> Options:
-        before = plan.options.for_stage(name, name == plan.main.name)
+        before = plan.options.for_stage(name, name == plan.main.name, getattr(model.stages[name], "bulky", False))
         return dataclasses.replace(before, pin=Pin(before.pin.settings), **changes)
 
     company = {name: options(name, data_parallel_size=1) for name in standing.displaced if stage.name == plan.main.name}
@@ -55,8 +55,10 @@ def _ways(stage: StagePlan) -> Iterator[dict[str, Any]]:
         yield from (same, same | {"device": "auto"}, same | {"device": "cpu"})
         return
     # What clients see stays.
-    same |= {"max_model_len": stage.limits.max_model_len, "max_num_seqs": stage.limits.max_num_seqs}
+    if stage.kind == "token":
+        same |= {"max_model_len": stage.limits.max_model_len, "max_num_seqs": stage.limits.max_num_seqs}
     split = {"tensor_parallel_size": stage.tensor_parallel, "pipeline_parallel_size": stage.pipeline_parallel}
+    split |= {"sequence_parallel_size": stage.sequence_parallel}
     yield same | split | {"enable_expert_parallel": stage.expert_parallel > 1}
     yield same | dict.fromkeys(DEGREES)
 

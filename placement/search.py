@@ -1,12 +1,11 @@
 """Choosing how to run a token stage: the pool, the parallel degrees, the form of the weights and the context."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from polystage.models.stage import TokenStage
 from polystage.placement.estimate import Estimate
 from polystage.placement.fleet import Fleet
-from polystage.placement.layouts import Degrees, Pool, pools
+from polystage.placement.layouts import Choice, Degrees, Pool, pools
 from polystage.placement.options import Options
 from polystage.placement.precision import choose_dtype
 from polystage.placement.sizing import Sizing
@@ -15,11 +14,6 @@ from polystage.platforms.registry import get_platform
 _AMPLE = 1 << 16  # tokens of cache that a replica should have before cards go to another replica instead
 _SHORTEST = 256  # the context is never shortened below this unless the user does it
 _NARROW = 512  # experts are dealt out whole rather than sliced thinner than this
-
-
-class Choice(NamedTuple):
-    sizing: Sizing
-    length: int | None  # the context; None if nothing fits, and then ``sizing`` is the nearest miss
 
 
 def choose(stage: TokenStage, fleet: Fleet, options: Options) -> Choice | None:
@@ -32,12 +26,17 @@ def choose(stage: TokenStage, fleet: Fleet, options: Options) -> Choice | None:
         for sizing in candidates:
             # A host's cache is cheap to do without, and its ranks are costly to join across a network.
             if sizing.holds(_with_margin(sizing, length if sizing.layout.card.host else tokens)):
-                return Choice(sizing, length)
+                return _choice(sizing, length)
     roomiest = max(candidates, key=_promise)
     if options.max_model_len is None:
         shortened = min(length, roomiest.most_tokens() // _with_margin(roomiest, 1) // _SHORTEST * _SHORTEST)
-        return Choice(roomiest, shortened or None)
-    return Choice(roomiest, None)
+        return _choice(roomiest, shortened)
+    return _choice(roomiest, 0)
+
+
+def _choice(sizing: Sizing, length: int) -> Choice:
+    """``length`` is the context, or 0 if none fits."""
+    return Choice(sizing.plan(length or sizing.length), sizing.layout, sizing.options, fits=length > 0)
 
 
 def _promise(sizing: Sizing) -> tuple[int, int, bool]:
@@ -101,8 +100,8 @@ def _degrees(stage: TokenStage, pool: Pool, options: Options) -> Iterator[Degree
 
 def _forms(stage: TokenStage, pool: Pool, options: Options) -> list[str]:
     """The ways to hold the weights that ``--quantization`` allows, best first."""
-    if options.quantization in ("int8", "int4"):
-        return [options.quantization]
+    if options.rounding:
+        return [options.rounding]
     if options.quantization == "none" or stage.packing is None:
         return ["expanded"]
     native = get_platform(pool.card.platform).kernels(pool.card).matrix.decodes_natively

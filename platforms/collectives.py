@@ -112,3 +112,4 @@ class Mesh:
     last: bool = True
     upstream: Link | None = None
     downstream: Link | None = None
+    sequence: Group = field(default_factory=Group)  # ranks with the same weights, each of which takes some tokens

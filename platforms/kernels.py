@@ -1,17 +1,17 @@
 """The set of operations a model is written in. A platform replaces any of them with a faster one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from polystage.platforms.reference import rowwise, sampling
+from polystage.platforms.reference import convolution, rowwise, sampling
 from polystage.platforms.reference.delta import DeltaRule
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.pages import Pages
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
-OPTIONAL = frozenset({"delta", "gate"})
+OPTIONAL = frozenset({"convolve", "delta", "gate"})
 
 
 @dataclass(frozen=True)
@@ -30,3 +30,4 @@ class Kernels:
     sample: Callable[[Tensor, sampling.Draws], Tensor] = sampling.sample
     delta: type[DeltaRule] = DeltaRule
     gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate
+    convolve: Callable[[Tensor, Tensor, Tensor | None, Sequence[int]], Tensor] = convolution.convolve

@@ -187,6 +187,11 @@ def _gate(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     return [kernels.gate(random(3, 80), logits) for logits in (random(3, 100)[:, 20:], random(3, 1))]
 
 
+def _convolve(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    x, weight, bias = random(1, 5, 7, 6, 9), random(11, 5, 3, 3, 3), random(11)
+    return [kernels.convolve(x, weight, bias, stride) for stride in ((1, 1, 1), (2, 1, 1))]
+
+
 PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "matrix": _matrix,
     "pages": _pages,
@@ -197,4 +202,5 @@ PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "sample": _sample,
     "delta": _delta,
     "gate": _gate,
+    "convolve": _convolve,
 }

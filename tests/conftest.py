@@ -1,5 +1,6 @@
 import functools
 import shutil
+from importlib import import_module
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 WRITERS = {"glm": write_glm, "idefics": write_idefics, "spark": write_spark, "drama": write_whole_drama}
+# Imported on use, so that the other tests run without diffusers.
+WRITERS["helios"] = lambda *given, **options: import_module("tests.support.filming").write_helios(*given, **options)
 
 
 @pytest.fixture(scope="session")

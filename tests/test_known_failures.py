@@ -13,6 +13,34 @@ ERNIE = "ERNIE-4.5-300B-A47B-FP8-Paddle"
 ERNIE_SIZES = {"tensor_parallel_size": 4, "max_model_len": 32_768, "max_num_seqs": 32}
 
 
+def helios_on(fleet, **options):
+    plan = plan_on(real_config("Helios-Distilled"), fleet, **options)
+    return plan, {stage.name: stage for stage in plan.stages}
+
+
+def test_helios_fits_one_910b_with_its_decoders_peak_counted():
+    plan, stages = helios_on("1xascend-910b")
+    (denoiser,), (decoder,) = stages["denoiser"].ranks, stages["decoder"].ranks
+    assert plan.fits and denoiser.place == decoder.place and not stages["decoder"].tile
+    assert denoiser.weights == pytest.approx(28.62e9, rel=0.005)
+    assert decoder.activations == pytest.approx(19_900 * 832 * 512, rel=0.02)
+    assert any(note.startswith("Stage text is on the CPU") for note in plan.notes)
+
+
+def test_helios_tiles_to_allow_1024_squared_and_splits_by_tensor_to_fit_smaller_cards():
+    plan, stages = helios_on("1xascend-910b", max_video_size="1024x1024")
+    assert plan.fits and stages["decoder"].tile == 512 and any("in tiles" in note for note in plan.notes)
+    plan, stages = helios_on("2xascend-910b-32g")
+    assert plan.fits and plan.main.tensor_parallel == 2 and not stages["decoder"].ranks[0].card.host
+
+
+def test_helios_is_refused_on_one_small_card_with_a_fix_that_rounds_the_text_encoder_too():
+    plan, _ = helios_on("1xascend-910b-32g")
+    assert "26.7 GiB of weights" in plan.problems[0] and plan.fixes[0].args == ["--quantization", "int8"]
+    plan, stages = helios_on("1xascend-910b-32g", quantization="int8")
+    assert plan.fits and [each.weight_format for each in stages.values()] == ["int8", "float32", "int8", "float32"]
+
+
 def test_ernie_in_fp8_fits_four_p800s():
     plan = plan_on(real_config(ERNIE), "8xkunlun-p800", **ERNIE_SIZES)
     (stage,) = plan.stages

@@ -67,7 +67,7 @@ class Speaker:
     async def prove(self, question: str) -> str:
         """Clone a voice from a moment of silence, and say a little in it."""
         reference = self._speech.reference
-        encoded = await self._pipeline.stations[reference.name].value(reference.blank(largest=False))
+        encoded = await self._pipeline.stations[reference.name].value(reference.blank(None))
         body = self.ask(question, response_format="wav", max_new_tokens=4, seed=0)
         utterance = self._utterance(body, self._script.cloned(encoded, "Hm."), [question], self._writer(body))
         await utterance.whole()

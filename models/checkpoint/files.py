@@ -14,6 +14,7 @@ class Files:
     pickle: str = ""  # the pickled state dict that holds the tensors. Without one, the folder's safetensors do
     strip: str = ""  # a prefix that names may have in the file
     under: str = ""  # a prefix that they are given, to tell them from those of the stage's other checkpoints
+    stem: str = "model"  # how the names of its safetensors files begin
 
     def table(self) -> dict[str, Stored] | None:
         """Every tensor by name, or None if there are no weights. A pickle that is still on the hub counts as none."""
@@ -21,7 +22,7 @@ class Files:
             path = self.source.folder / self.pickle
             found = Pickle(path).table() if path.exists() else None
         else:
-            found = read_table(self.source)
+            found = read_table(self.source, self.stem)
         if found is None or not (self.strip or self.under):
             return found
         renamed = (replace(each, name=self.under + name.removeprefix(self.strip)) for name, each in found.items())
@@ -30,11 +31,11 @@ class Files:
     def fetch(self) -> dict[str, Stored]:
         """Bring the weights to this node, and list them."""
         source = self.source
-        source.fetch([self.pickle] if self.pickle else weight_files(source))
+        source.fetch([self.pickle] if self.pickle else weight_files(source, self.stem))
         if (table := self.table()) is not None:
             return table
         if self.pickle:
             raise PolystageError(
                 f"{source.name} lacks {source.subfolder}{self.pickle}. Add it from the model's source."
             )
-        raise no_weights(source)
+        raise no_weights(source, self.stem)

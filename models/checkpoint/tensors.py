@@ -31,7 +31,6 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 MAPPED_BYTES = 1 << 22  # the most of a file that is mapped at once; its pages count as this process's memory
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _AGAIN = "Download or copy it again."
 
 
@@ -68,20 +67,20 @@ class Stored:
         return out.view(self.dtype)
 
 
-def weight_files(source: Source) -> list[str]:
+def weight_files(source: Source, stem: str) -> list[str]:
     """The files that should hold the weights, whether or not they are here."""
-    index = source.json(_INDEX)
+    index = source.json(name := f"{stem}.safetensors.index.json")
     if index is None:
-        return [_SINGLE]
+        return [f"{stem}.safetensors"]
     files = index.get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-        raise PolystageError(f"{source.folder / _INDEX} has no valid weight_map. {_AGAIN}")
+    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
+        raise PolystageError(f"{source.folder / name} has no valid weight_map. {_AGAIN}")
     return sorted(set(files.values()))
 
 
-def read_table(source: Source) -> dict[str, Stored] | None:
+def read_table(source: Source, stem: str) -> dict[str, Stored] | None:
     """Every tensor by name, or None if there are configs and no weights. Nothing is downloaded."""
-    files = weight_files(source)
+    files = weight_files(source, stem)
     with ThreadPoolExecutor(8) as pool:
         tables = list(pool.map(lambda name: _read_file(source, name), files))
     if all(table is None for table in tables):
@@ -89,13 +88,14 @@ def read_table(source: Source) -> dict[str, Stored] | None:
     found: dict[str, Stored] = {}
     for name, table in zip(files, tables, strict=True):
         if table is None:
-            raise PolystageError(f"The shard {source.folder / name} is missing, though {_INDEX} lists it. {_AGAIN}")
+            index = f"{stem}.safetensors.index.json"
+            raise PolystageError(f"The shard {source.folder / name} is missing, though {index} lists it. {_AGAIN}")
         found |= table
     return found
 
 
-def no_weights(source: Source) -> PolystageError:
-    name = source.subfolder + weight_files(source)[0]
+def no_weights(source: Source, stem: str) -> PolystageError:
+    name = source.subfolder + weight_files(source, stem)[0]
     if any(source.folder.glob("*.bin")):
         return PolystageError(f"{source.name} has no {name}. Convert its .bin weights with save_pretrained.")
     return PolystageError(f"{source.name} has no weights: {name} is missing. Add the model's safetensors files.")

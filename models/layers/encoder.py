@@ -1,4 +1,4 @@
-"""What encoders have that the decoder does not: plain linear layers, layer norm, and attention in both directions."""
+"""What encoders and denoisers have that the decoder does not: plain linear layers, layer norm, unmasked attention."""
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +10,36 @@ _PAIRS_AT_ONCE = 1 << 26  # of a query and a key, over all heads. A card may hav
 
 
 class Linear:
-    """One layer, or several with the same input side by side. ``inputs`` has several axes for a convolution's patch."""
+    """One layer, or several with the same input side by side. ``inputs`` has several axes for a convolution's patch.
 
-    def __init__(self, scope: Scope, outputs: dict[str, int], *inputs: int, bias: bool = True) -> None:
-        self.weight = scope.matrix(
-            *(
-                scope.linear(name, rows, *inputs) if len(inputs) == 1 else scope.flat(f"{name}.weight", rows, *inputs)
-                for name, rows in outputs.items()
-            )
+    A rank that holds only some of each layer's outputs names them in ``mine``.
+    """
+
+    def __init__(
+        self, scope: Scope, outputs: dict[str, int], *inputs: int, bias: bool = True, mine: range | None = None
+    ) -> None:
+        weights = (
+            scope.linear(name, rows, *inputs) if len(inputs) == 1 else scope.flat(f"{name}.weight", rows, *inputs)
+            for name, rows in outputs.items()
         )
-        biases = [scope.weight(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        self.weight = scope.matrix(*(each.narrow(rows=mine) for each in weights))
+        biases = [scope.weight(f"{name}.bias", rows).narrow(columns=mine) for name, rows in outputs.items() if bias]
         self.bias = scope.vector(*biases) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.weight(x.contiguous(), self.bias)
+
+
+class SummedLinear:
+    """A layer of which each tensor-parallel rank has some of the inputs."""
+
+    def __init__(self, scope: Scope, name: str, outputs: int, inputs: int, mine: range) -> None:
+        self._group = scope.site.mesh.tensor
+        self.weight = scope.matrix(scope.linear(name, outputs, inputs).narrow(columns=mine))
+        self.bias = scope.vector(scope.weight(f"{name}.bias", outputs)) if self._group.rank == 0 else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._group.all_reduce(self.weight(x, self.bias))
 
 
 class LayerNorm:
@@ -35,13 +51,23 @@ class LayerNorm:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
 
 
-def attend_within(queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int]) -> Tensor:
-    """Each run of rows attends to all of itself. From [rows, heads, head size] to [rows, heads * head size]."""
-    mixed, start, heads = torch.empty_like(queries, memory_format=torch.contiguous_format), 0, queries.shape[1]
-    for length in lengths:
-        q, k, v, out = (x[None, start : start + length].transpose(1, 2) for x in (queries, keys, values, mixed))
-        step = max(1, _PAIRS_AT_ONCE // (heads * length))
-        for top in range(0, length, step):
-            out[:, :, top : top + step] = F.scaled_dot_product_attention(q[:, :, top : top + step], k, v)
-        start += length
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None, pairs: int = _PAIRS_AT_ONCE
+) -> Tensor:
+    """From [rows, heads, head size] to [rows, heads * head size]. ``bias`` has a term for each key's score."""
+    mixed = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    q, k, v, out = (x[None].transpose(1, 2) for x in (queries, keys, values, mixed))
+    rows = max(1, pairs // len(keys))
+    heads, mask = max(1, rows // max(1, len(queries))), None if bias is None else bias[None]
+    for first in range(0, q.shape[1], heads):
+        some = slice(first, first + heads)
+        for top in range(0, len(queries), rows):
+            part = slice(top, top + rows)
+            out[:, some, part] = F.scaled_dot_product_attention(q[:, some, part], k[:, some], v[:, some], mask)
     return mixed.flatten(1)
+
+
+def attend_within(queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int]) -> Tensor:
+    """The same, where each run of rows attends only to itself."""
+    runs = [attend(*run) for run in zip(*(x.split(lengths) for x in (queries, keys, values)), strict=True)]
+    return torch.cat(runs) if len(runs) > 1 else runs[0]

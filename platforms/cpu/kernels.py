@@ -1,6 +1,6 @@
 """The CPU's kernels. They compute in float32, and give a row the same bits in any batch and under any chunking."""
 
-from polystage.platforms.cpu import rowwise, sampling
+from polystage.platforms.cpu import convolution, rowwise, sampling
 from polystage.platforms.cpu.delta import PanelDeltaRule
 from polystage.platforms.cpu.matrix import PanelMatrix
 from polystage.platforms.cpu.pages import PanelPages
@@ -16,4 +16,5 @@ KERNELS = Kernels(
     sample=sampling.sample,
     delta=PanelDeltaRule,
     gate=rowwise.gate,
+    convolve=convolution.convolve,
 )

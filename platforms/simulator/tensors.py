@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from polystage.platforms.cpu.convolution import convolve
 from polystage.platforms.simulator.collectives import Collectives
 from polystage.platforms.simulator.node import Node
 from polystage.platforms.simulator.rules import FLOAT8, mixed_devices, out_of_memory
@@ -100,7 +101,8 @@ class Operators(TorchDispatchMode):
         known = {id(_held(each)): each for each in tensors}
         result = self._allocate(func, args, kwargs, card) if card is not None and packet in _SIZED else None
         if result is None:
-            result = func(*_mapped(args, _held), **{key: _mapped(each, _held) for key, each in kwargs.items()})
+            run = _quickest(func, args)
+            result = run(*_mapped(args, _held), **{key: _mapped(each, _held) for key, each in kwargs.items()})
 
         def placed(held: Tensor) -> Tensor:
             if id(held) in known:
@@ -178,6 +180,13 @@ class Operators(TorchDispatchMode):
         if isinstance(tensor, CardTensor) and (tensor.shape, tensor.stride()) != (held.shape, held.stride()):
             tensor.data = self._wrap(held, tensor.card)
         return tensor
+
+
+def _quickest(func: Any, args: tuple[Any, ...]) -> Any:
+    """The operator, or the host's faster way to the same values. Arguments that have their defaults are left out."""
+    if func is _aten.conv3d.default and len(args) <= 4 and args[0].dtype == torch.float32:
+        return lambda x, weight, bias=None, stride=(1, 1, 1): convolve(x, weight, bias, stride)
+    return func
 
 
 def _waits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], to_card: bool) -> bool:

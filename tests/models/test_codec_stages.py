@@ -14,6 +14,7 @@ from polystage.models.families.drama import codec_encoder as drama_reference
 from polystage.models.families.spark import codec as spark_codec
 from polystage.models.families.spark import reference as spark_reference
 from polystage.models.scope import Site
+from polystage.models.stage import Bounds
 from polystage.platforms.errors import PolystageError
 from tests.support import speech_codecs as codecs
 from tests.support.engines import kernels_of
@@ -101,7 +102,7 @@ def test_the_context_is_exactly_the_frames_that_matter(source, name, monkeypatch
 def test_the_largest_job_runs_without_values(source, name, shapes):
     stage = STAGES[name](source)
     model, scope = stage.build(Site(META, torch.float32, kernels_of("cpu"), weights="int4"))
-    (result,) = model([stage.blank(largest=True)])
+    (result,) = model([stage.blank(Bounds())])
     assert [each.shape for each in (result.values() if isinstance(result, dict) else [result])] == shapes
     assert {each.stored for each in scope.forms} == {torch.float32}
 
@@ -124,7 +125,7 @@ def test_a_card_gives_the_cpus_results(source):
                     scope.load()
                     reads = node.host_reads
                     with torch.inference_mode():
-                        (out,) = model([stage.blank(False) if stage.name == "codec" else samples])
+                        (out,) = model([stage.blank(None) if stage.name == "codec" else samples])
                     assert node.host_reads == reads
                     results.append(torch.cat([each.cpu() for each in (out.values() if type(out) is dict else [out])]))
                 misses.append(float((results[0] - results[1]).abs().max()))

@@ -15,7 +15,7 @@ from polystage.models.layers.feed_forward import Dense, DenseSpec
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
 from polystage.models.scope import Scope
-from polystage.models.stage import BatchModel, BatchStage
+from polystage.models.stage import BatchModel, BatchStage, Bounds
 from polystage.models.vision import Levels, Pixels
 from polystage.platforms.reference.rowwise import Rotation
 
@@ -142,6 +142,6 @@ class TowerStage(BatchStage):
     def size(self, inputs: Pixels) -> int:
         return math.prod(inputs.shape[1:3]) // self.spec.shape.token_side**2
 
-    def blank(self, largest: bool) -> Pixels:
+    def blank(self, largest: Bounds | None) -> Pixels:
         shape, tokens = self.spec.shape, self.vision.most_tokens if largest else 1
         return np.zeros((shape.frames, shape.token_side, tokens * shape.token_side, 3), np.uint8)

@@ -10,7 +10,7 @@ from torch import Tensor
 from polystage.models.config import Config
 from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
 from polystage.models.scope import Scope
-from polystage.models.stage import BatchModel, BatchStage
+from polystage.models.stage import BatchModel, BatchStage, Bounds
 from polystage.models.vision import Levels, Pixels
 
 
@@ -109,5 +109,5 @@ class TowerStage(BatchStage):
     def size(self, inputs: Pixels) -> int:
         return self.spec.patches
 
-    def blank(self, largest: bool) -> Pixels:
+    def blank(self, largest: Bounds | None) -> Pixels:
         return np.zeros((1, self.spec.tile, self.spec.tile, 3), np.uint8)

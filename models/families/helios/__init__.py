@@ -1,0 +1,1 @@
+"""Helios: long video, denoised a chunk at a time."""

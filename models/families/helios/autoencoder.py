@@ -1,0 +1,170 @@
+"""The two halves of diffusers' Wan VAE, as stages. Each can work on a frame in overlapping tiles, to save memory."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polystage.models.checkpoint.files import Files
+from polystage.models.config import Config
+from polystage.models.families.helios.geometry import CHUNK_FRAMES, CHUNK_LATENTS, SPACE, TIME, latent_size
+from polystage.models.film import Frames
+from polystage.models.layers.borrowed import adopt
+from polystage.models.scope import Scope
+from polystage.models.stage import BatchModel, BatchStage, Bounds
+
+STEM = "diffusion_pytorch_model"
+_OVERLAP = 8  # latents that neighbouring tiles share, at the least
+_UNIT = 64  # latents in a unit of a job's size
+
+
+class Latents(NamedTuple):
+    """For each channel, what the denoiser's latents were normalised by."""
+
+    mean: Tensor
+    deviation: Tensor
+
+
+@dataclass
+class Encoding:
+    """Its result is the mean and the logarithm of the variance of each latent: [2 * channels, time, height, width]."""
+
+    frames: Frames  # a chunk's, or one
+    repeats: int
+
+
+@dataclass
+class Decoding:
+    latents: Tensor  # [channels, time, height, width], from the beginning of a chunk
+    crop: tuple[int, int, int]  # the frames that are wanted, and the height and width of their middle
+
+
+def read_autoencoder(config: Config) -> Latents:
+    config.choice("_class_name", "AutoencoderKLWan")
+    fixed = {"scale_factor_spatial": SPACE, "scale_factor_temporal": TIME, "patch_size": None, "in_channels": 3}
+    for key, value in fixed.items():
+        config.expect(key, value)
+    channels, found = config.count("z_dim"), []
+    for key in ("latents_mean", "latents_std"):
+        if len(values := config.items(key, (int, float))) != channels:
+            raise config.refuse(key, f"needs a number for each of the {channels} channels")
+        found.append(torch.tensor(values, dtype=torch.float32).view(-1, 1, 1, 1))
+    return Latents(*found)
+
+
+@dataclass(eq=False)
+class _Half(BatchStage):
+    batches: ClassVar[bool] = False
+    tiles: ClassVar[tuple[int, ...]] = (768, 512, 256)
+
+    config: dict[str, Any]
+    latents: Latents
+    levels: int
+    _: KW_ONLY
+    dtypes: tuple[str, ...] = ("float32",)
+
+    @property
+    def files(self) -> tuple[Files, ...]:
+        return (Files(self.source, stem=STEM),)
+
+    def _autoencoder(self, scope: Scope, *parts: str) -> Any:
+        from diffusers import AutoencoderKLWan
+
+        with torch.device("meta"):
+            whole = AutoencoderKLWan.from_config(self.config)
+        for part in parts:
+            adopt(getattr(whole, part), scope.unrounded / part)
+        return whole
+
+    def _largest(self, bounds: Bounds | None) -> tuple[int, int]:
+        """The most latents that are on the device at once. Tiles are joined on the host."""
+        height, width = latent_size(bounds, self.levels)
+        side = bounds.tile // SPACE if bounds else 0
+        return (side, side) if 0 < side**2 < height * width else (height, width)
+
+
+class EncoderStage(_Half):
+    def assemble(self, scope: Scope) -> BatchModel:
+        vae = self._autoencoder(scope, "encoder", "quant_conv")
+
+        def encode(job: Encoding) -> Tensor:
+            def one(frames: Tensor) -> Tensor:
+                pixels = frames.to(scope.site.device).float().div_(127.5).sub_(1)
+                video = pixels.expand(-1, len(job.frames) * job.repeats, -1, -1)
+                return vae.encode(video[None]).latent_dist.parameters[0]
+
+            return _in_tiles(one, torch.from_numpy(job.frames).permute(3, 0, 1, 2), SPACE, 1, scope.site.tile // SPACE)
+
+        return lambda jobs: [encode(each) for each in jobs]
+
+    def size(self, inputs: Encoding) -> int:
+        count, height, width, _ = inputs.frames.shape
+        return -(-(count * inputs.repeats + TIME - 1) // TIME * height * width // (SPACE**2 * _UNIT))
+
+    def blank(self, largest: Bounds | None) -> Encoding:
+        height, width = self._largest(largest)
+        return Encoding(np.zeros((CHUNK_FRAMES if largest else 1, height * SPACE, width * SPACE, 3), np.uint8), 1)
+
+
+class DecoderStage(_Half):
+    def assemble(self, scope: Scope) -> BatchModel:
+        vae = self._autoencoder(scope, "decoder", "post_quant_conv")
+
+        def one(latents: Tensor) -> Tensor:
+            return vae.decode(latents.to(scope.site.device)[None]).sample[0]
+
+        def decode(job: Decoding) -> Tensor:
+            latents = job.latents * self.latents.deviation + self.latents.mean
+            pixels, (count, height, width) = _in_tiles(one, latents, 1, SPACE, scope.site.tile // SPACE), job.crop
+            top, left = (pixels.shape[2] - height) // 2, (pixels.shape[3] - width) // 2
+            pixels = pixels[:, :count, top : top + height, left : left + width]
+            return pixels.add_(1).mul_(127.5).round_().to(torch.uint8).permute(1, 2, 3, 0)
+
+        return lambda jobs: [decode(each) for each in jobs]
+
+    def size(self, inputs: Decoding) -> int:
+        return -(-math.prod(inputs.latents.shape[1:]) // _UNIT)
+
+    def blank(self, largest: Bounds | None) -> Decoding:
+        height, width = self._largest(largest)
+        latents = torch.zeros(len(self.latents.mean), CHUNK_LATENTS if largest else 1, height, width)
+        return Decoding(latents, (CHUNK_FRAMES, height * SPACE, width * SPACE))
+
+
+def _in_tiles(work: Callable[[Tensor], Tensor], x: Tensor, inward: int, outward: int, side: int) -> Tensor:
+    """``work`` on squares of ``side`` latents, faded into each other. A latent is ``inward`` and ``outward`` wide."""
+    height, width = (each // inward for each in x.shape[-2:])
+    if not side or height * width <= side**2:
+        return work(x)
+    total, weights = None, torch.zeros(height * outward, width * outward)
+    for rows, columns in itertools.product(_spans(height, side), _spans(width, side)):
+        here, there = ((..., _scaled(rows, scale), _scaled(columns, scale)) for scale in (inward, outward))
+        part = work(x[here]).cpu()
+        weight = _fade(part.shape[-2], outward)[:, None] * _fade(part.shape[-1], outward)
+        total = part.new_zeros(*part.shape[:-2], *weights.shape) if total is None else total
+        total[there] += part.mul_(weight)
+        weights[there] += weight
+    assert total is not None
+    return total.div_(weights)
+
+
+def _spans(length: int, side: int) -> list[range]:
+    """As few as will do, all of one length."""
+    count = max(1, -(-(length - _OVERLAP) // (side - _OVERLAP)))
+    each = -(-(length - _OVERLAP) // count) + _OVERLAP
+    starts = ((length - each) * number // max(1, count - 1) for number in range(count))
+    return [range(start, start + each) for start in starts]
+
+
+def _scaled(span: range, scale: int) -> slice:
+    return slice(span.start * scale, span.stop * scale)
+
+
+def _fade(length: int, scale: int) -> Tensor:
+    rising = torch.arange(1, length + 1) / (_OVERLAP * scale)
+    return torch.minimum(rising, rising.flip(0)).clamp_(max=1)

@@ -1,0 +1,48 @@
+"""The text encoder, which is transformers' UMT5. A job is a prompt's tokens, and its result has a row for each."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from polystage.models.families.helios.geometry import PROMPT_TOKENS
+from polystage.models.layers.borrowed import adopt
+from polystage.models.scope import Scope
+from polystage.models.stage import BatchModel, BatchStage, Bounds
+
+
+@dataclass(eq=False)
+class TextStage(BatchStage):
+    bulky: ClassVar[bool] = True
+
+    config: dict[str, Any]
+
+    def assemble(self, scope: Scope) -> BatchModel:
+        from transformers import UMT5Config, UMT5EncoderModel
+
+        config = UMT5Config(**{key: value for key, value in self.config.items() if key != "quantization_config"})
+        with torch.device("meta"):
+            encoder: Any = UMT5EncoderModel(config).encoder
+        # The config says that the table is not shared, though the files have only the shared one.
+        del encoder.embed_tokens
+        name = scope.find("shared", "encoder.embed_tokens") or "shared"
+        table = scope.matrix(scope.weight(f"{name}.weight", config.vocab_size, config.d_model))
+        adopt(encoder, scope / "encoder")
+
+        def encode(tokens: list[int]) -> Tensor:
+            """Without padding, which would be masked out and thrown away."""
+            rows = table.lookup(torch.tensor(tokens).to(scope.site.device))
+            return encoder(inputs_embeds=rows[None]).last_hidden_state[0]
+
+        return lambda jobs: [encode(each) for each in jobs]
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return (r"^encoder\.embed_tokens\.weight$",)
+
+    def size(self, inputs: list[int]) -> int:
+        return len(inputs)
+
+    def blank(self, largest: Bounds | None) -> list[int]:
+        return [0] * (PROMPT_TOKENS if largest else 2)

@@ -1,0 +1,105 @@
+"""Choosing how to split a chunk stage: by tensor as far as it must be to fit, and then by sequence for speed."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from polystage.engine.request import Limits
+from polystage.models.scope import Site
+from polystage.models.stage import Bounds, ChunkStage
+from polystage.placement.fleet import Fleet
+from polystage.placement.layouts import Choice, Degrees, Layout, Pool, Shares, pools
+from polystage.placement.options import Options
+from polystage.placement.plan import StagePlan
+from polystage.placement.precision import choose_dtype
+from polystage.placement.rehearsal import rehearse_call
+from polystage.platforms.cards import Card
+from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.registry import get_platform
+
+_WIDEST = 4  # every rank gathers all the keys, so beyond this many another replica is the better use of cards
+
+
+class _Held(NamedTuple):
+    weights: int
+    weight_format: str
+    load_overhead: int
+    cache: int
+
+
+def choose_split(stage: ChunkStage, fleet: Fleet, options: Options) -> Choice | None:
+    """None if the degrees cannot be laid out at all."""
+    layouts = [each for pool in pools(fleet, options) for each in _layouts(stage, pool, options)]
+    for layout in layouts:
+        if _plan(stage, layout, options, rehearsed=False).fits and (plan := _plan(stage, layout, options)).fits:
+            return Choice(plan, layout, options, fits=True)
+    nearest = max(layouts, key=lambda each: each.degrees.tensor, default=None)
+    return Choice(_plan(stage, nearest, options), nearest, options, fits=False) if nearest else None
+
+
+def _layouts(stage: ChunkStage, pool: Pool, options: Options) -> list[Layout]:
+    """Best first. Cards that other stages are on are left to them if the rest will do with the same tensor degree."""
+    free = Pool(pool.card, [seat for seat in pool.seats if not seat.device.taken])
+    named = any(options.pin.places.values())
+    choices = [free, pool] if 0 < len(free.seats) < len(pool.seats) and not named else [pool]
+    layouts = [
+        layout for each in choices for split in _degrees(stage, each, options) if (layout := each.arrange(split))
+    ]
+    return sorted(layouts, key=lambda each: (each.crosses_nodes, each.splits_island, each.degrees.tensor))
+
+
+def _degrees(stage: ChunkStage, pool: Pool, options: Options) -> Iterator[Degrees]:
+    if options.degrees is not None:
+        yield Degrees(*options.degrees)
+        return
+    for tensor in range(1, min(len(pool.seats), stage.heads) + 1):
+        groups = 1 if pool.card.host else len(pool.seats) // tensor
+        for sequence in range(groups // -(-groups // _WIDEST), 0, -1):
+            yield Degrees(tensor, 1, groups // sequence, sequence)
+
+
+def _plan(stage: ChunkStage, layout: Layout, options: Options, rehearsed: bool = True) -> StagePlan:
+    card, degrees, shares = layout.card, layout.degrees, Shares(layout.seats, options)
+    dtype, _ = choose_dtype(stage, card, options.dtype)
+    weights, bounds = options.rounding or "expanded", Bounds(*options.video_size)
+    held = [_held(stage, card, dtype, weights, rank, degrees.tensor) for rank in range(degrees.tensor)]
+    peak = _peak(stage, card, dtype, weights, degrees.tensor, degrees.sequence, bounds) if rehearsed else 0
+    ranks = []
+    for number, seat in enumerate(layout.seats):
+        mine = held[number % degrees.tensor]
+        activations = shares.activations(peak, mine.load_overhead)
+        ranks.append(shares.rank(seat, mine.weights, mine.load_overhead, mine.cache, activations))
+    platform, tokens = get_platform(card.platform), stage.size(bounds)
+    return StagePlan(
+        name=stage.name,
+        kind=stage.kind,
+        dtype=dtype,
+        weights=weights,
+        weight_format=held[0].weight_format,
+        limits=Limits(tokens, 1, tokens, card.block_size, blocks=0),
+        ranks=ranks,
+        resource=platform.resource,
+        environment=platform.rank_environment(),
+        tensor_parallel=degrees.tensor,
+        data_parallel=degrees.data,
+        sequence_parallel=degrees.sequence,
+    )
+
+
+def _site(card: Card, dtype: str, weights: str, mesh: Mesh) -> Site:
+    return Site(torch.device("meta"), getattr(torch, dtype), get_platform(card.platform).kernels(card), mesh, weights)
+
+
+@functools.lru_cache(maxsize=1024)
+def _held(stage: ChunkStage, card: Card, dtype: str, weights: str, rank: int, tensor: int) -> _Held:
+    model, scope = stage.build(_site(card, dtype, weights, Mesh(Group(rank, tensor))))
+    return _Held(scope.nbytes, scope.weight_format, scope.load_overhead, model.cache_bytes)
+
+
+@functools.lru_cache(maxsize=256)
+def _peak(stage: ChunkStage, card: Card, dtype: str, weights: str, tensor: int, sequence: int, bounds: Bounds) -> int:
+    # A layer frees all that it makes, so the peak of any number is that of one and a last one.
+    mesh = Mesh(Group(0, tensor), layers=(0, 0), sequence=Group(0, sequence))
+    return rehearse_call(stage.name, stage.build(_site(card, dtype, weights, mesh))[0], stage.blank(bounds))
