@@ -35,6 +35,8 @@ _JOB = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_PROXY_USE_GRPC": "1",
+    # A message holds all that a reply has ready, and one over the default of 4 MiB would cut the reply off.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
 }
 _EMBEDDED = {
@@ -104,7 +106,10 @@ def embedded(fleet: Fleet) -> Iterator[None]:
     job = _unless_set(_JOB) | {"HOME": str(Path.home())}
     # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    if "RAY_AUTH_MODE" not in os.environ:
+        os.environ["RAY_AUTH_MODE"] = "token"
+        # Ray 2.60 read its variables when it was imported.
+        ray._raylet.Config.initialize("")  # type: ignore[attr-defined]
     others = set(psutil.Process().children())
     clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     daemons = None
