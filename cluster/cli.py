@@ -94,25 +94,30 @@ def run(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False)],
     options: Options,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A file for the answer or the sound.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A file for the text, sound or video.")] = None,
     image: Annotated[list[str] | None, typer.Option(help="A picture's file or URL. Repeat it for several.")] = None,
     voice: Annotated[str | None, typer.Option(help="A speech model's voice. Default: alloy.")] = None,
     ref_audio: Annotated[str | None, typer.Option(help="The file or URL of a voice to clone.")] = None,
     ref_text: Annotated[str | None, typer.Option(help="What is said in it.")] = None,
+    video: Annotated[str | None, typer.Option(help="The file or URL of a video to continue.")] = None,
+    size: Annotated[str | None, typer.Option(help="A video's size, such as 832x480.")] = None,
+    num_frames: Annotated[int | None, typer.Option(help="A video's length.")] = None,
+    extra_params: Annotated[str | None, typer.Option(help="JSON: any other fields of a video request.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in the answer.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
     address: Address = None,
 ) -> None:
-    """Answer one prompt, or speak it."""
+    """Answer one prompt, speak it, or make a video of it."""
     with long_lived():
         from polystage.cluster.one_shot import Question, answer_once
         from polystage.cluster.terminal import Terminal
 
     if output:
         _check_writable(output)
-    sound_format = output.suffix[1:].lower().replace("ogg", "opus") or "wav" if output else None
-    question = Question(prompt, max_tokens, temperature, seed, image or [], voice, ref_audio, ref_text, sound_format)
+    kind = output.suffix[1:].lower() if output else None
+    settings = voice, ref_audio, ref_text, kind, video, size, num_frames, extra_params
+    question = Question(prompt, max_tokens, temperature, seed, image or [], *settings)
     if output is None:
         answer_once(model, question, options, address, Terminal(), functools.partial(print, end="", flush=True))
         print()

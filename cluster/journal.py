@@ -4,12 +4,15 @@ import asyncio
 import dataclasses
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-from polystage.actors.group import Delivery, Result
+from polystage.actors.group import Result
 from polystage.actors.messages import Lost
 from polystage.actors.wire import Parcel
 from polystage.cluster.api.errors import ApiError
 from polystage.engine.request import Job, Output, Request
+
+Watcher = Callable[[float], None]  # hears what part of a job is done
 
 
 class JournalEntry(ABC):
@@ -45,7 +48,7 @@ class JournalEntry(ABC):
     def attempt(self) -> Request | Job:
         """What to send to a replica."""
 
-    def record(self, delivery: Delivery) -> None:
+    def record(self, delivery: Output | Result | Lost) -> None:
         if isinstance(delivery, Lost):
             self.finish = "lost"
         elif isinstance(delivery, Output) and delivery.error:
@@ -114,14 +117,27 @@ class TokenEntry(JournalEntry):
 
 
 class JobEntry(JournalEntry):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, watch: Watcher | None = None) -> None:
         super().__init__(job.id)
-        self._job = job
+        self._job, self._watch = job, watch
+        self._reached = self._died_at = 0.0
         self._parcel: Parcel | None = None
 
     @property
     def attempt(self) -> Job:
         return self._job
+
+    def stepped(self, done: float) -> None:
+        self._reached = done
+        if self._watch:
+            self._watch(done)
+
+    def interrupt(self, alone: bool, proven_at: float) -> None:
+        """A job of many steps is blamed only for dying at the same one."""
+        if self._reached != self._died_at:
+            self._crashes = self._alone = 0
+        self._died_at, self._reached = self._reached, 0.0
+        super().interrupt(alone, proven_at)
 
     def _advance(self, delivery: Output | Result) -> str:
         assert isinstance(delivery, Result)

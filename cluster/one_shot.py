@@ -1,8 +1,9 @@
-"""One answer or clip, with no HTTP in the way: the pipeline runs in the caller's process."""
+"""One answer, clip or video, with no HTTP in the way: the pipeline runs in the caller's process."""
 
 import asyncio
 import contextlib
 import dataclasses
+import tempfile
 import urllib.parse
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +16,16 @@ from pydantic import ValidationError
 from polystage.cluster.api.errors import invalid
 from polystage.cluster.api.schema import CompletionRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
+from polystage.cluster.api.video_schema import VideoRequest
 from polystage.cluster.launch import launched
 from polystage.cluster.media.fetch import data_url
 from polystage.cluster.service import Service
 from polystage.cluster.terminal import Terminal
+from polystage.cluster.video.brief import read_brief
+from polystage.models.film import Film
 from polystage.models.model import Model
 from polystage.placement.deployment import resolve
-from polystage.placement.options import Options
+from polystage.placement.options import Options, read_size
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 
@@ -36,30 +40,53 @@ class Question:
     voice: str | None = None
     ref_audio: str | None = None
     ref_text: str | None = None
-    sound_format: str | None = None  # None if there is nowhere to put sound
+    file_format: str | None = None  # None if there is nowhere to put sound or video; empty if any will do
+    video: str | None = None  # a file or URL to continue
+    size: str | None = None
+    num_frames: int | None = None
+    extra_params: str | dict[str, Any] | None = None
 
-    def fields(self, model: Model) -> dict[str, Any]:
+    def fields(self, model: Model, options: Options) -> dict[str, Any]:
         """Those of a request's body. What can be refused before the model loads is refused here."""
         given: dict[str, Any] = {"temperature": self.temperature, "seed": self.seed}
-        if self.images and not model.vision:
+        if not model.speech and (self.voice or self.ref_audio or self.ref_text):
+            raise PolystageError(f"{model.source.name} does not speak. Leave out the voice.")
+        if not model.film and (self.video or self.size or self.num_frames is not None or self.extra_params):
+            raise PolystageError(f"{model.source.name} does not make videos. Leave out their settings.")
+        if self.images and not (model.vision or model.film):
             raise PolystageError(f"{model.source.name} does not take pictures. Leave out --image.")
         try:
+            if model.film:
+                return self._video_fields(model.source.name, model.film, options)
             if model.speech is None:
-                if self.voice or self.ref_audio or self.ref_text:
-                    raise PolystageError(f"{model.source.name} does not speak. Leave out the voice.")
                 CompletionRequest.model_validate({"prompt": self.prompt, "max_tokens": self.max_tokens, **given})
                 return given | {
                     "max_tokens": self.max_tokens,
                     "pictures": [{"url": _url(each)} for each in self.images],
                 }
-            if self.sound_format is None:
+            if self.file_format is None:
                 raise PolystageError(f"{model.source.name} gives sound. Name a file for it, such as -o out.wav.")
-            given |= {"max_new_tokens": self.max_tokens, "response_format": self.sound_format, "voice": self.voice}
+            kind = self.file_format.replace("ogg", "opus") or "wav"
+            given |= {"max_new_tokens": self.max_tokens, "response_format": kind, "voice": self.voice}
             given |= {"ref_audio": self.ref_audio and _url(self.ref_audio), "ref_text": self.ref_text}
             SpeechRequest.model_validate({"input": self.prompt, **given})
             return given
         except ValidationError as error:
             raise invalid(error.errors()) from None
+
+    def _video_fields(self, name: str, film: Film, options: Options) -> dict[str, Any]:
+        if self.file_format not in ("", "mp4"):
+            raise PolystageError(f"{name} gives MP4 video. Name a file for it, such as -o out.mp4.")
+        if self.max_tokens is not None or self.temperature is not None:
+            raise PolystageError(f"{name} gives video. Leave out --max-tokens and --temperature.")
+        if len(self.images) + bool(self.video) > 1:
+            raise PolystageError("A video starts from one picture or one video. Give only one.")
+        given: dict[str, Any] = {"seed": self.seed, "size": self.size, "num_frames": self.num_frames}
+        given |= {"image_reference": _url(self.images[0]) if self.images else None}
+        given |= {"video_reference": self.video and _url(self.video), "extra_params": self.extra_params}
+        given = {key: value for key, value in given.items() if value is not None}
+        read_brief(VideoRequest.model_validate({"prompt": self.prompt, **given}), film, options.video_size)
+        return given
 
 
 def _url(given: str) -> str:
@@ -84,12 +111,19 @@ def answer_once(
     model, options = resolve(model, options)
     # Whoever runs this could fetch any URL themselves.
     options = dataclasses.replace(options, warm_spares=False, allowed_media_networks="all")
+    if question.size and read_size(question.size) and "max_video_size" not in options.insisted:
+        options = dataclasses.replace(options, max_video_size=question.size)
     fields: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         stack.callback(terminal.done)
-        plan = stack.enter_context(
-            launched(model, options, address, terminal, lambda opened: fields.update(question.fields(opened)))
-        )
+
+        def accepted(opened: Model) -> None:
+            fields.update(question.fields(opened, options))
+
+        plan = stack.enter_context(launched(model, options, address, terminal, accepted))
+        if plan.main.kind == "chunk":  # its job is nobody else's, and it takes up none of theirs
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-", ignore_cleanup_errors=True))
+            plan.options = dataclasses.replace(plan.options, state_dir=folder)
         # On a thread of its own, since the caller's may already run a loop, as in a notebook.
         loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
         task = loop.create_task(_answer(plan, question.prompt, fields, terminal, write))
@@ -108,6 +142,8 @@ async def _answer(
         body = service.intake.result().ask(prompt, **fields)
         if isinstance(body, SpeechRequest):
             return await _clip(service, body, terminal)
+        if isinstance(body, VideoRequest):
+            return await _video(service, body, terminal)
         text = ""
         async for piece in (await service.accept(body)).pieces():
             terminal.news(list(service.pipeline.news))
@@ -136,3 +172,17 @@ async def _clip(service: Service, body: SpeechRequest, terminal: Terminal) -> by
         )
         terminal.warn(f"The clip is cut off at {utterance.writer.seconds:.1f} s, since {cause}.")
     return bytes(clip)
+
+
+async def _video(service: Service, body: VideoRequest, terminal: Terminal) -> bytes:
+    job, studio = await service.film(body), service.studio
+    for warning in job.request["warnings"]:
+        terminal.warn(warning)
+    while not (job := await studio.jobs.get(job.id)).ended:
+        if obstacle := service.status.obstacle:
+            raise PolystageError(obstacle)
+        terminal.news(list(service.pipeline.news))
+        terminal.doing("making the video", studio.progress(job))
+        await asyncio.sleep(0.1)
+    with (await studio.content(job.id))[1] as file:
+        return file.read()

@@ -48,6 +48,10 @@ def run(
     voice: str | None = None,
     ref_audio: str | os.PathLike[str] | None = None,
     ref_text: str | None = None,
+    video: str | os.PathLike[str] | None = None,
+    size: str | None = None,
+    num_frames: int | None = None,
+    extra_params: dict[str, Any] | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
@@ -55,12 +59,13 @@ def run(
     quiet: bool = False,
     **options: Any,
 ) -> Any:
-    """Load a model, answer one prompt and let the model go. ``images`` and ``ref_audio`` are files or URLs.
+    """Load a model, answer one prompt and let the model go. ``images``, ``ref_audio`` and ``video`` are files or URLs.
 
-    The answer is text, or from a speech model the bytes of a WAV file.
+    The answer is text, or the bytes of a WAV file from a speech model and of an MP4 file from a video model.
     """
     from polystage.cluster.one_shot import Question, answer_once
 
     pictures, recording = [os.fspath(each) for each in images], os.fspath(ref_audio) if ref_audio else None
-    question = Question(prompt, max_tokens, temperature, seed, pictures, voice, recording, ref_text, "wav")
+    settings = voice, recording, ref_text, "", os.fspath(video) if video else None, size, num_frames, extra_params
+    question = Question(prompt, max_tokens, temperature, seed, pictures, *settings)
     return answer_once(os.fspath(model), question, Options().insisting(**options), address, Terminal(quiet))

@@ -11,9 +11,9 @@ from polystage.actors.group import Delivery, GroupFailure, RankGroup
 from polystage.actors.messages import Failed
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.backoff import Backoff
-from polystage.cluster.journal import JournalEntry
+from polystage.cluster.journal import JobEntry, JournalEntry
 from polystage.cluster.placer import Placer
-from polystage.engine.request import Output, Request
+from polystage.engine.request import Output, Request, Stepped
 from polystage.placement.plan import Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
 
@@ -129,7 +129,7 @@ class Replica:
                 return berth
 
     async def _prove(self, group: RankGroup) -> None:
-        """Ready means that a request has gone through every rank. A batch stage's runs a job as it loads."""
+        """Ready means that a request has gone through every rank. Other kinds of stage run a job as they load."""
         if self.stage.kind != "token":
             return
         group.send(Request(_PROBE, [0], min(2, self.stage.limits.max_model_len - 1)))
@@ -140,6 +140,9 @@ class Replica:
     def _deliver(self, output: Delivery) -> None:
         if isinstance(output, Output) and output.id == _PROBE:
             self._probed.put_nowait(output)
+        elif isinstance(output, Stepped):  # a restart would undo it, so it does not count as progress
+            if isinstance(job := self.entries.get(output.id), JobEntry):
+                job.stepped(output.done)
         elif entry := self.entries.get(output.id):
             entry.record(output)
             self._backoff.progress()

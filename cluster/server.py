@@ -25,6 +25,7 @@ _EXAMPLES: dict[str, tuple[dict[str, object], str]] = {
     "chat/completions": ({"messages": [{"role": "user", "content": "Tell me a joke."}]}, ""),
     "completions": ({"prompt": "Once upon a"}, ""),
     "audio/speech": ({"input": "Hello there.", "voice": "alloy"}, " -o hello.mp3"),
+    "videos": ({"prompt": "A red train crosses a bridge at dawn.", "seconds": "4"}, ""),
 }
 
 

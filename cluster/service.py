@@ -11,6 +11,8 @@ from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
+from polystage.cluster.api.video_schema import VideoRequest
+from polystage.cluster.jobs.store import Job
 from polystage.cluster.pipeline import Pipeline
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
@@ -19,9 +21,16 @@ if TYPE_CHECKING:
     from polystage.cluster.intake import Intake
     from polystage.cluster.speech.speaker import Speaker
     from polystage.cluster.speech.utterance import Utterance
+    from polystage.cluster.video.studio import Studio
 
 _FIRST_QUESTION = "What is the capital of France?"
-_ROUTES = {ChatRequest: "chat/completions", CompletionRequest: "completions", SpeechRequest: "audio/speech"}
+_ROUTES = {
+    ChatRequest: "chat/completions",
+    CompletionRequest: "completions",
+    SpeechRequest: "audio/speech",
+    VideoRequest: "videos",
+}
+_GIVES = {"audio/speech": "speech", "videos": "video"}  # the other routes give text
 
 
 class Proof(NamedTuple):
@@ -42,7 +51,7 @@ class Status(NamedTuple):
     news: list[tuple[float, str]]
 
 
-def _intake(pipeline: Pipeline) -> "Intake | Speaker":
+def _intake(pipeline: Pipeline) -> "Intake | Speaker | Studio":
     # Torch is imported while the ranks start, not before.
     from polystage.models.registry import open_model
     from polystage.platforms.cpu.mkl import settle_mkl
@@ -53,6 +62,10 @@ def _intake(pipeline: Pipeline) -> "Intake | Speaker":
         from polystage.cluster.speech.speaker import Speaker
 
         return Speaker(pipeline, model.speech)
+    if model.film:
+        from polystage.cluster.video.studio import Studio
+
+        return Studio(pipeline, model.film)
     from polystage.cluster.intake import Intake
 
     return Intake(pipeline, model)
@@ -63,13 +76,14 @@ class Service:
         stage = plan.main
         self.name = plan.model
         self.created = int(time.time())
-        self.max_model_len = stage.limits.max_model_len
+        self.max_model_len = stage.limits.max_model_len if stage.kind == "token" else None
         self.pipeline = Pipeline(plan)
         self.admission = Admission(stage.limits.max_num_seqs * stage.data_parallel + plan.options.max_queued_requests)
         self.intake = asyncio.create_task(asyncio.to_thread(_intake, self.pipeline))
+        self._route: str | None = None
         self._proof: Proof | None = None
         self._failure: str | None = None
-        self._starting = asyncio.create_task(self._start())
+        self._life = asyncio.create_task(self._live())
 
     @property
     def status(self) -> Status:
@@ -86,7 +100,7 @@ class Service:
         return Status(state, detail, obstacle, pipeline.progress, self._proof, pipeline.notes, list(pipeline.news))
 
     def stop(self) -> None:
-        self._starting.cancel()
+        self._life.cancel()
         self.pipeline.stop()
 
     def check_name(self, name: str) -> None:
@@ -97,7 +111,7 @@ class Service:
     async def accept(self, body: TextRequest) -> Answer:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
         self.check_name(body.model or self.name)
-        intake = cast("Intake", self._proven(speaking=False))
+        intake = cast("Intake", self._giving("text"))
         await self._served_by(intake.stages(body))
         return await intake.prepare(body)
 
@@ -109,17 +123,33 @@ class Service:
 
     @property
     def speaker(self) -> "Speaker":
-        return cast("Speaker", self._proven(speaking=True))
+        return cast("Speaker", self._giving("speech"))
 
-    def _proven(self, speaking: bool) -> "Intake | Speaker":
-        if self._proof is None:
-            status = self.status
-            raise ApiError(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}", status=503)
-        if speaking != (self._proof.route == _ROUTES[SpeechRequest]):
-            raise ApiError(
-                f"{self.name} {'does not speak' if speaking else 'only speaks'}. Use /v1/{self._proof.route}.", "model"
-            )
+    async def film(self, body: VideoRequest) -> Job:
+        """Check a request in full, and queue it. A job can wait for as long as a start or a restart takes."""
+        self.check_name(body.model or self.name)
+        self.check_prospects()
+        return await self.studio.create(body)
+
+    def check_prospects(self) -> None:
+        if self.status.state in ("failed", "unplaced"):
+            raise self._unavailable()
+
+    @property
+    def studio(self) -> "Studio":
+        return cast("Studio", self._giving("video"))
+
+    def _giving(self, wanted: str) -> "Intake | Speaker | Studio":
+        """Stored videos can be asked about while the model is still loading."""
+        if self._route is None or (self._proof is None and wanted != "video"):
+            raise self._unavailable()
+        if wanted != (gives := _GIVES.get(self._route, "text")):
+            raise ApiError(f"{self.name} gives {gives}, not {wanted}. Use /v1/{self._route}.", "model")
         return self.intake.result()
+
+    def _unavailable(self) -> ApiError:
+        status = self.status
+        return ApiError(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}", status=503)
 
     async def _served_by(self, stages: list[str]) -> None:
         """Wait for those of them that are restarting. The others' troubles are not this request's."""
@@ -134,13 +164,16 @@ class Service:
         if (weakest := self.pipeline.weakest(stages)).state != "ready":
             raise ApiError(f"{self.name} is {weakest.state}. {weakest.detail or 'Try again shortly.'}", status=503)
 
-    async def _start(self) -> None:
+    async def _live(self) -> None:
         pipeline = self.pipeline
         try:
             intake = await self.intake
+            self._route = route = _ROUTES[type(intake.ask("a"))]
             while pipeline.weakest().state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
                 await pipeline.next_change()
-            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), _ROUTES[type(intake.ask("a"))])
+            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), route)
+            if route == _ROUTES[VideoRequest]:
+                await self.studio.jobs.run()
         except Exception as error:
             self._failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
             pipeline.stop()

@@ -14,7 +14,7 @@ from polystage.actors import wire
 from polystage.actors.group import RankStatus
 from polystage.actors.messages import Abort, Load
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.journal import JobEntry, JournalEntry
+from polystage.cluster.journal import JobEntry, JournalEntry, Watcher
 from polystage.cluster.placer import Placer
 from polystage.cluster.replica import Replica
 from polystage.cluster.router import Router
@@ -34,7 +34,7 @@ class Station:
         self._waiting: dict[str, JournalEntry] = {}  # on no replica
         self._router = Router(stage.data_parallel, stage.cache_tokens if stage.limits.prefix_caching else 0)
         # A replica has one step of jobs running and the next at hand. The rest go to whichever is free first.
-        self._depth = 2 * stage.limits.max_num_seqs if stage.kind == "batch" else float("inf")
+        self._depth = {"batch": 2 * stage.limits.max_num_seqs, "chunk": 1}.get(stage.kind, float("inf"))
         self.replicas = [Replica(plan, stage, number, placer, self) for number in range(stage.data_parallel)]
         self._clock = asyncio.create_task(self._expire())
 
@@ -72,16 +72,16 @@ class Station:
                     replica.group.send(Abort(entry.id))
             self._dispatch()
 
-    async def run(self, inputs: Any) -> wire.Parcel:
-        """One job of a batch stage. Cancelling this frees its work."""
-        with self.submit(JobEntry(Job(uuid.uuid4().hex, inputs))) as entry:
+    async def run(self, inputs: Any, watch: Watcher | None = None) -> wire.Parcel:
+        """One job of a batch stage or a chunk stage. Cancelling this frees its work."""
+        with self.submit(JobEntry(Job(uuid.uuid4().hex, inputs), watch)) as entry:
             return await entry.result()
 
-    async def value(self, inputs: Any) -> Any:
-        """The same, for a small result that the ingress itself needs. One that is lost on its way is made again."""
+    async def value(self, inputs: Any, watch: Watcher | None = None) -> Any:
+        """The same, for a result that the ingress itself needs. One that is lost on its way is made again."""
         while True:
             with contextlib.suppress(ObjectLostError):
-                return wire.decode(await (await self.run(inputs)).reference)
+                return wire.decode(await (await self.run(inputs, watch)).reference)
 
     def changed(self, news: str | None = None) -> None:
         self._dispatch()
@@ -130,7 +130,7 @@ class Station:
         stage |= {"finished": self.finished, "resumed_requests": sum(each.interrupted for each in self.replicas)}
         for replica in self.replicas:
             now, load = replica.stage.as_json(), replica.group.load if replica.group else Load()
-            split = {key: now[key] for key in ("tensor_parallel", "expert_parallel", "pipeline_parallel")}
+            split = {f"{key}_parallel": now[f"{key}_parallel"] for key in ("tensor", "expert", "pipeline", "sequence")}
             stage["replicas"].append(
                 {"state": replica.state, "in_flight": len(replica.entries), **split, **dataclasses.asdict(load)}
             )

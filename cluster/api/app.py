@@ -13,6 +13,7 @@ from polystage.cluster.api.errors import ApiError, invalid
 from polystage.cluster.api.replies import Reply, Stream
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest
 from polystage.cluster.api.speech import speech_routes
+from polystage.cluster.api.video import video_routes
 from polystage.cluster.service import Service
 
 _MOST_BODY = 128 << 20
@@ -20,8 +21,8 @@ _MOST_BODY = 128 << 20
 
 def _refusal(error: ApiError) -> Response:
     wait = {429: "1", 503: "5"}.get(error.status)
-    # OpenAI's clients repeat a request that got a 500, and this one would only do the same damage again.
-    headers = {"Retry-After": wait} if wait else {"X-Should-Retry": "false"} if error.status == 500 else None
+    # OpenAI's clients repeat a request that got a 5xx, and this one would only do the same damage again.
+    headers = {"Retry-After": wait} if wait else {"X-Should-Retry": "false"} if error.status >= 500 else None
     return JSONResponse(error.as_json(), error.status, headers)
 
 
@@ -57,6 +58,7 @@ def build_app(service: Service) -> FastAPI:
 
     app.add_middleware(_Admitting, admission=service.admission)
     app.include_router(speech_routes(service))
+    app.include_router(video_routes(service))
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

@@ -29,7 +29,7 @@ def invalid(problems: Sequence[Any]) -> ApiError:
     """The first of pydantic's complaints, naming its field."""
     problem = problems[0]
     path = list(problem["loc"])
-    if path[:1] == ["body"]:
+    if path[:1] in (["body"], ["query"]):
         del path[0]
     if path[2:3] == ["content"]:
         del path[4:5]  # pydantic puts a part's type in the path

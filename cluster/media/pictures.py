@@ -27,6 +27,11 @@ def check_shape(width: int, height: int, param: str) -> None:
         raise ApiError(message, param)
 
 
+def is_picture(data: bytes) -> bool:
+    """Whether it begins as one of the formats does."""
+    return data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8")) or data[8:12] == b"WEBP"
+
+
 def read_picture(data: bytes, param: str) -> Image.Image:
     """Its size is checked from the header alone. Of an animation, this gives the first frame."""
     try:

@@ -3,11 +3,11 @@
 import contextlib
 import sqlite3
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from polystage.cluster.api.errors import ApiError
+from polystage.cluster.state import transaction
 from polystage.models.speech import Style
 from polystage.platforms.errors import PolystageError
 
@@ -112,26 +112,5 @@ class Voices:
             if not store.execute("DELETE FROM voices WHERE name = ?", [name]).rowcount:
                 raise ApiError(f"The voice {name[:100]} does not exist.", "name", 404)
 
-    @contextlib.contextmanager
-    def _store(self, create: bool = False) -> Iterator[sqlite3.Connection]:
-        """One transaction. No file is made until there is something to keep."""
-        try:
-            if create:
-                self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with contextlib.closing(
-                sqlite3.connect(self._path if create or self._path.exists() else ":memory:")
-            ) as store:
-                version = store.execute("PRAGMA user_version").fetchone()[0]
-                if version > FORMAT:
-                    raise ApiError(
-                        f"{self._path} is of version {version}, not {FORMAT}. Upgrade polystage.", status=500
-                    )
-                store.execute("PRAGMA secure_delete = ON")  # a deleted recording leaves nothing in the file
-                if version == 0:
-                    store.executescript(f"{_TABLE}; PRAGMA user_version = {FORMAT}")
-                with store:
-                    yield store
-        except (sqlite3.Error, OSError) as error:
-            raise ApiError(
-                f"{self._path} cannot be used ({error}). Check --state-dir and its disk.", status=500
-            ) from None
+    def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        return transaction(self._path, _TABLE, FORMAT, create)

@@ -50,6 +50,19 @@ def break_jobs(module):
     module.BatchEngine.step = faulty
 
 
+def break_chunks(module):
+    step = module.ChunkEngine.step
+
+    def faulty(self):
+        with Path(os.environ["FAULTS"]).with_name("passes").open("a") as passes:
+            passes.write(".")
+        if (now := orders()).get("chunk_gate") == next(iter(self.waiting.values())).inputs.number:
+            hold(now)
+        return step(self)
+
+    module.ChunkEngine.step = faulty
+
+
 def break_runner(module):
     start = module.Runner.start
 
@@ -88,6 +101,7 @@ PATCHES = {
     "polystage.platforms.cpu.kernels": break_kernels,
     "polystage.engine.runner": break_runner,
     "polystage.engine.batch_engine": break_jobs,
+    "polystage.engine.chunk_engine": break_chunks,
     "polystage.models.scope": break_loading,
 }
 

@@ -1,0 +1,120 @@
+"""The routes of a video model."""
+
+import asyncio
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import JSONResponse, RedirectResponse, Response
+from pydantic import ValidationError
+
+from polystage.cluster.api.downloads import download
+from polystage.cluster.api.errors import ApiError, invalid
+from polystage.cluster.api.video_schema import MOST_FRAMES, MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
+from polystage.cluster.service import Service
+
+_POLL_MS = 500
+_MULTIPART, _FORM = "multipart/form-data", "application/x-www-form-urlencoded"
+
+
+def video_routes(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/v1/videos")
+
+    def shown(job: Any) -> Response:
+        return JSONResponse(service.studio.describe(job), headers={"openai-poll-after-ms": str(_POLL_MS)})
+
+    @routes.post("")
+    async def create(request: Request) -> Response:
+        return shown(await service.film(await _body(request)))
+
+    @routes.post("/sync")
+    async def create_and_wait(request: Request) -> Response:
+        """The job lasts only as long as the request."""
+        job, studio = await service.film(await _body(request)), service.studio
+        try:
+            while not (job := await studio.jobs.get(job.id)).ended:
+                service.check_prospects()
+                await asyncio.sleep(0.1)
+            if job.error:
+                raise ApiError(job.error["message"], status=500, code=job.error["code"])
+            return download((await studio.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
+        finally:
+            await asyncio.shield(studio.jobs.delete(job))
+
+    @routes.get("")
+    async def videos(
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=0, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> dict[str, Any]:
+        found = await service.studio.jobs.page(after, limit + 1, order == "desc")
+        data = [service.studio.describe(each) for each in found[:limit]]
+        first, last = (data[end]["id"] if data else None for end in (0, -1))
+        return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit}
+
+    @routes.get("/{name}")
+    async def video(name: str) -> Response:
+        return shown(await service.studio.jobs.get(name))
+
+    @routes.delete("/{name}")
+    async def delete(name: str) -> dict[str, Any]:
+        await service.studio.jobs.delete(await service.studio.jobs.get(name))
+        return {"id": name, "object": "video.deleted", "deleted": True}
+
+    @routes.get("/{name}/content")
+    async def content(
+        request: Request,
+        name: str,
+        variant: Literal["video", "preview", "thumbnail", "spritesheet"] = "video",
+        chunks: Annotated[int | None, Query(ge=1)] = None,
+    ) -> Response:
+        wanted = {"video": 0, "thumbnail": 1}.get(variant, chunks or MOST_FRAMES)
+        job, file = await service.studio.content(name, wanted)
+        if variant == "video":
+            return download(file, "video/mp4", f"{job.id}.mp4", job.id, request.headers)
+        if variant == "preview":
+            # Each new chunk moves every byte, so a player that reads in ranges is sent to a length that stays.
+            shown, ranged = job.done if job.ended else min(wanted, job.done), "range" in request.headers
+            if ranged and shown != chunks:
+                file.close()
+                return RedirectResponse(f"content?variant=preview&chunks={shown}")
+            return download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{shown}", request.headers)
+        from polystage.cluster.media.mp4 import spritesheet, thumbnail
+
+        draw, kind = (thumbnail, "image/webp") if variant == "thumbnail" else (spritesheet, "image/jpeg")
+        with file:
+            return Response(await asyncio.to_thread(draw, file), media_type=kind)
+
+    return routes
+
+
+async def _body(request: Request) -> VideoRequest:
+    try:
+        kind = request.headers.get("content-type", "").lower()
+        # curl -d calls whatever it sends a form.
+        form = kind.startswith(_MULTIPART) or (kind.startswith(_FORM) and not (await request.body()).startswith(b"{"))
+        return VideoRequest.model_validate(await _form(request) if form else await request.json())
+    except ValidationError as error:
+        raise invalid(error.errors()) from None
+    except (ValueError, RecursionError):
+        raise ApiError("The body must be a form, or a JSON object sent as application/json.") from None
+
+
+async def _form(request: Request) -> dict[str, Any]:
+    """OpenAI's clients spell a list's field ``name[]``, and an object's ``name[key]``."""
+    fields: dict[str, Any] = {}
+    async with request.form(max_files=len(REFERENCES), max_part_size=2 * MOST_REFERENCE_BYTES) as form:
+        for key, given in form.multi_items():
+            name, *path = (each.removesuffix("]") for each in key.split("[", 2))
+            value = given if isinstance(given, str) else await given.read(MOST_REFERENCE_BYTES + 1)
+            if isinstance(value, bytes) and not 0 < len(value) <= MOST_REFERENCE_BYTES:
+                raise ApiError(
+                    f"{name[:100]} must be a file of 1 byte to {MOST_REFERENCE_BYTES >> 20} MiB.", name[:100]
+                )
+            holder, slot = fields, name
+            if path and path[0] and isinstance(fields.setdefault(name, {}), dict):
+                holder, slot = fields[name], path[0]
+            if path and not path[-1] and isinstance(holder.setdefault(slot, []), list):
+                holder[slot].append(value)
+            elif value != "":
+                holder[slot] = value
+    return fields

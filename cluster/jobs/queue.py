@@ -1,0 +1,131 @@
+"""Running a store's jobs, oldest first and a few at a time, including those that an earlier server left."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable
+from typing import IO, Any
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.jobs.store import Job, JobStore
+from polystage.platforms.errors import PolystageError
+
+_TICK = 2.0  # seconds between looks at the store, where other servers may have left something
+
+
+_TRIES = 5  # of a job whose disk gives errors
+
+
+async def to_its_end(write: Callable[..., None], *arguments: Any) -> None:
+    """On a thread, which cannot be stopped. So cancelling waits for it, and a job's lock outlasts its writes."""
+    writing = asyncio.ensure_future(asyncio.to_thread(write, *arguments))
+    try:
+        await asyncio.shield(writing)
+    except asyncio.CancelledError:
+        while not writing.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([writing])
+        writing.exception()  # nobody is left to hear of it
+        raise
+
+
+class JobQueue:
+    def __init__(
+        self,
+        store: JobStore,
+        work: Callable[[Job], Awaitable[None]],
+        slots: Callable[[], int],
+        hindrance: Callable[[Job], str | None],
+    ) -> None:
+        """``work`` completes a job in the store. ``slots`` says how many may run now.
+
+        A job that has a ``hindrance`` waits, for this server or another.
+        """
+        self.store = store
+        self._work, self._slots, self._hindrance = work, slots, hindrance
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._unrecorded: dict[str, dict[str, str]] = {}  # the errors of jobs that the disk has no room to mark failed
+        self._wake = asyncio.Event()
+
+    async def run(self) -> None:
+        """Until it is cancelled, which leaves its jobs for the next server."""
+        try:
+            while True:
+                self._wake.clear()
+                with contextlib.suppress(ApiError):  # requests meet the same trouble with the disk, and report it
+                    await asyncio.to_thread(self.store.sweep)
+                with contextlib.suppress(ApiError):
+                    await self._deal()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), _TICK)
+        finally:
+            for task in self._running.values():
+                task.cancel()
+
+    async def add(self, request: dict[str, Any], files: dict[str, bytes], most_open: int) -> Job:
+        job = await asyncio.to_thread(self.store.add, request, files, most_open)
+        self._wake.set()
+        return job
+
+    async def get(self, name: str) -> Job:
+        return self._as_it_is(await asyncio.to_thread(self.store.get, name))
+
+    async def page(self, after: str | None, limit: int, descending: bool) -> list[Job]:
+        return list(map(self._as_it_is, await asyncio.to_thread(self.store.page, after, limit, descending)))
+
+    async def delete(self, job: Job) -> None:
+        await asyncio.to_thread(self.store.delete, job)
+        self._stop(job.id)
+
+    async def _deal(self) -> None:
+        found = await asyncio.to_thread(self.store.open_jobs)
+        for name in self._running.keys() - {job.id for job in found}:  # deleted through another server
+            self._stop(name)
+        for job in found:
+            wanted = self._has_room and job.id not in self._running and not self._hindrance(job)
+            if wanted and (claimed := await asyncio.to_thread(self.store.claim, job)):
+                self._start(*claimed)
+
+    @property
+    def _has_room(self) -> bool:
+        return len(self._running) - len(self._unrecorded) < self._slots()
+
+    def _as_it_is(self, job: Job) -> Job:
+        error = self._unrecorded.get(job.id)
+        return dataclasses.replace(job, status="failed", done=0, error=error) if error else job
+
+    def _stop(self, name: str) -> None:
+        if task := self._running.get(name):
+            task.cancel()
+
+    def _start(self, job: Job, lock: IO[bytes]) -> None:
+        def ended(_: object) -> None:
+            lock.close()
+            del self._running[job.id]
+            self._unrecorded.pop(job.id, None)
+            self._wake.set()
+
+        self._running[job.id] = asyncio.create_task(self._see_through(job))
+        self._running[job.id].add_done_callback(ended)
+
+    async def _see_through(self, job: Job, tries: int = _TRIES) -> None:
+        try:
+            await to_its_end(self.store.begin, job)
+            await self._work(job)
+        except ApiError as error:
+            if error.code == "storage_error" and tries > 1:
+                await asyncio.sleep(_TICK)
+                await self._see_through(job, tries - 1)
+            elif error.status != 503:  # with the model away, it goes back to the queue and loses nothing
+                await self._fail(job, error.code or "server_error", str(error))
+        except Exception as error:
+            cause = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
+            await self._fail(job, "server_error", cause)
+
+    async def _fail(self, job: Job, code: str, message: str) -> None:
+        while True:
+            try:
+                return await to_its_end(self.store.fail, job, code, message)
+            except (ApiError, OSError):
+                self._unrecorded[job.id] = {"code": code, "message": message}
+                await asyncio.sleep(_TICK)

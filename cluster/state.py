@@ -1,0 +1,39 @@
+"""Using the state folder: its versioned SQLite files, which several servers may share, and what its disk can do."""
+
+import contextlib
+import errno
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from polystage.cluster.api.errors import ApiError
+
+
+@contextlib.contextmanager
+def on_disk(path: Path) -> Iterator[None]:
+    """Explains what goes wrong with reading or writing there."""
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error):
+            message = f"The disk of {path} is full. Free some of it, or move --state-dir."
+            raise ApiError(message, status=507, code="disk_full") from None
+        message = f"{path} cannot be used ({error}). Check --state-dir and its disk."
+        raise ApiError(message, status=500, code="storage_error") from None
+
+
+@contextlib.contextmanager
+def transaction(path: Path, schema: str, version: int, create: bool = False) -> Iterator[sqlite3.Connection]:
+    """It blocks. No file is made until there is something to keep."""
+    with on_disk(path):
+        if create:
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with contextlib.closing(sqlite3.connect(path if create or path.exists() else ":memory:", 30)) as store:
+            found = store.execute("PRAGMA user_version").fetchone()[0]
+            if found > version:
+                raise ApiError(f"{path} is of version {found}, not {version}. Upgrade polystage.", status=500)
+            store.execute("PRAGMA secure_delete = ON")  # what is deleted leaves nothing in the file
+            if found == 0:
+                store.executescript(f"{schema}; PRAGMA user_version = {version}")
+            with store:
+                yield store

@@ -1,0 +1,1 @@
+"""Making videos, as jobs."""

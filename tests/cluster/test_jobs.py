@@ -1,0 +1,122 @@
+"""The job store, and the queue that runs it."""
+
+import asyncio
+import os
+import sqlite3
+
+import pytest
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.jobs import store as store_module
+from polystage.cluster.jobs.queue import JobQueue
+from polystage.cluster.jobs.store import JobStore
+from polystage.cluster.journal import JobEntry
+from polystage.cluster.video.brief import Brief
+from polystage.engine.request import Job
+from polystage.models.film import Recipe, Shot
+
+
+def opened(folder, model="m", expiry=100, most=10_000):
+    return JobStore(folder, "video", model, expiry, most)
+
+
+def test_servers_that_share_a_folder_run_each_job_once_and_see_only_their_model(tmp_path):
+    first, second = opened(tmp_path), opened(tmp_path)
+    assert not list(tmp_path.iterdir())
+    one, two = (first.add({"n": number}, {}, 9) for number in range(2))
+    (one, lock), (two, other_lock) = first.claim(one), second.claim(two)
+    first.begin(one), second.begin(two)
+    assert second.claim(one) is None and opened(tmp_path, "other").open_jobs() == []
+    first.keep(first.get(one.id), 1, {"part": b"abc"}, [])
+    lock.close()
+    assert [each.status for each in opened(tmp_path).open_jobs()] == ["queued", "in_progress"]
+    again, lock = second.claim(one)
+    second.complete(again, "part")
+    lock.close(), other_lock.close()
+    first.fail(one, "late", "A server that was stopping met an error.")
+    assert again.done == 1 and first.claim(one) is None and (first.folder(one) / "part").read_bytes() == b"abc"
+
+
+def test_ended_jobs_expire_with_their_files_and_open_ones_never_do(tmp_path, monkeypatch):
+    store = opened(tmp_path)
+    done, waiting = (store.add({}, {"result": b"abc", "part": b"d"}, 9) for _ in range(2))
+    store.complete(done, "result")
+    assert [each.name for each in store.folder(done).iterdir()] == ["result"]
+    orphan, stranger = tmp_path / "jobs" / f"video_{'0' * 32}", tmp_path / "jobs/notes"
+    for folder in orphan, stranger:
+        folder.mkdir()
+        os.utime(folder, (0, 0))
+    expiry = store.get(done.id).expires_at
+    monkeypatch.setattr(store_module.time, "time", lambda: expiry)
+    with pytest.raises(ApiError, match="expired"):
+        store.get(done.id)
+    store.sweep()
+    assert set((tmp_path / "jobs").iterdir()) == {store.folder(waiting), stranger}
+
+
+def test_the_limits_refuse_more_and_keep_what_is_there(tmp_path):
+    store = opened(tmp_path)
+    kept = store.add({}, {"reference": bytes(6000)}, 1)
+    for files, most, words in ({}, 1, "limit of 1 jobs"), ({"reference": bytes(6000)}, 9, "--job-disk-gib"):
+        with pytest.raises(ApiError, match=words):
+            store.add({}, files, most)
+    with pytest.raises(ApiError, match="--job-disk-gib"):
+        store.keep(kept, 1, {"part": bytes(6000)}, [])
+    assert list((tmp_path / "jobs").iterdir()) == [store.folder(kept)] and store.get(kept.id).done == 0
+    store.keep(kept, 1, {"part": bytes(10)}, outdated=["reference"])
+    assert store.add({}, {"reference": bytes(6000)}, 9).status == "queued"
+
+
+def test_a_store_from_a_later_release_is_left_alone(tmp_path):
+    opened(tmp_path).add({}, {}, 1)
+    with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
+        file.execute("PRAGMA user_version = 2")
+    with pytest.raises(ApiError, match="version 2, not 1"):
+        opened(tmp_path)
+
+
+def test_a_request_as_version_1_stores_it_still_reads():
+    recipe = {"steps": [2, 2, 2], "guidance": 1.0, "amplify_first_chunk": True}
+    shot = {"width": 640, "height": 384, "frames": 99, "seed": 7, "recipe": recipe}
+    stored = {"prompt": "a", "negative_prompt": "", "shot": shot, "fps": 24, "reference": None, "warnings": []}
+    assert Brief.from_json(stored) == Brief("a", "", Shot(640, 384, 99, 7, Recipe((2, 2, 2), 1, True)), 24, None, [])
+
+
+def test_jobs_wait_out_what_may_pass_and_a_failure_shows_even_if_it_cannot_be_stored(tmp_path, monkeypatch):
+    store, troubles = opened(tmp_path), [ApiError("away", status=503), ApiError("locked", code="storage_error")]
+    troubles.append(ApiError("full", status=507, code="disk_full"))
+    monkeypatch.setattr("polystage.cluster.jobs.queue._TICK", 0.01)
+
+    def no_room(*_):
+        raise ApiError("full", status=507)
+
+    async def work(job):
+        if troubles:
+            raise troubles.pop(0)
+        store.complete(job, "result")
+
+    async def outcomes():
+        queue = JobQueue(store, work, lambda: 1, lambda job: job.request.get("hindrance"))
+        jobs = [await queue.add(each, {"result": b"a"}, 9) for each in ({"hindrance": "too large"}, {}, {})]
+        running = asyncio.create_task(queue.run())
+        while not (await queue.get(jobs[2].id)).ended:
+            await asyncio.sleep(0.01)
+        found = await queue.page(None, 9, False)
+        running.cancel()
+        return [(each.status, each.error) for each in found]
+
+    monkeypatch.setattr(store, "fail", no_room)
+    assert asyncio.run(outcomes()) == [
+        ("queued", None),
+        ("failed", {"code": "disk_full", "message": "full"}),
+        ("completed", None),
+    ]
+
+
+def test_a_chunk_is_blamed_only_for_dying_twice_at_one_step():
+    entry, verdicts = JobEntry(Job("chunk", None)), []
+    for done in (0.5, 0.25, 0.75, 0.75):
+        entry.stepped(done)
+        entry.interrupt(alone=True, proven_at=float("inf"))
+        verdicts.append(entry.guilty)
+    assert verdicts == [False, False, False, True]
