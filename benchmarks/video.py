@@ -75,25 +75,27 @@ def theirs(folder: Path, width: int, height: int, frames: int) -> tuple[float, f
     return (seconds := time.perf_counter() - began), seconds
 
 
+def show(side: str, frames: int, first: float, seconds: float, peak: list[int]) -> None:
+    print(f"| {side} | {frames:,} | {frames / seconds:.2f} | {first:.1f} | {peak[0] / GIB:.2f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--size", type=int, nargs=2, default=[320, 192], metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--frames", type=int, nargs="+", default=[132, 1320])
-    args, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    print("| | Frames | Frames a second | First frames, s | Peak, GiB |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory(prefix="polystage-video-") as name:
         folder = write_helios(Path(name) / "model", **SIZES)
         flags = ["--no-warm-spares", "--state-dir", name, "--max-video-size", "x".join(map(str, args.size))]
         with serving(peers.polystage(str(folder), flags).command, Path(name) / "server.log") as url:
             for frames in args.frames:
                 with peak_memory() as peak:
-                    rows.append((frames, "polystage", *ours(url, args.size[0], args.size[1], frames), peak))
+                    show("polystage", frames, *ours(url, args.size[0], args.size[1], frames), peak)
         for frames in args.frames:
             with peak_memory() as peak, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 times = process.submit(theirs, folder, args.size[0], args.size[1], frames).result()
-                rows.append((frames, "diffusers", *times, peak))
-    print("| Frames | | Frames a second | First frames, s | Peak, GiB |\n|--:|---|--:|--:|--:|")
-    for frames, side, first, seconds, peak in sorted(rows, key=lambda row: row[0]):
-        print(f"| {frames:,} | {side} | {frames / seconds:.2f} | {first:.1f} | {peak[0] / GIB:.2f} |")
+                show("diffusers", frames, *times, peak)
 
 
 if __name__ == "__main__":
