@@ -38,6 +38,8 @@ class Stage(ABC, Generic[_Model]):
     """A part of a model that runs by itself, and the files it loads from."""
 
     kind: ClassVar[str]
+    # Many weights and little work: it is the first to leave a full card for the CPU, and --quantization covers it.
+    bulky: ClassVar[bool] = False
 
     name: str
     source: Source
@@ -157,8 +159,6 @@ class BatchStage(Stage[BatchModel]):
     kind: ClassVar[str] = "batch"
     batches: ClassVar[bool] = True  # false if one job fills a card
     tiles: ClassVar[tuple[int, ...]] = ()  # the values of ``Bounds.tile`` that it takes, largest first
-    # Many weights and little work: it is the first to leave a full card for the CPU, and --quantization covers it.
-    bulky: ClassVar[bool] = False
 
     @abstractmethod
     def size(self, inputs: Any) -> int:

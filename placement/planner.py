@@ -7,7 +7,7 @@ from typing import Any
 
 from polystage.models.config import Config
 from polystage.models.model import Model
-from polystage.models.stage import BatchStage, ChunkStage, Stage, TokenStage
+from polystage.models.stage import ChunkStage, Stage, TokenStage
 from polystage.placement.arrangement import Arrangement, arrange
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
@@ -36,10 +36,7 @@ def make_plan(
 
     def wanted(flags: dict[str, Any]) -> dict[str, Options]:
         given = options.insisting(**flags)
-        return {
-            name: given.for_stage(name, stage is model.main, isinstance(stage, BatchStage) and stage.bulky)
-            for name, stage in model.stages.items()
-        }
+        return {name: given.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
 
     def solve(fleet: Fleet, flags: dict[str, Any]) -> Choice | None:
         tried = arrange(model, fleet, wanted(flags))

@@ -32,7 +32,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> St
     free = occupied([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
 
     def options(name: str, **changes: Any) -> Options:
-        before = plan.options.for_stage(name, name == plan.main.name, getattr(model.stages[name], "bulky", False))
+        before = plan.options.for_stage(name, name == plan.main.name, model.stages[name].bulky)
         return dataclasses.replace(before, pin=Pin(before.pin.settings), **changes)
 
     company = {name: options(name, data_parallel_size=1) for name in standing.displaced if stage.name == plan.main.name}

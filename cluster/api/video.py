@@ -73,11 +73,11 @@ def video_routes(service: Service) -> APIRouter:
             return download(file, "video/mp4", f"{job.id}.mp4", job.id, request.headers)
         if variant == "preview":
             # Each new chunk moves every byte, so a player that reads in ranges is sent to a length that stays.
-            shown, ranged = job.done if job.ended else min(wanted, job.done), "range" in request.headers
-            if ranged and shown != chunks:
+            length, ranged = job.done if job.ended else min(wanted, job.done), "range" in request.headers
+            if ranged and length != chunks:
                 file.close()
-                return RedirectResponse(f"content?variant=preview&chunks={shown}")
-            return download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{shown}", request.headers)
+                return RedirectResponse(f"content?variant=preview&chunks={length}")
+            return download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{length}", request.headers)
         from polystage.cluster.media.mp4 import spritesheet, thumbnail
 
         draw, kind = (thumbnail, "image/webp") if variant == "thumbnail" else (spritesheet, "image/jpeg")

@@ -31,6 +31,7 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 MAPPED_BYTES = 1 << 22  # the most of a file that is mapped at once; its pages count as this process's memory
+_INDEX = ".safetensors.index.json"
 _AGAIN = "Download or copy it again."
 
 
@@ -69,7 +70,7 @@ class Stored:
 
 def weight_files(source: Source, stem: str) -> list[str]:
     """The files that should hold the weights, whether or not they are here."""
-    index = source.json(name := f"{stem}.safetensors.index.json")
+    index = source.json(name := stem + _INDEX)
     if index is None:
         return [f"{stem}.safetensors"]
     files = index.get("weight_map")
@@ -88,7 +89,7 @@ def read_table(source: Source, stem: str) -> dict[str, Stored] | None:
     found: dict[str, Stored] = {}
     for name, table in zip(files, tables, strict=True):
         if table is None:
-            index = f"{stem}.safetensors.index.json"
+            index = stem + _INDEX
             raise PolystageError(f"The shard {source.folder / name} is missing, though {index} lists it. {_AGAIN}")
         found |= table
     return found

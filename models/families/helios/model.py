@@ -19,9 +19,9 @@ _WIDE_RANGE = ("bfloat16", "float32")  # T5 overflows in float16, and the denois
 
 def helios(source: Source) -> Model | None:
     """None if this is not a diffusers pipeline."""
-    if source.json("model_index.json") is None:
+    if (values := source.json("model_index.json")) is None:
         return None
-    index = _config(source, "model_index.json")
+    index = Config(values, file="model_index.json")
     pyramid = index.choice("_class_name", "HeliosPipeline", "HeliosPyramidPipeline") == "HeliosPyramidPipeline"
     words, vae, body = (_config(source, f"{each}/config.json") for each in ("text_encoder", "vae", "transformer"))
     sampler = Sampler.read(_config(source, "scheduler/scheduler_config.json"), index, pyramid)

@@ -81,7 +81,8 @@ class Sampler:
         import diffusers
 
         kind: Any = diffusers.HeliosDMDScheduler if self.distilled else diffusers.HeliosScheduler
-        return kind.from_config({key: value for key, value in self.config.items() if key in _settings(kind)})
+        known = inspect.signature(kind).parameters  # it would warn of any other key, for every chunk
+        return kind.from_config({key: value for key, value in self.config.items() if key in known})
 
     def denoise(self, chunk: Chunk) -> Generator[Pass, Tensor, Tensor]:
         recipe, scheduler, generator = chunk.recipe, self.scheduler(), draws(chunk.seed, chunk.number)
@@ -144,8 +145,3 @@ def _enlarged(latents: Tensor, scheduler: Any, level: int, generator: torch.Gene
     sigma = scheduler.ori_start_sigmas[level]
     kept = 1 / (math.sqrt(1 + 1 / gamma) * sigma + 1 - sigma)
     return kept * latents + kept * sigma / math.sqrt(gamma) * patch_noise(latents.shape, gamma, generator)
-
-
-def _settings(kind: type) -> set[str]:
-    """A scheduler warns of any others, for every chunk."""
-    return set(inspect.signature(kind).parameters)
