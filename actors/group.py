@@ -175,9 +175,7 @@ class RankGroup:
 
     async def _listen(self, number: int) -> None:
         actor, status, plan = self._actors[number], self.ranks[number], self._plan
-        assignment = Assignment(
-            plan.source, plan.revision, self.stage, number, plan.simulated, plan.options.hang_timeout
-        )
+        assignment = Assignment(plan.origin, self.stage, number, plan.simulated, plan.options.hang_timeout)
         await self._within(_WHILE_STARTING, actor.start.remote(wire.encode(assignment)))
         status.state, stalled = "loading", 0.0
         while True:

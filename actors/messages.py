@@ -9,8 +9,7 @@ from polystage.placement.plan import StagePlan
 class Assignment:
     """A rank's first message: what it is to be."""
 
-    source: str
-    revision: str | None
+    origin: tuple[str, str | None, bool]  # as ``Plan.origin``
     stage: StagePlan  # one replica
     rank: int
     simulated: bool

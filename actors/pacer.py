@@ -21,8 +21,7 @@ class Pacer:
         urgent = any(output.finish or output.id not in self._started for output in outputs)
         for output in outputs:
             if earlier := self._held.get(output.id):
-                output.tokens = earlier.tokens + output.tokens
-                output.codes = (earlier.codes or []) + (output.codes or []) or None
+                output.follow(earlier)
             self._held[output.id] = output
             (self._started.discard if output.finish else self._started.add)(output.id)
         # The next chance comes after another step, which may well take as long as this one did.

@@ -14,6 +14,7 @@ from polystage.actors import wire
 from polystage.actors.heap import long_lived
 from polystage.actors.mailbox import Mailbox
 from polystage.actors.messages import Abort, Done, Failed, Lost, Packed
+from polystage.engine.request import Request
 from polystage.platforms.cards import Card
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class Rank:
     def _fetch(self, request_id: str, data: bytes, parcels: list[Any]) -> None:
         try:
             box, message = self._inbox, wire.decode(data, ray.get(parcels, timeout=_FETCH))
+            if isinstance(message, Request) and message.grammar:  # compiled here, so that no step waits for it
+                message = importlib.import_module("polystage.engine.token_engine").guided(message)
         except RayError:
             box, message = self._outbox, Lost(request_id)
         except Exception as error:

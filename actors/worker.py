@@ -81,7 +81,7 @@ class Worker:
         plan, say = self._stage, self._outbox.put
         device, dtype = self._activate(), getattr(torch, plan.dtype)
         say(FETCHING)
-        stage = open_model(self._assignment.source, self._assignment.revision).stages[plan.name]
+        stage = open_model(*self._assignment.origin).stages[plan.name]
         stage.fetch()
         peers = Peers(self._assignment, self._platform, device)
         if len(plan.ranks) > 1:
@@ -93,6 +93,7 @@ class Worker:
         kernels, notes = checked(fast, Bench(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms))
         model, scope = stage.build(Site(device, dtype, kernels, mesh, plan.weights, plan.tile))
         scope.load(lambda fraction: say(Progress("loading weights", fraction)))
+        stage.verify(model, scope)
         work = self._work(stage, model, scope, peers)
         say(Loaded(notes))
         return work

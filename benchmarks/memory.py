@@ -48,7 +48,7 @@ def main() -> None:
     weights, load_peak = resident("VmRSS") - before, resident("VmHWM") - before
     engine = TokenEngine(Runner(built, scope, limits), limits)
     for number in range(limits.max_num_seqs):
-        prompt = random.Random(number).choices(range(stage.spec.vocab_size), k=limits.max_model_len - 16)
+        prompt = random.Random(number).choices(range(stage.vocab_size), k=limits.max_model_len - 16)
         engine.add(Request(str(number), prompt, 16, Sampling(1.0, top_p=0.9, presence_penalty=0.5)))
     while engine.busy:
         engine.step()

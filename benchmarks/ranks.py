@@ -68,7 +68,7 @@ def running(plan: Plan) -> Iterator[Callable[[list[Request]], list[list[int]]]]:
 
     with contextlib.ExitStack() as stack:
         for rank, inbox in enumerate(inboxes):
-            assignment = Assignment(plan.source, plan.revision, stage, rank, plan.simulated, plan.options.hang_timeout)
+            assignment = Assignment(plan.origin, stage, rank, plan.simulated, plan.options.hang_timeout)
             process = _CONTEXT.Process(target=_work, args=(wire.encode(assignment), inbox, outbox))
             process.start()
             stack.callback(process.join)

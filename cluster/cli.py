@@ -14,7 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from polystage.actors.heap import long_lived
+from polystage.cluster.access import Access
 from polystage.cluster.bench import bench
+from polystage.cluster.vllm_flags import translate
 from polystage.placement.options import DEGREES, FLAGS, Options, flag
 from polystage.platforms.errors import PolystageError
 
@@ -70,6 +72,13 @@ def serve(
     options: Options,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to listen on; 0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(help="A key that requests must bear; repeat it for several. Default: POLYSTAGE_API_KEY."),
+    ] = None,
+    allowed_origins: Annotated[
+        str | None, typer.Option(help="Origins whose pages may call, or *. Default: none.")
+    ] = None,
     address: Address = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint."""
@@ -78,7 +87,7 @@ def serve(
         from polystage.cluster.terminal import Terminal
 
     terminal = Terminal()
-    with Server(model, options, host, port, address, terminal) as server:
+    with Server(model, options, host, port, Access.of(api_key or None, allowed_origins), address, terminal) as server:
         try:
             print(server, flush=True)
             server.wait()
@@ -190,12 +199,24 @@ def _interrupt(number: int, _: object) -> None:
     raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
+def _carried_over(words: list[str]) -> list[str]:
+    """For the commands that deploy a model."""
+    command = getattr(typer.main.get_command(app), "commands", {}).get(words[0]) if words else None
+    own = {name for each in command.params for name in (*each.opts, *each.secondary_opts)} if command else set()
+    if "--served-model-name" not in own:
+        return words
+    kept, dropped = translate(words[1:], own)
+    if dropped:
+        print(f"These flags are not needed here, and are ignored: {' '.join(dropped)}", file=sys.stderr)
+    return [words[0], *kept]
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a name's or an answer's characters
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
     try:
-        app()
+        app(_carried_over(sys.argv[1:]))
     except PolystageError as error:
         sys.exit(f"polystage: {error}")

@@ -9,6 +9,7 @@ from ray.util.placement_group import PlacementGroup
 
 from polystage.actors.heap import long_lived
 from polystage.actors.tether import until_cut
+from polystage.cluster.access import Access
 from polystage.cluster.api.app import build_app
 from polystage.cluster.service import Service, Status
 from polystage.placement.plan import Plan
@@ -25,14 +26,15 @@ class Launcher(NamedTuple):
 
 
 class Ingress:
-    async def __init__(self, plan: Plan, launcher: Launcher | None) -> None:  # type: ignore[misc]  # Serve awaits it
-        self._service = Service(plan)
+    async def __init__(self, plan: Plan, access: Access, launcher: Launcher | None) -> None:  # type: ignore[misc]
+        """Serve awaits this."""
+        self._service, self._access = Service(plan), access
         self._tasks = [asyncio.create_task(self._settle())]
         if launcher:
             self._tasks.append(asyncio.create_task(self._follow(launcher)))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_app(self._service)
+        return build_app(self._service, self._access)
 
     async def status(self) -> Status:
         return self._service.status
@@ -53,7 +55,7 @@ class Ingress:
             serve.delete(APPLICATION, _blocking=False)
 
 
-def application(plan: Plan, selector: dict[str, str], launcher: Launcher | None) -> Any:
+def application(plan: Plan, access: Access, selector: dict[str, str], launcher: Launcher | None) -> Any:
     """``selector`` picks the nodes that the ingress may run on."""
     return serve.deployment(
         serve.ingress()(Ingress),
@@ -65,4 +67,4 @@ def application(plan: Plan, selector: dict[str, str], launcher: Launcher | None)
         graceful_shutdown_timeout_s=5,
         ray_actor_options={"num_cpus": 0, "label_selector": selector},
         logging_config=SERVE_LOGGING,
-    ).bind(plan, launcher)
+    ).bind(plan, access, launcher)

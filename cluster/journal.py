@@ -10,7 +10,7 @@ from polystage.actors.group import Result
 from polystage.actors.messages import Lost
 from polystage.actors.wire import Parcel
 from polystage.cluster.api.errors import ApiError
-from polystage.engine.request import Job, Output, Request
+from polystage.engine.request import Job, Output, Request, Score
 
 Watcher = Callable[[float], None]  # hears what part of a job is done
 
@@ -52,7 +52,7 @@ class JournalEntry(ABC):
         if isinstance(delivery, Lost):
             self.finish = "lost"
         elif isinstance(delivery, Output) and delivery.error:
-            self.fail(ApiError(delivery.error, status=500))
+            self.fail(ApiError(delivery.error, status=400 if delivery.finish == "refused" else 500))
         else:
             self.finish = self._advance(delivery)
             self._crashes = self._alone = 0
@@ -82,6 +82,8 @@ class TokenEntry(JournalEntry):
         super().__init__(request.id)
         self.request = request
         self.cached = 0
+        self.scores: list[Score] = []  # of the tokens that this entry has added
+        self.prompt_scores: list[Score] = []
 
     @property
     def prefix(self) -> list[int]:
@@ -97,8 +99,9 @@ class TokenEntry(JournalEntry):
         assert isinstance(delivery, Output)
         request = self.request
         if not request.answer:
-            self.cached = delivery.cached
+            self.cached, self.prompt_scores = delivery.cached, delivery.prompt_scores
         request.answer += delivery.tokens
+        self.scores += delivery.scores
         if request.codes is not None:
             request.codes += delivery.codes or []
         cut_short = delivery.finish == "length" and len(request.answer) < request.max_tokens

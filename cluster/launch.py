@@ -57,7 +57,7 @@ def planned(name: str, options: Options, address: str | None, described: str | N
             fleet, notes = survey.survey()
         else:
             fleet = [this_node()]
-        model = open_model(name, options.revision)
+        model = open_model(name, options.revision, options.trust_remote_code)
         plan = make_plan(name, model, fleet, options, flag)
         plan.notes[:0] = notes
         yield Planned(plan, model, fleet)

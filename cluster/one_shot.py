@@ -147,6 +147,7 @@ async def _answer(
         text = ""
         async for piece in (await service.accept(body)).pieces():
             terminal.news(list(service.pipeline.news))
+            terminal.aside(piece.reasoning)
             write(piece.text)
             text += piece.text
         return text

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from polystage.cluster.access import Access
 from polystage.cluster.launch import plan_or_problem
 from polystage.cluster.server import Server
 from polystage.cluster.terminal import Terminal
@@ -15,6 +16,8 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
+    api_key: str | Sequence[str] | None = None,
+    allowed_origins: str | Sequence[str] | None = None,
     address: str | None = None,
     quiet: bool = False,
     **options: Any,
@@ -24,7 +27,8 @@ def serve(
     It runs on the Ray that this process is connected to, or the one at ``address`` or ``RAY_ADDRESS``, or else an
     embedded one.
     """
-    return Server(os.fspath(model), Options().insisting(**options), host, port, address, Terminal(quiet))
+    access = Access.of(api_key, allowed_origins)
+    return Server(os.fspath(model), Options().insisting(**options), host, port, access, address, Terminal(quiet))
 
 
 def plan(

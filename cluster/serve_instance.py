@@ -14,6 +14,7 @@ from ray.serve.exceptions import RayServeException
 
 from polystage.actors import nodes
 from polystage.actors.tether import any_launcher, tethered
+from polystage.cluster.access import Access
 from polystage.cluster.ingress import APPLICATION, SERVE_LOGGING, Launcher, application
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
@@ -30,7 +31,7 @@ class _Running(NamedTuple):
 
 
 @contextlib.contextmanager
-def deployed(plan: Plan, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
+def deployed(plan: Plan, access: Access, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
     """A handle to the ingress, and its URL. A ``shared`` cluster is left as it was found."""
     head = next(node for node in nodes.alive() if "node:__internal_head__" in node.offered)
     here, running = ray.get_runtime_context().get_node_id(), room_for(host, port)
@@ -45,7 +46,7 @@ def deployed(plan: Plan, host: str, port: int, shared: bool) -> Iterator[tuple[A
             proxy = None if running else _start(host, port)
             # The launcher's node is the one that is sure to have the model's folder.
             handle = serve.run(
-                application(plan, {"ray.io/node-id": here}, launcher), name=APPLICATION, route_prefix="/"
+                application(plan, access, {"ray.io/node-id": here}, launcher), name=APPLICATION, route_prefix="/"
             )
             if proxy:
                 proxy.result()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ray.exceptions import RayError
 
+from polystage.cluster.access import KEY_VARIABLES, Access
 from polystage.cluster.launch import cluster_address, launched
 from polystage.cluster.terminal import Terminal
 from polystage.placement.deployment import resolve
@@ -36,10 +37,20 @@ class Server:
     model: str  # the name that requests ask for
 
     def __init__(
-        self, model: str, options: Options, host: str, port: int, address: str | None, terminal: Terminal
+        self,
+        model: str,
+        options: Options,
+        host: str,
+        port: int,
+        access: Access,
+        address: str | None,
+        terminal: Terminal,
     ) -> None:
         model, options = resolve(model, options)
         self._terminal, self._drain_timeout, self._open = terminal, options.drain_timeout, True
+        self._header = f' -H "Authorization: Bearer ${KEY_VARIABLES[0]}"' if access.digests else ""
+        if warning := access.warning(host):
+            terminal.warn(warning)
         shared = cluster_address(address, options) is not None
         if not shared:
             port = free_port(host, port)
@@ -62,7 +73,7 @@ class Server:
             importing.join()
             from polystage.cluster.serve_instance import deployed
 
-            self._ingress, self.url = stack.enter_context(deployed(plan, host, port, shared))
+            self._ingress, self.url = stack.enter_context(deployed(plan, access, host, port, shared))
             self.model = plan.model
             while not terminal.follow(status := self._status()):
                 time.sleep(0.1)
@@ -77,7 +88,7 @@ class Server:
         body = shlex.quote(json.dumps({"model": self.model, **asking}))
         return (
             f"Serving {self.model} at {self.url}/v1\n\n  > {question}\n  {json.dumps(answer, ensure_ascii=False)}\n\n"
-            f"curl {self.url}/v1/{route} -H 'Content-Type: application/json' -d {body}{ending}"
+            f"curl {self.url}/v1/{route}{self._header} -H 'Content-Type: application/json' -d {body}{ending}"
         )
 
     def wait(self) -> None:

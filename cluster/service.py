@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from polystage.actors.messages import Progress
 from polystage.cluster.admission import Admission
-from polystage.cluster.answer import Answer
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
 from polystage.cluster.api.video_schema import VideoRequest
 from polystage.cluster.jobs.store import Job
 from polystage.cluster.pipeline import Pipeline
+from polystage.cluster.text.answer import Answers
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
-    from polystage.cluster.intake import Intake
     from polystage.cluster.speech.speaker import Speaker
     from polystage.cluster.speech.utterance import Utterance
+    from polystage.cluster.text.intake import Intake
     from polystage.cluster.video.studio import Studio
 
 _FIRST_QUESTION = "What is the capital of France?"
@@ -57,7 +57,7 @@ def _intake(pipeline: Pipeline) -> "Intake | Speaker | Studio":
     from polystage.platforms.cpu.mkl import settle_mkl
 
     settle_mkl()
-    model = open_model(pipeline.plan.source, pipeline.plan.revision)
+    model = open_model(*pipeline.plan.origin)
     if model.speech:
         from polystage.cluster.speech.speaker import Speaker
 
@@ -66,7 +66,7 @@ def _intake(pipeline: Pipeline) -> "Intake | Speaker | Studio":
         from polystage.cluster.video.studio import Studio
 
         return Studio(pipeline, model.film)
-    from polystage.cluster.intake import Intake
+    from polystage.cluster.text.intake import Intake
 
     return Intake(pipeline, model)
 
@@ -108,12 +108,15 @@ class Service:
             message = f"The model {name[:200]} does not exist. This server has {self.name}."
             raise ApiError(message, "model", 404, "model_not_found")
 
-    async def accept(self, body: TextRequest) -> Answer:
+    async def accept(self, body: TextRequest) -> Answers:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
-        self.check_name(body.model or self.name)
-        intake = cast("Intake", self._giving("text"))
+        intake = self.text(body.model)
         await self._served_by(intake.stages(body))
         return await intake.prepare(body)
+
+    def text(self, name: str | None) -> "Intake":
+        self.check_name(name or self.name)
+        return cast("Intake", self._giving("text"))
 
     async def speak(self, body: SpeechRequest) -> "Utterance":
         """The same, for speech."""

@@ -63,6 +63,11 @@ class Terminal:
                 self._heard = when
                 self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
 
+    def aside(self, text: str) -> None:
+        """Some of a model's reasoning."""
+        if text:
+            self.console.print(text, style="dim", end="")
+
     def warn(self, text: str) -> None:
         """For what even a quiet caller must hear of."""
         if self.console.quiet:

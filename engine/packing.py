@@ -29,12 +29,18 @@ class PackedStep:
     counts: Ints
     slots: Ints
     tables: Ints  # [sequences, most blocks]
-    sampled: Ints  # the rows whose logits are wanted
+    sampled: Ints  # the rows that a token is drawn for
     embedded_rows: Ints | None = None
     embedded: Any = None  # a host tensor
     codes: Ints | None = None
     following: Ints | None = None  # as in ``Batch``
     choices: list[Choice] | None = None  # None if no row is restricted
+    scored: Ints | None = None  # the rows whose logits score a token of a prompt
+
+    @property
+    def wanted(self) -> Ints:
+        """The rows that reach the output head: those that are sampled, then those that are scored."""
+        return self.sampled if self.scored is None else np.concatenate([self.sampled, self.scored])
 
 
 def _ints(values: Any) -> Ints:
@@ -55,12 +61,14 @@ def pack(step: list[Entry], axes: int) -> PackedStep:
         sampled=_ints([]),
     )
     sampled: list[int] = []
+    scored: list[int] = []
     embedded_rows: list[int] = []
     embedded, codes, following, restricted = [], [], [], False
     for number, (entry, first) in enumerate(zip(step, firsts.tolist(), strict=True)):
         sequence, start, count = entry.sequence, entry.start, len(entry.tokens)
         packed.tables[number, : len(sequence.blocks)] = sequence.blocks
         sampled += range(first + count - entry.samples, first + count)
+        scored += (first + position - start for position in entry.scored)
         if sequence.request.phases:
             restricted = True
         if sequence.request.positions is not None:
@@ -79,7 +87,7 @@ def pack(step: list[Entry], axes: int) -> PackedStep:
                 [token, *row] for token, row in zip(sequence.tokens[after], sequence.codes[after], strict=True)
             ]
             following += [[0] * (1 + len(codes[0]))] * entry.samples
-    packed.sampled = _ints(sampled)
+    packed.sampled, packed.scored = _ints(sampled), _ints(scored) if scored else None
     if embedded:
         packed.embedded_rows, packed.embedded = _ints(embedded_rows), torch.cat(embedded)
     if codes:

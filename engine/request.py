@@ -5,6 +5,11 @@ from typing import Any
 
 from polystage.models.phases import Phase
 
+# A token under the model's own distribution, before any sampling setting: its log-probability, its rank from 1, and
+# then the id and the log-probability of each of the likeliest tokens in turn.
+Score = list[float]
+MOST_ALTERNATIVES = 20
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -16,6 +21,8 @@ class Sampling:
     presence_penalty: float = 0.0  # these two on the answer's only
     frequency_penalty: float = 0.0
     seed: int = 0
+    bias: dict[int, float] = field(default_factory=dict)  # added to these tokens' logits
+    min_tokens: int = 0  # no stop token is drawn while the answer is shorter
     # These two apply to tokens and not to their codes.
     min_probability: float = 0.0  # a token that is less likely, before temperature, is dropped unless it is the best
     repeat_window: int = 0  # a draw that is among so many last tokens of the answer gives way to the best token
@@ -25,6 +32,11 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+def nth_seed(seed: int, number: int) -> int:
+    """For one of a request's several answers. Neighbouring seeds must not give one's second another's first."""
+    return (seed + number * 0x9E3779B97F4A7C15) % 2**64
+
+
 @dataclass(frozen=True)
 class Embedding:
     """Vectors that stand in for a run of the prompt's tokens."""
@@ -32,6 +44,21 @@ class Embedding:
     start: int
     values: Any  # a [rows, hidden] host tensor
     digest: bytes  # names the content, for the prefix cache
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """What a grammar needs to know of a model's tokens."""
+
+    tokenizer: bytes  # as in tokenizer.json
+    size: int
+    ends: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    rules: str  # in llguidance's JSON
+    lexicon: Any  # a ``Lexicon``
 
 
 @dataclass
@@ -49,6 +76,12 @@ class Request:
     positions: list[list[int]] | None = None
     codes: list[list[int]] | None = None  # a row for each token of the prompt and the answer; by default, zeros
     phases: list[Phase] = field(default_factory=list)  # what the answer may hold, from its first token on
+    grammar: Grammar | None = None
+    guide: Any = None  # the grammar, once the rank that runs this has compiled it
+    alternatives: int | None = None  # if given, each token of the answer has a score, with so many
+    prompt_alternatives: int | None = None  # the same for each of the prompt's but the first
+    priority: int = 0  # the lowest goes first
+    salt: str = ""  # only requests with the same one share cached prefixes
 
 
 @dataclass
@@ -73,10 +106,17 @@ class Output:
 
     id: str
     tokens: list[int]
-    finish: str | None = None  # "stop", "length" or "error"
+    finish: str | None = None  # "stop", "length", "error", or "refused" if the error is the request's own doing
     error: str | None = None
     codes: list[list[int]] | None = None
     cached: int = 0  # prompt tokens that came from the prefix cache
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)  # all of them, with the answer's first token
+
+    def follow(self, earlier: "Output") -> None:
+        """Take in the one before, so that both leave as one."""
+        self.tokens, self.scores = earlier.tokens + self.tokens, earlier.scores + self.scores
+        self.codes = (earlier.codes or []) + (self.codes or []) or None
 
 
 @dataclass(frozen=True)

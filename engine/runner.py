@@ -12,6 +12,8 @@ from polystage.models.batch import Batch, SlotSpec, TokenModel
 from polystage.models.scope import Scope
 from polystage.platforms.reference.pages import Layout, Pages
 
+_SCORED_AT_ONCE = 32  # rows of a prompt, each of whose logits are as wide as the vocabulary
+
 
 class Runner:
     """Every rank of a replica calls ``start`` for each step, and those of the first part then call ``finish``.
@@ -47,7 +49,7 @@ class Runner:
             self._latest = step, batch
         elif mesh.last:
             # A row goes back even if none is sampled. Otherwise a long prompt's chunks would pile up in the pipeline.
-            hidden = hidden.index_select(0, self._put(step.sampled)) if len(step.sampled) else hidden[:1]
+            hidden = hidden.index_select(0, self._put(step.wanted)) if len(step.wanted) else hidden[:1]
         if mesh.downstream is None:
             return hidden
         mesh.downstream.send(hidden)
@@ -60,7 +62,13 @@ class Runner:
         """
         if self.model.code_width:
             return self._finish_with_codes(step, self._receive(len(step.tokens)) if hidden is None else hidden, sampler)
-        hidden = self._receive(len(step.sampled) or 1) if hidden is None else hidden
+        hidden = self._receive(len(step.wanted) or 1) if hidden is None else hidden
+        if step.scored is not None:
+            for rows in hidden[len(step.sampled) :].split(_SCORED_AT_ONCE):
+                logits = self.model.logits(rows)
+                if sampler:
+                    sampler.scorer.score_prompts(logits)
+            hidden = hidden[: len(step.sampled)]
         if not len(step.sampled):
             return None
         tokens, finite = self._choose(step, hidden, sampler)

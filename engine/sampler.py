@@ -1,4 +1,4 @@
-"""From logits to tokens: the check for overflow, penalties, and random draws that a replay repeats."""
+"""From logits to tokens: the check for overflow, penalties, bans, and random draws that a replay repeats."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from polystage.engine.packing import Choice, Ints
 from polystage.engine.scheduler import Entry
+from polystage.engine.scorer import Scorer
 from polystage.models.phases import Spans
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.sampling import Draws
@@ -51,6 +52,7 @@ class Sampler:
     """Samples the rows of one step."""
 
     def __init__(self, step: list[Entry], kernels: Kernels) -> None:
+        self.scorer = Scorer(step)
         self._kernels = kernels
         self._rows = [
             _Row(entry, entry.start + len(entry.tokens) - back)
@@ -66,9 +68,13 @@ class Sampler:
         rows = self._rows if choice is None else [self._rows[number] for number in choice.rows]
         spans = choice.spans if choice else ()
         finite = _make_finite(logits)
+        self.scorer.keep(logits)
         _penalize(logits, rows, spans)
+        _bias(logits, rows)
+        _forbid(logits, rows)
         _drop_unlikely(logits, rows)
         columns = _avoid_repeats(self._draw(logits, rows, 0), logits, rows, spans)
+        self.scorer.score_drawn(columns)
         return Drawn(_tokens(columns, spans), finite)
 
     def code(self, logits: Tensor, number: int) -> Drawn:
@@ -128,6 +134,29 @@ def _penalties(rows: list[_Row], spans: Spans, width: int) -> Iterator[tuple[np.
             seen = _columns(seen, spans)
             seen, costs = seen[seen >= 0], costs[seen >= 0]
         yield seen + number * width, np.full_like(costs, sampling.repetition_penalty), costs
+
+
+def _bias(logits: Tensor, rows: list[_Row]) -> None:
+    for number, row in enumerate(rows):
+        if row.entry.sequence.request.sampling.bias:
+            tokens, amounts = (torch.from_numpy(each).to(logits.device) for each in row.entry.sequence.bias)
+            logits[number].index_add_(0, tokens, amounts)
+
+
+def _forbid(logits: Tensor, rows: list[_Row]) -> None:
+    """What a grammar rules out, and an end that would come too soon, unless the grammar leaves nothing else."""
+    for number, row in enumerate(rows):
+        request = row.entry.sequence.request
+        early = row.position - len(request.prompt) < request.sampling.min_tokens
+        if not early and not request.guide:
+            continue
+        forbidden = request.guide.forbidden(row.said()) if request.guide else np.zeros(logits.shape[1], np.bool_)
+        if early:
+            stricter = forbidden.copy()
+            stricter[[token for token in request.stop_tokens if token < len(stricter)]] = True
+            forbidden = forbidden if stricter.all() else stricter
+        if not forbidden.all():  # a grammar that has failed, whose draw is void
+            logits[number].masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
 
 
 def _drop_unlikely(logits: Tensor, rows: list[_Row]) -> None:

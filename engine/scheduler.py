@@ -1,19 +1,24 @@
 """Deciding what each step computes: continuous batching, chunked prefill, prefix caching and preemption.
 
-Prefill and decode are one thing. A sequence has tokens, some of which the cache covers, and a step covers more. The
-oldest sequence is served first and is never preempted, and one always fits the cache, so every request finishes.
+Prefill and decode are one thing. A sequence has tokens, some of which the cache covers, and a step covers more. They
+take precedence by priority and then by age. The foremost is served first and is never preempted, and one always fits
+the cache, so every request finishes.
 """
 
+import bisect
+import itertools
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from polystage.engine.blocks import BlockPool
-from polystage.engine.request import Limits, Output, Request
+from polystage.engine.request import Limits, Output, Request, Score
 from polystage.engine.sequence import Sequence
 
 UNREAD = -1  # stands for the token that the step before sampled, which only the device knows yet
 _REGROW = 1000  # steps after which a budget that was cut doubles again
+_PRECEDENCE = attrgetter("precedence")
 
 Drafter = Callable[[Sequence], list[int]]
 
@@ -26,6 +31,7 @@ class Entry(NamedTuple):
     start: int
     tokens: list[int]
     samples: int  # how many of the last rows are sampled; all but the first of those are guesses
+    scored: range = range(0)  # the positions whose logits score the prompt's next token
 
 
 class Sampled(NamedTuple):
@@ -34,6 +40,9 @@ class Sampled(NamedTuple):
     tokens: list[int]
     codes: list[list[int]] | None = None
     error: str | None = None
+    refused: bool = False  # the error is the request's own doing
+    scores: list[Score] | None = None
+    prompt_scores: list[Score] | None = None
 
 
 class Scheduler:
@@ -46,10 +55,11 @@ class Scheduler:
             raise ValueError("the cache must hold one sequence of the longest length")
         self.limits = limits
         self.pool = BlockPool(limits.blocks, limits.kept_blocks)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first, and all older than any that waits
+        self.waiting: deque[Sequence] = deque()  # both foremost first
+        self.running: list[Sequence] = []
         self.preemptions = 0
         self._by_id: dict[str, Sequence] = {}
+        self._arrivals = itertools.count()
         self._slots = list(reversed(range(limits.max_num_seqs)))
         self._budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._run_ahead = run_ahead
@@ -59,13 +69,13 @@ class Scheduler:
         return len(self._by_id)
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, self.limits.block_size)
+        sequence = Sequence(request, self.limits.block_size, next(self._arrivals))
         if request.id in self._by_id:
             raise ValueError(f"the request id {request.id} is in use")
         if not request.prompt or not len(sequence.tokens) < sequence.limit <= self.limits.max_model_len:
             raise ValueError(f"a request needs a prompt, and room to answer within {self.limits.max_model_len} tokens")
         self._by_id[request.id] = sequence
-        self.waiting.append(sequence)
+        bisect.insort(self.waiting, sequence, key=_PRECEDENCE)
 
     def remove(self, request_id: str) -> None:
         """Forget a request, if it is still here."""
@@ -89,6 +99,9 @@ class Scheduler:
         self._since_restart += 1
         if self._since_restart % _REGROW == 0:
             self._budget = min(2 * self._budget, self.limits.max_num_batched_tokens)
+        while self.waiting and self.running and self.waiting[0].precedence < self.running[-1].precedence:
+            if not self._admit():
+                self._preempt()
         budget, preemptions = self._budget, self.preemptions
         # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
         most = (
@@ -105,11 +118,11 @@ class Scheduler:
             tokens, samples = self._next_rows(sequence, budget)
             if not tokens:
                 continue
-            if not self._grow(sequence, sequence.scheduled + len(tokens)):
+            start, stop = sequence.scheduled, sequence.scheduled + len(tokens)
+            if not self._grow(sequence, stop):
                 break
-            step.append(Entry(sequence, sequence.epoch, sequence.scheduled, tokens, samples))
-            sequence.scheduled += len(tokens)
-            sequence.drafting = samples > 1
+            step.append(Entry(sequence, sequence.epoch, start, tokens, samples, sequence.unscored(start, stop)))
+            sequence.scheduled, sequence.drafting = stop, samples > 1
             budget -= len(tokens)
         return step
 
@@ -122,7 +135,7 @@ class Scheduler:
                 continue
             output = Output(sequence.request.id, [], cached=sequence.cached or 0)
             if result.error:
-                output.finish, output.error = "error", result.error
+                output.finish, output.error = "refused" if result.refused else "error", result.error
             else:
                 self._extend(entry, result, output)
                 self._publish(sequence, entry.start + len(entry.tokens) - entry.samples + len(output.tokens))
@@ -141,16 +154,16 @@ class Scheduler:
         if start + len(tokens) < known:
             return tokens, 0
         room = min(budget - len(tokens), sequence.limit - known - 1)
-        guesses = self._drafter(sequence)[:room] if self._drafter and not sequence.request.phases else []
+        free = not sequence.request.phases and not sequence.request.guide
+        guesses = self._drafter(sequence)[:room] if self._drafter and free else []
         return tokens + guesses, 1 + len(guesses)
 
     def _admit(self) -> bool:
-        """Start the oldest waiting sequence, if there is room for all the tokens it has."""
+        """Start the foremost waiting sequence, if there is room for all the tokens it has."""
         if not self.waiting or not self._slots:
             return False
         sequence, size = self.waiting[0], self.limits.block_size
-        # The last token is always computed, since its logits are needed.
-        reusable = (len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0
+        reusable = sequence.reusable // size if self.limits.prefix_caching else 0
         found = self.pool.acquire(-(-len(sequence.tokens) // size), map(sequence.key, range(reusable)))
         if found is None:
             return False
@@ -158,11 +171,11 @@ class Scheduler:
         sequence.scheduled, sequence.slot = sequence.published * size, self._slots.pop()
         if sequence.cached is None:
             sequence.cached = min(sequence.scheduled, len(sequence.request.prompt))
-        self.running.append(self.waiting.popleft())
+        bisect.insort(self.running, self.waiting.popleft(), key=_PRECEDENCE)
         return True
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
-        """Get blocks for ``length`` positions, from younger sequences if need be."""
+        """Get blocks for ``length`` positions, from those behind it if need be."""
         needed = -(-length // self.limits.block_size) - len(sequence.blocks)
         if needed <= 0:
             return True
@@ -174,9 +187,9 @@ class Scheduler:
         return True
 
     def _preempt(self) -> None:
-        youngest = self.running[-1]
-        self._suspend(youngest)
-        self.waiting.appendleft(youngest)
+        hindmost = self.running[-1]
+        self._suspend(hindmost)
+        bisect.insort(self.waiting, hindmost, key=_PRECEDENCE)
         self.preemptions += 1
 
     def _suspend(self, sequence: Sequence) -> None:
@@ -199,6 +212,11 @@ class Scheduler:
                 output.finish = "length"
             if output.finish or token != guess:
                 break
+        output.scores = (result.scores or [])[: len(output.tokens)]
+        if sequence.prompt_scores is not None:
+            sequence.prompt_scores += result.prompt_scores or []
+            if output.tokens:
+                output.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
         if sequence.codes is not None and result.codes:
             output.codes = result.codes
             sequence.codes += result.codes

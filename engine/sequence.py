@@ -4,18 +4,24 @@ import hashlib
 from array import array
 from functools import cached_property
 
-from polystage.engine.request import Request
+import numpy as np
+from numpy.typing import NDArray
+
+from polystage.engine.request import Request, Score
 from polystage.models.phases import Spans, allowed_at
 
 
 class Sequence:
-    def __init__(self, request: Request, block_size: int) -> None:
+    def __init__(self, request: Request, block_size: int, arrival: int = 0) -> None:
         self.request = request
+        self.precedence = request.priority, arrival  # the least goes first
         self.tokens = request.prompt + request.answer
         self.codes = None if request.codes is None else list(request.codes)
         self.limit = len(request.prompt) + request.max_tokens  # the length at which it ends
         self.stop_tokens = frozenset(request.stop_tokens)
         self.cached: int | None = None  # prompt tokens found in the prefix cache when it was first admitted
+        # Those so far, while any are still to be given out. A resumed request has had them.
+        self.prompt_scores: list[Score] | None = None if request.prompt_alternatives is None or request.answer else []
 
         # While it runs:
         self.blocks: list[int] = []
@@ -34,6 +40,22 @@ class Sequence:
     def prompt_tokens(self) -> set[int]:
         return set(self.request.prompt)
 
+    @cached_property
+    def bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        given = self.request.sampling.bias
+        return np.array(list(given), np.int64), np.array(list(given.values()), np.float32)
+
+    @property
+    def reusable(self) -> int:
+        """The leading positions whose logits are not needed, so that the prefix cache can stand in for them."""
+        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+
+    def unscored(self, start: int, stop: int) -> range:
+        """Those of these positions whose logits score a token of the prompt."""
+        if self.prompt_scores is None:
+            return range(0)
+        return range(max(start, len(self.prompt_scores)), min(stop, len(self.request.prompt) - 1))
+
     def allowed(self, position: int) -> Spans | None:
         """The tokens that may stand there: empty if any may, and None if that depends on a token not yet read."""
         request = self.request
@@ -42,7 +64,7 @@ class Sequence:
     def may_run_ahead(self, position: int) -> bool:
         """Whether ``position`` can be sampled while the host does not know the token before it."""
         sampling = self.request.sampling
-        looks_back = sampling.penalizes or sampling.repeat_window or self.codes is not None
+        looks_back = sampling.penalizes or sampling.repeat_window or self.codes is not None or self.request.guide
         return not looks_back and self.allowed(position) is not None
 
     def key(self, block: int) -> bytes:
@@ -50,7 +72,9 @@ class Sequence:
         while len(self._keys) <= block:
             start = len(self._keys) * self._block_size
             stop = start + self._block_size
-            digest = hashlib.sha256(self._keys[-1] if self._keys else b"")
+            digest = hashlib.sha256(
+                self._keys[-1] if self._keys else hashlib.sha256(self.request.salt.encode()).digest()
+            )
             digest.update(array("q", self.tokens[start:stop]))
             for each in self.request.embeddings:
                 if each.start < stop and start < each.start + len(each.values):

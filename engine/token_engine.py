@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polystage.engine.guide import Guide
 from polystage.engine.packing import PackedStep, pack
 from polystage.engine.request import Limits, Output, Request
 from polystage.engine.runner import Runner
@@ -23,6 +24,7 @@ Order = PackedStep | None
 class _Flight(NamedTuple):
     step: list[Entry]
     packed: PackedStep
+    sampler: Sampler
     results: Tensor | None  # still on the device; in a pipeline, not yet made
 
 
@@ -52,7 +54,7 @@ class TokenEngine:
 
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that cannot be run."""
-        self.scheduler.add(suited(request, self._runner.model))
+        self.scheduler.add(suited(guided(request), self._runner.model))
 
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
@@ -70,27 +72,27 @@ class TokenEngine:
             packed = pack(step, runner.model.axes)
             self._rows = len(packed.tokens)
             self._tell_peers(packed)
-            hidden = runner.start(packed)
-            self._flights.append(
-                _Flight(step, packed, None if runner.pipelined else self._finish(step, packed, hidden))
-            )
+            hidden, sampler = runner.start(packed), Sampler(step, runner.site.kernels)
+            results = None if runner.pipelined else runner.finish(packed, hidden, sampler)
+            self._flights.append(_Flight(step, packed, sampler, results))
         if not self._flights:
             return []
-        step, packed, results = self._flights.popleft()
+        step, packed, sampler, results = self._flights.popleft()
         if runner.pipelined:
             self._tell_peers(None)
-            results = self._finish(step, packed, None)
-        return self.scheduler.commit(step, self._read(step, results))
+            results = runner.finish(packed, None, sampler)
+        return self.scheduler.commit(step, self._read(step, sampler, results))
 
-    def _finish(self, step: list[Entry], packed: PackedStep, hidden: Tensor | None) -> Tensor | None:
-        return self._runner.finish(packed, hidden, Sampler(step, self._runner.site.kernels))
-
-    def _read(self, step: list[Entry], results: Tensor | None) -> list[Sampled]:
+    def _read(self, step: list[Entry], sampler: Sampler, results: Tensor | None) -> list[Sampled]:
         rows, read = iter([] if results is None else results.cpu().tolist()), []
-        for entry in step:
-            mine = [next(rows) for _ in range(entry.samples)]
-            error = None if all(row[1] for row in mine) else self._overflow()
-            read.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], error))
+        for entry, scores in zip(step, sampler.scorer.read(), strict=True):
+            mine, guide = [next(rows) for _ in range(entry.samples)], entry.sequence.request.guide
+            if not all(row[1] for row in mine):
+                read.append(Sampled([], error=self._overflow()))
+            elif guide and (error := guide.error):
+                read.append(Sampled([], error=f"The answer cannot be held to its format: {error}", refused=True))
+            else:
+                read.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], None, False, *scores))
         return read
 
     def _overflow(self) -> str:
@@ -101,12 +103,27 @@ class TokenEngine:
         return f"The model produced logits that are not finite. {hint}"
 
 
+def guided(request: Request) -> Request:
+    """The request with its grammar compiled, and followed as far as its answer goes. Any thread may do this ahead."""
+    if request.grammar is None:
+        return request
+    guide = Guide(request.grammar)
+    guide.forbidden(request.answer)
+    return dataclasses.replace(request, grammar=None, guide=guide)
+
+
 def suited(request: Request, model: TokenModel) -> Request:
     """The request with the phases and codes that the model implies. Ones that would fail a whole step are refused."""
+    sampling = request.sampling
     if request.phases:
         check_phases(request.phases, model.answers or (Span(0, model.vocab_size),))
     elif model.answers:
         request = dataclasses.replace(request, phases=[Phase(model.answers)])
+    scored = request.alternatives is not None or request.prompt_alternatives is not None
+    if (request.phases or model.code_width) and (scored or request.guide or sampling.bias or sampling.min_tokens):
+        raise ValueError("scores, grammars and biases need the whole vocabulary")
+    if not all(0 <= token < model.vocab_size for token in sampling.bias):
+        raise ValueError("a biased token is outside the vocabulary")
     width, values, codes = model.code_width, model.code_values, request.codes
     if not width:
         if codes is not None:

@@ -48,15 +48,6 @@ class DecoderSpec:
     def norm(self, scope: Scope) -> RMSNorm:
         return RMSNorm(scope, self.hidden_size, self.norm_eps, self.centered_norms)
 
-    def splits_evenly(self, ranks: int) -> bool:
-        return all(each.mixer.splits_evenly(ranks) for each in set(self.layers))
-
-    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
-        """Whether this is a possible tensor-parallel degree."""
-        return all(
-            each.mixer.splits(ranks) and each.feed_forward.splits(ranks, whole_experts) for each in set(self.layers)
-        )
-
 
 class Layer:
     def __init__(self, spec: DecoderSpec, layer: LayerSpec, scope: Scope) -> None:

@@ -7,17 +7,19 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import ernie, granite, llama, qwen, qwen3_5
+from polystage.models.families.borrowed.modules import unsupported
+from polystage.models.families.borrowed.stage import borrowed
 from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v
 from polystage.models.families.helios.model import helios
 from polystage.models.families.idefics3.model import idefics3
 from polystage.models.families.spark.model import spark
 from polystage.models.model import Model
-from polystage.models.stage import TokenStage
+from polystage.models.stage import DecoderStage
 from polystage.platforms.errors import PolystageError
 
 Family = Callable[[Source, Config], Model]
-_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "OmniModel")
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "OmniModel", "LMHeadModel")
 
 
 def _text(read: Callable[[Config], DecoderSpec]) -> Family:
@@ -25,7 +27,7 @@ def _text(read: Callable[[Config], DecoderSpec]) -> Family:
 
     def family(source: Source, config: Config) -> Model:
         quantization = read_quantization(config)
-        return Model.of(source, TokenStage("language", source, config.dtype, quantization, read(config)))
+        return Model.of(source, DecoderStage("language", source, config.dtype, quantization, read(config)))
 
     return family
 
@@ -49,9 +51,9 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def open_model(name: str, revision: str | None = None) -> Model:
+def open_model(name: str, revision: str | None = None, trusted: bool = False) -> Model:
     """Read a model's configs. Its weights are not touched."""
-    source = Source.open(name, revision)
+    source = Source.open(name, revision, trusted)
     values = source.json("config.json")
     if values is None and (model := spark(source) or helios(source)):
         return model
@@ -59,11 +61,10 @@ def open_model(name: str, revision: str | None = None) -> Model:
         raise PolystageError(f"{name} has no config.json. Give a model in the Hugging Face layout.")
     config = Config(values)
     family, classes = str(config.get("model_type")), config.items("architectures", str)
-    if family not in FAMILIES or not all(each.endswith(_GENERATIVE) for each in classes):
-        raise PolystageError(
-            f"The architecture {', '.join(classes) or 'of this model'} (model_type {family}) is not supported. "
-            f"Use a generative model of one of these types: {', '.join(FAMILIES)}."
-        )
+    if not all(each.endswith(_GENERATIVE) for each in classes):
+        raise unsupported(source, "it does not generate text")
+    if family not in FAMILIES:
+        return borrowed(source, config)
     model = FAMILIES[family](source, config)
     config.refuse_unread()
     return model

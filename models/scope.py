@@ -114,6 +114,10 @@ class Scope:
             conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
         return self._declare([list(parts)], conversion, gated, False, dtype or self.site.dtype)
 
+    def table(self, weight: Weight) -> Matrix:
+        """Declare an embedding or an output head. Nothing averages out an error there, so four bits are too few."""
+        return self.matrix(weight, weights="int8" if self.site.weights == "int4" else None)
+
     def stack(self, groups: list[list[Weight]], gated: bool = False) -> Matrix:
         """Declare one matrix per expert, all of one shape."""
         conversion = Conversion([part for parts in groups for part in parts], self.site.weights, self.site.dtype)

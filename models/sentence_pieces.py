@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
+from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizer
 
 
@@ -20,6 +21,23 @@ class SentencePieces(PreTrainedTokenizer):
     @property
     def vocab_size(self) -> int:
         return self._pieces.get_piece_size()
+
+    @property
+    def backend_tokenizer(self) -> Tokenizer:
+        """One with the same tokens, for grammars. It may cut a text differently."""
+        pieces = [(self._pieces.id_to_piece(each), self._pieces.get_score(each)) for each in range(self.vocab_size)]
+        added = self._added_tokens_decoder
+        pieces += [
+            (str(added.get(each, f"<unused {each}>")), 0.0) for each in range(len(pieces), max(added, default=0) + 1)
+        ]
+        core = Tokenizer(models.Unigram(pieces, self._pieces.unk_id(), byte_fallback=True))
+        core.normalizer = normalizers.Replace(" ", "\u2581")
+        core.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+        silent = (self._pieces.is_control, self._pieces.is_unknown, self._pieces.is_unused)
+        unspoken = [name for at, (name, _) in enumerate(pieces) if at >= self.vocab_size or any(f(at) for f in silent)]
+        core.add_special_tokens([name for name in unspoken if name not in self.added_tokens_encoder])
+        core.add_tokens(list(added.values()))
+        return core
 
     def get_vocab(self) -> dict[str, int]:
         return {self._pieces.id_to_piece(token): token for token in range(self.vocab_size)} | self.added_tokens_encoder

@@ -18,6 +18,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import Stored
 from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
+from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.scope import Scope, Site
 
 _Model = TypeVar("_Model")
@@ -103,6 +104,9 @@ class Stage(ABC, Generic[_Model]):
         _, scope = self.build(Site(torch.device("meta"), torch.float32))
         scope.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused]))
 
+    def verify(self, model: _Model, scope: Scope) -> None:
+        """Once it has loaded: refuse a model that gives wrong values, where only running it can tell."""
+
     def _join(self, tables: list[dict[str, Stored]]) -> dict[str, Stored]:
         mine = re.compile(self.tensors).match
         return {name: stored for table in tables for name, stored in table.items() if mine(name)}
@@ -110,11 +114,59 @@ class Stage(ABC, Generic[_Model]):
 
 @dataclass(eq=False)
 class TokenStage(Stage[TokenModel]):
-    """A decoder. The engine batches its requests continuously."""
+    """It predicts the next token. The engine batches its requests continuously."""
 
     kind: ClassVar[str] = "token"
 
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def context(self) -> int:
+        """The most positions."""
+
+    @property
+    @abstractmethod
+    def layer_kinds(self) -> list[int]:
+        """For each layer, the first that is built the same."""
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        return None
+
+    @property
+    def caveat(self) -> str | None:
+        """What its plan should say of it."""
+        return None
+
+    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
+        """Whether this is a possible tensor-parallel degree."""
+        return ranks == 1
+
+    def splits_evenly(self, ranks: int) -> bool:
+        return ranks == 1
+
+
+@dataclass(eq=False)
+class DecoderStage(TokenStage):
     spec: DecoderSpec
+
+    @property
+    def vocab_size(self) -> int:
+        return self.spec.vocab_size
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        return self.spec.experts
+
+    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
+        layers = set(self.spec.layers)
+        return all(each.mixer.splits(ranks) and each.feed_forward.splits(ranks, whole_experts) for each in layers)
+
+    def splits_evenly(self, ranks: int) -> bool:
+        return all(each.mixer.splits_evenly(ranks) for each in set(self.spec.layers))
 
     def assemble(self, scope: Scope) -> TokenModel:
         return Decoder(replace(self.spec, prefix=self._prefix), scope)
@@ -140,7 +192,7 @@ class TokenStage(Stage[TokenModel]):
 
     @cached_property
     def layer_kinds(self) -> list[int]:
-        """For each layer, the first that is built the same: from the same spec, and tensors of the same types."""
+        """Layers are the same if they have the same spec, and tensors of the same types."""
         tensors, in_layer = defaultdict(set), re.compile(rf"{re.escape(self._prefix)}\.layers\.(\d+)\.(.*)").match
         for name, stored in (self.table or {}).items():
             if match := in_layer(name):

@@ -1,13 +1,20 @@
 """The text side of a model: its tokenizer, its chat template and its own generation defaults."""
 
-import contextlib
-from functools import cached_property
+import inspect
+import re
+from functools import cache, cached_property
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
 from polystage.platforms.errors import PolystageError
 
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_PIECE = 1 << 16  # characters
+_SPLIT_WORD = 64  # more tokens than cutting a text can add
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
+_BYTES |= {chr(256 + at): bytes([byte]) for at, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class TemplateRefusal(Exception):
@@ -26,20 +33,24 @@ def _loader(source: Source) -> Any:
 
 
 class Text:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, template: str | None = None) -> None:
         if not any((source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise PolystageError(f"{source.name} has no tokenizer. Add tokenizer.json from the model's source.")
         try:
-            self.tokenizer: Any = _loader(source).from_pretrained(source.folder, trust_remote_code=False)
+            self.tokenizer: Any = _loader(source).from_pretrained(source.folder, trust_remote_code=source.trusted)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise PolystageError(
                 f"The tokenizer of {source.name} does not load ({cause}). Download it again."
             ) from None
-        if template := (source.json("chat_template.json") or {}).get("chat_template"):  # a processor's, which prevails
+        # A processor's template prevails over the tokenizer's.
+        if template := template or (source.json("chat_template.json") or {}).get("chat_template"):
             self.tokenizer.chat_template = template
         added = self.tokenizer.added_tokens_decoder
         self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
+        self.added: dict[str, int] = {each.content: token for token, each in added.items()}
+        self._known = max(len(self.tokenizer), max(added, default=0) + 1)
+        self.spell = cache(self._spell)  # a token's bytes
 
         generation = source.json("generation_config.json") or {}
         self.defaults: dict[str, Any] = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
@@ -54,21 +65,57 @@ class Text:
     def chats(self) -> bool:
         return self.tokenizer.chat_template is not None
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    @property
+    def template(self) -> str:
+        """Its source. Where there are several, that of them all."""
+        given = self.tokenizer.chat_template or ""
+        return given if isinstance(given, str) else "\n".join(given.values())
 
     @cached_property
-    def takes_strings(self) -> bool:
-        """Whether the template shows content that is a string. Some show only lists of parts."""
-        with contextlib.suppress(TemplateRefusal):
-            return "a few words" in self.render([{"role": "user", "content": "a few words"}])
-        return True
+    def reserved_variables(self) -> frozenset[str]:
+        """Names that transformers would take for settings of its own."""
+        settings = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
+        return frozenset(settings - {"documents", "add_generation_prompt", "continue_final_message"} | {"messages"})
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(str(error)) from None
 
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def exceeds(self, text: str, most: int) -> bool:
+        """Whether a long text surely has more than ``most`` tokens. Finding that out costs little more than so many."""
+        count = 0
+        for start in range(0, len(text), _PIECE) if len(text) > max(most, _PIECE) else ():
+            count += len(self.encode(text[start : start + _PIECE], False)) - _SPLIT_WORD
+            if count > most:
+                return True
+        return False
+
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def names(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary spells them. It may be padded with tokens that have no name."""
+        return [self.tokenizer.convert_ids_to_tokens(each) or "" if each < self._known else "" for each in tokens]
+
+    def _spell(self, token: int) -> bytes:
+        (name,) = self.names([token])
+        if name in self.added:
+            return name.encode()
+        if self._byte_level:
+            return b"".join(_BYTES.get(each) or each.encode() for each in name)
+        if match := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(match[1])
+        return name.replace("\u2581", " ").encode()
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return "".join(self.names(self.encode("a a", False))).endswith("\u0120a")
+
+    def description(self) -> bytes:
+        """The tokenizer in the format of tokenizer.json."""
+        return self.tokenizer.backend_tokenizer.to_str().encode()

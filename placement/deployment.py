@@ -39,12 +39,20 @@ def resolve(model: str, options: Options) -> tuple[str, Options]:
 
 
 def _anchored(options: Options, base: Path) -> Options:
-    """With absolute folders, since the ingress may have another working folder."""
+    """With absolute folders and the template's own text, since the ingress may have another working folder."""
     given: dict[str, Any] = {key: getattr(options, key) for key in FOLDERS if getattr(options, key)}
     given = {key: str(base / Path(each).expanduser()) for key, each in given.items()}
     for key, each in given.items():
         if key != "state_dir" and not Path(each).is_dir():
             raise PolystageError(f"{flag(key)} {each} is not a folder. Give one that exists.")
+    if (template := options.chat_template) and "{{" not in template:
+        try:
+            given["chat_template"] = (base / Path(template).expanduser()).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise PolystageError(f"--chat-template {template} cannot be read: {cause}. Give a Jinja file.") from None
+        if "{{" not in given["chat_template"]:
+            raise PolystageError(f"--chat-template {template} prints no message. Give a Jinja file.")
     return dataclasses.replace(options, **given)
 
 

@@ -28,6 +28,8 @@ def _option(default: Any, text: str) -> Any:
 class Options:
     revision: str | None = _option(None, "A branch, tag or commit of a hub model.")
     served_model_name: str | None = _option(None, "The name that clients ask for. Default: MODEL as given.")
+    trust_remote_code: bool = _option(False, "Run code that comes with a model that has no other way to load.")
+    chat_template: str | None = _option(None, "A Jinja file, or its text, to use in place of the model's own.")
     dtype: str = _option("auto", "The compute type: auto, bfloat16, float16 or float32.")
     quantization: str = _option("auto", "auto and none lose nothing; int8 and int4 convert the weights as they load.")
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer. Default: all that fit.")

@@ -128,6 +128,11 @@ class Plan:
         return next(stage for stage in self.stages if stage.kind != "batch")
 
     @property
+    def origin(self) -> tuple[str, str | None, bool]:
+        """What opens the same model on any node."""
+        return self.source, self.revision, self.options.trust_remote_code
+
+    @property
     def simulated(self) -> bool:
         return bool(self.options.simulate)
 

@@ -133,6 +133,8 @@ def _reasons(stage: TokenStage | ChunkStage, choice: Choice, made: Arrangement, 
 
 def _of_tokens(stage: TokenStage, choice: Choice, chosen: bool) -> Iterator[str]:
     planned, options, degrees, limits = choice.plan, choice.options, choice.layout.degrees, choice.plan.limits
+    if stage.caveat:
+        yield stage.caveat
     if chosen:
         yield (
             f"The degrees give the most replicas that fit, {degrees.data}, each on {degrees.tensor * degrees.pipeline} "
@@ -142,7 +144,7 @@ def _of_tokens(stage: TokenStage, choice: Choice, chosen: bool) -> Iterator[str]
         yield "Experts are dealt out whole, since slices of them would be too thin to be fast."
     if options.enable_expert_parallel and planned.expert_parallel == 1:
         yield "--enable-expert-parallel has no effect without both experts and tensor parallel."
-    if not stage.spec.splits_evenly(degrees.tensor):
+    if not stage.splits_evenly(degrees.tensor):
         yield f"The key heads do not divide by {degrees.tensor}, so some ranks do more than others."
     if limits.max_model_len < (options.max_model_len or stage.context):
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."

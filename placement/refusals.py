@@ -58,9 +58,11 @@ def _unsplittable(stage: TokenStage, options: Options) -> list[str]:
     degrees = Degrees(*options.degrees or ())
     if options.max_model_len and options.max_model_len > stage.context:
         problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
-    if not stage.spec.splits(degrees.tensor, whole_experts(stage, options, degrees.tensor)):
-        valid = [n for n in range(1, 129) if stage.spec.splits(n, whole_experts(stage, options, n))]
-        what = "experts" if stage.spec.splits(degrees.tensor) else "attention heads"
+    if stage.caveat and degrees.tensor * degrees.pipeline > 1:
+        return [*problems, f"{stage.caveat} Use --data-parallel-size, and no other degree."]
+    if not stage.splits(degrees.tensor, whole_experts(stage, options, degrees.tensor)):
+        valid = [n for n in range(1, 129) if stage.splits(n, whole_experts(stage, options, n))]
+        what = "experts" if stage.splits(degrees.tensor) else "attention heads"
         problems.append(
             f"--tensor-parallel-size {degrees.tensor} cannot divide this model's {what}. "
             f"The valid sizes are {', '.join(map(str, valid))}."

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from polystage.engine.packing import pack
-from polystage.engine.request import Limits, Request, Sampling
+from polystage.engine.request import MOST_ALTERNATIVES, Limits, Request, Sampling
 from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Entry
@@ -124,11 +124,13 @@ def _largest_step(limits: Limits, model: TokenModel) -> list[Entry]:
     """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
     longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens
+    scores = None if model.answers or model.code_width else MOST_ALTERNATIVES
     for slot in range(others + 1):
         length = longest if slot == 0 else min(longest, max(_NEIGHBOURS // others, budget))
         count = min(length, budget - (others - slot))
-        sequence = Sequence(suited(Request(str(slot), [0] * length, 1, _COSTLIEST), model), limits.block_size)
+        request = Request(str(slot), [0] * length, 1, _COSTLIEST, alternatives=scores, prompt_alternatives=scores)
+        sequence = Sequence(suited(request, model), limits.block_size)
         sequence.slot, sequence.blocks = slot, [0] * -(-length // limits.block_size)
-        step.append(Entry(sequence, 0, length - count, [0] * count, 1))
+        step.append(Entry(sequence, 0, length - count, [0] * count, 1, sequence.unscored(length - count, length)))
         budget -= count
     return step

@@ -24,7 +24,7 @@ class Standing(NamedTuple):
 
 def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> StagePlan:
     """Where a deployment file put a stage no longer counts, since that place is what was lost."""
-    model, first = open_model(plan.source, plan.revision), stage.ranks[0]
+    model, first = open_model(*plan.origin), stage.ranks[0]
     own = frozenset(card for each in standing.placed if each.name == stage.name for card in each.cards)
     neighbours = [rank for each in standing.placed for rank in each.ranks if rank.place in each.cards - own]
     # What is free on a card now leaves out a neighbour's weights but not its activations, so its plan is used instead.

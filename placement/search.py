@@ -64,7 +64,7 @@ def _candidates(stage: TokenStage, pool: Pool, options: Options) -> Iterator[Siz
                 each.splits_island,
                 -each.degrees.data,
                 each.degrees.pipeline,
-                not stage.spec.splits_evenly(each.degrees.tensor),
+                not stage.splits_evenly(each.degrees.tensor),
                 -each.degrees.ranks,
             )
         )
@@ -72,12 +72,12 @@ def _candidates(stage: TokenStage, pool: Pool, options: Options) -> Iterator[Siz
         for layout in layouts:
             ranks = layout.degrees.tensor
             whole = whole_experts(stage, options, ranks, choosing=not pool.card.host)
-            if stage.spec.splits(ranks, whole):
+            if stage.splits(ranks, whole):
                 yield Sizing(Estimate(stage, pool.card, dtype, weights, ranks, whole), layout, options)
 
 
 def whole_experts(stage: TokenStage, options: Options, ranks: int, choosing: bool = False) -> bool:
-    experts = stage.spec.experts
+    experts = stage.experts
     if ranks == 1 or experts is None:
         return False
     if options.enable_expert_parallel is not None:

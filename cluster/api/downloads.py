@@ -8,7 +8,7 @@ from typing import IO
 
 from fastapi.responses import Response
 
-from polystage.cluster.api.replies import Stream
+from polystage.cluster.api.streams import Stream
 
 _BLOCK = 1 << 20
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")

@@ -1,89 +1,135 @@
-"""An answer in OpenAI's shapes: one object, or a stream of server-sent events."""
+"""Answers in OpenAI's shapes: one object, or a stream of server-sent events."""
 
+import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar
 
-from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
-
-from polystage.cluster.answer import Answer, Piece
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest, Generation
+from polystage.cluster.api.logprobs import Logprobs
+from polystage.cluster.api.schema import ChatRequest, TextRequest
+from polystage.cluster.api.streams import KEEP_ALIVE, event
+from polystage.cluster.text.answer import Answer, Answers, Piece
+from polystage.cluster.text.reader import CallPart
 
-KEEP_ALIVE = ": keep-alive\n\n"
+_Made = TypeVar("_Made")
 
 
 class Reply:
-    def __init__(self, body: Generation, answer: Answer, model: str) -> None:
-        self._body = body
-        self._answer = answer
-        self._chat = isinstance(body, ChatRequest)
-        kind = "text_completion" if not self._chat else "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {"id": answer.request.id, "object": kind, "created": answer.created, "model": model}
+    def __init__(self, body: TextRequest, answers: Answers, model: str) -> None:
+        self._body, self._answers = body, answers
+        self._logprobs = Logprobs(answers.spell, body.return_tokens_as_token_ids)
+        self._written: dict[int, int] = {}  # characters so far, for each choice that has begun
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        kind = kind if isinstance(body, ChatRequest) else "text_completion"
+        self._head = {"id": answers.id, "object": kind, "created": answers.created, "model": model}
 
-    async def whole(self) -> dict[str, Any]:
-        return self._chunk(await self._answer.whole(), first=True) | {"usage": self._usage()}
+    async def whole(self) -> bytes:
+        """As JSON."""
+        pieces = await self._answers.whole()
+
+        def write() -> bytes:
+            # A choice at a time, since writing holds the interpreter.
+            choices = ",".join(_json(self._choice(piece)) for piece in pieces)
+            rest = self._head | self._of_the_prompt(pieces[0]) | {"usage": self._usage()}
+            return f'{_json(rest)[:-1]},"choices":[{choices}]}}'.encode()
+
+        return await _made(write, any(piece.scores or piece.prompt_scores for piece in pieces) or len(pieces) > 1)
 
     async def events(self) -> AsyncGenerator[str, None]:
-        with_usage, first = self._body.stream_options.include_usage, True
-        tail = {"usage": None} if with_usage else {}
+        options = self._body.stream_options
+
+        def write() -> str:
+            chunk = self._head | ({} if self._written else self._of_the_prompt(piece))
+            if options.include_usage:
+                chunk |= {"usage": self._usage() if options.continuous_usage_stats else None}
+            return event(chunk | {"choices": [self._choice(piece)]})
+
         try:
-            async with contextlib.aclosing(self._answer.pieces()) as pieces:
+            async with contextlib.aclosing(self._answers.pieces()) as pieces:
                 async for piece in pieces:
-                    if not piece.tokens:
+                    if not piece.tokens and not piece.finish:
                         yield KEEP_ALIVE
-                    elif piece.text or piece.finish or first or self._body.return_token_ids:
-                        yield event(self._chunk(piece, first) | tail)
-                        first = False
-            if with_usage:
+                    elif piece.says or piece.index not in self._written or self._body.return_token_ids:
+                        yield await _made(write, bool(piece.prompt_scores))
+                    else:  # a call's argument may be held back for long
+                        yield KEEP_ALIVE
+            if options.include_usage:
                 yield event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
             yield event(error.as_json())
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, piece: Piece, first: bool) -> dict[str, Any]:
-        choice: dict[str, Any] = {"index": 0}
-        if not self._chat:
-            choice["text"] = piece.text
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        body, answer, first = self._body, self._answers.choices[piece.index], piece.index not in self._written
+        choice: dict[str, Any] = {"index": piece.index}
+        text = answer.echo + piece.text if first else piece.text
+        if isinstance(body, ChatRequest):
+            choice["delta" if body.stream else "message"] = self._message(body, piece, text, first)
+            scored = None if body.alternatives is None else self._logprobs.of_chat(piece.tokens, piece.scores)
+            self._written[piece.index] = 0
         else:
-            role = {"role": "assistant"} if first else {}
-            choice["delta" if self._body.stream else "message"] = role | {"content": piece.text}
-        choice |= {"logprobs": None, "finish_reason": piece.finish}
+            choice["text"], scored = text, self._completion_logprobs(answer, piece, first)
+            choice |= self._prompt_fields(answer, piece) if first else {}
+        choice |= {"logprobs": scored, "finish_reason": piece.finish}
         if piece.finish:
             choice["stop_reason"] = piece.stop_reason
-        chunk = self._head | {"choices": [choice]}
-        if self._body.return_token_ids:
-            choice["token_ids"] = piece.tokens
-            if first:  # each where vLLM puts it
-                (chunk if self._chat else choice)["prompt_token_ids"] = self._answer.request.prompt
-        return chunk
+        return choice | {"token_ids": piece.tokens} if body.return_token_ids else choice
+
+    def _message(self, body: ChatRequest, piece: Piece, text: str, first: bool) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant"} if first else {}
+        message["content"] = text or (None if piece.calls or piece.reasoning else "")
+        if piece.reasoning and body.include_reasoning:  # clients know it by either name
+            message |= {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning}
+        if piece.calls:
+            message["tool_calls"] = [_call(each, body.stream) for each in piece.calls]
+        return message
+
+    def _completion_logprobs(self, answer: Answer, piece: Piece, first: bool) -> dict[str, Any] | None:
+        offset, most = self._written.setdefault(piece.index, 0), self._body.alternatives
+        if most is None:
+            return None
+        tokens, scores = piece.tokens, [*piece.scores]
+        if first and self._body.echo:
+            tokens, scores = answer.request.prompt + tokens, [[], *piece.prompt_scores, *scores]
+        scored, self._written[piece.index] = self._logprobs.of_completion(tokens, scores, most, offset)
+        return scored
+
+    def _of_the_prompt(self, piece: Piece) -> dict[str, Any]:
+        """vLLM puts these beside a chat's choices, and inside a completion's."""
+        chat = isinstance(self._body, ChatRequest)
+        return self._prompt_fields(self._answers.choices[piece.index], piece) if chat else {}
+
+    def _prompt_fields(self, answer: Answer, piece: Piece) -> dict[str, Any]:
+        prompt = answer.request.prompt
+        fields: dict[str, Any] = {"prompt_token_ids": prompt} if self._body.return_token_ids else {}
+        if (most := self._body.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = self._logprobs.of_prompt(prompt, piece.prompt_scores, most)
+        return fields
 
     def _usage(self) -> dict[str, Any]:
-        prompt, completion = len(self._answer.request.prompt), self._answer.completion_tokens
+        firsts = self._answers.choices[:: self._body.n]  # a prompt counts once
+        prompt = sum(len(each.request.prompt) for each in firsts)
+        completion = sum(each.completion_tokens for each in self._answers.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._answer.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
         }
 
 
-class Stream(StreamingResponse):
-    """Closes its generator however the response ends, so that a client that hangs up frees its work at once."""
-
-    def __init__(
-        self, events: AsyncGenerator[Any, None], kind: str = "text/event-stream", headers: dict[str, str] | None = None
-    ) -> None:
-        super().__init__(events, media_type=kind, headers={"Cache-Control": "no-cache"} | (headers or {}))
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._events):
-            await super().__call__(scope, receive, send)
+def _call(part: CallPart, streamed: bool) -> dict[str, Any]:
+    place = {"index": part.number} if streamed else {}
+    if part.name is None:
+        return place | {"function": {"arguments": part.arguments}}
+    return place | {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
 
 
-def event(data: dict[str, Any]) -> str:
-    # ASCII only: some clients split lines at Unicode separators too.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+async def _made(make: Callable[[], _Made], slow: bool) -> _Made:
+    return await asyncio.to_thread(make) if slow else make()

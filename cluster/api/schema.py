@@ -1,95 +1,108 @@
-"""The bodies of chat and completion requests. A null field is an absent one."""
+"""The bodies of requests for text."""
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.api.body import Body, Count, List, Name, Object, Seed, Temperature, Unicode, whole_characters
+from polystage.cluster.api.messages import MediaPart, Message, Tool
+from polystage.engine.request import MOST_ALTERNATIVES
 
-_DEEPEST = 32
-# Fields that would change the result and are not implemented, each with the values that change nothing.
-_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "cache_salt": (),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
-    "echo": (False,),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "logit_bias": ({},),
-    "logprobs": (),
-    "min_tokens": (0,),
-    "modalities": (["text"],),
-    "n": (1,),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-}
-
-
-def _unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"character {error.start} is half of a surrogate pair; send whole characters") from None
-    return text
+MOST_CHOICES = 2048  # n times the prompts
+_Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+_FORMS = ("json", "regex", "choice", "grammar")
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _parts(content: Any) -> Any:
-    return [{"type": "text", "text": _unicode(content)}] if isinstance(content, str) else content
+def _prompts(given: Any) -> list[str | list[int]]:
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(prompts) > MOST_CHOICES:
+        raise ValueError(f"has {len(prompts)} prompts, over the limit of {MOST_CHOICES}; send fewer")
+    for each in prompts:
+        if isinstance(each, str):
+            whole_characters(each)
+        elif not isinstance(each, list) or set(map(type, each)) - {int}:
+            raise ValueError("must be a text, a list of token ids, or a list of either")
+    return prompts
 
 
-def _one_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    if isinstance(prompt, str):
-        return _unicode(prompt)
-    if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
-        raise ValueError("must be one text, or one list of token ids")
-    return prompt
+def _schema(given: Any) -> Any:
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        raise ValueError("must be a JSON schema, as an object or as text") from None
 
 
-Unicode = Annotated[str, AfterValidator(_unicode)]
-Temperature = Annotated[float, Field(ge=0, le=100), AfterValidator(lambda given: given if given >= 1e-5 else 0.0)]
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+_Schema = Annotated[Object, BeforeValidator(_schema)]
+_Texts = str | list[int] | list[str] | list[list[int]]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    given: _Schema = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "ResponseFormat":
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError('the type json_schema needs "json_schema": {"name": ..., "schema": ...}')
+        return self
+
+
+class Structure(Body):
+    """The form that an answer must have."""
+
+    json_schema: _Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: Unicode | None = None
+    choice: Annotated[List[Unicode], Field(min_length=1)] | None = None
+    grammar: Unicode | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "Structure":
+        forms = (self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar)
+        if sum(each is not None for each in forms) != 1:
+            raise ValueError("needs exactly one of json, json_object, regex, choice and grammar")
+        return self
 
 
 class Generation(Body):
     """What chat and completions share. A sampling field left out takes the model's own default."""
 
-    model: str | None = None
-    max_tokens: Count | None = None
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "allowed_token_ids": (),
+        "audio": (),
+        "bad_words": ([],),
+        "chat_template": (),
+        "function_call": ("none",),
+        "functions": ([],),
+        "logits_processors": ([],),
+        "media_io_kwargs": ({},),
+        "modalities": (["text"],),
+        "prompt_embeds": (),
+        "suffix": ("",),
+        "thinking_token_budget": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "web_search_options": (),
+    }
+
+    model: Name | None = None
+    n: int = Field(default=1, ge=1, le=128)
+    best_of: Count | None = None
+    min_tokens: int = Field(default=0, ge=0, lt=2**31)
     temperature: Temperature | None = None
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
@@ -97,71 +110,62 @@ class Generation(Body):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Annotated[Unicode, Field(max_length=1024)]], BeforeValidator(_listed)] = Field(
-        default=[], max_length=64
-    )
-    stop_token_ids: list[int] = Field(default=[], max_length=1024)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: Seed | None = None
+    stop: Annotated[List[Name], Field(max_length=64), BeforeValidator(_listed)] = []
+    stop_token_ids: List[int] = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    structured_outputs: Structure | None = None
+    echo: bool = False
+    prompt_logprobs: _Alternatives | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    priority: int = Field(default=0, gt=-(2**31), lt=2**31)
+    cache_salt: Name = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def refuse_unimplemented(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if (
-                name in _UNIMPLEMENTED
-                and value not in _UNIMPLEMENTED[name]
-                and (name != "logprobs" or value is not False)
-            ):
-                raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: Unicode
-
-
-class Location(Body):
-    url: Unicode
-    detail: Literal["auto", "low", "high", "original"] = "auto"
-
-
-_Location = Annotated[Location, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
-
-
-class MediaPart(Body):
-    type: Literal["image_url", "video_url"]
-    source: _Location = Field(validation_alias=AliasChoices("image_url", "video_url"))
+    @model_validator(mode="before")
+    @classmethod
+    def _take_guided_fields(cls, data: Any) -> Any:
+        """They are vLLM's older spelling."""
+        if not isinstance(data, dict) or data.get("structured_outputs"):
+            return data
+        guided = {form: data[f"guided_{form}"] for form in _FORMS if data.get(f"guided_{form}") is not None}
+        return data | {"structured_outputs": guided or None}
 
     @property
-    def kind(self) -> str:
-        return self.type.removesuffix("_url")
+    def structure(self) -> tuple[str, Structure] | None:
+        """The form asked for, and the field that asked."""
+        if self.structured_outputs:
+            return "structured_outputs", self.structured_outputs
+        if not (asked := self.response_format) or asked.type == "text":
+            return None
+        schema = asked.json_schema.given if asked.json_schema else {"type": "object"}
+        return "response_format", Structure(json=schema)
 
 
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Annotated[TextPart | MediaPart, Field(discriminator="type")]], BeforeValidator(_parts)] = []
+class Conversation(Body):
+    """What a chat's prompt is made from."""
 
-    @model_validator(mode="after")
-    def _check_extras(self) -> "Message":
-        """A template may print any other field."""
-        level: list[Any] = [self.model_extra]
-        for _ in range(_DEEPEST):
-            level = [_unicode(each) if isinstance(each, str) else each for each in level]
-            nested = (each for each in level if isinstance(each, dict | list))
-            level = [item for each in nested for item in ([*each, *each.values()] if isinstance(each, dict) else each)]
-            if not level:
-                return self
-        raise ValueError(f"has fields nested over {_DEEPEST} deep")
+    messages: List[Message] = Field(min_length=1, max_length=10_000)
+    tools: List[Tool] = Field(default=[], max_length=1024)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    documents: List[Object] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    reasoning_effort: Name | None = None
+    chat_template_kwargs: Object = {}
+    mm_processor_kwargs: Object = {}
 
-
-class ChatRequest(Generation):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: Count | None = None
-    mm_processor_kwargs: dict[str, Any] = {}
+    @property
+    def offered(self) -> list[Tool]:
+        """The tools that the model is told of."""
+        return [] if self.tool_choice == "none" else self.tools
 
     @property
     def media(self) -> dict[str, MediaPart]:
@@ -174,9 +178,57 @@ class ChatRequest(Generation):
         }
 
 
+class ChatRequest(Generation, Conversation):
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unimplemented
+
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        return self.prompt_logprobs
+
+
 class CompletionRequest(Generation):
-    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unimplemented | {"tools": ([],)}
+
+    prompts: Annotated[Any, BeforeValidator(_prompts, json_schema_input_type=_Texts)] = Field(alias="prompt")
+    max_tokens: int | None = Field(
+        default=None, ge=0, lt=2**31, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
     add_special_tokens: bool = True
+    alternatives: Annotated[_Alternatives | None, BeforeValidator(lambda given: None if given is False else given)] = (
+        Field(default=None, alias="logprobs")
+    )
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        asked = (self.prompt_logprobs, self.alternatives if self.echo else None)
+        return max((each for each in asked if each is not None), default=None)
+
+
+class TokenizeRequest(Conversation):
+    """It has a prompt or messages."""
+
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
+
+    model: Name | None = None
+    prompt: Unicode | None = None
+    messages: List[Message] = Field(default=[], max_length=10_000)
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: Name | None = None
+    tokens: List[int]
 
 
 TextRequest = ChatRequest | CompletionRequest

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Form, UploadFile
 from fastapi.responses import Response
 
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.replies import KEEP_ALIVE, Stream, event
 from polystage.cluster.api.speech_schema import MOST_AUDIO_BYTES, MOST_TRANSCRIPT, SpeechRequest
+from polystage.cluster.api.streams import KEEP_ALIVE, Stream, event
 from polystage.cluster.service import Service
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from polystage.cluster.api.body import Body, Count, Name, Seed, Temperature, Unicode
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import Body, Count, Temperature, Unicode
 
 MOST_AUDIO_BYTES = 32 << 20
 MOST_TRANSCRIPT = 2000
@@ -30,7 +30,7 @@ def _voice(given: Any) -> Any:
 
 
 class SpeechRequest(Body):
-    model: str | None = None
+    model: Name | None = None
     input: Annotated[Unicode, Field(max_length=100_000)]
     voice: Annotated[str | VoiceStyle, BeforeValidator(_voice)] = "alloy"
     response_format: Literal["mp3", "wav", "pcm", "opus", "flac", "aac"] = "mp3"
@@ -43,7 +43,7 @@ class SpeechRequest(Body):
     x_vector_only_mode: bool = False
     instructions: str = ""
     max_new_tokens: Count | None = None
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    seed: Seed | None = None
     temperature: Temperature | None = None
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=0, lt=2**31)

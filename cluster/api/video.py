@@ -14,6 +14,9 @@ from polystage.cluster.service import Service
 
 _POLL_MS = 500
 _MULTIPART, _FORM = "multipart/form-data", "application/x-www-form-urlencoded"
+# FastAPI cannot work out a body that may be JSON or a form.
+_SCHEMA = {"schema": VideoRequest.model_json_schema()}
+_DESCRIBED = {"requestBody": {"required": True, "content": {"application/json": _SCHEMA, _MULTIPART: _SCHEMA}}}
 
 
 def video_routes(service: Service) -> APIRouter:
@@ -22,11 +25,11 @@ def video_routes(service: Service) -> APIRouter:
     def shown(job: Any) -> Response:
         return JSONResponse(service.studio.describe(job), headers={"openai-poll-after-ms": str(_POLL_MS)})
 
-    @routes.post("")
+    @routes.post("", openapi_extra=_DESCRIBED)
     async def create(request: Request) -> Response:
         return shown(await service.film(await _body(request)))
 
-    @routes.post("/sync")
+    @routes.post("/sync", openapi_extra=_DESCRIBED)
     async def create_and_wait(request: Request) -> Response:
         """The job lasts only as long as the request."""
         job, studio = await service.film(await _body(request)), service.studio

@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import Body, Count, Unicode
+from polystage.cluster.api.body import Body, Count, List, Name, Seed, Unicode
 
 MOST_REFERENCE_BYTES = 64 << 20
 MOST_FRAMES = 1_000_000
@@ -43,7 +42,9 @@ _Reference = Annotated[Any, BeforeValidator(_reference)]  # a URL, or the bytes 
 
 
 class VideoRequest(Body):
-    model: str | None = None
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = dict.fromkeys(_UNIMPLEMENTED, ())
+
+    model: Name | None = None
     prompt: _Prompt
     negative_prompt: _Prompt = ""
     size: Annotated[str, Field(max_length=100)] | None = None
@@ -52,9 +53,9 @@ class VideoRequest(Body):
     seconds: float | None = Field(default=None, gt=0, le=MOST_FRAMES)
     num_frames: int | None = Field(default=None, ge=1, le=MOST_FRAMES)
     fps: float | None = Field(default=None, ge=1, le=240)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    seed: Seed | None = None
     num_inference_steps: _Steps | None = None
-    pyramid_steps: Annotated[list[_Steps] | None, BeforeValidator(_numbers)] = Field(
+    pyramid_steps: Annotated[List[_Steps] | None, BeforeValidator(_numbers)] = Field(
         default=None, validation_alias=AliasChoices("pyramid_num_inference_steps_list", "pyramid_steps")
     )
     guidance_scale: float | None = Field(default=None, ge=0, le=100)
@@ -71,11 +72,6 @@ class VideoRequest(Body):
     def _take_extra_params(cls, data: Any) -> Any:
         extra = _parsed(data.get("extra_params")) if isinstance(data, dict) else None
         return {k: v for k, v in extra.items() if v is not None} | data if isinstance(extra, dict) else data
-
-    def refuse_unimplemented(self) -> None:
-        for name in _UNIMPLEMENTED:
-            if name in (self.model_extra or {}):
-                raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
 
     @property
     def unused(self) -> list[str]:

@@ -21,7 +21,7 @@ from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.pipeline import Pipeline
 from polystage.cluster.speech.utterance import Utterance, heard
 from polystage.cluster.speech.voices import Recording, Voices
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, Sampling, nth_seed
 from polystage.models.codec import Samples
 from polystage.models.sentences import split_text
 from polystage.models.speech import Cue, Speech, Style, Voice
@@ -119,9 +119,8 @@ class Speaker:
             self._room(self._script.cue(segment, voice))
 
         def request(number: int) -> Request:
-            # Neighbouring seeds must not give one request's second segment the draws of another's first.
-            cue, mixed = self._script.cue(segments[number], voice), seed + number * 0x9E3779B97F4A7C15
-            return self._request(cue, mixed % 2**64, body.sampling, body.max_new_tokens)
+            cue = self._script.cue(segments[number], voice)
+            return self._request(cue, nth_seed(seed, number), body.sampling, body.max_new_tokens)
 
         stations, codec = self._pipeline.stations, self._speech.codec
         requests: list[Callable[[], Request]] = [functools.partial(request, number) for number in range(len(segments))]

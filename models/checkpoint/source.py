@@ -25,20 +25,21 @@ class Source:
     revision: str | None  # the commit of a hub repository, None for a folder
     folder: Path
     subfolder: str = ""  # the way from the model's root to ``folder``, with a closing slash
+    trusted: bool = False  # code among its files may be run
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> "Source":
+    def open(cls, name: str, revision: str | None = None, trusted: bool = False) -> "Source":
         """Find a model, and fetch its configs and tokenizer but none of its weights."""
         path = Path(name).expanduser()
         if path.is_dir():
-            return cls(str(path.resolve()), None, path.resolve())
+            return cls(str(path.resolve()), None, path.resolve(), trusted=trusted)
         if path.exists():
             raise PolystageError(f"{name} is a file. Give the folder that holds config.json and the weights.")
         if not _HUB_ID.fullmatch(name):
             raise PolystageError(f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name.")
         with _hub(name), _quietly():
-            folder = Path(_snapshot(name, revision))
-        return cls(name, folder.name, folder)
+            folder = Path(_snapshot(name, revision, _SMALL_FILES + ["*.py"] * trusted))
+        return cls(name, folder.name, folder, trusted=trusted)
 
     def within(self, name: str) -> "Source":
         """One of its subfolders, as a source of its own. The subfolder need not exist."""
@@ -98,13 +99,13 @@ class Source:
         return {key: vars(info) for key, info in found.tensors.items()}
 
 
-def _snapshot(name: str, revision: str | None) -> str:
+def _snapshot(name: str, revision: str | None, wanted: list[str]) -> str:
     def download(offline: bool) -> Any:
-        patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": _OTHER_RUNTIMES}
+        patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": _OTHER_RUNTIMES}
         return hub.snapshot_download(name, revision=revision, local_files_only=offline, **patterns)
 
-    # A commit never changes, so a node that has it need not ask the hub.
-    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+    # A commit never changes, so a node that has it need not ask the hub. Its code may not have been fetched before.
+    if revision and wanted == _SMALL_FILES and re.fullmatch(r"[0-9a-f]{40}", revision):
         try:
             return download(offline=True)
         except hub_errors.LocalEntryNotFoundError:

@@ -39,6 +39,11 @@ class Weight:
             self.inputs,
         )
 
+    def flipped(self) -> "Weight":
+        """A whole unquantised one, transposed."""
+        assert isinstance(self.encoding, Plain)
+        return Weight(replace(self.encoding, transposed=True), self.columns, self.rows, len(self.rows))
+
     def read(self) -> Tensor:
         """Its values all at once, which suits a small one."""
         values = self.encoding.read(self.rows, self.columns)

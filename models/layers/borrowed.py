@@ -1,35 +1,69 @@
 """Another library's modules, with their parameters declared and loaded as ours are."""
 
-from torch import Tensor, nn
+from typing import Any
 
-from polystage.models.layers.encoder import Linear
+import torch
+import torch.nn.functional as F
+from torch import nn
+
 from polystage.models.scope import Scope
+from polystage.platforms.reference.matrix import Matrix
+
+_SMALL_TABLE = 128  # rows; such a one holds biases rather than tokens, and stays exact
 
 
-class _Product(nn.Module):
-    """Stands in for a linear layer, so that it has the platform's kernels and can be quantised."""
+class _Held:
+    """Stands in for the weight of a linear layer or a table, which so has our kernels and can be quantised."""
 
-    def __init__(self, scope: Scope, name: str, layer: nn.Linear) -> None:
-        super().__init__()
-        self._linear = Linear(scope, {name: layer.out_features}, layer.in_features, bias=layer.bias is not None)
-        self.weight = self._linear.weight
+    def __init__(self, matrix: Matrix, shape: torch.Size, scope: Scope) -> None:
+        self.matrix, self.shape, self.dtype, self.device = matrix, shape, scope.site.dtype, scope.site.device
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.embedding:
+            ids, held = args[:2]
+            return held.matrix.lookup(ids.flatten()).unflatten(0, ids.shape)
+        if function is F.linear:
+            x, held = args[:2]
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+        elif function is torch.addmm:
+            bias, x, held = args
+        else:
+            return NotImplemented
+        rows = x.flatten(0, -2).to(held.dtype).contiguous()
+        return held.matrix(rows, bias).unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
-def adopt(module: nn.Module, scope: Scope) -> None:
-    """Give a module that was built on the meta device the checkpoint's tensors of the same names."""
+def adopt(module: nn.Module, scope: Scope, adopted: dict[nn.Parameter, Any] | None = None) -> None:
+    """Give a module whose parameters are on the meta device the checkpoint's tensors of the same names.
+
+    A parameter that several modules share is read under its first name.
+    """
     module.eval()
+    adopted = {} if adopted is None else adopted
     for name, parameter in list(module.named_parameters(recurse=False)):
+        if parameter not in adopted:
+            held = _matrix(module, parameter.shape, scope) if name == "weight" else None
+            adopted[parameter] = held or scope.tensor(name, *parameter.shape)
         delattr(module, name)
-        setattr(module, name, scope.tensor(name, *parameter.shape))
+        setattr(module, name, adopted[parameter])
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        stored = name not in module._non_persistent_buffers_set and buffer.is_floating_point() and scope.find(name)
+        given = scope.tensor(name, *buffer.shape, dtype=buffer.dtype) if stored else buffer.to(scope.site.device)
+        setattr(module, name, given)
     if isinstance(module, nn.Conv3d) and (module.padding, module.dilation, module.groups) == ((0,) * 3, (1,) * 3, 1):
         scope.uses("convolve")
         convolve, stride = scope.site.kernels.convolve, module.stride
         vars(module)["_conv_forward"] = lambda x, weight, bias: convolve(x, weight, bias, stride)
-    for name, child in list(module.named_children()):
-        if isinstance(child, nn.Linear):
-            setattr(module, name, _Product(scope, name, child))
-        else:
-            adopt(child, scope / name)
+    for name, child in module.named_children():
+        adopt(child, scope / name, adopted)
+
+
+def _matrix(module: nn.Module, shape: torch.Size, scope: Scope) -> _Held | None:
+    if isinstance(module, nn.Linear):
+        return _Held(scope.matrix(scope.linear("", *shape)), shape, scope)
+    if type(module).__name__ == "Conv1D":  # GPT-2's linear layer
+        return _Held(scope.matrix(scope.weight("weight", *shape).flipped()), shape, scope)
+    if isinstance(module, nn.Embedding) and shape[0] > _SMALL_TABLE:
+        return _Held(scope.table(scope.weight("weight", *shape)), shape, scope)
+    return None

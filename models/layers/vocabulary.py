@@ -16,9 +16,7 @@ class Vocabulary:
         runs = (group.share(len(held), rank=rank) for rank in range(group.size))
         self._shares = [held[run.start : run.stop] for run in runs]
         whole = scope.linear("", size, hidden) if head else scope.weight("weight", size, hidden)
-        # An error here reaches the logits with nothing to average it out, so four bits are too few.
-        weights = "int8" if scope.site.weights == "int4" else None
-        self.weight = scope.matrix(whole.narrow(rows=self._shares[group.rank]), weights=weights)
+        self.weight = scope.table(whole.narrow(rows=self._shares[group.rank]))
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:

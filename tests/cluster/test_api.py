@@ -4,13 +4,16 @@ import json
 import shlex
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import httpx
 import openai
 import psutil
+import pydantic
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.logits import expected_logits
 from tests.support.processes import Served, alive, polystage, until
 from tests.support.real import QUESTIONS, TOKENS, expected_answers
 from tests.support.tiny import SMOL
@@ -166,6 +169,100 @@ def test_message_shapes_that_mean_the_same(served):
     assert reply.usage.completion_tokens == 2
 
 
+def test_logprobs_of_a_chat_are_transformers_and_their_bytes_spell_the_answer(served, tokenizer):
+    reply = chat(served, "Repeat: 你好🙂", {"prompt_logprobs": 1}, logprobs=True, top_logprobs=3)
+    (choice,), prompt = reply.choices, reply.prompt_token_ids
+    expected = expected_logits(SMOL, [prompt + choice.token_ids]).log_softmax(-1)
+    scored = choice.logprobs.content
+    assert bytes(byte for each in scored for byte in each.bytes).decode(errors="replace") == tokenizer.decode(
+        choice.token_ids
+    )
+    for each, row in zip(scored, expected[len(prompt) - 1 : -1], strict=True):
+        assert [top.logprob for top in each.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+        assert (each.token, each.logprob) == (each.top_logprobs[0].token, each.top_logprobs[0].logprob)
+    assert reply.prompt_logprobs[0] is None
+    for given, token, row in zip(reply.prompt_logprobs[1:], prompt[1:], expected, strict=False):
+        assert given[str(token)]["logprob"] == pytest.approx(float(row[token]), abs=1e-3)
+        assert given[str(int(row.argmax()))]["rank"] == 1
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_echo_scores_a_batch_of_prompts_as_evaluation_harnesses_ask(served, tokenizer, count):
+    texts = ["The capital of France is Paris", "Café au lait"]
+    asked = {"model": SMOL, "max_tokens": count, "echo": True, "logprobs": 1, "temperature": 0}
+    reply = served.client.completions.create(prompt=list(map(tokenizer.encode, texts)), **asked)
+    for text, choice in zip(texts, reply.choices, strict=True):
+        scored = choice.logprobs
+        assert choice.text.startswith(text) and len(scored.tokens) == len(tokenizer.encode(text)) + count
+        assert [
+            choice.text[at:][: len(name)] for at, name in zip(scored.text_offset, scored.tokens, strict=True)
+        ] == scored.tokens
+        assert scored.token_logprobs[0] is scored.top_logprobs[0] is None
+    tops = reply.choices[0].logprobs.top_logprobs[5]
+    assert max(tops, key=tops.get) == " Paris"
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        sum(len(tokenizer.encode(t)) for t in texts),
+        2 * count,
+    )
+    streamed = [c.choices[0] for c in served.client.completions.create(prompt=texts, stream=True, **asked)]
+    assert [p for c in streamed if c.index for p in c.logprobs.token_logprobs] == reply.choices[
+        1
+    ].logprobs.token_logprobs
+
+
+def test_several_choices_differ_repeat_and_stream(served):
+    hot = {"temperature": 1.5, "seed": 3, "max_tokens": 5}
+    whole, streamed = chat(served, n=6, **hot), [[] for _ in range(6)]
+    for chunk in chat(served, n=6, stream=True, **hot):
+        streamed[chunk.choices[0].index] += chunk.choices[0].token_ids
+    assert [each.token_ids for each in whole.choices] == streamed and len(set(map(tuple, streamed))) > 3
+    assert streamed[0] == tokens(served, **hot)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        len(whole.prompt_token_ids),
+        sum(map(len, streamed)),
+    )
+
+
+def test_bias_least_length_and_salt(served):
+    assert tokens(served, logit_bias={"2": 100}) == [2]
+    assert tokens(served, {"min_tokens": 4}, logit_bias={"2": 100})[4:] == [2]
+    hits = [chat(served, extra={"cache_salt": salt}, max_tokens=1).usage.prompt_tokens_details for salt in "aab"]
+    assert [each.cached_tokens for each in hits] == [0, 32, 0]
+
+
+def test_tokenize_and_detokenize(served, tokenizer):
+    made = served.http.post("/tokenize", json={"prompt": "Héllo 你好", "return_token_strs": True}).json()
+    assert (made["tokens"], made["token_strs"]) == (tokenizer.encode("Héllo 你好"), tokenizer.tokenize("Héllo 你好"))
+    assert served.http.post("/detokenize", json={"tokens": made["tokens"]}).json() == {"prompt": "Héllo 你好"}
+    made = served.http.post("/tokenize", json={"messages": [{"role": "user", "content": QUESTIONS[0]}]}).json()
+    assert (made["tokens"], made["max_model_len"]) == (expected_answers(SMOL)[0][0], CONTEXT)
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Rome", "Paris", "Berlin"]
+    millions: int = pydantic.Field(ge=1, le=20)
+
+
+def test_the_clients_own_parsing_of_a_format_and_of_a_streamed_call(served):
+    asked = {"model": SMOL, "messages": [{"role": "user", "content": QUESTIONS[0]}], "temperature": 0}
+    assert (
+        served.client.chat.completions.parse(response_format=Capital, **asked).choices[0].message.parsed.city == "Paris"
+    )
+    asked |= {
+        "tools": [openai.pydantic_function_tool(Capital)],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    with served.client.chat.completions.stream(**asked) as stream:
+        (choice,) = stream.get_final_completion().choices
+    ((call,), (whole,)) = choice.message.tool_calls, served.client.chat.completions.create(**asked).choices
+    assert isinstance(call.function.parsed_arguments, Capital) and not choice.message.content
+    assert choice.finish_reason == whole.finish_reason == "tool_calls" and whole.message.content is None
+    assert whole.message.tool_calls[0].function.arguments == call.function.arguments
+    history = [*asked["messages"], whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Noted."}]
+    assert chat(served, messages=history, tools=asked["tools"], max_tokens=1).choices[0].token_ids
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_work(served, stream):
     # Left to run, this would outlast the wait below several times over.
@@ -198,6 +295,15 @@ def test_a_client_that_hangs_up_frees_its_work(served, stream):
             "does not take image parts",
         ),
         ({"best_of": 2}, "best_of", "not supported"),
+        ({"bad_words": ["a"]}, "bad_words", "not supported"),
+        ({"n": 129}, "n", "128"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias", "0 to 49151"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens", "more than the 8"),
+        ({"tool_choice": "required"}, "tool_choice", "not in tools"),
+        ({"tool_choice": "any"}, "tool_choice", "must be auto"),
+        ({"guided_regex": "("}, "structured_outputs", "cannot be enforced"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "needs"),
+        ({"messages": [{"role": "user", "content": "word " * 10**6}]}, "messages", "has over 8000 tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polystage.actors.wire import Parcel
-from polystage.cluster.encodings import Encodings, Run
+from polystage.cluster.text.encodings import Encodings, Run
 
 ARRIVALS = st.lists(st.integers(0, 5), min_size=1, max_size=4)
 EVENTS = st.lists(st.one_of(ARRIVALS, st.just("encoded"), st.integers(0, 9)), max_size=40)

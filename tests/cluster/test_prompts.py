@@ -11,7 +11,7 @@ from transformers.video_utils import VideoMetadata
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest
 from polystage.cluster.media.fetch import _inline
-from polystage.cluster.prompts import Prompts
+from polystage.cluster.text.prompts import Prompts
 from polystage.engine.request import Embedding, Request
 from polystage.models.registry import open_model
 from polystage.models.text import Text
@@ -26,7 +26,9 @@ def prompt_for(folder, messages, context=512, **fields):
     model, body = open_model(str(folder)), ChatRequest.model_validate({"messages": messages, **fields})
     prompts = Prompts("tiny", Text(model.source), model.vision, context)
     prompts.check_kinds(body.media)
-    return prompts.build(body, {param: _inline(part.source.url, 1 << 30) for param, part in body.media.items()})
+    return prompts.build(
+        body, {param: _inline(part.source.url, 1 << 30) for param, part in body.media.items()}, context
+    )
 
 
 @torch.no_grad()

@@ -80,7 +80,8 @@ def any_limits(draw):
 def random_request(rng, name):
     # Few stems and a small alphabet, so that prefixes are often shared.
     prompt = [rng.choice([1, 2])] * rng.randrange(12) + rng.choices(range(1, 4), k=rng.randint(1, 5))
-    return Request(name, prompt, rng.randint(1, 24 - len(prompt)), stop_tokens=[STOP] * rng.randrange(2))
+    stops, priority = [STOP] * rng.randrange(2), rng.choice([0, 0, -1, 1])
+    return Request(name, prompt, rng.randint(1, 24 - len(prompt)), stop_tokens=stops, priority=priority)
 
 
 class Harness:
@@ -182,3 +183,18 @@ def test_idle_prefixes_beyond_those_kept_take_no_more_memory():
 def test_a_request_that_cannot_run_is_refused(request_):
     with pytest.raises(ValueError, match="room to answer"):
         Scheduler(Limits(24, 4, 64, 4, 12)).add(request_)
+
+
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 2, "blocks": 40}, {"max_num_seqs": 8, "blocks": 12}], ids=str)
+def test_a_request_of_higher_priority_takes_the_place_of_those_that_run(scarce):
+    harness = Harness(Limits(max_model_len=24, max_num_batched_tokens=30, block_size=2, **scarce))
+    requests = [Request(name, [n + 1] * 8, 16) for n, name in enumerate("abc")]
+    for request in requests:
+        harness.scheduler.add(request)
+    harness.tick()
+    harness.scheduler.add(urgent := Request("urgent", [5] * 8, 3, priority=-1))
+    for _ in range(3):
+        harness.tick()
+    assert harness.finished == {"urgent"}
+    harness.drain()
+    assert harness.answers == {each.id: alone(each) for each in [*requests, urgent]}

@@ -15,7 +15,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.families.llama import llama
 from polystage.models.scope import Site
-from polystage.models.stage import TokenStage
+from polystage.models.stage import DecoderStage
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import CPU, answers, load, make_engine, prompt
 
@@ -60,7 +60,7 @@ def test_a_decoder_loads_from_a_subfolder(tiny, tmp_path):
     shutil.copytree(tiny("llama"), tmp_path / "LLM")
     source = Source.open(str(tmp_path)).within("LLM")
     config = Config(source.json("config.json"))
-    stage = TokenStage("language", source, config.dtype, None, llama(config))
+    stage = DecoderStage("language", source, config.dtype, None, llama(config))
     stage.check()
     stage.fetch()
     model, scope = stage.build(Site(CPU, torch.float32))

@@ -75,7 +75,8 @@ def test_the_tokenizer_is_sentence_piece_with_added_tokens(fp8):
     words = "  the 你好 🦊\n\nfox "
     assert text.encode(words) == pieces.encode(words)
     turns = [("user", words), ("assistant", "dog"), ("user", "what?")]
-    tokens = text.encode(text.render([{"role": role, "content": content} for role, content in turns]), False)
+    messages = [{"role": role, "content": content} for role, content in turns]
+    tokens = text.encode(text.render(messages, {"add_generation_prompt": True}), False)
     first, second = f"User: {words}\nAssistant: dog", "User: what?\nAssistant: "
     assert tokens == [opening, *pieces.encode(first), closing, *pieces.encode(second)]
     assert text.decode([*tokens, PIECES + 9, 2]) == f"<|begin_of_sentence|>{first}<|end_of_sentence|>{second}</s>"

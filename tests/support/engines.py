@@ -24,12 +24,13 @@ def kernels_of(back_end):
     return KERNELS
 
 
-def load(name, back_end="cpu", dtype=torch.float32, stage="language"):
-    stage = open_model(str(name)).stages[stage]
+def load(name, back_end="cpu", dtype=torch.float32, stage="language", trusted=False):
+    stage = open_model(str(name), trusted=trusted).stages[stage]
     stage.check()
     stage.fetch()
     model, scope = stage.build(Site(CPU, dtype, kernels_of(back_end)))
     scope.load()
+    stage.verify(model, scope)
     return model, scope
 
 

@@ -35,3 +35,19 @@ def logits_in_steps(loaded, prompts, steps):
 def expected_logits(folder, prompts):
     model = reference(folder)
     return torch.cat([model(torch.tensor([each])).logits[0] for each in prompts])
+
+
+def check_scores(folder, request, outputs):
+    """That a request's outputs have just the scores that it asked for, with transformers' values."""
+    tokens, start = request.prompt + [token for each in outputs for token in each.tokens], len(request.prompt)
+    logprobs = expected_logits(folder, [tokens]).log_softmax(-1)
+    asked = [(outputs[0].prompt_scores, request.prompt_alternatives, range(1, start))]
+    asked.append(([s for each in outputs for s in each.scores], request.alternatives, range(start, len(tokens))))
+    assert not any(each.prompt_scores for each in outputs[1:])
+    for scores, count, places in asked:
+        for score, at in zip(scores, () if count is None else places, strict=True):
+            row = logprobs[at - 1]
+            own, best = row[tokens[at]], row.topk(count).values
+            assert abs(score[0] - own) < 1e-4 and (row > own + 1e-4).sum() < score[1] <= (row > own - 1e-4).sum()
+            torch.testing.assert_close(torch.tensor(score[3::2]), best, atol=1e-4, rtol=0)
+            torch.testing.assert_close(row[list(map(int, score[2::2]))], best, atol=1e-4, rtol=0)

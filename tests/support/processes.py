@@ -117,10 +117,11 @@ class Served(Tree):
         command = [*within, BIN / "polystage", "serve", model, "--port", 0, *arguments]
         super().__init__(command, clean_environment(env))
 
-    def ready(self):
+    def ready(self, key=None):
         self.model, self.url = self.expect(r"Serving (\S+) at (http://\S+)/v1[\s\S]*\ncurl .*\n").groups()
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.http.headers.update({"Authorization": f"Bearer {key}"} if key else {})
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0)
         return self
 
     def plan(self):

@@ -87,6 +87,21 @@ MODELS = {
         | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4},
     ),
 }
+# These have no family of ours.
+BORROWED = {
+    "gemma3": (
+        "gemma3_text",
+        {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20, "final_logit_softcapping": 8.0}
+        | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    ),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt-neox": ("gpt_neox", {}),
+    "cohere": ("cohere", {}),
+    "opt": ("opt", {"ffn_dim": 88, "word_embed_proj_dim": 64}),
+    "phi3": ("phi3", MODELS["llama-longrope"][1] | {"sliding_window": 40}),
+    "gemma2": ("gemma2", {"head_dim": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 3}),
+}
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -111,7 +126,7 @@ def write_tokenizer(folder, more=(), template=TEMPLATE):
 
 
 def write_model(folder, name, dtype=torch.bfloat16, shard="1GB", **overrides):
-    family, settings = MODELS[name]
+    family, settings = (MODELS | BORROWED)[name]
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers lacks {family}")
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | settings | overrides)))

@@ -18,14 +18,14 @@ from polystage.models.families.drama.rows import Rows
 from polystage.models.families.drama.tower import Tower, TowerSpec, declare_table, read_tower
 from polystage.models.layers.attention import AttentionSpec
 from polystage.models.scope import Scope
-from polystage.models.stage import TokenStage
+from polystage.models.stage import DecoderStage
 from polystage.platforms.errors import PolystageError
 
 _RESIDUAL_CODES = 1024  # in each of the published codec's codebooks but the first
 
 
 @dataclass(eq=False)
-class DramaStage(TokenStage):
+class DramaStage(DecoderStage):
     tower: TowerSpec
     rows: Rows
 

@@ -12,7 +12,7 @@ from polystage.models.families.llama import per_layer, read_attention
 from polystage.models.layers.feed_forward import DenseSpec
 from polystage.models.layers.rotary import read_rotary
 from polystage.models.model import Model
-from polystage.models.stage import TokenStage
+from polystage.models.stage import DecoderStage
 from polystage.models.vision import STAGE
 
 
@@ -27,7 +27,7 @@ def glm4v(source: Source, config: Config) -> Model:
     return Model.of(
         source,
         TowerStage(STAGE, source, dtype, quantization, tower, vision, tensors=r"model\.visual\."),
-        TokenStage("language", source, dtype, quantization, spec, tensors=r"(?!model\.visual\.)"),
+        DecoderStage("language", source, dtype, quantization, spec, tensors=r"(?!model\.visual\.)"),
         vision=vision,
     )
 

@@ -9,7 +9,7 @@ from polystage.models.families.idefics3.pictures import read_vision
 from polystage.models.families.idefics3.tower import TowerStage, read_tower
 from polystage.models.families.llama import llama
 from polystage.models.model import Model
-from polystage.models.stage import TokenStage
+from polystage.models.stage import DecoderStage
 from polystage.models.vision import STAGE
 
 _TOWER = r"model\.(vision_model|connector)\."
@@ -25,6 +25,6 @@ def idefics3(source: Source, config: Config) -> Model:
     return Model.of(
         source,
         TowerStage(STAGE, source, config.dtype, quantization, tower, vision.levels, tensors=_TOWER),
-        TokenStage("language", source, config.dtype, quantization, spec, tensors=f"(?!{_TOWER})"),
+        DecoderStage("language", source, config.dtype, quantization, spec, tensors=f"(?!{_TOWER})"),
         vision=vision,
     )

@@ -9,7 +9,7 @@ from polystage.models.families.spark.reference import reference_stage
 from polystage.models.families.spark.script import SparkScript
 from polystage.models.model import Model
 from polystage.models.speech import Speech, Words
-from polystage.models.stage import TokenStage
+from polystage.models.stage import DecoderStage
 
 _FOLDER = "LLM"
 
@@ -24,7 +24,7 @@ def spark(source: Source) -> Model | None:
     quantization, spec, end = read_quantization(config), qwen2(config), config.count("eos_token_id", least=0)
     config.refuse_unread()
     # In float16 its logits overflow, and it says "!" for ever.
-    language = TokenStage("language", inner, config.dtype, quantization, spec, dtypes=("bfloat16", "float32"))
+    language = DecoderStage("language", inner, config.dtype, quantization, spec, dtypes=("bfloat16", "float32"))
     reference, codec = reference_stage(source), codec_stage(source)
     speech = Speech(reference, codec, lambda: SparkScript(Words(inner), codec.spec, end))
     return Model.of(source, reference, language, codec, speech=speech)

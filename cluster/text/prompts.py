@@ -1,27 +1,34 @@
-"""From a chat's messages to a prompt: its tokens, and the views that fill its placeholders."""
+"""From a text or a chat's messages to a prompt: its tokens, and the views that fill its placeholders."""
 
 import re
 import secrets
 from typing import Any, NamedTuple
 
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest, MediaPart, Message
-from polystage.cluster.encodings import Run
+from polystage.cluster.api.messages import MediaPart
+from polystage.cluster.api.schema import ChatRequest, Conversation
+from polystage.cluster.text.chat import Chat
+from polystage.cluster.text.encodings import Run
+from polystage.cluster.text.reader import Markup
 from polystage.models.config import Config
-from polystage.models.text import TemplateRefusal, Text
+from polystage.models.text import Text
 from polystage.models.vision import Shown, View, Vision
 from polystage.platforms.errors import PolystageError
+
+_MOST_CHARACTERS = 1 << 24
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     runs: list[Run] = []  # noqa: RUF012
     positions: list[list[int]] | None = None
+    markup: Markup | None = None
 
 
 class Prompts:
     def __init__(self, name: str, text: Text, vision: Vision | None, context: int) -> None:
         self._name, self._text, self._vision, self._context = name, text, vision, context
+        self._chat = Chat(text)
         # In a user's text, each of the vision's tokens is replaced by a word that nobody can guess, and put back later.
         self._disguises = {each: f"x{secrets.token_hex(12)}x" for each in (vision.reserved if vision else ())}
         if vision and text.encode(vision.placeholder, add_special_tokens=False) != [vision.placeholder_id]:
@@ -35,16 +42,22 @@ class Prompts:
             if self._vision is None or part.kind not in self._vision.marks:
                 raise ApiError(f"{self._name} does not take {part.kind} parts. Leave out {param}.", param)
 
-    def build(self, body: ChatRequest, files: dict[str, bytes]) -> Prompt:
-        """``files`` has the bytes of each of the body's ``media``."""
+    def plain(self, given: str | list[int], add_special_tokens: bool, most: int) -> Prompt:
+        """A text with far over ``most`` tokens is refused before all of it has been looked at."""
+        if isinstance(given, str):
+            self._check_length(given, most, "prompt")
+        return Prompt(self._text.encode(given, add_special_tokens) if isinstance(given, str) else given)
+
+    def build(self, body: Conversation, files: dict[str, bytes], most: int) -> Prompt:
+        """The same for a chat. ``files`` has the bytes of each of the body's ``media``."""
         if not self._text.chats:
-            raise ApiError(f"{self._name} has no chat template. Use /v1/completions.", "messages")
-        try:
-            rendered = self._text.render([self._message(each) for each in body.messages])
-        except TemplateRefusal as refusal:
-            raise ApiError(f"The model's chat template refused the messages: {refusal}", "messages") from None
+            message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."
+            raise ApiError(message, "messages")
+        rendered = self._chat.render(body, self._disguise) if self._disguises else self._chat.render(body)
+        self._check_length(rendered, most, "messages")
+        markup = self._chat.markup(body, rendered, not isinstance(body, ChatRequest) or body.parallel_tool_calls)
         if self._vision is None:
-            return Prompt(self._text.encode(rendered, add_special_tokens=False))
+            return Prompt(self._text.encode(rendered, body.add_special_tokens), markup=markup)
         vision, media = self._tuned(self._vision, body.mm_processor_kwargs), body.media
         first, *rest = re.split(f"({'|'.join(map(re.escape, vision.marks.values()))})", rendered)
         if rest[::2] != [vision.marks[part.kind] for part in media.values()]:
@@ -61,18 +74,13 @@ class Prompts:
                     param,
                     code="context_length_exceeded",
                 )
-        return self._expand(vision, self._encode(first), views)
+        return self._expand(vision, self._encode(first), views)._replace(markup=markup)
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        parts = [
-            {"type": part.kind} if isinstance(part, MediaPart) else {"type": "text", "text": self._disguise(part.text)}
-            for part in message.content
-        ]
-        plain = all(part["type"] == "text" for part in parts) and self._text.takes_strings
-        # Templates know the developer role by its older name.
-        fields = {"role": message.role.replace("developer", "system")}
-        fields |= {"content": "\n".join(part["text"] for part in parts) if plain else parts}  # type: ignore[dict-item]
-        return self._disguise(message.model_extra or {}) | fields
+    def _check_length(self, text: str, most: int, param: str) -> None:
+        if len(text) > _MOST_CHARACTERS or self._text.exceeds(text, most):
+            size = f"{_MOST_CHARACTERS:,} characters" if len(text) > _MOST_CHARACTERS else f"{most} tokens"
+            message = f"This model's maximum context length is {self._context} tokens, but the prompt has over {size}."
+            raise ApiError(f"{message} Shorten it.", param, code="context_length_exceeded")
 
     def _disguise(self, value: Any) -> Any:
         if isinstance(value, str):

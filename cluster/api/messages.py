@@ -1,0 +1,120 @@
+"""A chat's messages and tools, in the many shapes that clients send."""
+
+import contextlib
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from polystage.cluster.api.body import Body, List, Name, Object, Unicode, plain_json, whole_characters
+
+_ALIASES = {"input_text": "text", "output_text": "text", "refusal": "text", "input_image": "image_url"}
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_ToolName = Annotated[str, Field(max_length=256, pattern=r"^[\w.:/-]+$")]
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: Unicode = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class Location(Body):
+    url: Unicode
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+_Location = Annotated[Location, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
+class MediaPart(Body):
+    type: Literal["image_url", "video_url"]
+    source: _Location = Field(validation_alias=AliasChoices("image_url", "video_url"))
+
+    @property
+    def kind(self) -> str:
+        return self.type.removesuffix("_url")
+
+
+def _part(given: Any) -> Any:
+    if isinstance(given, str):
+        return {"type": "text", "text": whole_characters(given)}
+    if not isinstance(given, dict):
+        return given
+    kind = given.get("type") or next((each for each in ("text", "image_url", "video_url") if each in given), "text")
+    return given | {"type": _ALIASES.get(str(kind), kind)}
+
+
+def _parts(content: Any) -> Any:
+    listed = [content] if isinstance(content, str | dict) else content
+    return list(map(_part, listed)) if isinstance(listed, list) else content
+
+
+def _arguments(given: Any) -> Any:
+    """Templates want an object. A model's mistake comes back in its history, and must not end the chat."""
+    if not isinstance(given, str):
+        return given
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := plain_json(json.loads(given.strip() or "{}")), dict):
+            return parsed
+    return {"arguments": given}
+
+
+class Call(Body):
+    name: Name
+    arguments: Annotated[Object, BeforeValidator(_arguments, json_schema_input_type=str | dict[str, Any])] = {}
+
+
+class ToolCall(Body):
+    id: Name = ""
+    function: Call
+
+
+_Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[List[_Part], BeforeValidator(_parts, json_schema_input_type=str | list[_Part])] = []
+    reasoning: Unicode = Field(default="", validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    tool_calls: List[ToolCall] = []
+    tool_call_id: Name = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_older_shapes(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        if (call := data.pop("function_call", None)) and not data.get("tool_calls"):
+            data["tool_calls"] = [{"function": call}]
+        if isinstance(parts := data.get("content"), list):
+            thoughts = [each for each in parts if isinstance(each, dict) and each.get("type") in _THOUGHTS]
+            data["content"] = [
+                each for each in parts if not isinstance(each, dict) or each.get("type") not in _THOUGHTS
+            ]
+            if said := "".join(str(each.get("thinking") or each.get("text") or "") for each in thoughts):
+                data["reasoning"] = said
+        return data
+
+    @model_validator(mode="after")
+    def _check_extras(self) -> "Message":
+        plain_json(self.model_extra)  # a template may print any of them
+        return self
+
+
+class Function(Body):
+    name: _ToolName
+    description: Unicode = ""
+    parameters: Object = {}
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def shown(self) -> dict[str, Any]:
+        """As templates take it."""
+        parameters = self.function.parameters or {"type": "object", "properties": {}}
+        named = {"name": self.function.name, "description": self.function.description}
+        return {"type": "function", "function": named | {"parameters": parameters}}

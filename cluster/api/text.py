@@ -1,0 +1,47 @@
+"""The routes of a text model."""
+
+import asyncio
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from polystage.cluster.api.replies import Reply
+from polystage.cluster.api.schema import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TextRequest,
+    TokenizeRequest,
+)
+from polystage.cluster.api.streams import Stream
+from polystage.cluster.service import Service
+
+
+def text_routes(service: Service) -> APIRouter:
+    routes = APIRouter()
+
+    async def reply(body: TextRequest) -> Response:
+        made = Reply(body, await service.accept(body), service.name)
+        return Stream(made.events()) if body.stream else Response(await made.whole(), media_type="application/json")
+
+    @routes.post("/v1/chat/completions")
+    async def chat(body: ChatRequest) -> Response:
+        return await reply(body)
+
+    @routes.post("/v1/completions")
+    async def complete(body: CompletionRequest) -> Response:
+        return await reply(body)
+
+    @routes.post("/tokenize")
+    async def tokenize(body: TokenizeRequest) -> Response:
+        intake = service.text(body.model)
+        tokens = await intake.tokenize(body)
+        names = await asyncio.to_thread(intake.text.names, tokens) if body.return_token_strs else None
+        counts = {"count": len(tokens), "max_model_len": service.max_model_len}
+        return JSONResponse(counts | {"tokens": tokens, "token_strs": names})
+
+    @routes.post("/detokenize")
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        return JSONResponse({"prompt": await asyncio.to_thread(service.text(body.model).detokenize, body.tokens)})
+
+    return routes

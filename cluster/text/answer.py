@@ -1,0 +1,178 @@
+"""An accepted request, and its answers as they arrive: tokens in, text out, until something stops each."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.journal import TokenEntry
+from polystage.cluster.station import Station
+from polystage.cluster.text.detokenizer import Detokenizer, StopMatcher
+from polystage.cluster.text.encodings import Encodings, Run
+from polystage.cluster.text.reader import Reader, Said
+from polystage.engine.request import Request, Score
+
+_KEEP_ALIVE = 2.0  # seconds
+_MOST_LOSSES = 4
+_WORTH_SHARING = 256  # tokens of a prompt
+
+
+@dataclass
+class Piece(Said):
+    index: int = 0  # of its choice
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)  # on the first piece that is not empty
+    finish: str | None = None  # on the last piece: "stop", "length" or "tool_calls"
+    stop_reason: str | int | None = None  # the user's stop string or token, if one ended it
+
+    @property
+    def says(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls or self.scores or self.finish)
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tokens += later.tokens
+        self.scores += later.scores
+        self.prompt_scores += later.prompt_scores
+        self.finish, self.stop_reason = later.finish, later.stop_reason
+        for part in later.calls:
+            self.add_call(part)
+
+
+@dataclass
+class Answer:
+    """One choice."""
+
+    index: int
+    station: Station
+    request: Request
+    detokenizer: Detokenizer
+    stops: StopMatcher
+    reader: Reader | None
+    end_tokens: list[int]  # the model's own
+    runs: list[Run]
+    encodings: Encodings | None
+    echo: str = ""  # what its text is to begin with
+    wanted: bool = True  # false if it runs only for its prompt's scores
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+    async def pieces(self) -> AsyncGenerator[Piece, None]:
+        """Work starts with the first read, and stops when the generator is closed. A wait gives empty pieces."""
+        for _ in range(_MOST_LOSSES):
+            async with contextlib.AsyncExitStack() as stack:
+                if self.encodings and self.runs:
+                    encoding = asyncio.ensure_future(stack.enter_async_context(self.encodings.of(self.runs)))
+                    stack.callback(encoding.cancel)
+                    while not (await asyncio.wait([encoding], timeout=_KEEP_ALIVE))[0]:
+                        yield Piece(index=self.index)
+                    self.request.embeddings = encoding.result()
+                entry, before = (
+                    stack.enter_context(self.station.submit(TokenEntry(self.request))),
+                    self.completion_tokens,
+                )
+                while True:
+                    tokens = await entry.after(done := self.completion_tokens, _KEEP_ALIVE)
+                    if entry.finish in ("error", "lost") and not tokens:
+                        break
+                    piece = self._piece(tokens, entry.finish if entry.finish in ("stop", "length") else None)
+                    piece.scores = entry.scores[done - before :][: len(piece.tokens)]
+                    piece.prompt_scores = entry.prompt_scores if tokens and not done else []
+                    self.completion_tokens += len(piece.tokens)
+                    self.cached_tokens = entry.cached or self.cached_tokens
+                    yield piece
+                    if piece.finish:
+                        return
+                if entry.error or not self.encodings:
+                    break
+                self.encodings.forget()
+        raise entry.error or ApiError("The request's data does not reach the model. Check the nodes.", status=503)
+
+    def _piece(self, tokens: list[int], finish: str | None) -> Piece:
+        if not self.wanted:
+            return Piece(index=self.index, finish=finish and "length")
+        piece, stops, reader = Piece(index=self.index, finish=finish), self.stops, self.reader
+        early = self.request.sampling.min_tokens - self.completion_tokens
+        for token in tokens:
+            piece.tokens.append(token)
+            if token in self.request.stop_tokens:
+                piece.stop_reason = None if token in self.end_tokens else token
+                break
+            text = self.detokenizer.add(token)
+            self._read(piece, text if len(piece.tokens) <= early else stops.add(text))
+            if stops.matched or (reader and reader.satisfied):
+                piece.finish = "stop"
+                break
+        if piece.finish:
+            self._read(piece, "" if stops.matched else stops.add(self.detokenizer.flush()) + stops.flush(), last=True)
+        if stops.matched:
+            piece.finish, piece.stop_reason = "stop", stops.matched
+        if piece.finish == "stop" and reader and reader.calls:
+            piece.finish = "tool_calls"
+        return piece
+
+    def _read(self, piece: Piece, text: str, last: bool = False) -> None:
+        if self.reader is None:
+            piece.text += text
+            return
+        said = self.reader.add(text, last)
+        piece.text += said.text
+        piece.reasoning += said.reasoning
+        for part in said.calls:
+            piece.add_call(part)
+
+
+@dataclass
+class Answers:
+    """All the choices of a request: ``each`` in a row for every prompt."""
+
+    id: str
+    choices: list[Answer]
+    each: int
+    at_once: int  # so that a request of many takes turns with later ones
+    spell: Callable[[int], bytes]
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def pieces(self) -> AsyncGenerator[Piece, None]:
+        """As ``Answer.pieces``. If one choice fails, all stop."""
+        return self.choices[0].pieces() if len(self.choices) == 1 else self._interleaved()
+
+    async def whole(self) -> list[Piece]:
+        wholes = [Piece(index=each.index) for each in self.choices]
+        async with contextlib.aclosing(self.pieces()) as pieces:
+            async for piece in pieces:
+                wholes[piece.index].extend(piece)
+        return wholes
+
+    async def _interleaved(self) -> AsyncGenerator[Piece, None]:
+        arrivals: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        waiting, begun = iter(self.choices), [asyncio.Event() for _ in self.choices]
+
+        async def work() -> None:
+            try:
+                for answer in waiting:
+                    first = answer.index - answer.index % self.each
+                    if first != answer.index and len(answer.request.prompt) >= _WORTH_SHARING:
+                        await begun[first].wait()  # and then its prompt is in the prefix cache
+                    async with contextlib.aclosing(answer.pieces()) as pieces:
+                        async for piece in pieces:
+                            if piece.tokens or piece.finish:
+                                begun[answer.index].set()
+                            arrivals.put_nowait(piece)
+            except Exception as error:
+                arrivals.put_nowait(error)
+
+        workers, left = [asyncio.create_task(work()) for _ in self.choices[: self.at_once]], len(self.choices)
+        try:
+            while left:
+                if isinstance(piece := await arrivals.get(), Exception):
+                    raise piece
+                left -= bool(piece.finish)
+                yield piece
+        finally:
+            for worker in workers:
+                worker.cancel()

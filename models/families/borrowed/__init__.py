@@ -1,0 +1,1 @@
+"""Architectures that polystage has no family for, run through transformers' own classes."""

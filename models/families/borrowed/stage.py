@@ -1,0 +1,169 @@
+"""The stage of a borrowed model: what it keeps, how far it can be trusted, and the check that it passes as it loads."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from polystage.models.batch import Batch, TokenModel
+from polystage.models.checkpoint.quantization import read_quantization
+from polystage.models.checkpoint.source import Source
+from polystage.models.checkpoint.tensors import Stored
+from polystage.models.checkpoint.weights import Checkpoint
+from polystage.models.config import Config
+from polystage.models.families.borrowed import modules
+from polystage.models.families.borrowed.model import Borrowed
+from polystage.models.layers.borrowed import adopt
+from polystage.models.model import Model
+from polystage.models.scope import Scope, Site
+from polystage.models.stage import TokenStage
+from polystage.platforms.reference.pages import Layout, PageSpec
+
+# Settings of attention that ours implements, or that change nothing.
+_KNOWN = {"scaling", "sliding_window", "dropout", "position_ids", "use_cache", "cache_position", "output_attentions"}
+_KNOWN |= {"return_dict", "output_hidden_states", "output_router_logits", "is_causal"}
+# A multimodal checkpoint's names for its text model's tensors, and the text model's own.
+_NESTED = (("language_model.", ""), ("model.language_model.", "model."))
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}  # of the logits' spread
+_STEPS = ((9, 14), (1, 7), (1, 1))  # the rows of two sequences in the steps of the check
+_BLOCK = 128
+
+
+class _Outline(NamedTuple):
+    pages: list[PageSpec]
+    windowed: bool
+
+
+@dataclass(eq=False)
+class BorrowedStage(TokenStage):
+    config: Any  # transformers'
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def layer_kinds(self) -> list[int]:
+        """It cannot be divided, so it counts as one."""
+        return [0]
+
+    @property
+    def caveat(self) -> str:
+        return f"{self.config.model_type} runs through transformers' own code, on one device for each replica."
+
+    @cached_property
+    def context(self) -> int:
+        """It ends where masks that we do not see would begin to matter, or where rotary frequencies would change."""
+        config = self.config
+        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "attention_chunk_size")]
+        if not self._outline.windowed and getattr(config, "use_sliding_window", True):
+            limits.append(getattr(config, "sliding_window", None))
+        rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+        if "long_factor" in rotary:
+            name = "original_max_position_embeddings"
+            limits.append(rotary.get(name) or getattr(config, name, None))
+        return min(filter(None, limits), default=2048)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """Old checkpoints hold their causal masks, and some hold a head that is tied."""
+        return r"\.(attn|attention)\.(masked_)?bias$", r"^lm_head\.weight$"
+
+    def assemble(self, scope: Scope) -> TokenModel:
+        with modules.explained(self.source):
+            whole = scope.site.mesh.layers is None or bool(scope.site.mesh.layers)
+            for spec in self._outline.pages if whole else ():
+                scope.state(spec)
+            return self._adopted(scope if whole else self._nowhere())
+
+    def verify(self, model: TokenModel, scope: Scope) -> None:
+        """Two sequences, packed together and cut into steps, must give the logits that each does alone and eagerly."""
+        assert isinstance(model, Borrowed)
+        site, steps = scope.site, np.array(_STEPS)
+        lengths = steps.sum(0).clip(max=self.context)
+        prompts = [torch.from_numpy(np.random.default_rng(n).integers(self.vocab_size, size=n)) for n in lengths]
+        states = [site.kernels.pages(spec, 2, _BLOCK, site.dtype, site.device) for spec in self._outline.pages]
+        ours: list[list[Tensor]] = [[], []]
+        with modules.explained(self.source), torch.inference_mode():
+            for starts, counts in zip(steps.cumsum(0) - steps, steps, strict=True):
+                if (starts + counts > lengths).any():
+                    break
+                batch = _batch(prompts, Layout(starts, counts, np.array([[0], [1]])), states, site)
+                logits = model.logits(model.forward(batch, model.embed(batch))).cpu()
+                for kept, part in zip(ours, logits.split(counts.tolist()), strict=True):
+                    kept.append(part)
+            pairs = [(torch.cat(got), prompt) for got, prompt in zip(ours, prompts, strict=True) if got]
+            misses = [_miss(got, model.eager_logits(prompt[: len(got)].to(site.device)).cpu()) for got, prompt in pairs]
+        if not all(miss <= _TOLERANCE[site.dtype] for miss in misses):
+            why = f"batched in {site.dtype}, its logits differ from its own eager ones by {max(misses):.1%}"
+            raise modules.unsupported(self.source, why.replace("torch.", ""))
+
+    def _adopted(self, scope: Scope) -> Borrowed:
+        module = modules.build(self.config, self.source)
+        adopt(module, scope)
+        return Borrowed(module)
+
+    def _nowhere(self) -> Scope:
+        return Scope(Checkpoint(None, self.declared_dtype), Site(torch.device("meta"), torch.float32))
+
+    @cached_property
+    def _outline(self) -> _Outline:
+        """What its attention is asked to do, found by running two tokens through it with no values."""
+        pages, windows = [], []
+
+        def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: dict[str, Any]) -> Tensor:
+            odd = [name for name, value in settings.items() if value is not None and name not in _KNOWN]
+            odd += ["a mask of its own"] * (mask is not None) + ["values of another size"] * (k.shape != v.shape)
+            odd += ["a view of later tokens"] * (not getattr(module, "is_causal", True))
+            if odd:
+                raise modules.unsupported(self.source, f"its attention needs {odd[0]}")
+            pages.append(PageSpec(k.shape[1], k.shape[3]))
+            windows.append(settings.get("sliding_window"))
+            return q.transpose(1, 2)
+
+        with modules.explained(self.source):
+            tokens = torch.zeros(2, dtype=torch.int64, device="meta")
+            self._adopted(self._nowhere()).through(tokens, tokens[None], attend)
+        if len(pages) < self.config.num_hidden_layers:
+            raise modules.unsupported(self.source, "not every layer has attention that transformers lets us replace")
+        return _Outline(pages, any(windows))
+
+    def _join(self, tables: list[dict[str, Stored]]) -> dict[str, Stored]:
+        """Under the text model's own names."""
+        table = super()._join(tables)
+        for theirs, own in _NESTED:
+            if any(name.startswith(theirs) for name in table):
+                kept = re.compile(rf"{re.escape(theirs)}|lm_head\.").match
+                return {name.replace(theirs, own, 1): each for name, each in table.items() if kept(name)}
+        with modules.explained(self.source):
+            module = modules.build(self.config, self.source)
+        if not hasattr(module, "embed_out"):  # GPT-NeoX's head, in later releases
+            table = {re.sub(r"^embed_out\.", "lm_head.", name): each for name, each in table.items()}
+        prefix = f"{module.base_model_prefix}."
+        bare = not any(name.startswith(prefix) for name in table)  # it was saved without its head
+        return {prefix * (bare and not name.startswith("lm_head.")) + name: each for name, each in table.items()}
+
+
+def _batch(prompts: list[Tensor], layout: Layout, states: list[Any], site: Site) -> Batch:
+    runs = [torch.arange(start, start + count) for start, count in zip(layout.starts, layout.counts, strict=True)]
+    tokens = torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).to(site.device)
+    index = site.kernels.pages.index(layout, _BLOCK, site.device)
+    return Batch(tokens, torch.cat(runs)[None].to(site.device), layout, index, tokens[:0], states)
+
+
+def _miss(got: Tensor, wanted: Tensor) -> float:
+    """In the worst row."""
+    return float(((got - wanted).std(-1) / wanted.std(-1)).max())
+
+
+def borrowed(source: Source, config: Config) -> Model:
+    theirs = modules.read_config(source)
+    # Those that were trained in bfloat16 often overflow float16, as Gemma does.
+    dtypes = ("bfloat16", "float32") if config.dtype == torch.bfloat16 else ("bfloat16", "float16", "float32")
+    return Model.of(
+        source, BorrowedStage("language", source, config.dtype, read_quantization(config), theirs, dtypes=dtypes)
+    )

@@ -1,0 +1,109 @@
+"""Messages and tools in templates that know of them, and in templates that do not."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.api.schema import ChatRequest
+from polystage.cluster.text import dialects
+from polystage.cluster.text.chat import Chat
+from polystage.models.checkpoint.source import Source
+from polystage.models.text import Text
+from tests.support.tiny import GRANITE, TEMPLATE
+
+TOOL = {"type": "function", "function": {"name": "f", "description": "F.", "parameters": {"type": "object"}}}
+CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+ASK, RESULT = {"role": "user", "content": "q"}, {"role": "tool", "tool_call_id": "call_1", "content": "r"}
+HISTORY = [ASK, {"role": "assistant", "content": None, "tool_calls": [CALL]}, RESULT]
+KNOWING = (
+    "{% for t in tools or [] %}T:{{ t.function.name }};{% endfor %}{% for m in messages %}{{ m.role }}:"
+    "{{ m.reasoning_content }}{{ m.content }}{{ m.tool_call_id }}{% for c in m.tool_calls %}{{ c.id }}="
+    "{{ c.function.name }}{{ c.function.arguments.items() | list }}{% endfor %};{% endfor %}{{ mood }}"
+    "{% if add_generation_prompt %}>{{ '<think></think>' if enable_thinking is false else '<think>\n' }}{% endif %}"
+)
+STRICT = (
+    "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('by turns') }}"
+    "{% endif %}{% if 'no' in m.content %}{{ raise_exception('never') }}{% endif %}"
+    "{{ m.role }}:{{ m.content }};{% endfor %}"
+)
+
+
+@pytest.fixture
+def render(tiny):
+    def render(template, messages, **fields):
+        chat, body = Chat(Text(Source.open(str(tiny("llama"))), template)), ChatRequest(messages=messages, **fields)
+        return chat.render(body)
+
+    return render
+
+
+def test_a_template_that_knows_tools_gets_them_with_arguments_as_objects(render):
+    expected = "T:f;user:q;assistant:call_1=f[('x', 1)];tool:rcall_1;><think>\n"
+    assert render(KNOWING, HISTORY, tools=[TOOL]) == expected
+    assert render(KNOWING, HISTORY, tools=[TOOL], tool_choice="none") == expected.removeprefix("T:f;")
+
+
+def test_one_that_does_not_is_told_in_words(render):
+    system, rest = render(TEMPLATE, HISTORY, tools=[TOOL]).split("<|end|>", 1)
+    assert system.startswith("<|system|>") and '{"name": "f", "description": "F.", "parameters"' in system
+    assert rest == (
+        '<|user|>q<|end|><|assistant|><tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call><|end|>'
+        "<|user|><tool_response>\nr\n</tool_response><|end|><|assistant|>"
+    )
+
+
+def test_granites_own_template_with_the_calls_that_it_would_drop():
+    chat, body = Chat(Text(Source.open(GRANITE))), ChatRequest(messages=HISTORY, tools=[TOOL])
+    spelled = [ASK, {"role": "assistant", "content": '<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]'}, RESULT]
+    theirs = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
+    assert chat.render(body) == theirs(spelled, [TOOL], tokenize=False, add_generation_prompt=True)
+    assert chat.markup(body, "", True).dialect is dialects.GRANITE
+
+
+def test_a_strict_template_gets_turns_that_alternate(render):
+    roles = ["system", "user", "user", "assistant", "developer"]
+    messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
+    assert render(STRICT, messages) == "user:0\n1\n2;assistant:3;user:4;"
+    with pytest.raises(ApiError, match="refused the messages: never"):
+        render(STRICT, [{"role": "user", "content": "no"}])
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ({"content": {"type": "text", "text": "a"}}, "a"),
+        ({"content": ["a", {"text": "b"}, {"type": "output_text", "text": "c", "annotations": []}]}, "a\nb\nc"),
+        ({"content": [{"type": "refusal", "refusal": "a"}], "refusal": None, "tool_calls": [], "audio": None}, "a"),
+        ({"content": [{"type": "thinking", "thinking": "t"}, {"type": "text", "text": "a"}]}, "ta"),
+        ({"content": "a", "reasoning": "t", "tool_calls": None}, "ta"),
+        ({"function_call": {"name": "f", "arguments": ""}}, "=f[]"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}, "index": 0}]}, "=f[('x', 1)]"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": '{"x'}}]}, "=f[('arguments', '{\"x')]"),
+    ],
+)
+def test_the_shapes_that_clients_send(render, message, shown):
+    assert render(KNOWING, [{"role": "assistant"} | message], add_generation_prompt=False) == f"assistant:{shown};"
+
+
+def test_variables_reach_the_template_and_settings_do_not(render):
+    assert (
+        render(KNOWING, [ASK], chat_template_kwargs={"mood": "!"}, reasoning_effort="none")
+        == "user:q;!><think></think>"
+    )
+    assert render(TEMPLATE, [ASK, {"role": "assistant", "content": "a"}], continue_final_message=True).endswith("|>a")
+    for name in ("chat_template", "tokenize", "messages"):
+        with pytest.raises(ApiError, match=f"chat_template_kwargs.{name} is not"):
+            render(KNOWING, [ASK], chat_template_kwargs={name: "{{ 1 }}"})
+
+
+def test_mistral_gets_ids_of_nine_characters(render):
+    _, call, result, _ = render("{# [TOOL_CALLS] #}" + KNOWING, HISTORY).split(";")
+    assert call.removeprefix("assistant:")[:10] == result.removeprefix("tool:r") + "="
+
+
+@pytest.mark.parametrize(("effort", "state"), [("high", (True, True)), ("none", (False, False))])
+def test_the_prompts_end_says_whether_reasoning_has_begun(tiny, effort, state):
+    chat = Chat(Text(Source.open(str(tiny("llama"))), KNOWING))
+    body = ChatRequest(messages=[ASK], reasoning_effort=effort)
+    markup = chat.markup(body, chat.render(body), True)
+    assert (bool(markup.thinking), markup.thinks_already) == state

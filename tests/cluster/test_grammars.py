@@ -1,0 +1,118 @@
+"""Formats and forced calls on a random model, which would never keep to one by itself."""
+
+import dataclasses
+import json
+import re
+
+import jsonschema
+import pytest
+
+from polystage.cluster.api.schema import ChatRequest
+from polystage.cluster.text import dialects
+from polystage.cluster.text.grammar_trial import _verdict
+from polystage.cluster.text.grammars import draft
+from polystage.cluster.text.reader import Markup, Reader
+from polystage.engine.guide import Guide
+from polystage.engine.request import Grammar, Lexicon, Request, Sampling
+from polystage.models.checkpoint.source import Source
+from polystage.models.text import Text
+from tests.support.engines import answers, drain, load_once, make_engine, prompt
+from tests.support.tiny import VOCAB, write_tokenizer
+
+SIZE = {"$defs": {"size": {"enum": ["S", "大"]}}, "type": "object", "additionalProperties": False}
+SIZE |= {"properties": {"size": {"$ref": "#/$defs/size"}, "n": {"type": "integer", "minimum": 7, "maximum": 120}}}
+SIZE |= {"required": ["size", "n"]}
+TOOLS = [{"function": {"name": "order", "parameters": SIZE, "strict": True}}, {"function": {"name": "now"}}]
+THINKING = dialects.Thinking("<think>", "</think>")
+
+
+@pytest.fixture(scope="module", params=["marks are text", "marks are tokens"])
+def text(request, tmp_path_factory):
+    write_tokenizer(
+        folder := tmp_path_factory.mktemp("tokens"), ["<tool_call>", "</think>"] * ("tokens" in request.param)
+    )
+    return Text(Source.open(str(folder)))
+
+
+def grammar_for(text, markup=None, **fields):
+    lexicon = Lexicon(text.description(), VOCAB, tuple(text.end_tokens))
+    verdict = _verdict(draft(ChatRequest(messages=[{"role": "user"}], **fields), markup, text.added).rules, lexicon)
+    return Grammar(verdict["rules"], lexicon)
+
+
+def requests_for(text, grammar, count=4):
+    sampled = (Sampling(temperature=3.0, seed=seed) for seed in range(count))
+    return [Request(str(s.seed), prompt(20, s.seed), 105, s, text.end_tokens, grammar=grammar) for s in sampled]
+
+
+def allows(text, grammar, written):
+    guide, tokens = Guide(grammar), [*text.encode(written, False), *text.end_tokens]
+    return not any(guide.forbidden(tokens[:at])[token] for at, token in enumerate(tokens))
+
+
+@pytest.mark.parametrize(
+    ("fields", "check"),
+    [
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": SIZE}}},
+            lambda said: jsonschema.validate(json.loads(said), SIZE) is None,
+        ),
+        ({"structured_outputs": {"regex": r"\d{3}/[é-ü]{2}"}}, re.compile(r"[0-9]{3}/[é-ü]{2}").fullmatch),
+        ({"guided_choice": ['a"\\', "a\n", "是"]}, ['a"\\', "a\n", "是"].__contains__),
+        (
+            {"guided_grammar": 'root ::= "(" root ")" | "x"'},
+            lambda said: said.replace(")", "(") == said[::-1].replace(")", "("),
+        ),
+    ],
+    ids=["schema", "regex", "choice", "grammar"],
+)
+def test_answers_keep_to_their_format(tiny, text, fields, check):
+    made = answers(make_engine(load_once(tiny("llama"))), *requests_for(text, grammar_for(text, **fields)))
+    assert all(each[-1] in text.end_tokens and check(text.decode(each[:-1])) for each in made)
+
+
+def test_a_format_survives_preemption_and_resumption_and_leaves_its_neighbours_alone(tiny, text):
+    model, free = load_once(tiny("llama")), Request("free", prompt(30), 60)
+    requests = [*requests_for(text, grammar_for(text, guided_regex="[a-f]{20}-[0-9]{30}")), free]
+    alone = [answers(make_engine(model), each)[0] for each in requests]
+    crowded = make_engine(model, blocks=6, steps_in_flight=2)
+    assert answers(crowded, *requests) == alone and crowded.scheduler.preemptions
+    resumed = [dataclasses.replace(each, answer=said[:15]) for each, said in zip(requests, alone, strict=True)]
+    assert answers(make_engine(model), *resumed) == [said[15:] for said in alone]
+
+
+def test_a_grammar_that_fails_on_the_way_fails_only_its_request(tiny, text):
+    bad, good = requests_for(text, grammar_for(text, guided_regex="a{9}"), 2)
+    outputs = drain(make_engine(load_once(tiny("llama"))), dataclasses.replace(bad, answer=text.encode("b")), good)
+    assert [each.finish for each in outputs["0"]] == ["refused"] and outputs["1"][-1].finish == "stop"
+
+
+@pytest.mark.parametrize("name", ["HERMES", "GRANITE", "MISTRAL", "MISTRAL_ARGS", "LLAMA"])
+def test_a_forced_call_is_read_as_one_with_valid_arguments(tiny, text, name):
+    markup = Markup(getattr(dialects, name), {"order": SIZE, "now": {}}, several=False)
+    grammar = grammar_for(text, markup, tools=TOOLS, tool_choice={"function": {"name": "order"}})
+    for tokens in answers(make_engine(load_once(tiny("llama"))), *requests_for(text, grammar, 2)):
+        said = Reader(markup).add(text.decode(tokens[:-1]), True)
+        assert (said.text, [each.name for each in said.calls]) == ("", ["order"])
+        jsonschema.validate(json.loads(said.calls[0].arguments), SIZE)
+
+
+def test_what_each_choice_of_tools_allows(text):
+    markup = Markup(dialects.HERMES, {"order": SIZE, "now": {}}, thinking=THINKING)
+    right, wrong = (dialects.HERMES.write([("now", {}), ("order", {"size": "S", "n": n})]) for n in (8, 1))
+    answers = [right, wrong, f"<think>Hm.</think>\n\n{right}", "Hello.", "{}"]
+    cases = {
+        "required": ({"tool_choice": "required"}, [True, False, True, False, False]),
+        "strict": ({}, [True, False, True, True, True]),
+        "or a format": ({"response_format": {"type": "json_object"}}, [True, False, True, False, True]),
+    }
+    for fields, expected in cases.values():
+        grammar = grammar_for(text, markup, tools=TOOLS, **fields)
+        assert [allows(text, grammar, each) for each in answers] == expected, fields
+    assert draft(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]), markup, text.added) is None
+
+
+def test_reasoning_that_the_prompt_opened_is_free_and_must_close(text):
+    grammar = grammar_for(text, Markup(dialects.HERMES, {}, True, THINKING, True), guided_choice=["yes"])
+    answers = ["a < b\n</think>\n\nyes", "yes", "</think>\n\nno"]
+    assert [allows(text, grammar, each) for each in answers] == [True, False, False]

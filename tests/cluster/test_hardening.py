@@ -1,0 +1,123 @@
+"""A guarded server of a borrowed architecture, under requests that are too large, too odd or interrupted.
+
+FUZZ_CASES sets how many cases each route gets.
+"""
+
+import json
+import os
+import re
+
+import httpx
+import pytest
+
+from tests.support.faults import held_at_gate, order, with_faults
+from tests.support.fuzzing import TEXT_BODIES, Bystander, Fuzzer
+from tests.support.processes import Served
+from tests.support.streams import Stream
+from tests.support.tiny import TEMPLATE, greedy, reference
+
+pytestmark = pytest.mark.drill
+KEY, ORIGIN = "key-that-must-not-be-seen", "https://chat.example"
+JSON = {"Content-Type": "application/json"}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="module")
+def served(tiny, faults):
+    (template := faults / "thinking.jinja").write_text(TEMPLATE + "{{ '<think>' if enable_thinking }}")
+    flags = ["--allowed-origins", ORIGIN, "--chat-template", template, "--enforce-eager", "--max_num_seqs", 8]
+    with Served(tiny("gemma3"), *flags, env=with_faults(faults) | {"POLYSTAGE_API_KEY": KEY}) as server:
+        yield server.ready(KEY)
+        assert KEY not in server.output and "Traceback" not in server.output
+
+
+def test_a_borrowed_model_gives_the_tokens_of_transformers(tiny, served):
+    assert served.complete([5, 6, 7], 30) == greedy(reference(tiny("gemma3")), [5, 6, 7], 30)
+    assert "ignored: --enforce-eager" in served.output and "Bearer $POLYSTAGE_API_KEY" in served.output
+
+
+def test_the_key_guards_every_route_but_the_probes(served):
+    paths = served.http.get("/openapi.json").json()["paths"]
+    routes = [(method, re.sub("{.*}", "x", path)) for path, methods in paths.items() for method in methods]
+    with httpx.Client(base_url=served.url, trust_env=False, headers={"Authorization": f"Bearer {KEY}x"}) as stranger:
+        replies = {route: stranger.request(*route) for route in [*routes, ("get", "/openapi.json"), ("get", "/none")]}
+    assert {path for (_, path), reply in replies.items() if reply.status_code != 401} == {"/health", "/live"}
+    assert len(replies) > 15 and replies["get", "/v1/models"].json()["error"]["code"] == "invalid_api_key"
+
+
+def test_only_the_named_origin_may_call_from_a_page(served):
+    def allowed(origin):
+        asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        reply = httpx.options(f"{served.url}/v1/completions", headers=asking, trust_env=False)
+        return reply.headers.get("access-control-allow-origin")
+
+    assert (allowed(ORIGIN), allowed("https://other.example")) == (ORIGIN, None)
+
+
+def test_reasoning_is_kept_apart_and_may_be_left_out(served):
+    body = HELLO | {"reasoning_effort": "low", "max_tokens": 5, "logit_bias": {"64": 100}}
+    message = served.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    assert message == {"role": "assistant", "content": None, "reasoning": "aaaaa", "reasoning_content": "aaaaa"}
+    reply = served.http.post("/v1/chat/completions", json=body | {"include_reasoning": False, "stream": True})
+    assert '"length"' in reply.text and "reasoning" not in reply.text
+
+
+def test_limits_bring_a_refusal_that_names_them(served):
+    def chat(**fields):
+        return json.dumps(HELLO | fields)
+
+    doubling = {f"a{n}": {"allOf": [{"anyOf": [{"$ref": f"#/$defs/a{n + 1}"}] * 2}] * 2} for n in range(40)}
+    endless = {"$defs": doubling | {"a40": {"type": "string"}}, "$ref": "#/$defs/a0"}
+    cases = [
+        (413, "128 MiB", b" " * (129 << 20)),
+        (400, "64 deep", b"[" * 100_000),
+        (413, "2,097,152 values", b"[" + b"0," * (1 << 22)),
+        (400, "UTF-8", chat().encode("utf-16")),
+        (400, "10000 items", chat(messages=HELLO["messages"] * 10_001)),
+        (400, "64 items", chat(stop=["a"] * 65)),
+        (400, "16,777,216 characters", chat(messages=[{"role": "user", "content": "a" * (1 << 25)}])),
+        (400, "1 MiB", chat(guided_json={"description": "a" * (1 << 20)})),
+        (400, "cannot be enforced", chat(guided_json=endless)),
+        (
+            400,
+            "limit of 3 s",
+            chat(
+                guided_grammar="root ::= r0\n"
+                + "".join(f"r{n} ::= r{n + 1}\n" for n in range(30_000))
+                + 'r30000 ::= "a"'
+            ),
+        ),
+    ]
+    for status, words, content in cases:
+        reply = served.http.post("/v1/chat/completions", content=content, headers=JSON)
+        assert (reply.status_code, words in reply.text) == (status, True), reply.text
+    assert Stream(served, **HELLO, guided_choice=["still here"]).result()[1] == "still here"
+
+
+def test_no_request_gives_a_500_restarts_a_rank_or_changes_a_neighbour(served):
+    def ask():
+        return Stream(served, prompt="Hello", max_tokens=100, temperature=1, seed=1).result()
+
+    expected, fuzzer, before = ask(), Fuzzer(served, int(os.environ.get("FUZZ_CASES", 25))), served.ranks()
+    with Bystander(ask) as bystander:
+        fuzzer.spoil(TEXT_BODIES)
+        fuzzer.follow_the_document(".")
+    print(f"{fuzzer.statuses.total()} requests beside {len(bystander.answers)} streams: {dict(fuzzer.statuses)}")
+    assert min(fuzzer.statuses[200], fuzzer.statuses[400]) > 40 and served.ranks() == before
+    assert len(bystander.answers) > 1 and all(each == expected for each in bystander.answers)
+
+
+def test_a_format_and_its_scores_survive_a_killed_rank(served, faults):
+    pattern = "[a-f]{30}-[0-9]{30}"
+    body = {"prompt": "Hello", "max_tokens": 80, "seed": 2, "guided_regex": pattern, "logprobs": 1, "echo": True}
+    expected, gate = served.http.post("/v1/completions", json=body).json()["choices"], order(faults, gate=25)
+    with Bystander(lambda: served.http.post("/v1/completions", json=body).json()["choices"]) as interrupted:
+        held_at_gate(faults, gate).kill()
+    ((got,), (wanted,)) = interrupted.answers[0], expected
+    assert got["text"] == wanted["text"] and re.fullmatch(f"Hello{pattern}", got["text"]) and served.settle() == [1]
+    assert got["logprobs"]["token_logprobs"][1:] == pytest.approx(wanted["logprobs"]["token_logprobs"][1:], abs=1e-4)
