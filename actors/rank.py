@@ -82,7 +82,8 @@ class Rank:
     def _fetch(self, request_id: str, data: bytes, parcels: list[Any]) -> None:
         try:
             box, message = self._inbox, wire.decode(data, ray.get(parcels, timeout=_FETCH))
-            if isinstance(message, Request) and message.grammar:  # compiled here, so that no step waits for it
+            if isinstance(message, Request) and message.grammar and request_id in self._fetching:
+                # Compiled here, so that no step waits for it.
                 message = importlib.import_module("polystage.engine.token_engine").guided(message)
         except RayError:
             box, message = self._outbox, Lost(request_id)

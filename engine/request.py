@@ -50,7 +50,7 @@ class Embedding:
 class Lexicon:
     """What a grammar needs to know of a model's tokens."""
 
-    tokenizer: bytes  # as in tokenizer.json
+    tokenizer: bytes = field(hash=False)  # as in tokenizer.json
     size: int
     ends: tuple[int, ...]
 
@@ -59,6 +59,7 @@ class Lexicon:
 class Grammar:
     rules: str  # in llguidance's JSON
     lexicon: Any  # a ``Lexicon``
+    patience: float = 0.05  # the seconds that it may add to a step, on average
 
 
 @dataclass

@@ -104,7 +104,7 @@ class Text:
 
     def _spell(self, token: int) -> bytes:
         (name,) = self.names([token])
-        if name in self.added:
+        if name in self.added and (self._byte_level or token in self.special_tokens):
             return name.encode()
         if self._byte_level:
             return b"".join(_BYTES.get(each) or each.encode() for each in name)

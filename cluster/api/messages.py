@@ -1,13 +1,16 @@
 """A chat's messages and tools, in the many shapes that clients send."""
 
 import contextlib
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from polystage.cluster.api.body import Body, List, Name, Object, Unicode, plain_json, whole_characters
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.api.gauge import parse
 
+_MOST_PARTS = 1 << 15
+_MOST_MARKS = 1 << 20
 _ALIASES = {"input_text": "text", "output_text": "text", "refusal": "text", "input_image": "image_url"}
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _ToolName = Annotated[str, Field(max_length=256, pattern=r"^[\w.:/-]+$")]
@@ -53,8 +56,8 @@ def _arguments(given: Any) -> Any:
     """Templates want an object. A model's mistake comes back in its history, and must not end the chat."""
     if not isinstance(given, str):
         return given
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(parsed := plain_json(json.loads(given.strip() or "{}")), dict):
+    with contextlib.suppress(ValueError, ApiError):
+        if isinstance(parsed := plain_json(parse(given.strip().encode() or b"{}")), dict):
             return parsed
     return {"arguments": given}
 
@@ -100,6 +103,25 @@ class Message(Body):
     def _check_extras(self) -> "Message":
         plain_json(self.model_extra)  # a template may print any of them
         return self
+
+
+def within_limits(messages: Any) -> Any:
+    """Before they are looked at one by one, which holds up every stream."""
+
+    def listed(key: str) -> list[list[Any]]:
+        found = (each.get(key) for each in messages if isinstance(each, dict))
+        return [each if isinstance(each, list) else [{"function": each}] for each in found if each]
+
+    if not isinstance(messages, list):
+        return messages
+    calls = listed("tool_calls") + listed("function_call")
+    if sum(map(len, listed("content") + calls)) > _MOST_PARTS:
+        raise ValueError(f"has over the limit of {_MOST_PARTS:,} parts and calls; send fewer")
+    functions = (call.get("function") for each in calls for call in each if isinstance(call, dict))
+    texts = (each.get("arguments") for each in functions if isinstance(each, dict))
+    if sum(each.count(mark) for each in texts if isinstance(each, str) for mark in ",[{") > _MOST_MARKS:
+        raise ValueError(f"has over the limit of {_MOST_MARKS:,} commas and brackets in calls' arguments; send fewer")
+    return messages
 
 
 class Function(Body):

@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.logprobs import Logprobs
 from polystage.cluster.api.schema import ChatRequest, TextRequest
-from polystage.cluster.api.streams import KEEP_ALIVE, event
+from polystage.cluster.api.streams import KEEP_ALIVE, compact, event
 from polystage.cluster.text.answer import Answer, Answers, Piece
 from polystage.cluster.text.reader import CallPart
 
 _Made = TypeVar("_Made")
+_SLICE = 256
 
 
 class Reply:
@@ -29,13 +29,13 @@ class Reply:
         """As JSON."""
         pieces = await self._answers.whole()
 
-        def write() -> bytes:
-            # A choice at a time, since writing holds the interpreter.
-            choices = ",".join(_json(self._choice(piece)) for piece in pieces)
-            rest = self._head | self._of_the_prompt(pieces[0]) | {"usage": self._usage()}
-            return f'{_json(rest)[:-1]},"choices":[{choices}]}}'.encode()
+        large = len(pieces) > 1 or bool(pieces[0].scores or pieces[0].prompt_scores)
 
-        return await _made(write, any(piece.scores or piece.prompt_scores for piece in pieces) or len(pieces) > 1)
+        def write() -> bytes:
+            whole = self._head | {"choices": list(map(self._choice, pieces)), "usage": self._usage()}
+            return (_in_slices if large else compact)(whole | self._of_the_prompt(pieces[0])).encode()
+
+        return await _made(write, large)
 
     async def events(self) -> AsyncGenerator[str, None]:
         options = self._body.stream_options
@@ -44,7 +44,7 @@ class Reply:
             chunk = self._head | ({} if self._written else self._of_the_prompt(piece))
             if options.include_usage:
                 chunk |= {"usage": self._usage() if options.continuous_usage_stats else None}
-            return event(chunk | {"choices": [self._choice(piece)]})
+            return event(chunk | {"choices": [self._choice(piece)]}, _in_slices if piece.prompt_scores else compact)
 
         try:
             async with contextlib.aclosing(self._answers.pieces()) as pieces:
@@ -127,8 +127,15 @@ def _call(part: CallPart, streamed: bool) -> dict[str, Any]:
     return place | {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+def _in_slices(value: Any) -> str:
+    """The same JSON as ``compact`` gives. That holds the interpreter, and so every stream, until it is done."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f'"{key}":{_in_slices(each)}' for key, each in value.items()) + "}"
+    if not isinstance(value, list) or not value:
+        return compact(value)
+    if isinstance(value[0], dict) and "finish_reason" in value[0]:
+        return f"[{','.join(map(_in_slices, value))}]"
+    return f"[{','.join(compact(value[at : at + _SLICE])[1:-1] for at in range(0, len(value), _SLICE))}]"
 
 
 async def _made(make: Callable[[], _Made], slow: bool) -> _Made:

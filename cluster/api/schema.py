@@ -1,16 +1,19 @@
 """The bodies of requests for text."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from polystage.cluster.api.body import Body, Count, List, Name, Object, Seed, Temperature, Unicode, whole_characters
-from polystage.cluster.api.messages import MediaPart, Message, Tool
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.api.gauge import parse
+from polystage.cluster.api.messages import MediaPart, Message, Tool, within_limits
 from polystage.engine.request import MOST_ALTERNATIVES
 
 MOST_CHOICES = 2048  # n times the prompts
 _Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+_MOST_BIASED = 1 << 14
+_Messages = Annotated[List[Message], Field(max_length=10_000), BeforeValidator(within_limits)]
 _FORMS = ("json", "regex", "choice", "grammar")
 
 
@@ -32,9 +35,15 @@ def _prompts(given: Any) -> list[str | list[int]]:
 
 def _schema(given: Any) -> Any:
     try:
-        return json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
-        raise ValueError("must be a JSON schema, as an object or as text") from None
+        return parse(given.encode()) if isinstance(given, str) else given
+    except (ValueError, ApiError):
+        raise ValueError("must be a JSON schema within the limits on a body, as an object or as text") from None
+
+
+def _few_biases(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > _MOST_BIASED:
+        raise ValueError(f"is over the limit of {_MOST_BIASED:,} tokens; send fewer")
+    return given
 
 
 _Schema = Annotated[Object, BeforeValidator(_schema)]
@@ -48,6 +57,7 @@ class StreamOptions(Body):
 
 class NamedSchema(Body):
     given: _Schema = Field(default={"type": "object"}, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Body):
@@ -110,7 +120,7 @@ class Generation(Body):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)] = {}
     seed: Seed | None = None
     stop: Annotated[List[Name], Field(max_length=64), BeforeValidator(_listed)] = []
     stop_token_ids: List[int] = Field(default=[], max_length=1024)
@@ -151,9 +161,10 @@ class Generation(Body):
 class Conversation(Body):
     """What a chat's prompt is made from."""
 
-    messages: List[Message] = Field(min_length=1, max_length=10_000)
+    messages: _Messages = Field(min_length=1)
     tools: List[Tool] = Field(default=[], max_length=1024)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
     documents: List[Object] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -161,6 +172,10 @@ class Conversation(Body):
     reasoning_effort: Name | None = None
     chat_template_kwargs: Object = {}
     mm_processor_kwargs: Object = {}
+
+    @property
+    def several_calls(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
 
     @property
     def offered(self) -> list[Tool]:
@@ -179,13 +194,10 @@ class Conversation(Body):
 
 
 class ChatRequest(Generation, Conversation):
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unimplemented
-
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
-    parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
     @property
@@ -222,7 +234,7 @@ class TokenizeRequest(Conversation):
 
     model: Name | None = None
     prompt: Unicode | None = None
-    messages: List[Message] = Field(default=[], max_length=10_000)
+    messages: _Messages = []
     return_token_strs: bool = False
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from starlette.responses import StreamingResponse
@@ -25,6 +25,10 @@ class Stream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-def event(data: dict[str, Any]) -> str:
-    # ASCII only: some clients split lines at Unicode separators too.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+def compact(value: Any) -> str:
+    """JSON in ASCII: some clients split lines at Unicode separators too."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def event(data: dict[str, Any], write: Callable[[Any], str] = compact) -> str:
+    return f"data: {write(data)}\n\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Callable
 from functools import cached_property
@@ -35,20 +36,22 @@ class Chat:
         try:
             return self._render(turns, variables)
         except TemplateRefusal as refusal:
-            for system in (True, False):
+            tidy = _one_system(turns)
+            plain = list(map(self._in_words, tidy))
+            for simpler in (tidy, _alternating(plain, system=True), _alternating(plain, system=False)):
                 with contextlib.suppress(TemplateRefusal):
-                    return self._render(_alternating(list(map(self._in_words, turns)), system), variables)
+                    return self._render(simpler, variables)
             message = f"The model's chat template refused the messages: {str(refusal)[:300]}"
             raise ApiError(message, "messages") from None
 
-    def markup(self, body: Conversation, rendered: str, several: bool) -> Markup:
+    def markup(self, body: Conversation, rendered: str) -> Markup:
         """What the answer to ``rendered`` may hold."""
         thinking, ending, tools = self._thinking, rendered[-100:].rstrip(), body.offered
         already = bool(thinking and ending.endswith(thinking.opening))
         if thinking and not already and (ending.endswith(thinking.closing) or body.continue_final_message):
             thinking = None
         schemas = {each.function.name: each.function.parameters for each in tools}
-        return Markup(self._dialect, schemas, several, thinking, already)
+        return Markup(self._dialect, schemas, body.several_calls, thinking, already)
 
     def _variables(self, body: Conversation) -> dict[str, Any]:
         for name in body.chat_template_kwargs.keys() & self._text.reserved_variables:
@@ -152,12 +155,18 @@ def _with_system(turns: list[Turn], text: str) -> list[Turn]:
     return [first | {"content": [*first["content"], _words(text)]}, *rest]
 
 
+def _one_system(turns: list[Turn]) -> list[Turn]:
+    """Those that come first are joined, and later ones become the user's."""
+    leading = list(itertools.takewhile(lambda each: each["role"] == "system", turns))
+    rest = [each | {"role": "user"} if each["role"] == "system" else each for each in turns[len(leading) :]]
+    return _alternating(leading, system=True) + rest
+
+
 def _alternating(turns: list[Turn], system: bool) -> list[Turn]:
     """For a strict template: perhaps a ``system`` turn, and then the user's and the assistant's by turns."""
     merged: list[Turn] = []
     for turn in turns:
-        leads = system and turn["role"] == "system" and all(each["role"] == "system" for each in merged[-1:])
-        role = turn["role"] if leads or turn["role"] == "assistant" else "user"
+        role = turn["role"] if system or turn["role"] == "assistant" else "user"
         if role == "assistant" and all(each["role"] == "system" for each in merged[-1:]):
             merged.append({"role": "user", "content": []})
         if not merged or merged[-1]["role"] != role:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Sequence
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT = 4  # tokens: enough for a decoder to know whether a space leads the next one
+_LONGEST = 32  # tokens in a window
 
 
 class Detokenizer:
@@ -29,6 +30,13 @@ class Detokenizer:
         if new and whole == text:
             del self._window[: self._anchor]
             self._anchor, self._given = len(self._window), len(self._decode(self._window))
+        elif len(self._window) > _LONGEST:
+            # Only the last few tokens can still become a character. Whatever is before them never will.
+            del self._window[:-_CONTEXT]
+            tail = self._decode(self._window)
+            held = len(tail) - len(tail.rstrip(_INCOMPLETE))
+            new += text[self._given : len(text) - held]
+            self._anchor, self._given = 0, len(tail) - held
         return new
 
     def flush(self) -> str:

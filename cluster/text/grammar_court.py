@@ -1,6 +1,7 @@
 """Trying each new grammar in another process, so that one which hangs or crashes its compiler harms nothing."""
 
 import asyncio
+import dataclasses
 import functools
 import json
 import subprocess
@@ -18,6 +19,7 @@ from polystage.cluster.text import grammar_trial
 from polystage.cluster.text.grammars import Draft
 from polystage.engine.request import Grammar, Lexicon
 
+_LEAST_PATIENCE = 0.002
 _TOO_MUCH = f"it takes over the limit of {grammar_trial.MOST_SECONDS} s, or of memory, to compile"
 
 
@@ -28,8 +30,10 @@ class GrammarCourt:
         self._threads, self._own = ThreadPoolExecutor(2), threading.local()  # each has its process
         self._verdict = functools.lru_cache(128)(self._try)
 
-    async def accept(self, draft: Draft) -> Grammar:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._accept, draft)
+    async def accept(self, draft: Draft, choices: int) -> Grammar:
+        """So many ``choices`` will follow it at once, and share the time that one may take."""
+        grammar = await asyncio.get_running_loop().run_in_executor(self._threads, self._accept, draft)
+        return dataclasses.replace(grammar, patience=max(_LEAST_PATIENCE, grammar.patience / choices))
 
     def _accept(self, draft: Draft) -> Grammar:
         verdict = self._verdict(draft.rules)

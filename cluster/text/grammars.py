@@ -27,10 +27,10 @@ def draft(body: TextRequest, markup: Markup | None, added: dict[str, int]) -> Dr
     forced, tools = _callable(body) if isinstance(body, ChatRequest) else (False, [])
     if not forced and not structure and not any(each.strict for each in tools):
         return None
-    ways = [rules.structure(structure)] if structure and not forced else []
+    asked = body.response_format and body.response_format.json_schema
+    ways = [rules.structure(structure, strict=not asked or asked.strict)] if structure and not forced else []
     if markup and tools:
-        calls = rules.calls(tools, markup)
-        ways += [calls] if forced or structure else rules.text_or(calls, markup)
+        ways.append(rules.calls(tools, markup, after_text=not forced and not structure))
     start = f"{rules.reasoning(markup)} ({' | '.join(ways)})"
     text = json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}, *rules.parts]})
     param = "tools" if forced else param
@@ -58,7 +58,7 @@ class _Rules:
         self.lines = ["TEXT: /(?s:.*)/"]
         self.parts: list[dict[str, Any]] = []
 
-    def structure(self, asked: Structure) -> str:
+    def structure(self, asked: Structure, strict: bool) -> str:
         from llguidance import regex_to_lark
 
         if asked.regex is not None:
@@ -67,44 +67,47 @@ class _Rules:
             return self._part(lark_grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, asked.choice))}")
         if asked.grammar is not None:
             return self._part(gbnf=asked.grammar)
-        return self._json({"type": "object"} if asked.json_schema is None else asked.json_schema, strict=True)
+        return self._json({"type": "object"} if asked.json_schema is None else asked.json_schema, strict)
 
-    def calls(self, tools: list[Function], markup: Markup) -> str:
-        dialect = markup.dialect
+    def calls(self, tools: list[Function], markup: Markup, after_text: bool) -> str:
+        """With ``after_text``, free text may come before them or in their place, but never has a mark in it."""
+        dialect, mark = markup.dialect, markup.dialect.marks[0]
 
         def call(tool: Function) -> str:
-            before, after = map(self._literal, dialect.around(tool.name))
-            schema = {"type": "object"} | (tool.parameters or {"additionalProperties": False})
-            return f"{before} {self._json(schema, tool.strict)} {after}"
+            before, after = dialect.around(tool.name)
+            schema = self._json({"type": "object"} | (tool.parameters or {"additionalProperties": False}), tool.strict)
+            return f"{self._literal(before.removeprefix(mark))} {schema} {self._literal(after)}"
 
         self.lines.append(f"call: {' | '.join(map(call, tools))}")
-        more = f"({self._literal(dialect.between)} call)*" if markup.several else ""
-        marks = f"({' | '.join(map(self._word, dialect.marks))})?" if dialect.unmarked else ""
-        opening = dialect.opening.removeprefix(dialect.marks[0]) if marks else dialect.opening
-        return f"{marks} {self._literal(opening)} call {more} {self._literal(dialect.closing)}"
-
-    def text_or(self, calls: str, markup: Markup) -> list[str]:
-        """Free text, in which whatever begins like a call must go on as a right one."""
-        starts = [f"(?s:.*){re.escape(each)}" for each in markup.dialect.marks]
-        starts += [r"\s*(\[\s*)?\{"] if markup.dialect.unmarked else []
+        between = self._literal(dialect.between + mark * dialect.call.startswith(mark))
+        more = f"({between} call)*" * markup.several
+        rest = f"{self._literal(dialect.opening.removeprefix(mark))} call {more} {self._literal(dialect.closing)}"
+        leads = [self._through(each, "LEAD") if after_text else self._word(each) for each in dialect.marks]
+        calls = f"({' | '.join(leads)}){'?' * dialect.unmarked} {rest}"
+        if not after_text:
+            return calls
+        # A lexeme takes all that it can, so text must not be able to begin as anything else does.
+        starts = [r"\s*\[\s*\{" if dialect.closing else r'\s*\{\s*"name"'] * dialect.unmarked
         starts += [re.escape(markup.thinking.opening)] if markup.thinking else []
-        self.lines.append(f"FREE: TEXT & ~/({'|'.join(starts)})(?s:.*)/")
-        # A lexeme takes all that it can, so text may come first only where a mark is a token of its own.
-        if markup.dialect.marks[0] in self._added and not markup.dialect.unmarked:
-            return ["FREE", f"FREE? {calls}"]
-        return ["FREE", calls]
+        self.lines.append("LEAD: TEXT" + "".join(f" & ~/{each}(?s:.*)/" for each in starts))
+        self.lines.append(f"FREE: LEAD & ~/(?s:.*)({'|'.join(map(re.escape, dialect.marks))})(?s:.*)/")
+        return f"FREE | {calls}"
 
     def reasoning(self, markup: Markup | None) -> str:
         if not markup or not markup.thinking:
             return ""
         opening, closing, _ = markup.thinking
-        self.lines.append(f"thought[lazy]: TEXT {_quoted(closing)}")
-        thought = f"(thought | TEXT <[{self._added[closing]}]>)" if closing in self._added else "thought"
-        whole = f'{thought} "\\n\\n"'
+        whole = f'{self._through(closing, "TEXT")} "\\n\\n"'
         return whole if markup.thinks_already else f"({self._word(opening)} {whole})?"
+
+    def _through(self, word: str, text: str) -> str:
+        """Such text as far as the first ``word``, whether that comes as its own token or spelled out."""
+        self.lines.append(f"{(name := f'through{len(self.lines)}')}[lazy]: {text} {_quoted(word)}")
+        return f"({name} | {text} <[{self._added[word]}]>)" if word in self._added else name
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:
         """Unless it is ``strict``, keywords that cannot be enforced are passed over."""
+        schema = schema if strict else _without_lookaround(schema)
         return self._part(
             json_schema=schema | {"x-guidance": _SPACING | {"lenient": not strict, "coerce_one_of": not strict}}
         )
@@ -120,6 +123,16 @@ class _Rules:
         return (
             f"<[{self._added[text]}]>" if text in self._added and text[0] in "<[" and len(text) > 2 else _quoted(text)
         )
+
+
+def _without_lookaround(schema: Any) -> Any:
+    """llguidance would refuse such a pattern even when it is lenient."""
+    if isinstance(schema, list):
+        return list(map(_without_lookaround, schema))
+    if not isinstance(schema, dict):
+        return schema
+    odd = isinstance(pattern := schema.get("pattern"), str) and re.search(r"\(\?<?[=!]|\\[1-9b]", pattern)
+    return {key: _without_lookaround(value) for key, value in schema.items() if not (odd and key == "pattern")}
 
 
 def _quoted(text: str) -> str:

@@ -94,7 +94,7 @@ class Intake:
     async def prepare(self, body: TextRequest) -> Answers:
         body.refuse_unimplemented()
         answers, grammar = await self._with_files(body, functools.partial(self._answers, body))
-        accepted = grammar and await self._court.accept(grammar)
+        accepted = grammar and await self._court.accept(grammar, min(len(answers.choices), self._at_once))
         for each in answers.choices:
             each.request.grammar = accepted
         return answers

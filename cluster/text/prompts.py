@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.messages import MediaPart
-from polystage.cluster.api.schema import ChatRequest, Conversation
+from polystage.cluster.api.schema import Conversation
 from polystage.cluster.text.chat import Chat
 from polystage.cluster.text.encodings import Run
 from polystage.cluster.text.reader import Markup
@@ -55,7 +55,7 @@ class Prompts:
             raise ApiError(message, "messages")
         rendered = self._chat.render(body, self._disguise) if self._disguises else self._chat.render(body)
         self._check_length(rendered, most, "messages")
-        markup = self._chat.markup(body, rendered, not isinstance(body, ChatRequest) or body.parallel_tool_calls)
+        markup = self._chat.markup(body, rendered)
         if self._vision is None:
             return Prompt(self._text.encode(rendered, body.add_special_tokens), markup=markup)
         vision, media = self._tuned(self._vision, body.mm_processor_kwargs), body.media

@@ -13,7 +13,6 @@ from polystage.models.text import Text
 
 COMPLETION_TOKENS = 16  # OpenAI's default for completions; a chat may use the rest of the context
 _MOST_SCORES = 1 << 20  # of prompts' tokens and their alternatives, in one reply
-_MOST_BIASED = 1 << 14
 
 
 class Settings:
@@ -52,8 +51,6 @@ class Settings:
     def _check_sizes(self, body: TextRequest, prompts: list[Prompt]) -> None:
         self.check_tokens(body.stop_token_ids, "stop_token_ids")
         self.check_tokens(body.logit_bias, "logit_bias")
-        if len(body.logit_bias) > _MOST_BIASED:
-            raise ApiError(f"logit_bias is over the limit of {_MOST_BIASED:,} tokens. Send fewer.", "logit_bias")
         if body.best_of not in (None, body.n):
             raise ApiError("best_of is not supported, and would change the result. Leave it out.", "best_of")
         if len(prompts) * body.n > MOST_CHOICES:

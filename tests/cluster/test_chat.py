@@ -57,7 +57,14 @@ def test_granites_own_template_with_the_calls_that_it_would_drop():
     spelled = [ASK, {"role": "assistant", "content": '<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]'}, RESULT]
     theirs = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
     assert chat.render(body) == theirs(spelled, [TOOL], tokenize=False, add_generation_prompt=True)
-    assert chat.markup(body, "", True).dialect is dialects.GRANITE
+    assert chat.markup(body, "").dialect is dialects.GRANITE
+
+
+def test_a_template_with_one_place_for_the_system_still_gets_calls_as_calls(render):
+    guard = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('only first') }}{% endfor %}"
+    first, second, late = ({"role": "developer", "content": each} for each in "abc")
+    expected = "system:a\nb;user:q;assistant:call_1=f[('x', 1)];tool:rcall_1;user:c;"
+    assert render(guard + KNOWING, [first, second, *HISTORY, late], add_generation_prompt=False) == expected
 
 
 def test_a_strict_template_gets_turns_that_alternate(render):
@@ -105,5 +112,5 @@ def test_mistral_gets_ids_of_nine_characters(render):
 def test_the_prompts_end_says_whether_reasoning_has_begun(tiny, effort, state):
     chat = Chat(Text(Source.open(str(tiny("llama"))), KNOWING))
     body = ChatRequest(messages=[ASK], reasoning_effort=effort)
-    markup = chat.markup(body, chat.render(body), True)
+    markup = chat.markup(body, chat.render(body))
     assert (bool(markup.thinking), markup.thinks_already) == state

@@ -43,6 +43,13 @@ def test_a_completion_continues_its_prompt(codec, before, after):
     assert before + "".join(map(stream.add, tokens)) == decode(prompt + tokens)
 
 
+def test_bytes_that_never_become_a_character_do_not_pile_up():
+    text, longest = Text(Source.open(SMOL)), []
+    tokens = [text.encode("𓂀", False)[-1]] * 101 + text.encode("𓂀a" * 30, False)
+    stream = Detokenizer(lambda window: longest.append(len(window)) or text.decode(window), ())
+    assert "".join(map(stream.add, tokens)) + stream.flush() == text.decode(tokens) and max(longest) < 40
+
+
 def test_a_character_that_is_cut_off_is_marked_only_at_the_end(codec):
     encode, decode, _ = codec
     stream = Detokenizer(decode, ())

@@ -100,16 +100,39 @@ def test_a_forced_call_is_read_as_one_with_valid_arguments(tiny, text, name):
 def test_what_each_choice_of_tools_allows(text):
     markup = Markup(dialects.HERMES, {"order": SIZE, "now": {}}, thinking=THINKING)
     right, wrong = (dialects.HERMES.write([("now", {}), ("order", {"size": "S", "n": n})]) for n in (8, 1))
-    answers = [right, wrong, f"<think>Hm.</think>\n\n{right}", "Hello.", "{}"]
+    answers = [right, wrong, f"<think>Hm.</think>\n\n{right}", "Hello.", "{}", f"Sure.\n{right}", f"Sure.\n{wrong}"]
     cases = {
-        "required": ({"tool_choice": "required"}, [True, False, True, False, False]),
-        "strict": ({}, [True, False, True, True, True]),
-        "or a format": ({"response_format": {"type": "json_object"}}, [True, False, True, False, True]),
+        "required": ({"tool_choice": "required"}, [True, False, True, False, False, False, False]),
+        "strict": ({}, [True, False, True, True, True, True, False]),
+        "or a format": ({"response_format": {"type": "json_object"}}, [True, False, True, False, True, False, False]),
     }
     for fields, expected in cases.values():
         grammar = grammar_for(text, markup, tools=TOOLS, **fields)
         assert [allows(text, grammar, each) for each in answers] == expected, fields
     assert draft(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]), markup, text.added) is None
+
+
+@pytest.mark.parametrize("dialect", [dialects.GRANITE, dialects.LLAMA])
+def test_a_strict_tool_leaves_other_json_free_where_calls_have_no_mark(text, dialect):
+    grammar = grammar_for(text, Markup(dialect, {"order": SIZE}), tools=TOOLS)
+    right, wrong = (dialect.write([("order", {"size": "S", "n": n})]).removeprefix(dialect.marks[0]) for n in (8, 1))
+    answers = ['{"x": 1}', "[1]", right, f"Sure. {dialect.marks[0]}{right}", wrong]
+    assert [allows(text, grammar, each) for each in answers] == [True, True, True, True, False]
+
+
+def test_what_cannot_be_enforced_is_refused_only_if_it_is_strict(text):
+    schema = {"type": "array", "uniqueItems": True, "items": {"type": "string", "pattern": "^(?!a)b$"}}
+    loose, strict = ({"type": "json_schema", "json_schema": {"schema": schema, "strict": s}} for s in (False, True))
+    grammar = grammar_for(text, response_format=loose)
+    assert allows(text, grammar, '["b"]') and not allows(text, grammar, "[1]")
+    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=strict), None, {}).rules
+    assert "uniqueItems" in _verdict(rules, grammar.lexicon)["error"]
+
+
+def test_a_grammar_that_takes_too_long_to_follow_is_given_up(text):
+    guide = Guide(dataclasses.replace(grammar_for(text, guided_regex="a+"), patience=-1.0))
+    guide.forbidden([]), guide.forbidden(text.encode("a"))
+    assert "too long" in guide.error
 
 
 def test_reasoning_that_the_prompt_opened_is_free_and_must_close(text):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from polystage.cluster.access import Access
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.guards import JsonGauge
+from polystage.cluster.api.gauge import JsonGauge
 from polystage.cluster.vllm_flags import translate
 from polystage.platforms.errors import PolystageError
 from tests.support.processes import polystage

@@ -79,6 +79,8 @@ def test_limits_bring_a_refusal_that_names_them(served):
         (413, "2,097,152 values", b"[" + b"0," * (1 << 22)),
         (400, "UTF-8", chat().encode("utf-16")),
         (400, "10000 items", chat(messages=HELLO["messages"] * 10_001)),
+        (400, "32,768 parts", chat(messages=[{"role": "user", "content": [""] * 10**6}])),
+        (400, "16,384 tokens", chat(logit_bias=dict.fromkeys(range(20_000), "x"))),
         (400, "64 items", chat(stop=["a"] * 65)),
         (400, "16,777,216 characters", chat(messages=[{"role": "user", "content": "a" * (1 << 25)}])),
         (400, "1 MiB", chat(guided_json={"description": "a" * (1 << 20)})),
