@@ -23,6 +23,7 @@ from polystage.actors.messages import (
     Lost,
     Progress,
     Rendezvous,
+    Usage,
 )
 from polystage.engine.request import Job, Output, Request, Stepped
 from polystage.placement.plan import Plan
@@ -38,6 +39,7 @@ class RankStatus:
     pid: int | None = None
     state: str = "starting"  # then "loading", "ready", and "failed" or "stopped"
     progress: Progress | None = None
+    memory: int = 0  # bytes in use
 
 
 class GroupFailure(Exception):
@@ -115,7 +117,7 @@ class RankGroup:
         for actor in self._actors.values():
             ray.kill(actor)
         for status in self.ranks:
-            status.state = "failed" if status.state == "failed" else "stopped"
+            status.state, status.memory = "failed" if status.state == "failed" else "stopped", 0
         self._tasks, self._actors, self.load = set(), {}, Load()
 
     def _spawn(self, number: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -201,6 +203,8 @@ class RankGroup:
                 self._spawn(number, self._collect(message))
             case Load():
                 self.load = message
+            case Usage():
+                status.memory = message.memory
             case Progress():
                 status.progress = message
             case Rendezvous():

@@ -80,6 +80,11 @@ class Load:
 
 
 @dataclass
+class Usage:
+    memory: int  # bytes
+
+
+@dataclass
 class Failed:
     cause: str
     remedy: str = ""

@@ -71,6 +71,7 @@ class Rank:
         if not messages and self._worker and (seconds := self._worker.watchdog.overdue()):
             cause = f"A step has not finished in {seconds:.0f} s, so this rank or one of its peers is stuck."
             messages = [Failed(cause, "If steps really take so long, raise --hang-timeout.")]
+        messages += self._worker.usage() if self._worker else []
         self._results |= {each.id: each.result for each in messages if isinstance(each, Packed)}
         return wire.encode([Done(each.id, len(each.result)) if isinstance(each, Packed) else each for each in messages])
 

@@ -62,6 +62,10 @@ _NOT_STARTED: dict[str, Any] = dict.fromkeys(("start_monitor", "start_log_monito
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 
 
+def job_environment() -> dict[str, str]:
+    return _unless_set(_JOB)
+
+
 def private_environment(home: Path) -> dict[str, str]:
     """Variables under which Ray's own processes contact nothing outside. ``home`` is a folder for their use."""
     # Without this file in its home folder, Ray asks the cloud metadata addresses whose machine it is on.
@@ -87,7 +91,7 @@ def connected(address: str) -> Iterator[None]:
         raise PolystageError(f"{address} is not a head's address. Give its host:port, such as HOST:6379, or auto.")
     try:
         with _hushed(), _errors_held():
-            ray.init(address, runtime_env={"env_vars": _unless_set(_JOB)}, **_QUIET)
+            ray.init(address, runtime_env={"env_vars": job_environment()}, **_QUIET)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise PolystageError(
@@ -103,7 +107,7 @@ def connected(address: str) -> Iterator[None]:
 @contextlib.contextmanager
 def embedded(fleet: Fleet) -> Iterator[None]:
     """A Ray on this machine alone, with a node for each of the fleet's. None of its processes outlives the block."""
-    job = _unless_set(_JOB) | {"HOME": str(Path.home())}
+    job = job_environment() | {"HOME": str(Path.home())}
     # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     if "RAY_AUTH_MODE" not in os.environ:

@@ -15,7 +15,7 @@ from polystage.actors import wire
 from polystage.actors.heap import long_lived
 from polystage.actors.loops import BatchLoop, ChunkLoop, Loop, TokenLoop
 from polystage.actors.mailbox import Mailbox
-from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress
+from polystage.actors.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress, Usage
 from polystage.actors.rendezvous import Peers
 from polystage.actors.turns import Turns
 from polystage.actors.watchdog import Watchdog
@@ -35,6 +35,7 @@ from polystage.platforms.registry import get_platform
 from polystage.platforms.selfcheck import Bench, checked
 
 _VACATING = 30.0  # seconds for the rank before this one to give its card's memory back
+_METERING = 2.0  # seconds
 _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
@@ -58,6 +59,8 @@ class Worker:
         self._outbox = outbox
         self._platform = get_platform(self._rank.card.platform)
         self.watchdog = Watchdog(assignment.hang_timeout, self._stage.limits.steps_in_flight)
+        self._loaded_on: torch.device | None = None
+        self._metered = 0.0
 
     def run(self) -> None:
         try:
@@ -66,6 +69,13 @@ class Worker:
             work()
         except BaseException as error:
             self._outbox.put(self._explain(error))
+
+    def usage(self) -> list[Usage]:
+        """A reading, if one is due."""
+        if self._loaded_on is None or time.monotonic() < self._metered + _METERING:
+            return []
+        self._metered = time.monotonic()
+        return [Usage(self._platform.used_memory(self._loaded_on))]
 
     def _explain(self, error: BaseException) -> Failed:
         if isinstance(error, PolystageError):
@@ -95,6 +105,7 @@ class Worker:
         scope.load(lambda fraction: say(Progress("loading weights", fraction)))
         stage.verify(model, scope)
         work = self._work(stage, model, scope, peers)
+        self._loaded_on = device
         say(Loaded(notes))
         return work
 

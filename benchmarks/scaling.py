@@ -25,7 +25,7 @@ def main() -> None:
         replicas = {}
         for ranks in speeds:
             options = Options(device="cpu", tensor_parallel_size=ranks, threads_per_rank=1, max_model_len=256)
-            replicas[ranks] = stack.enter_context(running(plan_or_problem(args.model, options, None, None)))
+            replicas[ranks] = stack.enter_context(running(plan_or_problem(args.model, options, None, None).plans[0]))
             replicas[ranks]([Request("warm", [1] * PROMPT, 4)])
         for _ in range(args.rounds):
             requests = [Request(str(n), rng.choices(range(9999), k=PROMPT), ANSWER) for n in range(args.concurrency)]

@@ -12,16 +12,14 @@ _FLUSH = 0.5  # seconds for Serve's proxy to pass on the last replies
 class Admission:
     def __init__(self, most: int) -> None:
         self.draining = False
-        self._most = most
+        self.most = most
         self._count = 0
 
     def refusal(self) -> ApiError | None:
         if self.draining:
             return ApiError("The server is shutting down. Try again on another, or when it is back.", status=503)
-        if self._count >= self._most:
-            return ApiError(
-                f"The server has its limit of {self._most} requests in hand. Try again shortly.", status=429
-            )
+        if self._count >= self.most:
+            return ApiError(f"The server has its limit of {self.most} requests in hand. Try again shortly.", status=429)
         return None
 
     @contextlib.contextmanager

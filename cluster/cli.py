@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from polystage.actors.heap import long_lived
-from polystage.cluster.access import Access
+from polystage.cluster.access import Access, key_from_environment
 from polystage.cluster.bench import bench
 from polystage.cluster.vllm_flags import translate
 from polystage.placement.options import DEGREES, FLAGS, Options, flag
@@ -146,20 +146,61 @@ def plan(
     address: Address = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it as a deployment YAML.")] = None,
+    helm_values: Annotated[Path | None, typer.Option(help="Write it as values for the Helm chart.")] = None,
 ) -> None:
     """Say whether and how a model can be served, without loading it. Exits with 1 if it cannot."""
     with long_lived():
         from polystage.cluster.launch import plan_or_problem
-        from polystage.cluster.plan_text import show_plan
+        from polystage.cluster.plan_text import show_plans
+        from polystage.placement.chart_values import chart_values
+        from polystage.placement.deployment import deployment_text
 
-    if output:
-        _check_writable(output)
-    made = plan_or_problem(model, options, address, fleet, output)
+    files = [(path, write) for path, write in ((output, deployment_text), (helm_values, chart_values)) if path]
+    for path, _ in files:
+        _check_writable(path)
+    made = plan_or_problem(model, options, address, fleet)
+    for path, write in files if made.fits else ():
+        path.write_text(write(made.plans, made.fleet), encoding="utf-8")
     if as_json:
         print(json.dumps(made.as_json(), indent=2))
     else:
-        show_plan(made)
+        show_plans(made.plans)
     raise typer.Exit(0 if made.fits else 1)
+
+
+@app.command()
+@with_options
+def batch(
+    model: Model,
+    options: Options,
+    source: Annotated[Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch JSONL.")],
+    output: Annotated[Path, typer.Option("--output-file", "-o", help="Results. A rerun carries on from them.")],
+    address: Address = None,
+) -> None:
+    """Answer a file of requests. Exits with 0 once every line has a row, even if that is an error."""
+    with long_lived():
+        from polystage.cluster.batch.command import run_batch
+        from polystage.cluster.terminal import Terminal
+
+    _check_writable(output)
+    run_batch(model, source, output, options, address, Terminal())
+
+
+@app.command()
+def status(
+    url: Annotated[str, typer.Argument(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(help="Default: POLYSTAGE_API_KEY.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show a live deployment. Exits with 1 unless every model is ready."""
+    from polystage.cluster.status_text import fetch_status, show_status
+
+    found = fetch_status(url, api_key or key_from_environment())
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_status(found)
+    raise typer.Exit(0 if all(each["state"] == "ready" for each in found["models"]) else 1)
 
 
 @app.command()
@@ -185,7 +226,7 @@ app.command()(bench)
 
 def _check_writable(output: Path) -> None:
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise PolystageError(f"Cannot write to {output}. Give -o a file in a folder that you can write to.")
+        raise PolystageError(f"Cannot write to {output}. Give a file in a folder that you can write to.")
 
 
 class _Terminated(KeyboardInterrupt):

@@ -1,6 +1,7 @@
-"""The Ray Serve deployment. Its one replica owns the pipeline, so the ranks never outlive it."""
+"""The Ray Serve deployment. Its one replica owns the pipelines, so the ranks never outlive it."""
 
 import asyncio
+import contextlib
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI
@@ -11,7 +12,10 @@ from polystage.actors.heap import long_lived
 from polystage.actors.tether import until_cut
 from polystage.cluster.access import Access
 from polystage.cluster.api.app import build_app
-from polystage.cluster.service import Service, Status
+from polystage.cluster.batch.desk import Desk
+from polystage.cluster.service import Status
+from polystage.cluster.services import Services
+from polystage.cluster.visit import logging_to
 from polystage.placement.plan import Plan
 
 APPLICATION = "polystage-serve"
@@ -26,45 +30,59 @@ class Launcher(NamedTuple):
 
 
 class Ingress:
-    async def __init__(self, plan: Plan, access: Access, launcher: Launcher | None) -> None:  # type: ignore[misc]
+    async def __init__(self, plans: list[Plan], access: Access, launcher: Launcher | None) -> None:  # type: ignore[misc]
         """Serve awaits this."""
-        self._service, self._access = Service(plan), access
-        self._tasks = [asyncio.create_task(self._settle())]
+        self.open(plans, access)
         if launcher:
             self._tasks.append(asyncio.create_task(self._follow(launcher)))
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_app(self._service, self._access)
+    def open(self, plans: list[Plan], access: Access) -> None:
+        self._log = contextlib.ExitStack()
+        self._log.enter_context(logging_to(plans[0].options.log_file))
+        self.services, self._access = Services(plans), access
+        self._desk = Desk(self.services)
+        self._tasks = [asyncio.create_task(self._live())]
 
-    async def status(self) -> Status:
-        return self._service.status
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return build_app(self.services, self._desk, self._access)
+
+    async def statuses(self) -> list[Status]:
+        return self.services.statuses
 
     async def drain(self) -> None:
-        await self._service.admission.drain()
+        await self.services.admission.drain()
 
-    async def _settle(self) -> None:
+    async def _live(self) -> None:
         with long_lived():
-            await asyncio.wait([self._service.intake])
+            await asyncio.wait([each.intake for each in self.services.all])
+        await self.services.settled()
+        await self._desk.batches.run()
 
     async def _follow(self, launcher: Launcher) -> None:
         await until_cut(launcher.tether)
-        self._service.stop()
+        self.services.stop()
         if launcher.started_serve and serve.status().applications.keys() == {APPLICATION}:
             await serve.shutdown_async()
         else:
             serve.delete(APPLICATION, _blocking=False)
 
 
-def application(plan: Plan, access: Access, selector: dict[str, str], launcher: Launcher | None) -> Any:
-    """``selector`` picks the nodes that the ingress may run on."""
+def deployment(kind: type[Ingress], actor: dict[str, Any], **settings: Any) -> Any:
+    """``actor`` adds to Ray's options, and ``settings`` to Serve's."""
     return serve.deployment(
-        serve.ingress()(Ingress),
+        serve.ingress()(kind),
         name="ingress",
-        max_ongoing_requests=1_000_000,  # the service does the counting, so that probes always get through
+        max_ongoing_requests=1_000_000,  # the services do the counting, so that probes always get through
         health_check_period_s=1,
         health_check_timeout_s=120,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=5,
-        ray_actor_options={"num_cpus": 0, "label_selector": selector},
+        ray_actor_options={"num_cpus": 0} | actor,
         logging_config=SERVE_LOGGING,
-    ).bind(plan, access, launcher)
+        **settings,
+    )
+
+
+def launched_application(plans: list[Plan], access: Access, selector: dict[str, str], launcher: Launcher | None) -> Any:
+    """``selector`` picks the nodes that the ingress may run on. The launcher drains it."""
+    made = deployment(Ingress, {"label_selector": selector}, graceful_shutdown_timeout_s=5)
+    return made.bind(plans, access, launcher)

@@ -10,6 +10,7 @@ from polystage.actors.group import Result
 from polystage.actors.messages import Lost
 from polystage.actors.wire import Parcel
 from polystage.cluster.api.errors import ApiError
+from polystage.cluster.visit import BACKGROUND, current_visit
 from polystage.engine.request import Job, Output, Request, Score
 
 Watcher = Callable[[float], None]  # hears what part of a job is done
@@ -20,10 +21,17 @@ class JournalEntry(ABC):
         self.id = entry_id
         self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its parcels must be made again
         self.error: ApiError | None = None
-        self.waiting_since = time.monotonic()
+        self.verdict: str | None = None  # how its reader found it to end, which a stop string may bring forward
+        self.visit = current_visit()
+        self.priority = BACKGROUND if self.visit and self.visit.background else 0
+        self.entered = self.waiting_since = time.monotonic()
         # Since it last made progress: the workers that have died under it, and those of them that it had to itself.
         self._crashes = self._alone = 0
         self._news = asyncio.Event()
+
+    @property
+    def outcome(self) -> str:
+        return self.verdict or self.finish or "abandoned"
 
     @property
     def interrupted(self) -> bool:
@@ -81,6 +89,8 @@ class TokenEntry(JournalEntry):
     def __init__(self, request: Request) -> None:
         super().__init__(request.id)
         self.request = request
+        self.priority = request.priority = self.priority or request.priority
+        self.heard_at: tuple[float, float] | None = None  # its first tokens, and its latest
         self.cached = 0
         self.scores: list[Score] = []  # of the tokens that this entry has added
         self.prompt_scores: list[Score] = []

@@ -1,28 +1,41 @@
-"""The steps that every command takes before a model runs: find the fleet, plan, fetch, and bring Ray up."""
+"""The steps that every command takes before its models run: find the fleet, plan, fetch, and bring Ray up."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from polystage.cluster.plan_text import headline, refusal
 from polystage.cluster.terminal import Terminal
+from polystage.cluster.visit import logging_to
 from polystage.models.model import Model
 from polystage.models.registry import open_model
-from polystage.placement.deployment import deployment_text, resolve
+from polystage.placement.deployment import Wanted, resolve
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_node
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
-from polystage.placement.planner import make_plan
+from polystage.placement.sharing import Member, plan_together
 from polystage.platforms.errors import PolystageError
 
 
 class Planned(NamedTuple):
-    plan: Plan
-    model: Model
+    plans: list[Plan]
+    models: list[Model]
     fleet: Fleet
+
+    @property
+    def fits(self) -> bool:
+        return all(plan.fits for plan in self.plans)
+
+    @property
+    def refusal(self) -> str:
+        named = len(self.plans) > 1
+        return "\n\n".join(f"{plan.model}: " * named + refusal(plan) for plan in self.plans if not plan.fits)
+
+    def as_json(self) -> dict[str, object]:
+        plans = [plan.as_json() for plan in self.plans]
+        return {"fits": self.fits, "models": plans} if len(self.models) > 1 else plans[0]
 
 
 def cluster_address(address: str | None, options: Options) -> str | None:
@@ -36,11 +49,12 @@ def cluster_address(address: str | None, options: Options) -> str | None:
 
 
 @contextlib.contextmanager
-def planned(name: str, options: Options, address: str | None, described: str | None = None) -> Iterator[Planned]:
-    """A plan for the ``described`` fleet, the simulated one, the cluster at ``address`` or this machine.
+def planned(wanted: list[Wanted], address: str | None, described: str | None = None) -> Iterator[Planned]:
+    """Plans for the ``described`` fleet, the simulated one, the cluster at ``address`` or this machine.
 
     Only a cluster involves Ray, which stays connected for as long as the block lasts.
     """
+    options = wanted[0].options
     if sum(map(bool, (described, options.simulate, address))) > 1:
         raise PolystageError("--fleet, --simulate and --address each say where to run. Give only one of them.")
     with contextlib.ExitStack() as stack:
@@ -57,58 +71,58 @@ def planned(name: str, options: Options, address: str | None, described: str | N
             fleet, notes = survey.survey()
         else:
             fleet = [this_node()]
-        model = open_model(name, options.revision, options.trust_remote_code)
-        plan = make_plan(name, model, fleet, options, flag)
-        plan.notes[:0] = notes
-        yield Planned(plan, model, fleet)
+        members = [Member(name, open_model(name, own.revision, own.trust_remote_code), own) for name, own in wanted]
+        plans = plan_together(members, fleet, flag)
+        for plan in plans:
+            plan.notes[:0] = notes
+        yield Planned(plans, [each.model for each in members], fleet)
 
 
-def plan_or_problem(
-    name: str, options: Options, address: str | None, described: str | None, output: Path | None = None
-) -> Plan:
-    """A plan in every case: what is wrong with the model's files or the fleet is among its problems.
-
-    One that fits is also written to ``output``, as a deployment file.
-    """
+def plan_or_problem(name: str, options: Options, address: str | None, described: str | None) -> Planned:
+    """A plan in every case: what is wrong with the models' files or the fleet is among its problems."""
     try:
-        name, options = resolve(name, options)
-        with planned(name, options, address, described) as made:
-            if output and made.plan.fits:
-                output.write_text(deployment_text(made.plan, made.fleet), encoding="utf-8")
-            return made.plan
+        with planned(resolve(name, options), address, described) as made:
+            return made
     except PolystageError as error:
-        return Plan(options.served_model_name or name, name, options.revision, options, problems=[str(error)])
+        plan = Plan(options.served_model_name or name, name, options.revision, options, problems=[str(error)])
+        return Planned([plan], [], [])
 
 
 @contextlib.contextmanager
 def launched(
-    name: str, options: Options, address: str | None, terminal: Terminal, accepted: Callable[[Model], None]
-) -> Iterator[Plan]:
-    """A plan that fits, and a Ray to run it on.
+    wanted: list[Wanted],
+    address: str | None,
+    terminal: Terminal,
+    accepted: Callable[[list[Model]], None] = lambda models: None,
+) -> Iterator[list[Plan]]:
+    """Plans that fit, and a Ray to run them on.
 
-    ``accepted`` runs as soon as the plan fits, before anything is downloaded or an embedded Ray starts.
+    ``accepted`` runs as soon as they fit, before anything is downloaded or an embedded Ray starts.
     """
     from polystage.actors import runtime
 
     with contextlib.ExitStack() as stack:
         terminal.doing("planning")
-        shared = cluster_address(address, options)
-        plan, model, fleet = stack.enter_context(planned(name, options, address))
-        if not plan.fits:
-            raise PolystageError(refusal(plan))
-        if options.simulate:
+        shared = cluster_address(address, wanted[0].options)
+        plans, models, fleet = made = stack.enter_context(planned(wanted, address))
+        if not made.fits:
+            raise PolystageError(made.refusal)
+        if plans[0].simulated:
             from polystage.platforms.simulator import check
 
             for cards in filter(None, (node.cards for node in fleet)):
                 check(cards)
-        accepted(model)
+        if path := plans[0].options.log_file:
+            with logging_to(path):  # found wanting now, rather than once the models have loaded
+                pass
+        accepted(models)
         here = {node.name for node in fleet if node.local}
-        for stage in plan.stages:
-            if any(rank.node in here for rank in stage.ranks):
+        for plan, model in zip(plans, models, strict=True):
+            for stage in (each for each in plan.stages if any(rank.node in here for rank in each.ranks)):
                 terminal.done()  # the download draws its own bars
                 model.stages[stage.name].fetch()
-        terminal.notes([*map(headline, plan.stages), *plan.notes])
+            terminal.notes([f"{plan.model}:"] * (len(plans) > 1) + [*map(headline, plan.stages), *plan.notes])
         if not shared:
             terminal.doing("starting Ray")
             stack.enter_context(runtime.embedded(fleet))
-        yield plan
+        yield plans

@@ -6,7 +6,6 @@ import dataclasses
 import tempfile
 import urllib.parse
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from polystage.cluster.api.errors import invalid
 from polystage.cluster.api.schema import CompletionRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
 from polystage.cluster.api.video_schema import VideoRequest
+from polystage.cluster.in_process import run_with
 from polystage.cluster.launch import launched
 from polystage.cluster.media.fetch import data_url
 from polystage.cluster.service import Service
@@ -24,9 +24,8 @@ from polystage.cluster.terminal import Terminal
 from polystage.cluster.video.brief import read_brief
 from polystage.models.film import Film
 from polystage.models.model import Model
-from polystage.placement.deployment import resolve
+from polystage.placement.deployment import Wanted, resolve
 from polystage.placement.options import Options, read_size
-from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 
 
@@ -108,7 +107,9 @@ def answer_once(
     write: Callable[[str], object] = lambda text: None,
 ) -> str | bytes:
     """Text also goes to ``write`` as it arrives."""
-    model, options = resolve(model, options)
+    (name, options), *others = resolve(model, options)
+    if others:
+        raise PolystageError(f"{model} has several models. Name one, or use polystage serve or polystage batch.")
     # Whoever runs this could fetch any URL themselves.
     options = dataclasses.replace(options, warm_spares=False, allowed_media_networks="all")
     if question.size and read_size(question.size) and "max_video_size" not in options.insisted:
@@ -117,54 +118,38 @@ def answer_once(
     with contextlib.ExitStack() as stack:
         stack.callback(terminal.done)
 
-        def accepted(opened: Model) -> None:
-            fields.update(question.fields(opened, options))
+        def accepted(opened: list[Model]) -> None:
+            fields.update(question.fields(opened[0], options))
 
-        plan = stack.enter_context(launched(model, options, address, terminal, accepted))
-        if plan.main.kind == "chunk":  # its job is nobody else's, and it takes up none of theirs
+        (plan,) = stack.enter_context(launched([Wanted(name, options)], address, terminal, accepted))
+        if plan.gives == "video":  # its job is nobody else's, and it takes up none of theirs
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-", ignore_cleanup_errors=True))
             plan.options = dataclasses.replace(plan.options, state_dir=folder)
-        # On a thread of its own, since the caller's may already run a loop, as in a notebook.
-        loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
-        task = loop.create_task(_answer(plan, question.prompt, fields, terminal, write))
-        thread = stack.enter_context(ThreadPoolExecutor(1))
-        stack.callback(lambda: loop.call_soon_threadsafe(task.cancel))
-        return thread.submit(loop.run_until_complete, task).result()
+        return run_with([plan], terminal, lambda ready: _answer(ready.all[0], question.prompt, fields, terminal, write))
 
 
 async def _answer(
-    plan: Plan, prompt: str, fields: dict[str, Any], terminal: Terminal, write: Callable[[str], object]
+    service: Service, prompt: str, fields: dict[str, Any], terminal: Terminal, write: Callable[[str], object]
 ) -> str | bytes:
-    service = Service(plan)
-    try:
-        while not terminal.follow(service.status):
-            await asyncio.sleep(0.05)
-        body = service.intake.result().ask(prompt, **fields)
-        if isinstance(body, SpeechRequest):
-            return await _clip(service, body, terminal)
-        if isinstance(body, VideoRequest):
-            return await _video(service, body, terminal)
-        text = ""
-        async for piece in (await service.accept(body)).pieces():
-            terminal.news(list(service.pipeline.news))
-            terminal.aside(piece.reasoning)
-            write(piece.text)
-            text += piece.text
-        return text
-    finally:
-        service.stop()
-        # The loop is about to close, and would complain of tasks that have not yet seen their cancellation.
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+    body = service.intake.result().ask(prompt, **fields)
+    if isinstance(body, SpeechRequest):
+        return await _clip(service, body, terminal)
+    if isinstance(body, VideoRequest):
+        return await _video(service, body, terminal)
+    text = ""
+    async for piece in (await service.accept(body)).pieces():
+        terminal.news([service.status])
+        terminal.aside(piece.reasoning)
+        write(piece.text)
+        text += piece.text
+    return text
 
 
 async def _clip(service: Service, body: SpeechRequest, terminal: Terminal) -> bytes:
     terminal.doing("speaking")
     utterance, clip = await service.speak(body), bytearray()
     async for chunk in utterance.chunks():
-        terminal.news(list(service.pipeline.news))
+        terminal.news([service.status])
         clip += chunk
     terminal.done()
     if utterance.truncated:
@@ -182,7 +167,7 @@ async def _video(service: Service, body: VideoRequest, terminal: Terminal) -> by
     while not (job := await studio.jobs.get(job.id)).ended:
         if obstacle := service.status.obstacle:
             raise PolystageError(obstacle)
-        terminal.news(list(service.pipeline.news))
+        terminal.news([service.status])
         terminal.doing("making the video", studio.progress(job))
         await asyncio.sleep(0.1)
     with (await studio.content(job.id))[1] as file:

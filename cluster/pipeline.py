@@ -7,20 +7,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from polystage.actors.messages import Progress
+from polystage.cluster.metrics import Metrics
 from polystage.cluster.placer import Placer
 from polystage.cluster.replica import Replica
 from polystage.cluster.station import BEST_FIRST, Station
+from polystage.cluster.visit import log
 from polystage.placement.plan import Plan
 
 
 class Pipeline:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, placer: Placer, metrics: Metrics) -> None:
         self.plan = plan
         self.news: deque[tuple[float, str]] = deque(maxlen=50)  # what the operator should hear of, and when
-        self._change, placer = asyncio.Event(), Placer(plan)
+        self._change = asyncio.Event()
         # The main stage reserves its cards first, and the others then find theirs among them.
         in_turn = sorted(plan.stages, key=lambda stage: stage is not plan.main)
-        self.stations = {stage.name: Station(plan, stage, placer, self._changed) for stage in in_turn}
+        self.stations = {stage.name: Station(plan, stage, placer, metrics, self._changed) for stage in in_turn}
         self.main = self.stations[plan.main.name]
 
     @property
@@ -42,13 +44,14 @@ class Pipeline:
     def _changed(self, news: str | None) -> None:
         if news:
             self.news.append((time.time(), news))
+            log(None, "news", model=self.plan.model, text=news)
         self._change.set()
         self._change = asyncio.Event()
 
     @property
     def progress(self) -> Progress:
         """That of the rank furthest behind."""
-        ranks = [rank for station in self.stations.values() for rank in station.ranks]
+        ranks = [rank for replica in self.replicas if replica.wanted for rank in replica.ranks]
         loading = [rank.progress or Progress("starting ranks") for rank in ranks if rank.state != "ready"]
         return min(loading, key=lambda each: each.fraction or 0, default=Progress("answering a first request"))
 

@@ -17,11 +17,11 @@ _RETRY = 60.0  # memory that other programs free is not something Ray reports
 
 
 class Placer:
-    """It owns the placement groups. Stages share a card by running in the same bundle."""
+    """It owns the placement groups. Stages, of any model, share a card by running in the same bundle."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plans: list[Plan]) -> None:
         self.faulty: set[tuple[str, str]] = set()  # nodes and cards that have reported a hardware error
-        self._plan = plan
+        self._plans = {plan.model: plan for plan in plans}
         self._berths: list[Berth] = []
         self._spots: dict[tuple[str, str], Spot] = {}  # every card in a placement group that is in use
         self._instead: dict[tuple[str, str], str] = {}  # the card that Ray gave, for each that a plan named
@@ -60,7 +60,7 @@ class Placer:
             alive = await asyncio.to_thread(nodes.alive)
         except RayError:
             return None
-        resources = [stage.resource or "" for stage in self._plan.stages]
+        resources = [stage.resource or "" for plan in self._plans.values() for stage in plan.stages]
         return [(node.id, *map(node.available.get, resources)) for node in alive], time.monotonic() // _RETRY
 
     async def _seat(self, stage: StagePlan) -> list[Spot]:
@@ -77,7 +77,9 @@ class Placer:
     def _crowded_out(self, stage: StagePlan) -> bool:
         """Whether one of its cards now has a rank that its plan left no room for."""
         return any(
-            other.place == rank.place and other.place in stage.cards and stage.name not in other.shares_with
+            other.place == rank.place
+            and other.place in stage.cards
+            and stage.called_by(berth.stage) not in other.shares_with
             for berth in self._berths
             for other in berth.stage.ranks
             for rank in stage.ranks
@@ -92,7 +94,8 @@ class Placer:
         from polystage.placement.fleet import on_this_machine, read_fleet
         from polystage.placement.replan import Standing, replan
 
-        if simulated := self._plan.options.simulate:
+        plan = self._plans[stage.model]
+        if simulated := plan.options.simulate:
             alive = nodes.alive()
             described = on_this_machine(read_fleet(simulated))
             fleet = [node for node in described if any(each.matches(node.selector) for each in alive)]
@@ -102,8 +105,8 @@ class Placer:
             fleet = [node for node in fleet if node.selector != shunned.selector and shunned.selector]
         if not fleet:
             raise PolystageError(f"No node is left for stage {stage.name}. Add one.")
-        names = [each.name for each in placed]
-        displaced = (each for each in self._plan.stages if names.count(each.name) < each.data_parallel)
+        names = [each.name for each in placed if each.model == stage.model]
+        displaced = (each for each in plan.stages if names.count(each.name) < each.first_replicas)
         faulty: Cards = frozenset(self.faulty | ({shunned.place} if shunned else set()))
         small = frozenset(each.name for each in displaced if each.kind == "batch")
-        return replan(self._plan, stage, fleet, Standing(tuple(placed), small, frozenset(self._spots), faulty))
+        return replan(plan, stage, fleet, Standing(tuple(placed), small, frozenset(self._spots), faulty))

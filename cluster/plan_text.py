@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
@@ -19,8 +20,29 @@ _SIZES = {
 }
 
 
-def show_plan(plan: Plan) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=1000)  # a table is never squeezed
+def wide_console() -> Console:
+    """It never squeezes a table, and reads no markup in a name."""
+    return Console(markup=False, highlight=False, emoji=False, width=1000)
+
+
+def plain_table(words: Iterable[str], figures: Iterable[str]) -> Table:
+    table = Table(*words, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
+    for title in figures:
+        table.add_column(title, justify="right")
+    for column in table.columns:
+        column.no_wrap = True
+    return table
+
+
+def show_plans(plans: list[Plan]) -> None:
+    console = wide_console()
+    for plan in plans:
+        if plan is not plans[0]:
+            console.print()
+        _show(plan, console)
+
+
+def _show(plan: Plan, console: Console) -> None:
     console.print(f"{plan.model} {'can' if plan.fits else 'cannot'} be served.", style="bold")
     for stage in plan.stages:
         console.print(f"\n{headline(stage)}", soft_wrap=True)
@@ -57,11 +79,7 @@ def refusal(plan: Plan) -> str:
 
 
 def _table(stage: StagePlan) -> Table:
-    table = Table("Node", "Cards", "Layers", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
-    for title in _SIZES:
-        table.add_column(title, justify="right")
-    for column in table.columns:
-        column.no_wrap = True
+    table = plain_table(("Node", "Cards", "Layers"), _SIZES)
 
     def cells(rank: RankPlan) -> list[str]:
         sizes = (size_text(getattr(rank, field)) for field in _SIZES.values())

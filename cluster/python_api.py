@@ -31,6 +31,13 @@ def serve(
     return Server(os.fspath(model), Options().insisting(**options), host, port, access, address, Terminal(quiet))
 
 
+def application(args: dict[str, Any]) -> Any:
+    """The builder that a Serve config names as ``polystage:application``."""
+    from polystage.cluster.builder import build
+
+    return build(args)
+
+
 def plan(
     model: str | os.PathLike[str],
     *,

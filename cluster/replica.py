@@ -7,12 +7,13 @@ import time
 from typing import Protocol
 
 from polystage.actors.berth import Berth, lost_node
-from polystage.actors.group import Delivery, GroupFailure, RankGroup
-from polystage.actors.messages import Failed
+from polystage.actors.group import Delivery, GroupFailure, RankGroup, RankStatus
+from polystage.actors.messages import Failed, Load
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.backoff import Backoff
-from polystage.cluster.journal import JobEntry, JournalEntry
+from polystage.cluster.journal import JobEntry, JournalEntry, TokenEntry
 from polystage.cluster.placer import Placer
+from polystage.cluster.visit import log
 from polystage.engine.request import Output, Request, Stepped
 from polystage.placement.plan import Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
@@ -33,14 +34,18 @@ class Owner(Protocol):
     def resume(self, entries: list[JournalEntry]) -> None:
         """Take back requests that are not finished."""
 
+    def heard(self, entry: TokenEntry, count: int) -> None:
+        """So many more of its tokens have come."""
+
 
 class Replica:
-    """Its state is "starting", "ready", "restarting", "unplaced" while nothing fits, or "failed" for good."""
+    """Its state is "asleep", "starting", "ready", "restarting", "unplaced" while nothing fits, or "failed" for good."""
 
     def __init__(self, plan: Plan, stage: StagePlan, number: int, placer: Placer, owner: Owner) -> None:
         self.number = number
         self.stage = stage.replica(number)
-        self.state = "starting"
+        self.state = "asleep"
+        self.wanted = False  # one that is not gets no more work, and sleeps once it has none
         self.detail: str | None = None  # why it is not ready
         self.restarts = 0
         self.interrupted = 0  # requests that it has had to give back
@@ -55,7 +60,25 @@ class Replica:
         self._shunned: RankPlan | None = None  # a place to get away from, if there is another
         self._ready_since: float | None = None
         self._probed: asyncio.Queue[Output] = asyncio.Queue()
-        self._task = asyncio.create_task(self._supervise())
+        self._preemptions = 0  # in its earlier lives
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def shown_state(self) -> str:
+        return "draining" if self.state == "ready" and not self.wanted else self.state
+
+    @property
+    def load(self) -> Load:
+        return self.group.load if self.group else Load()
+
+    @property
+    def preemptions(self) -> int:
+        return self._preemptions + self.load.preemptions
+
+    @property
+    def ranks(self) -> list[RankStatus]:
+        unborn = "asleep" if self.state == "asleep" else "starting"
+        return self.group.ranks if self.group else [RankStatus(state=unborn) for _ in self.stage.ranks]
 
     @property
     def obstacle(self) -> str | None:
@@ -66,12 +89,32 @@ class Replica:
         assert self.group is not None
         self.entries[entry.id] = entry
         self.group.send(entry.attempt)
+        self._log(entry, "dispatched")
+
+    def want(self, wanted: bool) -> None:
+        """Asleep, it has no processes, and Ray has its cards back."""
+        self.wanted = wanted
+        if wanted and self.state == "asleep":
+            self.state, self._task = "starting", asyncio.create_task(self._supervise())
+        elif not wanted and not self.entries and self.state not in ("asleep", "failed"):
+            self.stop()
+            self.group, self._ready_since, self._load_error = None, None, None
+            self._become("asleep", None, f"{self._name} is not needed, and has stopped.")
 
     def stop(self) -> None:
-        self._task.cancel()
-        if self.group:
-            self.group.stop()
+        if self._task:
+            self._task.cancel()
+        self._end_group()
         self._leave()
+
+    def _end_group(self) -> None:
+        if self.group:
+            self._preemptions = self.preemptions
+            self.group.stop()
+
+    def _log(self, entry: JournalEntry, event: str) -> None:
+        if entry.visit:
+            log(entry.visit, event, model=self._plan.model, stage=self.stage.name, replica=self.number)
 
     async def _supervise(self) -> None:
         try:
@@ -99,7 +142,7 @@ class Replica:
                 berth.stand_by()
             return await group.unless_failed(asyncio.Future[float]())
         except GroupFailure as failure:
-            group.stop()
+            self._end_group()
             return self._mourn(failure)
 
     async def _after_the_rush(self) -> None:
@@ -145,6 +188,8 @@ class Replica:
                 job.stepped(output.done)
         elif entry := self.entries.get(output.id):
             entry.record(output)
+            if isinstance(entry, TokenEntry) and isinstance(output, Output):
+                self._owner.heard(entry, len(output.tokens))
             self._backoff.progress()
             if entry.finish or (isinstance(output, Output) and output.finish):
                 del self.entries[output.id]
@@ -173,10 +218,11 @@ class Replica:
         entries, self.entries = list(self.entries.values()), {}
         for entry in entries:
             entry.interrupt(len(entries) == 1 and failed.damage != "hardware", proven_at)
+            self._log(entry, "interrupted")
         if len(entries) == 1 and entries[0].guilty:
             message = "This request stopped its worker twice while running by itself, so it is not tried again."
             entries[0].fail(ApiError(f"{message} {failed.cause}", status=500, code="request_kills_worker"))
-            return entries[0].id
+            return entries[0].visit.id if entries[0].visit else entries[0].id
         self.interrupted += len(entries)
         self._owner.resume(entries)
         return None

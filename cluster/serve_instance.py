@@ -15,7 +15,7 @@ from ray.serve.exceptions import RayServeException
 from polystage.actors import nodes
 from polystage.actors.tether import any_launcher, tethered
 from polystage.cluster.access import Access
-from polystage.cluster.ingress import APPLICATION, SERVE_LOGGING, Launcher, application
+from polystage.cluster.ingress import APPLICATION, SERVE_LOGGING, Launcher, launched_application
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.network import free_port
@@ -31,7 +31,7 @@ class _Running(NamedTuple):
 
 
 @contextlib.contextmanager
-def deployed(plan: Plan, access: Access, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
+def deployed(plans: list[Plan], access: Access, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
     """A handle to the ingress, and its URL. A ``shared`` cluster is left as it was found."""
     head = next(node for node in nodes.alive() if "node:__internal_head__" in node.offered)
     here, running = ray.get_runtime_context().get_node_id(), room_for(host, port)
@@ -46,7 +46,9 @@ def deployed(plan: Plan, access: Access, host: str, port: int, shared: bool) -> 
             proxy = None if running else _start(host, port)
             # The launcher's node is the one that is sure to have the model's folder.
             handle = serve.run(
-                application(plan, access, {"ray.io/node-id": here}, launcher), name=APPLICATION, route_prefix="/"
+                launched_application(plans, access, {"ray.io/node-id": here}, launcher),
+                name=APPLICATION,
+                route_prefix="/",
             )
             if proxy:
                 proxy.result()

@@ -31,10 +31,11 @@ _EXAMPLES: dict[str, tuple[dict[str, object], str]] = {
 
 
 class Server:
-    """A model that is being served. ``polystage.serve`` makes one; close it, or use it in a ``with`` block."""
+    """Models that are being served. ``polystage.serve`` makes one; close it, or use it in a ``with`` block."""
 
     url: str  # such as http://127.0.0.1:8000; OpenAI clients take this with /v1 added
-    model: str  # the name that requests ask for
+    model: str  # the name that requests ask for; the first, if there are several
+    models: list[str]
 
     def __init__(
         self,
@@ -46,7 +47,8 @@ class Server:
         address: str | None,
         terminal: Terminal,
     ) -> None:
-        model, options = resolve(model, options)
+        wanted = resolve(model, options)
+        options = wanted[0].options
         self._terminal, self._drain_timeout, self._open = terminal, options.drain_timeout, True
         self._header = f' -H "Authorization: Bearer ${KEY_VARIABLES[0]}"' if access.digests else ""
         if warning := access.warning(host):
@@ -68,33 +70,34 @@ class Server:
 
         with contextlib.ExitStack() as stack:
             stack.callback(terminal.done)
-            plan = stack.enter_context(launched(model, options, address, terminal, accepted))
+            plans = stack.enter_context(launched(wanted, address, terminal, accepted))
             terminal.doing("starting Ray Serve")
             importing.join()
             from polystage.cluster.serve_instance import deployed
 
-            self._ingress, self.url = stack.enter_context(deployed(plan, access, host, port, shared))
-            self.model = plan.model
-            while not terminal.follow(status := self._status()):
+            self._ingress, self.url = stack.enter_context(deployed(plans, access, host, port, shared))
+            self.model, self.models = plans[0].model, [each.model for each in plans]
+            while not terminal.follow(statuses := self._statuses()):
                 time.sleep(0.1)
-            assert status.proof is not None
-            self._proof = status.proof
+            self._proofs = {each.model: each.proof for each in statuses if each.proof}
             self._stack = stack.pop_all()
 
     def __str__(self) -> str:
-        """Where it is, its first answer, and a request to try."""
-        question, answer, route = self._proof
-        asking, ending = _EXAMPLES[route]
-        body = shlex.quote(json.dumps({"model": self.model, **asking}))
-        return (
-            f"Serving {self.model} at {self.url}/v1\n\n  > {question}\n  {json.dumps(answer, ensure_ascii=False)}\n\n"
-            f"curl {self.url}/v1/{route}{self._header} -H 'Content-Type: application/json' -d {body}{ending}"
-        )
+        """Where it is, and for each model its first answer and a request to try."""
+        parts = [f"Serving {', '.join(self._proofs)} at {self.url}/v1, with a console at {self.url}/"]
+        for name, (question, answer, route) in self._proofs.items():
+            asking, ending = _EXAMPLES[route]
+            body = shlex.quote(json.dumps({"model": name, **asking}))
+            parts.append(f"  > {question}\n  {json.dumps(answer, ensure_ascii=False)}")
+            parts.append(
+                f"curl {self.url}/v1/{route}{self._header} -H 'Content-Type: application/json' -d {body}{ending}"
+            )
+        return "\n\n".join(parts)
 
     def wait(self) -> None:
         """Block while the model is served, showing failures and recoveries as they happen."""
         while self._open:
-            self._terminal.news(self._status().news)
+            self._terminal.news(self._statuses())
             time.sleep(1)
 
     def close(self) -> None:
@@ -112,14 +115,14 @@ class Server:
         self._open &= failure is None  # Ctrl-C and errors do not wait for anyone
         self.close()
 
-    def _status(self) -> "Status":
+    def _statuses(self) -> list["Status"]:
         """Waits for Serve to restart the ingress, if it must."""
         from ray.serve.exceptions import RayServeException
 
         deadline = time.monotonic() + _INGRESS_RESTART
         while time.monotonic() < deadline:
             try:
-                return self._ingress.status.remote().result(timeout_s=10)
+                return self._ingress.statuses.remote().result(timeout_s=10)
             except (RayError, TimeoutError):
                 time.sleep(0.5)
             except RayServeException:

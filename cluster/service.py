@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import time
-from typing import TYPE_CHECKING, NamedTuple, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from polystage.actors.messages import Progress
 from polystage.cluster.admission import Admission
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
+from polystage.cluster.api.schema import CompletionRequest, TextRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
 from polystage.cluster.api.video_schema import VideoRequest
 from polystage.cluster.jobs.store import Job
+from polystage.cluster.metrics import Metrics
 from polystage.cluster.pipeline import Pipeline
+from polystage.cluster.placer import Placer
 from polystage.cluster.text.answer import Answers
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
@@ -24,13 +27,7 @@ if TYPE_CHECKING:
     from polystage.cluster.video.studio import Studio
 
 _FIRST_QUESTION = "What is the capital of France?"
-_ROUTES = {
-    ChatRequest: "chat/completions",
-    CompletionRequest: "completions",
-    SpeechRequest: "audio/speech",
-    VideoRequest: "videos",
-}
-_GIVES = {"audio/speech": "speech", "videos": "video"}  # the other routes give text
+_ROUTES = {"text": "chat/completions", "speech": "audio/speech", "video": "videos"}
 
 
 class Proof(NamedTuple):
@@ -42,13 +39,18 @@ class Proof(NamedTuple):
 
 
 class Status(NamedTuple):
-    state: str  # a replica's, or "draining"
+    model: str
+    state: str  # a replica's
     detail: str | None  # why it is not ready
     obstacle: str | None  # why a launch should give up
     progress: Progress
     proof: Proof | None
     notes: list[str]
     news: list[tuple[float, str]]
+
+    @property
+    def settled(self) -> bool:
+        return self.state == "ready" or bool(self.obstacle)
 
 
 def _intake(pipeline: Pipeline) -> "Intake | Speaker | Studio":
@@ -71,16 +73,20 @@ def _intake(pipeline: Pipeline) -> "Intake | Speaker | Studio":
     return Intake(pipeline, model)
 
 
+# One at a time: transformers imports its parts lazily, and that is not safe on two threads at once.
+_OPENING = ThreadPoolExecutor(1)
+
+
 class Service:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, placer: Placer, metrics: Metrics) -> None:
         stage = plan.main
-        self.name = plan.model
+        self.name, self.gives, self.route = plan.model, plan.gives, _ROUTES[plan.gives]
         self.created = int(time.time())
         self.max_model_len = stage.limits.max_model_len if stage.kind == "token" else None
-        self.pipeline = Pipeline(plan)
-        self.admission = Admission(stage.limits.max_num_seqs * stage.data_parallel + plan.options.max_queued_requests)
-        self.intake = asyncio.create_task(asyncio.to_thread(_intake, self.pipeline))
-        self._route: str | None = None
+        self.at_once = stage.limits.max_num_seqs * stage.data_parallel
+        self.pipeline = Pipeline(plan, placer, metrics)
+        self.admission = Admission(self.at_once + plan.options.max_queued_requests)
+        self.intake = asyncio.get_running_loop().run_in_executor(_OPENING, _intake, self.pipeline)
         self._proof: Proof | None = None
         self._failure: str | None = None
         self._life = asyncio.create_task(self._live())
@@ -91,48 +97,52 @@ class Service:
         state, detail = pipeline.weakest().state, pipeline.weakest().detail
         if self._failure:
             state, detail = "failed", self._failure
-        elif self.admission.draining:
-            state, detail = "draining", None
         elif self._proof is None and state == "ready":
             state = "starting"
         # A launch needs every replica and has someone watching, where a running service needs one and keeps trying.
         obstacle = self._failure or next((each.obstacle for each in pipeline.replicas if each.obstacle), None)
-        return Status(state, detail, obstacle, pipeline.progress, self._proof, pipeline.notes, list(pipeline.news))
+        news = list(pipeline.news)
+        return Status(self.name, state, detail, obstacle, pipeline.progress, self._proof, pipeline.notes, news)
+
+    def describe(self) -> dict[str, Any]:
+        status = self.status
+        return self.pipeline.describe() | {"state": status.state, "detail": status.detail, "route": f"/v1/{self.route}"}
 
     def stop(self) -> None:
         self._life.cancel()
         self.pipeline.stop()
 
-    def check_name(self, name: str) -> None:
-        if name != self.name:
-            message = f"The model {name[:200]} does not exist. This server has {self.name}."
-            raise ApiError(message, "model", 404, "model_not_found")
-
     async def accept(self, body: TextRequest) -> Answers:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
-        intake = self.text(body.model)
-        await self._served_by(intake.stages(body))
-        return await intake.prepare(body)
+        await self._served_by(self.text.stages(body))
+        return await self.text.prepare(body)
 
-    def text(self, name: str | None) -> "Intake":
-        self.check_name(name or self.name)
-        return cast("Intake", self._giving("text"))
+    @property
+    def text(self) -> "Intake":
+        return cast("Intake", self._opened(proven=True))
 
     async def speak(self, body: SpeechRequest) -> "Utterance":
         """The same, for speech."""
-        self.check_name(body.model or self.name)
         await self._served_by(self.speaker.stages(body))
         return await self.speaker.prepare(body)
 
     @property
     def speaker(self) -> "Speaker":
-        return cast("Speaker", self._giving("speech"))
+        return cast("Speaker", self._opened(proven=True))
 
-    async def film(self, body: VideoRequest) -> Job:
+    async def film(self, body: VideoRequest, name: str | None = None) -> Job:
         """Check a request in full, and queue it. A job can wait for as long as a start or a restart takes."""
-        self.check_name(body.model or self.name)
         self.check_prospects()
-        return await self.studio.create(body)
+        return await self.studio.create(body, name)
+
+    async def filmed(self, job: Job) -> Job:
+        """Wait for it to be completed."""
+        while not (job := await self.studio.jobs.get(job.id)).ended:
+            self.check_prospects()
+            await asyncio.sleep(0.1)
+        if job.error:
+            raise ApiError(job.error["message"], status=500, code=job.error["code"])
+        return job
 
     def check_prospects(self) -> None:
         if self.status.state in ("failed", "unplaced"):
@@ -140,14 +150,16 @@ class Service:
 
     @property
     def studio(self) -> "Studio":
-        return cast("Studio", self._giving("video"))
-
-    def _giving(self, wanted: str) -> "Intake | Speaker | Studio":
         """Stored videos can be asked about while the model is still loading."""
-        if self._route is None or (self._proof is None and wanted != "video"):
+        return cast("Studio", self._opened(proven=False))
+
+    @property
+    def opened(self) -> bool:
+        return self.intake.done() and not self.intake.cancelled() and not self.intake.exception()
+
+    def _opened(self, proven: bool) -> "Intake | Speaker | Studio":
+        if not self.opened or (proven and self._proof is None):
             raise self._unavailable()
-        if wanted != (gives := _GIVES.get(self._route, "text")):
-            raise ApiError(f"{self.name} gives {gives}, not {wanted}. Use /v1/{self._route}.", "model")
         return self.intake.result()
 
     def _unavailable(self) -> ApiError:
@@ -171,11 +183,12 @@ class Service:
         pipeline = self.pipeline
         try:
             intake = await self.intake
-            self._route = route = _ROUTES[type(intake.ask("a"))]
+            if isinstance(intake.ask("a"), CompletionRequest):
+                self.route = "completions"
             while pipeline.weakest().state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
                 await pipeline.next_change()
-            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), route)
-            if route == _ROUTES[VideoRequest]:
+            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), self.route)
+            if self.gives == "video":
                 await self.studio.jobs.run()
         except Exception as error:
             self._failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"

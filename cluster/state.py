@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from polystage.cluster.api.errors import ApiError
@@ -23,17 +23,27 @@ def on_disk(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def transaction(path: Path, schema: str, version: int, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """It blocks. No file is made until there is something to keep."""
+def transaction(path: Path, steps: Sequence[str], create: bool = False) -> Iterator[sqlite3.Connection]:
+    """It blocks. No file is made until there is something to keep.
+
+    Each of the ``steps`` takes a file from one version to the next, and an empty one is of version 0.
+    """
     with on_disk(path):
         if create:
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with contextlib.closing(sqlite3.connect(path if create or path.exists() else ":memory:", 30)) as store:
-            found = store.execute("PRAGMA user_version").fetchone()[0]
-            if found > version:
-                raise ApiError(f"{path} is of version {found}, not {version}. Upgrade polystage.", status=500)
+            if (found := _version(store)) > len(steps):
+                raise ApiError(f"{path} is of version {found}, not {len(steps)}. Upgrade polystage.", status=500)
             store.execute("PRAGMA secure_delete = ON")  # what is deleted leaves nothing in the file
-            if found == 0:
-                store.executescript(f"{schema}; PRAGMA user_version = {version}")
+            if found < len(steps):
+                with store:
+                    store.execute("BEGIN IMMEDIATE")  # another server may be doing the same
+                    for statement in ";".join(steps[_version(store) :]).split(";"):
+                        store.execute(statement)
+                    store.execute(f"PRAGMA user_version = {len(steps)}")
             with store:
                 yield store
+
+
+def _version(store: sqlite3.Connection) -> int:
+    return int(store.execute("PRAGMA user_version").fetchone()[0])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,32 +12,41 @@ from typing import Any, TypeVar
 from ray.exceptions import ObjectLostError
 
 from polystage.actors import wire
-from polystage.actors.group import RankStatus
-from polystage.actors.messages import Abort, Load
+from polystage.actors.messages import Abort
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.journal import JobEntry, JournalEntry, Watcher
+from polystage.cluster.journal import JobEntry, JournalEntry, TokenEntry, Watcher
+from polystage.cluster.metrics import Metrics
 from polystage.cluster.placer import Placer
 from polystage.cluster.replica import Replica
 from polystage.cluster.router import Router
+from polystage.cluster.scaler import Scaler
+from polystage.cluster.visit import log
 from polystage.engine.request import Job
 from polystage.placement.plan import Plan, StagePlan
 
 _Entry = TypeVar("_Entry", bound=JournalEntry)
-BEST_FIRST = ("ready", "starting", "restarting", "unplaced", "failed")
+BEST_FIRST = ("ready", "starting", "restarting", "unplaced", "asleep", "failed")
 
 
 class Station:
-    def __init__(self, plan: Plan, stage: StagePlan, placer: Placer, tell: Callable[[str | None], None]) -> None:
+    def __init__(
+        self, plan: Plan, stage: StagePlan, placer: Placer, metrics: Metrics, tell: Callable[[str | None], None]
+    ) -> None:
         """``tell`` hears of each change, with any news for the operator."""
         self.stage = stage
         self.finished = 0
-        self._tell, self._patience = tell, plan.options.recovery_timeout
+        self.backlog: Callable[[], int] = lambda: 0  # work for it that waits somewhere else
+        self._tell, self._metrics, self._patience = tell, metrics, plan.options.recovery_timeout
+        self._scaler = Scaler(stage.first_replicas, stage.data_parallel, plan.options.scale_down_delay)
         self._waiting: dict[str, JournalEntry] = {}  # on no replica
         self._router = Router(stage.data_parallel, stage.cache_tokens if stage.limits.prefix_caching else 0)
         # A replica has one step of jobs running and the next at hand. The rest go to whichever is free first.
-        self._depth = {"batch": 2 * stage.limits.max_num_seqs, "chunk": 1}.get(stage.kind, float("inf"))
+        # A token engine keeps its own queue, unless a replica may come that should get a share of it.
+        tokens = stage.limits.max_num_seqs if stage.first_replicas < stage.data_parallel else math.inf
+        self._depth = {"batch": 2 * stage.limits.max_num_seqs, "chunk": 1}.get(stage.kind, tokens)
         self.replicas = [Replica(plan, stage, number, placer, self) for number in range(stage.data_parallel)]
-        self._clock = asyncio.create_task(self._expire())
+        self._keep(stage.first_replicas)
+        self._clock = asyncio.create_task(self._tick())
 
     @property
     def best(self) -> Replica:
@@ -44,8 +54,9 @@ class Station:
         return min(self.replicas, key=lambda each: BEST_FIRST.index(each.state))
 
     @property
-    def ranks(self) -> list[RankStatus]:
-        return [rank for replica in self.replicas for rank in _statuses(replica)]
+    def queued(self) -> int:
+        """Work that has not begun, wherever it waits."""
+        return len(self._waiting) + self.backlog() + sum(each.load.waiting for each in self.replicas)
 
     @property
     def catching_up(self) -> bool:
@@ -65,7 +76,7 @@ class Station:
         try:
             yield entry
         finally:
-            self.finished += entry.finish not in (None, "error", "lost")
+            self._account(entry)
             self._waiting.pop(entry.id, None)
             for replica in self.replicas:
                 if replica.entries.pop(entry.id, None) and replica.group:
@@ -90,11 +101,22 @@ class Station:
     def resume(self, entries: list[JournalEntry]) -> None:
         self._waiting = {entry.id: entry for entry in entries} | self._waiting
 
+    def heard(self, entry: TokenEntry, count: int) -> None:
+        self._metrics.heard(self.stage.model, entry, count)
+
+    def _account(self, entry: JournalEntry) -> None:
+        if entry.outcome not in ("abandoned", "error", "lost"):
+            self.finished += 1
+            self._metrics.finished(self.stage.model, self.stage.name, entry)
+        if entry.visit:
+            facts = {"outcome": entry.outcome, "seconds": f"{time.monotonic() - entry.entered:.3f}"}
+            log(entry.visit, "left", model=self.stage.model, stage=self.stage.name, **facts)
+
     def _dispatch(self) -> None:
         """Give waiting work to ready replicas. A suspect gets one to itself."""
         if not self._waiting:
             return
-        ready = [r for r in self.replicas if r.state == "ready" and not _isolating(r)]
+        ready = [r for r in self.replicas if r.shown_state == "ready" and not _isolating(r)]
         for entry in [each for each in self._waiting.values() if each.suspect]:
             emptiest = min(ready, key=lambda each: len(each.entries), default=None)
             if emptiest and not emptiest.entries:
@@ -105,16 +127,38 @@ class Station:
             if emptiest and not any(each.state == "restarting" or _isolating(each) for each in self.replicas):
                 ready.remove(emptiest)
             break
-        for entry in [each for each in self._waiting.values() if not each.suspect] if ready else []:
-            loads = {each.number: len(each.entries) for each in ready if len(each.entries) < self._depth}
+        plain = [each for each in self._waiting.values() if not each.suspect] if ready else []
+        for entry in sorted(plain, key=lambda each: each.priority):
+            loads = {each.number: len(each.entries) for each in ready if self._has_room(each, entry)}
             if not loads:
                 break
             self.replicas[self._router.choose(entry.prefix, loads)].run(self._waiting.pop(entry.id))
 
-    async def _expire(self) -> None:
+    def _has_room(self, replica: Replica, entry: JournalEntry) -> bool:
+        """Work that is less urgent does not keep it out."""
+        given = replica.entries.values()
+        return len(given) < self._depth or sum(each.priority <= entry.priority for each in given) < self._depth
+
+    def _scale(self) -> None:
+        work = len(self._waiting) + self.backlog() + sum(len(each.entries) for each in self.replicas)
+        need, before = math.ceil(work / self._depth), self._scaler.count
+        if self.queued and self.stage.kind == "token":  # a cache may be full before a batch is
+            need = max(need, 1 + sum(bool(each.entries) for each in self.replicas))
+        self._keep(count := self._scaler.see(need, time.monotonic()))
+        self.changed(f"Stage {self.stage.name} has a queue, and grows to {count} replicas." if count > before else None)
+
+    def _keep(self, count: int) -> None:
+        """Those stay that are nearest to answering, and then the busiest."""
+        order = sorted(self.replicas, key=lambda r: (BEST_FIRST.index(r.state), not r.wanted, -len(r.entries)))
+        for place, replica in enumerate(order):
+            replica.want(place < count)
+
+    async def _tick(self) -> None:
         last_ready = 0.0
         while True:
             await asyncio.sleep(0.5)
+            if self.stage.first_replicas < self.stage.data_parallel:
+                self._scale()
             best, now = self.best, time.monotonic()
             last_ready = now if best.state == "ready" else last_ready
             for entry in list(self._waiting.values()) if best.state != "ready" else []:
@@ -129,23 +173,17 @@ class Station:
         stage: dict[str, Any] = self.stage.as_json() | {"ranks": [], "replicas": [], "queued": len(self._waiting)}
         stage |= {"finished": self.finished, "resumed_requests": sum(each.interrupted for each in self.replicas)}
         for replica in self.replicas:
-            now, load = replica.stage.as_json(), replica.group.load if replica.group else Load()
+            now, load = replica.stage.as_json(), replica.load
             split = {f"{key}_parallel": now[f"{key}_parallel"] for key in ("tensor", "expert", "pipeline", "sequence")}
             stage["replicas"].append(
-                {"state": replica.state, "in_flight": len(replica.entries), **split, **dataclasses.asdict(load)}
+                {"state": replica.shown_state, "in_flight": len(replica.entries), **split, **dataclasses.asdict(load)}
             )
             stage |= split if len(self.replicas) == 1 else {}
-            for rank, live in zip(now["ranks"], _statuses(replica), strict=True):
-                stage["ranks"].append(
-                    rank
-                    | {"replica": replica.number, "pid": live.pid, "state": live.state, "restarts": replica.restarts}
-                )
+            for rank, live in zip(now["ranks"], replica.ranks, strict=True):
+                rank |= {"replica": replica.number, "pid": live.pid, "state": live.state, "used": live.memory}
+                stage["ranks"].append(rank | {"restarts": replica.restarts})
         return stage
 
 
 def _isolating(replica: Replica) -> bool:
     return len(replica.entries) == 1 and next(iter(replica.entries.values())).suspect
-
-
-def _statuses(replica: Replica) -> list[RankStatus]:
-    return replica.group.ranks if replica.group else [RankStatus() for _ in replica.stage.ranks]

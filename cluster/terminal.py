@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -12,6 +13,8 @@ from polystage.platforms.errors import PolystageError
 if TYPE_CHECKING:
     from polystage.cluster.service import Status
 
+_LOGGED = 10.0  # seconds
+
 
 class Terminal:
     """One live line on a terminal; a line for each step in a log."""
@@ -21,10 +24,11 @@ class Terminal:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._doing = ""
-        self._heard = 0.0
+        self._heard = self._next_count = 0.0
+        self._counted: tuple[float, int] | None = None  # when counting began, and from what
         self._noted: set[str] = set()
 
-    def doing(self, what: str, fraction: float | None = None) -> None:
+    def doing(self, what: str, fraction: float | None = None, detail: str = "") -> None:
         if not self.console.is_terminal:
             if what != self._doing:
                 self.console.print(f"{what} ...")
@@ -42,23 +46,40 @@ class Terminal:
                 for task in self._bar.task_ids:
                     self._bar.remove_task(task)
                 self._bar.add_task(what, total=None if fraction is None else 1)
-            self._bar.update(self._bar.task_ids[0], completed=fraction)
+            self._bar.update(self._bar.task_ids[0], completed=fraction, description=detail or what)
         self._doing = what
 
-    def follow(self, status: "Status") -> bool:
-        """Show how a launch is going. True once it is ready; raises if it will not be."""
-        if status.obstacle:
-            raise PolystageError(status.obstacle)
-        self.news(status.news)
-        if status.state != "ready":
-            self.doing(status.progress.doing, status.progress.fraction)
+    def counting(self, what: str, done: int, total: int) -> None:
+        """Progress through many things, with its pace. A log gets a line now and then."""
+        now = time.monotonic()
+        began, before = self._counted = self._counted or (now, done)
+        text = f"{done:,} of {total:,} {what}"
+        if done > before:
+            pace = (done - before) / (now - began)
+            text += f", {pace:.3g} a second, {timedelta(seconds=round((total - done) / pace))} to go"
+        if self.console.is_terminal:
+            self.doing(what, done / total, text)
+        elif now >= self._next_count:
+            self._next_count = now + _LOGGED
+            self.console.print(text)
+
+    def follow(self, statuses: list["Status"]) -> bool:
+        """Show how a launch is going. True once it is over; raises if no model has come of it."""
+        if all(each.obstacle for each in statuses):
+            raise PolystageError("\n".join(_of(each, statuses) + str(each.obstacle) for each in statuses))
+        self.news(statuses)
+        if behind := next((each for each in statuses if not each.settled), None):
+            self.doing(_of(behind, statuses) + behind.progress.doing, behind.progress.fraction)
             return False
         self.done()
-        self.notes(status.notes)
+        for each in statuses:
+            self.notes(each.notes)
+            if each.obstacle:
+                self.warn(f"{each.model} has not started. {each.obstacle}")
         return True
 
-    def news(self, news: list[tuple[float, str]]) -> None:
-        for when, text in news:
+    def news(self, statuses: list["Status"]) -> None:
+        for when, text in sorted((when, _of(each, statuses) + text) for each in statuses for when, text in each.news):
             if when > self._heard:
                 self._heard = when
                 self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
@@ -85,3 +106,7 @@ class Terminal:
             if note not in self._noted:
                 self._noted.add(note)
                 self.console.print(note, style="dim")
+
+
+def _of(status: "Status", statuses: list["Status"]) -> str:
+    return f"{status.model}: " * (len(statuses) > 1)

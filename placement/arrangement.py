@@ -76,12 +76,14 @@ def _attempt(
         if stage.name in way.on_host:
             options = dataclasses.replace(options, device="cpu")
         plans = [size_batch(stage, seats, options, way.tile) for seats in _choices(left, options, alone, way.apart)]
+        if not plans:
+            return Arrangement(problems=[f"No device is left for stage {stage.name}."])
         made.stages[stage.name] = plan = next((each for each in plans if each.fits), plans[0])
         left = occupied(left, plan.ranks)
     if (main := wanted.get(model.main.name)) and (choice := _choose(model, left, main)):
         made.choice, made.stages[model.main.name] = choice, choice.plan
     made.stages = {name: made.stages[name] for name in wanted if name in made.stages}
-    _count_neighbours(made.stages.values())
+    count_neighbours(list(made.stages.values()))
     short = [each for each in made.stages.values() if not each.fits and each.name != model.main.name]
     if made.choice and not made.choice.fits:
         short = [made.stages[model.main.name]]
@@ -118,7 +120,10 @@ def occupied(fleet: Fleet, ranks: Iterable[RankPlan]) -> Fleet:
     taken: Counter[tuple[str, str]] = Counter()
     for rank in ranks:
         taken[rank.place] += rank.claim
+    return spoken_for(fleet, taken)
 
+
+def spoken_for(fleet: Fleet, taken: Counter[tuple[str, str]]) -> Fleet:
     def less(node: str, device: Device) -> Device:
         more = taken[node, "cpu" if device.card.host else device.id]
         return dataclasses.replace(device, taken=device.taken + more)
@@ -129,11 +134,14 @@ def occupied(fleet: Fleet, ranks: Iterable[RankPlan]) -> Fleet:
     ]
 
 
-def _count_neighbours(stages: Iterable[StagePlan]) -> None:
-    """A stage was sized knowing only of those placed before it. Tell each of all the others on its devices."""
-    claims = [(stage.name, rank) for stage in stages for rank in stage.ranks]
-    for name, rank in claims:
+def count_neighbours(stages: list[StagePlan], afresh: bool = False) -> None:
+    """A stage was sized knowing only of those placed before it. Tell each of all the others on its devices.
+
+    Unless this is done ``afresh``, there may be more that are not among ``stages``.
+    """
+    claims = [(stage, rank) for stage in stages for rank in stage.ranks]
+    for stage, rank in claims:
         here = [(other, each.claim) for other, each in claims if each.place == rank.place]
-        rank.shares_with = list(dict.fromkeys(other for other, _ in here if other != name))
-        theirs = sum(claim for other, claim in here if other != name) // sum(other == name for other, _ in here)
-        rank.beside = max(rank.beside, theirs)
+        rank.shares_with = list(dict.fromkeys(other.called_by(stage) for other, _ in here if other is not stage))
+        theirs = sum(claim for other, claim in here if other is not stage) // sum(other is stage for other, _ in here)
+        rank.beside = theirs if afresh else max(rank.beside, theirs)

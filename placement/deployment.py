@@ -1,13 +1,13 @@
-"""The deployment file: a model, its flags, and what is pinned for each stage."""
+"""The deployment file: models, their flags, and what is pinned for each stage."""
 
 import dataclasses
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
-from polystage.placement.options import DEGREES, FLAGS, FOLDERS, PER_STAGE, Options, flag
+from polystage.placement.options import DEGREES, FLAGS, PATHS, PER_STAGE, Options, flag
 from polystage.placement.pin import Pin
 from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
@@ -19,31 +19,55 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-def resolve(model: str, options: Options) -> tuple[str, Options]:
-    """The model that a command's MODEL stands for, and its options. A flag that was given beats the file."""
+class Wanted(NamedTuple):
+    model: str
+    options: Options
+
+
+def resolve(model: str, options: Options) -> list[Wanted]:
+    """The models that a command's MODEL stands for, and their options. A flag that was given beats the file."""
     path, options = Path(model).expanduser(), _anchored(options, Path.cwd())
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
-        return model, options
-    item, *others = Value.read(path).versioned(FORMAT, "models").items()
-    if others:
-        raise others[0].refuse("a deployment has one model. Give each a file and a server of its own.")
+        return [Wanted(model, options)]
+    return read_models(Value.read(path).versioned(FORMAT, "models"), options, path.parent)
+
+
+def read_models(models: Value, options: Options, folder: Path) -> list[Wanted]:
+    """Paths in them count from ``folder``."""
+    wanted: list[Wanted] = []
+    for item in models.items():
+        name, own = _read_model(item, options, folder)
+        if any(each.options.served_model_name == own.served_model_name for each in wanted):
+            raise item.refuse(f"two models are served as {own.served_model_name}. Give each a served_model_name.")
+        if wanted and own.simulate != wanted[0].options.simulate:
+            raise item.refuse("the models are on different fleets. Give --simulate as a flag.")
+        wanted.append(Wanted(name, own))
+    return wanted
+
+
+def read_flags(keys: dict[str, Value]) -> Options:
+    """As if they were given to a command."""
+    return _anchored(Options().insisting(**_settings(keys)), Path.cwd())
+
+
+def _read_model(item: Value, options: Options, folder: Path) -> Wanted:
     keys = item.mapping(["model"], [*FLAGS, "stages"])
     name, stages = keys.pop("model").text(), keys.pop("stages", None)
-    beside = path.parent / Path(name).expanduser()
+    beside = folder / Path(name).expanduser()
     settings = _settings(keys) | {key: getattr(options, key) for key in options.insisted}
     settings["served_model_name"] = settings.get("served_model_name") or name
     pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.insisted})
-    options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), path.absolute().parent)
-    return str(beside) if beside.is_dir() else name, options
+    options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), folder.absolute())
+    return Wanted(str(beside) if beside.is_dir() else name, options)
 
 
 def _anchored(options: Options, base: Path) -> Options:
     """With absolute folders and the template's own text, since the ingress may have another working folder."""
-    given: dict[str, Any] = {key: getattr(options, key) for key in FOLDERS if getattr(options, key)}
+    given: dict[str, Any] = {key: getattr(options, key) for key in PATHS if getattr(options, key)}
     given = {key: str(base / Path(each).expanduser()) for key, each in given.items()}
     for key, each in given.items():
-        if key != "state_dir" and not Path(each).is_dir():
+        if key not in ("state_dir", "log_file") and not Path(each).is_dir():
             raise PolystageError(f"{flag(key)} {each} is not a folder. Give one that exists.")
     if (template := options.chat_template) and "{{" not in template:
         try:
@@ -85,8 +109,16 @@ def _pin(stage: Value) -> Pin:
     return Pin(settings, places, lines)
 
 
-def deployment_text(plan: "Plan", fleet: "Fleet") -> str:
-    """A file that pins all that the planner chose. The simulator's flag is left to the command."""
+def deployment_text(plans: list["Plan"], fleet: "Fleet") -> str:
+    return as_yaml({"version": FORMAT, "models": [described(plan, fleet) for plan in plans]})
+
+
+def as_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def described(plan: "Plan", fleet: "Fleet") -> dict[str, Any]:
+    """An item of ``models`` that pins all that the planner chose. The simulator's flag is left to the command."""
     options = plan.options
     flags = {key: getattr(options, key) for key, each in FLAGS.items() if getattr(options, key) != each.default}
     flags = {key: value for key, value in flags.items() if key not in (*PER_STAGE, "simulate")}
@@ -95,8 +127,7 @@ def deployment_text(plan: "Plan", fleet: "Fleet") -> str:
     stages = {
         stage.name: _stage(stage, options.for_stage(stage.name, stage is plan.main), fleet) for stage in plan.stages
     }
-    whole = {"version": FORMAT, "models": [{"model": plan.source, **flags, "stages": stages}]}
-    return yaml.dump(whole, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return {"model": plan.source, **flags, "stages": stages}
 
 
 def _stage(stage: "StagePlan", options: Options, fleet: "Fleet") -> dict[str, Any]:

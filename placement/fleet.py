@@ -31,6 +31,12 @@ class Node:
     found: bool = False  # it was measured, not described
     mismatches: tuple[str, ...] = ()  # what is known to be wrong with its cards' software
 
+    @property
+    def free_cards(self) -> list[Device]:
+        """Ray does not say which cards it has given away, but they are the fullest."""
+        given = sorted(self.cards, key=lambda each: each.capacity)[: self.busy]
+        return [each for each in self.cards if each not in given]
+
 
 Fleet = list[Node]
 

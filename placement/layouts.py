@@ -167,12 +167,12 @@ def pools(fleet: Fleet, options: Options) -> Iterator[Pool]:
     kinds: dict[str, list[Seat]] = {}
     device, pin = options.device, options.pin
     for node in fleet:
-        # Ray does not say which cards it has given away, but they are the fullest.
-        taken = sorted(node.cards, key=lambda each: each.capacity)[: node.busy]
+        free = [each for each in node.free_cards if not each.barred]
         for each in node.cards:
             if each.card.answers_to(device) and pin.admits(node.name, each.id):
-                kinds.setdefault(each.card.name, []).extend([] if each in taken else [Seat(node, each)])
-    hosts = sorted((n for n in fleet if pin.admits(n.name)), key=lambda node: (not node.local, -node.host.capacity))
+                kinds.setdefault(each.card.name, []).extend([Seat(node, each)] * (each in free))
+    hosts = [node for node in fleet if pin.admits(node.name) and not node.host.barred]
+    hosts.sort(key=lambda node: (not node.local, node.host.taken - node.host.capacity))
     if hosts and (device == "cpu" or (device == "auto" and not kinds)):
         yield Pool(fleet[0].host.card, [Seat(node, node.host) for node in hosts])
     cards = {each.card.name: each.card for node in fleet for each in node.cards}

@@ -12,9 +12,16 @@ from polystage.platforms.errors import PolystageError
 
 DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "sequence_parallel_size")
 # As flags these are about a model's main stage only. A deployment file can give any stage its own.
-MAIN_ONLY = (*DEGREES, "enable_expert_parallel", "quantization", "max_num_seqs", "max_num_batched_tokens")
+MAIN_ONLY: tuple[str, ...] = (
+    *DEGREES,
+    "enable_expert_parallel",
+    "quantization",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+)
+MAIN_ONLY += ("min_replicas",)
 PER_STAGE = ("device", "dtype", *MAIN_ONLY, "gpu_memory_utilization", "threads_per_rank")
-FOLDERS = ("allowed_local_media_path", "voices_dir", "state_dir")
+PATHS = ("allowed_local_media_path", "voices_dir", "state_dir", "log_file")
 LONGEST_SIDE = 8192  # of a video, in pixels
 _LEAST = {"max_model_len": 2, "max_queued_requests": 0, "drain_timeout": 0, "recovery_timeout": 0}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
@@ -41,6 +48,8 @@ class Options:
     tensor_parallel_size: int | None = _option(None, "Ranks that split each layer. Give no size, and all are chosen.")
     pipeline_parallel_size: int | None = _option(None, "Parts that the layers are divided into.")
     data_parallel_size: int | None = _option(None, "Replicas of the whole model.")
+    min_replicas: int | None = _option(None, "Scale with the queue, from so many replicas to all that are planned.")
+    scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it drains and goes.")
     sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens, each with the same weights.")
     enable_expert_parallel: bool | None = _option(None, "Deal out whole experts to the tensor-parallel ranks.")
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
@@ -58,6 +67,7 @@ class Options:
     voices_dir: str | None = _option(None, "A folder of recordings with transcripts, each of which is a voice.")
     max_video_size: str = _option("832x480", "The largest video to plan for. Other shapes of no more area fit too.")
     state_dir: str | None = _option(None, "Where jobs and uploaded voices are kept. Default: ~/.local/state/polystage.")
+    log_file: str | None = _option(None, "Where each request is logged. Default: the ingress's log among Ray's.")
     job_expiry_hours: float = _option(168.0, "How long a job and its result are kept once it has ended.")
     job_disk_gib: float = _option(20.0, "The most that jobs may keep in --state-dir.")
 

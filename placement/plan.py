@@ -28,7 +28,8 @@ class RankPlan:
     budget: int  # the most that its tensors may take
     beside: int  # what other stages have on its device, with their reserves
     layers: tuple[int, ...] = ()  # in a token stage: its first, and the one after its last
-    shares_with: list[str] = field(default_factory=list)  # those stages
+    shares_with: list[str] = field(default_factory=list)  # those stages, as ``StagePlan.called_by``
+    paged: int = 0  # the part of the cache that grows with its tokens
 
     @property
     def place(self) -> tuple[str, str]:
@@ -71,10 +72,17 @@ class StagePlan:
     tile: int = 0  # as ``Bounds.tile``
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
     turns: str | None = None  # names a lock, with which stages on one CPU take turns to use all of its cores
+    model: str = ""  # whose it is, by the name that clients ask for
+    least_replicas: int | None = None  # if it scales. ``data_parallel`` is then the most
+    fixed_threads: bool = False  # the user has said how many
 
     @property
     def fits(self) -> bool:
         return all(rank.peak <= rank.budget for rank in self.ranks)
+
+    @property
+    def first_replicas(self) -> int:
+        return self.least_replicas or self.data_parallel
 
     @property
     def cache_tokens(self) -> int:
@@ -85,6 +93,10 @@ class StagePlan:
     def cards(self) -> Cards:
         return frozenset(rank.place for rank in self.ranks if not rank.card.host)
 
+    def called_by(self, other: "StagePlan") -> str:
+        """Its name, as another stage knows it."""
+        return self.name if other.model == self.model else f"{self.name} of {self.model}"
+
     def replica(self, number: int) -> "StagePlan":
         """One replica, as a stage of its own."""
         size = len(self.ranks) // self.data_parallel
@@ -93,7 +105,7 @@ class StagePlan:
 
     def as_json(self) -> dict[str, Any]:
         degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "sequence_parallel", "data_parallel")
-        sizes = ("capacity", "weights", "load_peak", "cache", "activations", "headroom", "shares_with")
+        sizes = ("capacity", "weights", "load_peak", "cache", "activations", "claim", "headroom", "shares_with")
         ranks = [
             {"node": rank.node, "device": rank.device_name, "card": rank.card.name, "layers": list(rank.layers)}
             | {"replica": number * self.data_parallel // len(self.ranks), "reserve": rank.card.reserve}
@@ -102,6 +114,7 @@ class StagePlan:
         ]
         limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
         context = {"cache_tokens": self.cache_tokens} | limits if self.kind == "token" else {}
+        context |= {"min_replicas": self.least_replicas} if self.least_replicas else {}
         context |= {"tile": self.tile} if self.tile else {}
         return _pick(self, "name", "kind", "dtype", "weight_format", *degrees) | context | {"ranks": ranks}
 
@@ -118,6 +131,7 @@ class Plan:
     source: str  # a hub id or a folder
     revision: str | None
     options: Options
+    gives: str = "text"  # or "speech" or "video"
     stages: list[StagePlan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -144,6 +158,7 @@ class Plan:
         """The public form. It may gain keys, and never loses one."""
         return {
             "model": self.model,
+            "gives": self.gives,
             "fits": self.fits,
             "simulated": self.simulated,
             "notes": list(self.notes),

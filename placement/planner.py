@@ -20,10 +20,19 @@ from polystage.platforms.registry import get_platform
 
 
 def make_plan(
-    name: str, model: Model, fleet: Fleet, options: Options, fleet_flag: tuple[str, str] | None = None
+    name: str,
+    model: Model,
+    fleet: Fleet,
+    options: Options,
+    fleet_flag: tuple[str, str] | None = None,
+    cores: bool = True,
 ) -> Plan:
-    """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found."""
+    """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found.
+
+    Without ``cores``, it is left to the caller to share those among the stages.
+    """
     plan = Plan(options.served_model_name or name, model.source.name, model.source.revision, options)
+    plan.gives = "speech" if model.speech else "video" if model.film else "text"
     if options.device != "cpu":
         plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
     check_pins(model, options)
@@ -34,34 +43,38 @@ def make_plan(
     if model.main.table is None:
         plan.notes.append("There are no weights here, so their names and types are taken from the config.")
 
-    def wanted(flags: dict[str, Any]) -> dict[str, Options]:
-        given = options.insisting(**flags)
-        return {name: given.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
-
     def solve(fleet: Fleet, flags: dict[str, Any]) -> Choice | None:
-        tried = arrange(model, fleet, wanted(flags))
+        tried = arrange(model, fleet, stage_options(model, options.insisting(**flags)))
         return None if tried.problems else tried.choice
 
-    asked = wanted({})
+    asked = stage_options(model, options)
     made = arrange(model, fleet, asked)
     plan.stages, plan.problems = list(made.stages.values()), made.problems
     for each in plan.stages:
+        each.model, each.fixed_threads = plan.model, bool(asked[each.name].threads_per_rank)
+        if least := asked[each.name].min_replicas:
+            each.least_replicas = min(least, each.data_parallel)
+            plan.notes.append(_scaling(each, least))
         if made.choice and each.name == model.main.name:
             plan.notes += _reasons(model.main, made.choice, made, fleet)
         else:
             plan.notes.append(_reason_for_small(model.stages[each.name], each, asked[each.name], fleet))
-    plan.notes += _share_cores(plan.stages, asked)
+    plan.notes += share_cores(plan.stages) if cores else []
     if plan.problems:
         plan.fixes = find_fixes(model, fleet, asked[model.main.name], fleet_flag, solve)
     return plan
 
 
-def _share_cores(stages: list[StagePlan], asked: dict[str, Options]) -> list[str]:
+def stage_options(model: Model, options: Options) -> dict[str, Options]:
+    return {name: options.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
+
+
+def share_cores(stages: list[StagePlan]) -> list[str]:
     """Each stage was given all of a CPU's cores, and threads that outnumber them spin against each other."""
     hosts: dict[str, dict[str, StagePlan]] = defaultdict(dict)
     for stage in stages:
-        for rank in stage.ranks if stage.ranks[0].card.host and not asked[stage.name].threads_per_rank else ():
-            hosts[rank.node][stage.name] = stage
+        for rank in stage.ranks if stage.ranks[0].card.host and not stage.fixed_threads else ():
+            hosts[rank.node][stage.called_by(stages[0])] = stage
     notes = []
     for node, here in ((node, here) for node, here in hosts.items() if len(here) > 1):
         whole = all(each.data_parallel == 1 and each.ranks[0].node == node for each in here.values())
@@ -72,6 +85,12 @@ def _share_cores(stages: list[StagePlan], asked: dict[str, Options]) -> list[str
             for rank in () if whole else (rank for rank in stage.ranks if rank.node == node):
                 rank.threads = max(1, rank.threads // len(here))
     return notes
+
+
+def _scaling(stage: StagePlan, least: int) -> str:
+    if least >= stage.data_parallel:
+        return f"Stage {stage.name} does not scale: it has {stage.data_parallel} at most. Raise --data-parallel-size."
+    return f"Stage {stage.name} scales with its queue, from {least} to the {stage.data_parallel} replicas planned here."
 
 
 def _reason_for_small(stage: Stage[Any], planned: StagePlan, options: Options, fleet: Fleet) -> str:
@@ -118,7 +137,7 @@ def _reasons(stage: TokenStage | ChunkStage, choice: Choice, made: Arrangement, 
     if not choice.fits:
         return notes
 
-    cards = sum(each.card.name == card.name for node in fleet for each in node.cards)
+    cards = sum(each.card.name == card.name and not each.barred for node in fleet for each in node.cards)
     chosen = options.degrees is None and (cards > 1 or layout.degrees.ranks > 1)
     notes += _of_tokens(stage, choice, chosen) if isinstance(stage, TokenStage) else _of_chunks(stage, choice, chosen)
     if layout.crosses_nodes:

@@ -16,7 +16,7 @@ from polystage.platforms.errors import PolystageError
 class Standing(NamedTuple):
     """How the rest of a deployment stands."""
 
-    placed: tuple[StagePlan, ...] = ()  # the other replicas that have a place, of every stage
+    placed: tuple[StagePlan, ...] = ()  # the other replicas that have a place, of every stage and model
     displaced: frozenset[str] = frozenset()  # small stages that are about to look for one too
     reserved: Cards = frozenset()  # cards that Ray has given to this deployment, in use or not
     faulty: Cards = frozenset()
@@ -25,7 +25,7 @@ class Standing(NamedTuple):
 def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> StagePlan:
     """Where a deployment file put a stage no longer counts, since that place is what was lost."""
     model, first = open_model(*plan.origin), stage.ranks[0]
-    own = frozenset(card for each in standing.placed if each.name == stage.name for card in each.cards)
+    own = frozenset(card for each in standing.placed if each.called_by(stage) == stage.name for card in each.cards)
     neighbours = [rank for each in standing.placed for rank in each.ranks if rank.place in each.cards - own]
     # What is free on a card now leaves out a neighbour's weights but not its activations, so its plan is used instead.
     capacities = {rank.place: rank.capacity for rank in neighbours} | dict.fromkeys(own | standing.faulty, 0)
@@ -44,7 +44,8 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> St
             found = made.stages[stage.name].replica(0)
             for rank in found.ranks:
                 rank.threads = min(rank.threads, first.threads)  # the others still have their share of cores
-            return dataclasses.replace(found, turns=stage.turns if found.ranks[0].card.host else None)
+            turns = stage.turns if found.ranks[0].card.host else None
+            return dataclasses.replace(found, turns=turns, model=stage.model)
     raise PolystageError(" ".join(made.problems))
 
 

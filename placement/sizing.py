@@ -63,7 +63,7 @@ class Sizing:
             held = self._held(part, bounds[part], bounds[part + 1], rank)
             cache = blocks * held.block + self.sequences * held.slot
             ranks.append(self._shares.rank(seat, held.weights, estimate.load_overhead, cache, self._activations))
-            ranks[-1].layers = bounds[part], bounds[part + 1]
+            ranks[-1].layers, ranks[-1].paged = (bounds[part], bounds[part + 1]), blocks * held.block
         block = sum(layer.block for layer in estimate.layers())
         platform = get_platform(card.platform)
         return StagePlan(

@@ -29,7 +29,7 @@ class Value:
     """A place in a file. Scalars are read from their text, so ``no`` stays a name and ``010`` is ten."""
 
     node: yaml.Node
-    path: Path
+    path: Path | str
     key: str
     label: yaml.Node | None = None  # its key, which may be on the line above
 
@@ -52,9 +52,15 @@ class Value:
             raise PolystageError(f"{path} is empty. It should begin with version: 1.")
         return cls(root, path, "the file")
 
+    @classmethod
+    def of(cls, value: Any, name: str) -> "Value":
+        """What was read from YAML by someone else."""
+        return cls(yaml.representer.SafeRepresenter(sort_keys=False).represent_data(value), name, name)
+
     @property
     def line(self) -> str:
-        return f"{self.path}, line {(self.label or self.node).start_mark.line + 1}"
+        number = (self.label or self.node).start_mark.line + 1
+        return f"{self.path}, line {number}" if isinstance(self.path, Path) else self.path
 
     def refuse(self, why: str) -> PolystageError:
         return PolystageError(f"{self.line}: {why}")

@@ -107,6 +107,9 @@ class Accelerator(Platform):
         self._module.empty_cache()  # the driver counts what torch's allocator keeps for reuse as taken
         return int(self._module.mem_get_info(device.index)[0])
 
+    def used_memory(self, device: torch.device) -> int:
+        return int(self._module.memory_reserved(device.index))
+
     def diagnose(self, error: BaseException) -> Diagnosis:
         """The text decides before the type: a stopped device can raise an ordinary-looking OutOfMemoryError."""
         text = f"{error}\n{error.__cause__ or ''}"

@@ -59,6 +59,10 @@ class Platform(ABC):
     def free_memory(self, device: torch.device) -> int:
         """Bytes that are free now on an activated device."""
 
+    def used_memory(self, device: torch.device) -> int:
+        """Bytes that this process holds on it. Any thread may ask."""
+        return 0
+
     def kernels(self, card: Card) -> Kernels:
         """The fastest kernels for a card. They must also accept meta tensors, and load without the card."""
         return Kernels()

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
-    from polystage.cluster.python_api import plan, run, serve
+    from polystage.cluster.python_api import application, plan, run, serve
     from polystage.cluster.server import Server
 
-__all__ = ["PolystageError", "Server", "plan", "run", "serve"]
+__all__ = ["PolystageError", "Server", "application", "plan", "run", "serve"]
 
 # Otherwise importing torch imports torch_npu, and fails on a node without CANN, such as a cluster's head.
 # Each platform imports its own extension when a rank is activated.

@@ -6,15 +6,20 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
+from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from polystage.cluster.access import Access
+from polystage.cluster.api.batches import batch_routes
 from polystage.cluster.api.errors import ApiError, Failure, invalid
 from polystage.cluster.api.guards import Guard, Refused
 from polystage.cluster.api.speech import speech_routes
 from polystage.cluster.api.text import text_routes
 from polystage.cluster.api.video import video_routes
+from polystage.cluster.batch.desk import Desk
+from polystage.cluster.console.page import page
 from polystage.cluster.service import Service
+from polystage.cluster.services import Services
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -29,41 +34,58 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error.response()
 
 
-def build_app(service: Service, access: Access) -> FastAPI:
+def build_app(services: Services, desk: Desk, access: Access) -> FastAPI:
     # The interactive docs are off because they load scripts from elsewhere.
     app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": Failure}})
-    app.add_middleware(Guard, access=access, admission=service.admission)
+    app.add_middleware(Guard, access=access, admission=services.admission, responses=services.metrics.responses)
     if access.origins:
         everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     for routes in (text_routes, speech_routes, video_routes):
-        app.include_router(routes(service))
+        app.include_router(routes(services))
+    app.include_router(batch_routes(desk))
 
-    def model_card() -> dict[str, Any]:
+    def model_card(service: Service) -> dict[str, Any]:
         card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "polystage"}
         return card | {"max_model_len": service.max_model_len}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card()]}
+        return {"object": "list", "data": list(map(model_card, services.all))}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        service.check_name(name)
-        return model_card()
+        return model_card(services.named(name))
 
     @app.get("/v1/cluster")
     async def cluster() -> dict[str, Any]:
-        return {"models": [service.pipeline.describe()]}
+        return services.describe()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(services.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def console() -> Response:
+        return page(200)
 
     @app.get("/health")
-    async def health(request: Request) -> Response:
-        status = service.status
-        told = status.detail and access.admits(request.headers)  # it names nodes and files
-        body = {"status": status.state} | ({"detail": status.detail} if told else {})
-        return JSONResponse(body) if status.state == "ready" else JSONResponse(body, 503, {"Retry-After": "5"})
+    async def health(request: Request, model: str | None = None) -> Response:
+        """Of one model, or else of the one that is worst off."""
+        trusted = access.admits(request.headers)  # the details name models, nodes and files
+        statuses = [each for each in services.statuses if model in (None, each.model)]
+        if not statuses and trusted:
+            services.named(str(model))
+        status = next((each for each in statuses if each.state != "ready"), None)
+        state = "draining" if services.admission.draining else status.state if status else "ready"
+        if state == "ready" and statuses:
+            return JSONResponse({"status": state})
+        body = {"status": state if statuses else "unknown"}
+        if trusted and status and status.detail:
+            body |= {"model": status.model, "detail": status.detail}
+        return JSONResponse(body, 503, {"Retry-After": "5"})
 
     @app.get("/live")
     async def live() -> dict[str, str]:

@@ -12,7 +12,7 @@ from fastapi.responses import Response
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.speech_schema import MOST_AUDIO_BYTES, MOST_TRANSCRIPT, SpeechRequest
 from polystage.cluster.api.streams import KEEP_ALIVE, Stream, event
-from polystage.cluster.service import Service
+from polystage.cluster.services import Services
 
 if TYPE_CHECKING:
     from polystage.cluster.speech.utterance import Utterance
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 _Short = Annotated[str, Form(max_length=1000)]
 
 
-def speech_routes(service: Service) -> APIRouter:
+def speech_routes(services: Services) -> APIRouter:
     routes = APIRouter(prefix="/v1/audio")
 
     @routes.post("/speech")
     async def speak(body: SpeechRequest) -> Response:
-        utterance = await service.speak(body)
+        utterance = await services.admit("speech", body.model).speak(body)
         writer = utterance.writer
         headers = {"x-audio-sample-rate": str(writer.sample_rate), "x-audio-channels": "1"}
         if body.streaming == "sse":
@@ -38,8 +38,8 @@ def speech_routes(service: Service) -> APIRouter:
         return Response(audio, headers=headers, media_type=writer.media_type)
 
     @routes.get("/voices")
-    async def voices() -> dict[str, Any]:
-        known = service.speaker.voices
+    async def voices(model: str | None = None) -> dict[str, Any]:
+        known = services.admit("speech", model).speaker.voices
         uploads = await asyncio.to_thread(known.uploads)
         return {"voices": sorted({*known.fixed, *(each["name"] for each in uploads)}), "uploaded_voices": uploads}
 
@@ -50,8 +50,9 @@ def speech_routes(service: Service) -> APIRouter:
         audio_sample: UploadFile,
         ref_text: Annotated[str, Form(max_length=MOST_TRANSCRIPT)] = "",
         speaker_description: _Short = "",
+        model: _Short = "",
     ) -> dict[str, Any]:
-        speaker = service.speaker
+        speaker = services.admit("speech", model).speaker
         if not name.isprintable() or name != name.strip() or name in (".", ".."):
             raise ApiError("name must be printable, and not begin or end with a space.", "name")
         if len(audio := await audio_sample.read(MOST_AUDIO_BYTES + 1)) > MOST_AUDIO_BYTES:
@@ -62,8 +63,8 @@ def speech_routes(service: Service) -> APIRouter:
         return {"id": name, "object": "audio.voice"} | added
 
     @routes.delete("/voices/{name:path}")
-    async def delete(name: str) -> dict[str, Any]:
-        await asyncio.to_thread(service.speaker.voices.delete, name)
+    async def delete(name: str, model: str | None = None) -> dict[str, Any]:
+        await asyncio.to_thread(services.admit("speech", model).speaker.voices.delete, name)
         return {"id": name, "object": "audio.voice.deleted", "deleted": True}
 
     return routes

@@ -14,14 +14,19 @@ from polystage.cluster.api.schema import (
     TokenizeRequest,
 )
 from polystage.cluster.api.streams import Stream
-from polystage.cluster.service import Service
+from polystage.cluster.services import Services
 
 
-def text_routes(service: Service) -> APIRouter:
+async def replying(services: Services, body: TextRequest) -> Reply:
+    service = services.admit("text", body.model)
+    return Reply(body, await service.accept(body), service.name)
+
+
+def text_routes(services: Services) -> APIRouter:
     routes = APIRouter()
 
     async def reply(body: TextRequest) -> Response:
-        made = Reply(body, await service.accept(body), service.name)
+        made = await replying(services, body)
         return Stream(made.events()) if body.stream else Response(await made.whole(), media_type="application/json")
 
     @routes.post("/v1/chat/completions")
@@ -34,7 +39,8 @@ def text_routes(service: Service) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(body: TokenizeRequest) -> Response:
-        intake = service.text(body.model)
+        service = services.admit("text", body.model)
+        intake = service.text
         tokens = await intake.tokenize(body)
         names = await asyncio.to_thread(intake.text.names, tokens) if body.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": service.max_model_len}
@@ -42,6 +48,7 @@ def text_routes(service: Service) -> APIRouter:
 
     @routes.post("/detokenize")
     async def detokenize(body: DetokenizeRequest) -> Response:
-        return JSONResponse({"prompt": await asyncio.to_thread(service.text(body.model).detokenize, body.tokens)})
+        intake = services.admit("text", body.model).text
+        return JSONResponse({"prompt": await asyncio.to_thread(intake.detokenize, body.tokens)})
 
     return routes

@@ -9,8 +9,11 @@ from pydantic import ValidationError
 
 from polystage.cluster.api.downloads import download
 from polystage.cluster.api.errors import ApiError, invalid
+from polystage.cluster.api.listing import Order, listing
 from polystage.cluster.api.video_schema import MOST_FRAMES, MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
+from polystage.cluster.jobs.store import Job
 from polystage.cluster.service import Service
+from polystage.cluster.services import Services
 
 _POLL_MS = 500
 _MULTIPART, _FORM = "multipart/form-data", "application/x-www-form-urlencoded"
@@ -19,48 +22,60 @@ _SCHEMA = {"schema": VideoRequest.model_json_schema()}
 _DESCRIBED = {"requestBody": {"required": True, "content": {"application/json": _SCHEMA, _MULTIPART: _SCHEMA}}}
 
 
-def video_routes(service: Service) -> APIRouter:
+def video_routes(services: Services) -> APIRouter:
     routes = APIRouter(prefix="/v1/videos")
 
-    def shown(job: Any) -> Response:
+    def shown(service: Service, job: Job) -> Response:
         return JSONResponse(service.studio.describe(job), headers={"openai-poll-after-ms": str(_POLL_MS)})
+
+    async def made(request: Request) -> tuple[Service, Job]:
+        services.giving("video")
+        body = await _body(request)
+        service = services.admit("video", body.model)
+        return service, await service.film(body)
+
+    async def found(name: str) -> tuple[Service, Job]:
+        """With whichever model has it."""
+        errors = []
+        for service in services.giving("video"):
+            try:
+                return service, await service.studio.jobs.get(name)
+            except ApiError as error:
+                errors.append(error)
+        raise max(errors, key=lambda each: each.status)
 
     @routes.post("", openapi_extra=_DESCRIBED)
     async def create(request: Request) -> Response:
-        return shown(await service.film(await _body(request)))
+        return shown(*await made(request))
 
     @routes.post("/sync", openapi_extra=_DESCRIBED)
     async def create_and_wait(request: Request) -> Response:
         """The job lasts only as long as the request."""
-        job, studio = await service.film(await _body(request)), service.studio
+        service, job = await made(request)
         try:
-            while not (job := await studio.jobs.get(job.id)).ended:
-                service.check_prospects()
-                await asyncio.sleep(0.1)
-            if job.error:
-                raise ApiError(job.error["message"], status=500, code=job.error["code"])
-            return download((await studio.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
+            await service.filmed(job)
+            return download((await service.studio.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
         finally:
-            await asyncio.shield(studio.jobs.delete(job))
+            await asyncio.shield(service.studio.jobs.delete(job))
 
     @routes.get("")
     async def videos(
-        after: str | None = None,
-        limit: Annotated[int, Query(ge=0, le=100)] = 20,
-        order: Literal["asc", "desc"] = "desc",
+        after: str | None = None, limit: Annotated[int, Query(ge=0, le=100)] = 20, order: Order = "desc"
     ) -> dict[str, Any]:
-        found = await service.studio.jobs.page(after, limit + 1, order == "desc")
-        data = [service.studio.describe(each) for each in found[:limit]]
-        first, last = (data[end]["id"] if data else None for end in (0, -1))
-        return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit}
+        every, start = services.giving("video"), (await found(after))[1] if after else None
+        studios = [each.studio for each in [each for each in every if each.opened] or every]
+        jobs = [(job, each) for each in studios for job in await each.jobs.page(start, limit + 1, order == "desc")]
+        jobs.sort(key=lambda pair: (pair[0].created_at, pair[0].id), reverse=order == "desc")
+        return listing([studio.describe(job) for job, studio in jobs], limit)
 
     @routes.get("/{name}")
     async def video(name: str) -> Response:
-        return shown(await service.studio.jobs.get(name))
+        return shown(*await found(name))
 
     @routes.delete("/{name}")
     async def delete(name: str) -> dict[str, Any]:
-        await service.studio.jobs.delete(await service.studio.jobs.get(name))
+        service, job = await found(name)
+        await service.studio.jobs.delete(job)
         return {"id": name, "object": "video.deleted", "deleted": True}
 
     @routes.get("/{name}/content")
@@ -71,7 +86,7 @@ def video_routes(service: Service) -> APIRouter:
         chunks: Annotated[int | None, Query(ge=1)] = None,
     ) -> Response:
         wanted = {"video": 0, "thumbnail": 1}.get(variant, chunks or MOST_FRAMES)
-        job, file = await service.studio.content(name, wanted)
+        job, file = await (await found(name))[0].studio.content(name, wanted)
         if variant == "video":
             return download(file, "video/mp4", f"{job.id}.mp4", job.id, request.headers)
         if variant == "preview":

@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import IO, Any
 
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.jobs.store import Job, JobStore
+from polystage.cluster.jobs.store import Content, Job, JobStore
+from polystage.cluster.visit import Visit, log, visiting
 from polystage.platforms.errors import PolystageError
 
 _TICK = 2.0  # seconds between looks at the store, where other servers may have left something
-
-
 _TRIES = 5  # of a job whose disk gives errors
 
 
@@ -39,9 +38,11 @@ class JobQueue:
     ) -> None:
         """``work`` completes a job in the store. ``slots`` says how many may run now.
 
-        A job that has a ``hindrance`` waits, for this server or another.
+        A job that has a ``hindrance`` waits, for this server or another. One in the background is stopped for any other
+        that is waiting, and later carries on.
         """
         self.store = store
+        self.waiting = 0  # jobs that lack only a slot
         self._work, self._slots, self._hindrance = work, slots, hindrance
         self._running: dict[str, asyncio.Task[None]] = {}
         self._unrecorded: dict[str, dict[str, str]] = {}  # the errors of jobs that the disk has no room to mark failed
@@ -62,15 +63,22 @@ class JobQueue:
             for task in self._running.values():
                 task.cancel()
 
-    async def add(self, request: dict[str, Any], files: dict[str, bytes], most_open: int) -> Job:
-        job = await asyncio.to_thread(self.store.add, request, files, most_open)
+    async def add(
+        self,
+        request: dict[str, Any],
+        files: Mapping[str, Content],
+        most_open: int,
+        visit: Visit | None = None,
+        name: str | None = None,
+    ) -> Job:
+        job = await asyncio.to_thread(self.store.add, request, files, most_open, name, visit)
         self._wake.set()
         return job
 
     async def get(self, name: str) -> Job:
         return self._as_it_is(await asyncio.to_thread(self.store.get, name))
 
-    async def page(self, after: str | None, limit: int, descending: bool) -> list[Job]:
+    async def page(self, after: Job | None, limit: int, descending: bool) -> list[Job]:
         return list(map(self._as_it_is, await asyncio.to_thread(self.store.page, after, limit, descending)))
 
     async def delete(self, job: Job) -> None:
@@ -81,10 +89,16 @@ class JobQueue:
         found = await asyncio.to_thread(self.store.open_jobs)
         for name in self._running.keys() - {job.id for job in found}:  # deleted through another server
             self._stop(name)
-        for job in found:
-            wanted = self._has_room and job.id not in self._running and not self._hindrance(job)
-            if wanted and (claimed := await asyncio.to_thread(self.store.claim, job)):
+        waiting = []
+        for job in (each for each in found if each.id not in self._running and not self._hindrance(each)):
+            if not self._has_room:
+                waiting += [job] * (job.status == "queued")
+            elif claimed := await asyncio.to_thread(self.store.claim, job):
                 self._start(*claimed)
+        self.waiting = len(waiting)
+        yielding = [each for each in reversed(found) if each.background and each.id in self._running]
+        for job in yielding[: sum(not each.background for each in waiting)]:
+            self._stop(job.id)
 
     @property
     def _has_room(self) -> bool:
@@ -99,13 +113,21 @@ class JobQueue:
             task.cancel()
 
     def _start(self, job: Job, lock: IO[bytes]) -> None:
+        async def attend() -> None:
+            with visiting(job.request_id, job.background) as visit:
+                log(visit, "job began", job=job.id)
+                try:
+                    await self._see_through(job)
+                finally:
+                    log(visit, "job stopped", job=job.id)
+
         def ended(_: object) -> None:
             lock.close()
             del self._running[job.id]
             self._unrecorded.pop(job.id, None)
             self._wake.set()
 
-        self._running[job.id] = asyncio.create_task(self._see_through(job))
+        self._running[job.id] = asyncio.create_task(attend())
         self._running[job.id].add_done_callback(ended)
 
     async def _see_through(self, job: Job, tries: int = _TRIES) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -9,21 +10,32 @@ import shutil
 import sqlite3
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO, Any
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.state import on_disk, transaction
-from polystage.placement.plan import size_text
+from polystage.cluster.visit import Visit
+from polystage.placement.plan import Plan, size_text
+from polystage.platforms.cards import GIB
+from polystage.platforms.folders import state_folder
 
-FORMAT = 1
+Content = bytes | IO[bytes] | Path  # a path is linked to, so it must not change afterwards
 _TABLE = """CREATE TABLE IF NOT EXISTS jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, kind TEXT NOT NULL, model TEXT NOT NULL,
     request TEXT NOT NULL, status TEXT NOT NULL DEFAULT 'queued', done INTEGER NOT NULL DEFAULT 0, error TEXT,
     bytes INTEGER NOT NULL, created_at REAL NOT NULL, started_at REAL, ended_at REAL, expires_at REAL)"""
+# From each version to the next, beginning with an empty file.
+_STEPS = [
+    _TABLE,
+    "ALTER TABLE jobs ADD request_id TEXT NOT NULL DEFAULT '';"
+    "ALTER TABLE jobs ADD background INTEGER NOT NULL DEFAULT 0",
+]
 _MINE = "kind = :kind AND model = :model AND coalesce(expires_at > :now, 1)"
 _OPEN = "status IN ('queued', 'in_progress')"
+_COMPLETED = "status = 'completed', ended_at = :now, expires_at = :now + :expiry"
 _FOLDER = re.compile(r"[a-z]+_[0-9a-f]{32}")
 _LOCK = "lock"
 _ORPHAN = 600  # seconds after which a folder without a row is not one that is still being made
@@ -40,13 +52,16 @@ class Job:
     started_at: float | None
     ended_at: float | None
     expires_at: float | None
+    bytes: int  # of its files
+    request_id: str  # of the request that made it
+    background: bool  # it gives way to the others
 
     @property
     def ended(self) -> bool:
         return self.status in ("completed", "failed")
 
 
-_COLUMNS = ", ".join(each.name for each in fields(Job))
+_COLUMNS = ", ".join(each.name for each in fields(Job)).replace("bytes", "bytes - length(request)")
 
 
 class JobStore:
@@ -55,47 +70,84 @@ class JobStore:
     def __init__(self, state: Path, kind: str, model: str, expiry: float, most_bytes: int) -> None:
         self._path, self._root = state / "jobs.sqlite", state / "jobs"
         self._kind, self._model, self._expiry, self._most_bytes = kind, model, expiry, most_bytes
-        self.sweep()  # a store that cannot be read stops the launch
+
+    @classmethod
+    def of(cls, plan: Plan, kind: str) -> "JobStore":
+        options = plan.options
+        owner = options.served_model_name or plan.source  # a folder has many spellings
+        expiry, most = options.job_expiry_hours * 3600, int(options.job_disk_gib * GIB)
+        return cls(Path(options.state_dir or state_folder()), kind, owner, expiry, most)
 
     def folder(self, job: Job) -> Path:
         return self._root / job.id
 
-    def add(self, request: dict[str, Any], files: dict[str, bytes], most_open: int) -> Job:
-        name, text = f"{self._kind}_{uuid.uuid4().hex}", json.dumps(request)
-        size = len(text) + sum(map(len, files.values()))
+    def add(
+        self,
+        request: dict[str, Any],
+        files: Mapping[str, Content],
+        most_open: int | None,
+        name: str | None = None,
+        visit: Visit | None = None,
+    ) -> Job:
+        """With no ``most_open`` there is nothing to do, and it is completed. A ``name`` that is taken gives its job."""
+        text, tail = json.dumps(request), hashlib.sha256(name.encode()).hexdigest()[:32] if name else uuid.uuid4().hex
+        folder = self._root / (job_id := f"{self._kind}_{tail}")
+        if name:
+            with self._store() as store:
+                if found := self._select(store, "AND id = :id", id=job_id):
+                    return found[0]
+        values = {
+            "id": job_id,
+            "text": text,
+            "visit": visit.id if visit else "",
+            "late": bool(visit and visit.background),
+        }
         try:
+            with on_disk(self._root):
+                self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+                shutil.rmtree(folder, ignore_errors=True)  # what an attempt that was cut short has left
+                folder.mkdir(parents=True, mode=0o700)
+                _write(folder, {**files, _LOCK: b""})
+                sizes = [each.stat() for each in folder.iterdir()]
             with self._store(create=True) as store:
                 store.execute("BEGIN IMMEDIATE")
-                if self._ask(store, f"SELECT count(*) FROM jobs WHERE {_MINE} AND {_OPEN}").fetchone()[0] >= most_open:
-                    raise ApiError(
-                        f"The server has its limit of {most_open} jobs in hand. Try again later.", status=429
-                    )
-                self._check_room(store, size)
-                (self._root / name).mkdir(parents=True, mode=0o700)
-                _write(self._root / name, files | {_LOCK: b""})
-                values = "(id, kind, model, request, bytes, created_at) VALUES (:id, :kind, :model, :text, :size, :now)"
-                self._ask(store, f"INSERT INTO jobs {values}", id=name, text=text, size=size)
-                return self._find(store, name)
+                (count,) = self._ask(store, f"SELECT count(*) FROM jobs WHERE {_MINE} AND {_OPEN}").fetchone()
+                if most_open is not None and count >= most_open:
+                    message = f"The server has its limit of {most_open} jobs in hand. Try again later."
+                    raise ApiError(message, status=429)
+                if most_open is not None or all(each.st_nlink == 1 for each in sizes):  # a result is never turned away
+                    self._check_room(store, len(text) + sum(each.st_size for each in sizes))
+                columns = "id, kind, model, request, bytes, created_at, request_id, background"
+                row = ":id, :kind, :model, :text, length(:text) + :size, :now, :visit, :late"
+                size = sum(each.st_size for each in sizes)
+                self._ask(store, f"REPLACE INTO jobs ({columns}) VALUES ({row})", size=size, **values)
+                job = self._find(store, job_id)
+                if most_open is None:
+                    self._ask(store, f"UPDATE jobs SET {_COMPLETED} WHERE id = :id", id=job_id)
+                    job = (self._select(store, "AND id = :id", id=job_id) or [job])[0]
+                return job
         except ApiError:
-            shutil.rmtree(self._root / name, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
             raise
 
     def get(self, name: str) -> Job:
         with self._store() as store:
             return self._find(store, name)
 
-    def page(self, after: str | None, limit: int, descending: bool) -> list[Job]:
+    def page(self, after: Job | None, limit: int, descending: bool, purpose: str | None = None) -> list[Job]:
+        """``after`` may be another model's."""
         sign, order = ("<", "DESC") if descending else (">", "ASC")
         with self._store() as store:
-            if after:
-                self._find(store, after)
-            beyond = f"AND number {sign} (SELECT number FROM jobs WHERE id = :after)" if after else ""
-            return self._select(store, f"{beyond} ORDER BY number {order} LIMIT :limit", after=after, limit=limit)
+            beyond = f"AND (created_at, id) {sign} (:since, :after)" if after else ""
+            chosen = "AND json_extract(request, '$.purpose') = :purpose" if purpose else ""
+            clauses = f"{beyond} {chosen} ORDER BY created_at {order}, id {order} LIMIT :limit"
+            start = {"since": after.created_at, "after": after.id} if after else {}
+            return self._select(store, clauses, limit=limit, purpose=purpose, **start)
 
     def open_jobs(self) -> list[Job]:
-        """Those that have not ended, oldest first."""
+        """Those that have not ended, in the order that they should run."""
         with self._store() as store:
-            return self._select(store, f"AND {_OPEN} ORDER BY number")
+            return self._select(store, f"AND {_OPEN} ORDER BY background, number")
 
     def claim(self, job: Job) -> tuple[Job, IO[bytes]] | None:
         """The job as it now is and its lock, unless another has it. Closing that, or dying, lets the job go."""
@@ -124,12 +176,21 @@ class JobStore:
         self._settle(job, "done = :done", outdated, done=done)
         job.done = done
 
-    def complete(self, job: Job, result: str) -> None:
+    def amend(self, job: Job, changes: dict[str, Any]) -> Job:
+        """Merge these into its request, where None removes a key, and measure its files again."""
+        self._settle(job, "request = json_patch(request, :changes)", [], changes=json.dumps(changes))
+        return self.get(job.id)
+
+    def check_room(self) -> None:
+        with self._store() as store:
+            self._check_room(store, 0)
+
+    def complete(self, job: Job, result: str | None) -> None:
         """All but the file ``result`` then goes."""
         with on_disk(self._root):
-            _sync(self.folder(job) / result, self.folder(job))
+            _sync(self.folder(job) / (result or ""), self.folder(job))
             rest = [each.name for each in self.folder(job).iterdir() if each.name != result]
-        self._settle(job, "status = 'completed', ended_at = :now, expires_at = :now + :expiry", rest)
+        self._settle(job, _COMPLETED, rest)
 
     def fail(self, job: Job, code: str, message: str) -> None:
         """Its files go first, since a full disk has no room for the record."""
@@ -184,18 +245,18 @@ class JobStore:
                 return None
         return lock
 
-    def _settle(self, job: Job, changes: str, outdated: list[str], **values: Any) -> None:
+    def _settle(self, job: Job, changes: str, outdated: list[str], /, **values: Any) -> None:
         with on_disk(self._root):
             size = sum(each.stat().st_size for each in self.folder(job).iterdir() if each.name not in outdated)
             if self._update(job, f"{changes}, bytes = length(request) + :size", size=size, **values):
                 for name in outdated:
                     (self.folder(job) / name).unlink(missing_ok=True)
 
-    def _update(self, job: Job, changes: str, **values: Any) -> bool:
+    def _update(self, job: Job, changes: str, /, **values: Any) -> bool:
         """False if it has ended or gone."""
         with self._store() as store:
             statement = f"UPDATE jobs SET {changes} WHERE id = :id AND {_OPEN}"
-            return self._ask(store, statement, id=job.id, expiry=self._expiry, **values).rowcount > 0
+            return self._ask(store, statement, id=job.id, **values).rowcount > 0
 
     def _check_room(self, store: sqlite3.Connection, size: int) -> None:
         if store.execute("SELECT total(bytes) FROM jobs").fetchone()[0] + size > self._most_bytes:
@@ -211,20 +272,30 @@ class JobStore:
     def _select(self, store: sqlite3.Connection, clauses: str, **values: Any) -> list[Job]:
         rows = self._ask(store, f"SELECT {_COLUMNS} FROM jobs WHERE {_MINE} {clauses}", **values)
         return [
-            Job(name, json.loads(request), status, done, error and json.loads(error), *times)
-            for name, request, status, done, error, *times in rows
+            Job(name, json.loads(request), status, done, error and json.loads(error), *rest)
+            for name, request, status, done, error, *rest in rows
         ]
 
     def _ask(self, store: sqlite3.Connection, statement: str, **values: Any) -> sqlite3.Cursor:
-        return store.execute(statement, {"kind": self._kind, "model": self._model, "now": time.time(), **values})
+        own = {"kind": self._kind, "model": self._model, "expiry": self._expiry, "now": time.time()}
+        return store.execute(statement, own | values)
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return transaction(self._path, _TABLE, FORMAT, create)
+        return transaction(self._path, _STEPS, create)
 
 
-def _write(folder: Path, files: dict[str, bytes]) -> None:
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
+def _write(folder: Path, files: Mapping[str, Content]) -> None:
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        elif isinstance(content, Path):
+            try:
+                (folder / name).hardlink_to(content)
+            except OSError:  # some volumes have no links
+                shutil.copyfile(content, folder / name)
+        else:
+            with (folder / name).open("wb") as target:
+                shutil.copyfileobj(content, target)
     _sync(*(folder / name for name in files), folder)
 
 

@@ -11,7 +11,6 @@ from polystage.cluster.state import transaction
 from polystage.models.speech import Style
 from polystage.platforms.errors import PolystageError
 
-FORMAT = 1
 MOST_UPLOADS = 1000
 # OpenAI's names. They stand for stable voices of this model's own, not for imitations.
 BUILT_IN = {
@@ -113,4 +112,4 @@ class Voices:
                 raise ApiError(f"The voice {name[:100]} does not exist.", "name", 404)
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return transaction(self._path, _TABLE, FORMAT, create)
+        return transaction(self._path, [_TABLE], create)

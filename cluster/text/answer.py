@@ -84,6 +84,7 @@ class Answer:
                     piece.prompt_scores = entry.prompt_scores if tokens and not done else []
                     self.completion_tokens += len(piece.tokens)
                     self.cached_tokens = entry.cached or self.cached_tokens
+                    entry.verdict = piece.finish and piece.finish.replace("tool_calls", "stop")
                     yield piece
                     if piece.finish:
                         return

@@ -18,9 +18,9 @@ from polystage.cluster.pipeline import Pipeline
 from polystage.cluster.video.brief import Brief, check_shot, cut_prompts, read_brief
 from polystage.cluster.video.reference import Reference
 from polystage.cluster.video.render import REFERENCE, Render, watchable
+from polystage.cluster.visit import current_visit
 from polystage.models.film import Film, Recipe, Shot
 from polystage.platforms.cards import GIB
-from polystage.platforms.folders import state_folder
 
 _KIND = "video"
 
@@ -34,10 +34,9 @@ class Studio:
         self._fetcher = Fetcher(options)
         self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
-        expiry, most = options.job_expiry_hours * 3600, int(options.job_disk_gib * GIB)
-        owner = options.served_model_name or pipeline.plan.source  # a folder has many spellings
-        store = JobStore(Path(options.state_dir or state_folder()), _KIND, owner, expiry, most)
-        self.jobs = JobQueue(store, self._render, self._slots, self._hindrance)
+        self.jobs = JobQueue(JobStore.of(pipeline.plan, _KIND), self._render, self._slots, self._hindrance)
+        self.jobs.store.sweep()  # a store that cannot be read stops the launch
+        pipeline.main.backlog = lambda: self.jobs.waiting
 
     def ask(self, prompt: str, **fields: Any) -> VideoRequest:
         return VideoRequest.model_validate({"prompt": prompt, **fields})
@@ -54,8 +53,8 @@ class Studio:
             await Render(job, store, self._pipeline, film, self._tokens).run()
         return f"one frame of {shot.width}x{shot.height}"
 
-    async def create(self, body: VideoRequest) -> Job:
-        field, *others = [name for name in REFERENCES if getattr(body, name)] or [""]
+    async def create(self, body: VideoRequest, name: str | None = None) -> Job:
+        field, *others = [each for each in REFERENCES if getattr(body, each)] or [""]
         if others:
             raise ApiError(f"{field} and {others[0]} are both given. Send one.", others[0])
         brief, files = read_brief(body, self._film, self._options.video_size, field or None), {}
@@ -67,7 +66,7 @@ class Studio:
             files[REFERENCE] = data
         brief = dataclasses.replace(brief, warnings=brief.warnings + warnings)
         most = self._pipeline.plan.main.data_parallel + self._options.max_queued_requests
-        return await self.jobs.add(brief.as_json(), files, most)
+        return await self.jobs.add(brief.as_json(), files, most, current_visit(), name)
 
     async def content(self, name: str, chunks: int = 0) -> tuple[Job, IO[bytes]]:
         """Its video. Until there is one, up to so many of its finished ``chunks`` will do."""
@@ -130,7 +129,7 @@ class Studio:
         """A job for each denoiser that could get on with it."""
         if self._pipeline.weakest().state != "ready":
             return 0
-        return sum(each.state == "ready" for each in self._pipeline.main.replicas)
+        return sum(each.shown_state == "ready" for each in self._pipeline.main.replicas)
 
     def _hindrance(self, job: Job) -> str | None:
         try:

@@ -34,6 +34,9 @@ class CpuPlatform(Platform):
     def free_memory(self, device: torch.device) -> int:
         return free_memory()
 
+    def used_memory(self, device: torch.device) -> int:
+        return psutil.Process().memory_info().rss
+
     def kernels(self, card: Card) -> Kernels:
         from polystage.platforms.cpu.kernels import KERNELS  # importing Numba takes half a second
 

@@ -12,12 +12,15 @@ from polystage.cluster.jobs.queue import JobQueue
 from polystage.cluster.jobs.store import JobStore
 from polystage.cluster.journal import JobEntry
 from polystage.cluster.video.brief import Brief
+from polystage.cluster.visit import Visit, current_visit
 from polystage.engine.request import Job
 from polystage.models.film import Recipe, Shot
 
 
 def opened(folder, model="m", expiry=100, most=10_000):
-    return JobStore(folder, "video", model, expiry, most)
+    store = JobStore(folder, "video", model, expiry, most)
+    store.sweep()
+    return store
 
 
 def test_servers_that_share_a_folder_run_each_job_once_and_see_only_their_model(tmp_path):
@@ -70,8 +73,8 @@ def test_the_limits_refuse_more_and_keep_what_is_there(tmp_path):
 def test_a_store_from_a_later_release_is_left_alone(tmp_path):
     opened(tmp_path).add({}, {}, 1)
     with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
-        file.execute("PRAGMA user_version = 2")
-    with pytest.raises(ApiError, match="version 2, not 1"):
+        file.execute("PRAGMA user_version = 3")
+    with pytest.raises(ApiError, match="version 3, not 2"):
         opened(tmp_path)
 
 
@@ -120,3 +123,41 @@ def test_a_chunk_is_blamed_only_for_dying_twice_at_one_step():
         entry.interrupt(alone=True, proven_at=float("inf"))
         verdicts.append(entry.guilty)
     assert verdicts == [False, False, False, True]
+
+
+def test_a_store_of_version_1_opens_whole(tmp_path):
+    name = f"video_{'a' * 32}"
+    with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
+        file.executescript(f"""
+            CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, kind TEXT NOT NULL,
+                model TEXT NOT NULL, request TEXT NOT NULL, status TEXT NOT NULL DEFAULT 'queued',
+                done INTEGER NOT NULL DEFAULT 0, error TEXT, bytes INTEGER NOT NULL, created_at REAL NOT NULL,
+                started_at REAL, ended_at REAL, expires_at REAL);
+            INSERT INTO jobs (id, kind, model, request, done, bytes, created_at)
+                VALUES ('{name}', 'video', 'm', '{{"n": 1}}', 3, 18, 5);
+            PRAGMA user_version = 1""")
+    (job,) = opened(tmp_path).open_jobs()
+    assert (job.id, job.request, job.done, job.bytes, job.background) == (name, {"n": 1}, 3, 10, False)
+
+
+def test_a_background_job_gives_way_to_a_live_one_and_then_carries_on(tmp_path):
+    store, turns = opened(tmp_path), []
+
+    async def work(job):
+        turns.append((job.request["n"], current_visit().id))
+        if len(turns) == 1:
+            await queue.add({"n": "live"}, {}, 9, Visit("second"))
+            await asyncio.Future()
+        store.complete(job, None)
+
+    async def run():
+        first = await queue.add({"n": "batch"}, {}, 9, Visit("first", background=True), name="line 1")
+        assert (await queue.add({}, {}, 9, name="line 1")).id == first.id
+        running = asyncio.create_task(queue.run())
+        while not (await queue.get(first.id)).ended:
+            await asyncio.sleep(0.01)
+        running.cancel()
+
+    queue = JobQueue(store, work, lambda: 1, lambda job: None)
+    asyncio.run(run())
+    assert turns == [("batch", "first"), ("live", "second"), ("batch", "first")]

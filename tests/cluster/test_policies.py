@@ -6,10 +6,13 @@ import types
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from polystage.actors import watchdog
 from polystage.cluster.backoff import Backoff
 from polystage.cluster.journal import TokenEntry
+from polystage.cluster.scaler import Scaler
 from polystage.engine.request import Output, Request
 from polystage.placement.fleet import read_fleet
 from polystage.placement.replan import Standing, replan
@@ -96,3 +99,14 @@ def test_a_replica_is_split_anew_only_if_it_must_be(tmp_path):
     other = dataclasses.replace(moved, ranks=moved.ranks[:1])
     shrunk = replan(plan, stage, [second], Standing(placed=(other,), faulty={("node-1", "2")}))
     assert [rank.device for rank in shrunk.ranks] == ["1", "3"] and shrunk.limits.max_model_len == 4096
+
+
+@given(st.lists(st.integers(0, 6), max_size=60), st.integers(1, 3), st.integers(0, 3), st.integers(1, 9))
+def test_replicas_come_for_a_need_that_lasts_and_go_only_after_the_delay(needs, least, extra, delay):
+    scaler, before = Scaler(least, least + extra, delay), least
+    for now, need in enumerate(needs):
+        count = scaler.see(need, 100 + now)
+        lasting = min(needs[now - 2 : now + 1]) if now >= 2 else 0
+        lately = max(needs[max(0, now - delay) : now + 1])
+        assert count == max(least, min(least + extra, max(lasting, min(before, lately))))
+        before = count

@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from polystage.actors.runtime import private_environment
 
@@ -110,28 +111,33 @@ class Tree:
         self._log.close()
 
 
-class Served(Tree):
-    """``polystage serve`` on a free port."""
+class Endpoint:
+    """A server, however it was started."""
 
-    def __init__(self, model, *arguments, env=None, within=()):
-        command = [*within, BIN / "polystage", "serve", model, "--port", 0, *arguments]
-        super().__init__(command, clean_environment(env))
-
-    def ready(self, key=None):
-        self.model, self.url = self.expect(r"Serving (\S+) at (http://\S+)/v1[\s\S]*\ncurl .*\n").groups()
+    def at(self, url, key=None):
+        self.url = url
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.http.headers.update({"Authorization": f"Bearer {key}"} if key else {})
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0)
         return self
 
-    def plan(self):
-        return self.http.get("/v1/cluster").json()["models"][0]
+    def plan(self, model=None):
+        return next(each for each in self.http.get("/v1/cluster").json()["models"] if model in (None, each["model"]))
 
-    def stage(self, name="language"):
-        return next(each for each in self.plan()["stages"] if each["name"] == name)
+    def stage(self, name="language", model=None):
+        return next(each for each in self.plan(model)["stages"] if each["name"] == name)
 
-    def ranks(self, stage="language"):
-        return self.stage(stage)["ranks"]
+    def ranks(self, stage="language", model=None):
+        return self.stage(stage, model)["ranks"]
+
+    def metrics(self):
+        """Every sample."""
+        return [
+            each for family in text_string_to_metric_families(self.http.get("/metrics").text) for each in family.samples
+        ]
+
+    def metric(self, name, **labels):
+        return sum(each.value for each in self.metrics() if each.name == name and labels.items() <= each.labels.items())
 
     def complete(self, prompt, count, **fields):
         """Greedy tokens, unless ``fields`` say otherwise."""
@@ -152,6 +158,18 @@ class Served(Tree):
 
     def load(self):
         return self.stage()["replicas"][0]
+
+
+class Served(Tree, Endpoint):
+    """``polystage serve`` on a free port."""
+
+    def __init__(self, model, *arguments, env=None, within=()):
+        command = [*within, BIN / "polystage", "serve", model, "--port", 0, *arguments]
+        super().__init__(command, clean_environment(env))
+
+    def ready(self, key=None):
+        self.model, url = self.expect(r"Serving (.+) at (http://\S+)/v1,[\s\S]*\ncurl .*\n").groups()
+        return self.at(url, key)
 
 
 class Cluster(contextlib.ExitStack):
@@ -182,7 +200,8 @@ class Cluster(contextlib.ExitStack):
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         }
         quick = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0", "RAY_worker_niceness": "0"}
-        environment = clean_environment(caches | quick | private_environment(self._home) | self.env | (env or {}))
+        self.private = caches | quick | private_environment(self._home) | self.env
+        environment = clean_environment(self.private | (env or {}))
         command = [*within, sys.executable, Path(__file__).with_name("ray_node.py"), json.dumps(settings)]
         self.nodes[name] = node = self.enter_context(Tree(command, environment))
         node.expect("The node is up")

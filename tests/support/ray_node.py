@@ -18,7 +18,8 @@ fixed = {
 }
 ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
 settings = json.loads(sys.argv[1])
-Node.start_api_server = lambda *_, **__: None  # it starts even with the dashboard off, and takes seconds
-node = Node(RayParams(**fixed, **ports, **settings), head="gcs_address" not in settings)
+if not settings.get("include_dashboard"):
+    Node.start_api_server = lambda *_, **__: None  # it starts even with the dashboard off, and takes seconds
+node = Node(RayParams(**fixed | ports | settings), head="gcs_address" not in settings)
 print("The node is up.", flush=True)
 signal.pause()

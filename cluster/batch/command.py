@@ -1,0 +1,75 @@
+"""``polystage batch``: the models run in the caller's process, with no HTTP in the way."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+from typing import IO, Any
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.batch.ledger import Ledger
+from polystage.cluster.batch.lines import Line
+from polystage.cluster.batch.runner import BatchRunner
+from polystage.cluster.in_process import run_with
+from polystage.cluster.jobs.queue import to_its_end
+from polystage.cluster.launch import launched
+from polystage.cluster.services import Services
+from polystage.cluster.terminal import Terminal
+from polystage.placement.deployment import resolve
+from polystage.placement.options import Options
+from polystage.platforms.errors import PolystageError
+
+
+def run_batch(
+    model: str, source: Path, output: Path, options: Options, address: str | None, terminal: Terminal
+) -> None:
+    wanted = resolve(model, options)
+    names = " ".join(own.served_model_name or _spelled_out(name) for name, own in wanted)
+    media = output.with_name(f"{output.name.removesuffix('.jsonl')}-files")
+    try:
+        with Ledger(source, names, output) as ledger, contextlib.ExitStack() as stack:
+            stack.callback(terminal.done)
+            if ledger.left:
+                plans = stack.enter_context(launched(wanted, address, terminal))
+                for plan in (each for each in plans if each.gives == "video"):  # its jobs are no server's
+                    plan.options = dataclasses.replace(plan.options, state_dir=str(media.absolute() / ".jobs"))
+                run_with(plans, terminal, lambda services: _run(services, ledger, media, terminal))
+    except OSError as error:
+        where = error.filename or output
+        raise PolystageError(f"Cannot write to {where}: {error.strerror}. Mend that, and run this again.") from None
+    shutil.rmtree(media / ".jobs", ignore_errors=True)
+    failures = f", of which {ledger.failed:,} failed. Their rows have an error" * bool(ledger.failed)
+    terminal.console.print(f"{output} has the results of all {ledger.total:,} requests{failures}.")
+
+
+def _spelled_out(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+async def _run(services: Services, ledger: Ledger, media: Path, terminal: Terminal) -> None:
+    async def shelve(line: Line, suffix: str, file: IO[bytes]) -> dict[str, Any]:
+        path = media / f"{ledger.row_id(line)}.{suffix}"
+        await to_its_end(_save, file, path)
+        return {"path": f"{media.name}/{path.name}"}
+
+    running = asyncio.create_task(BatchRunner(services, ledger, shelve, "").run())
+    while not running.done():
+        terminal.news(services.statuses)
+        terminal.counting("requests", ledger.total - ledger.left, ledger.total)
+        await asyncio.wait([running], timeout=0.2)
+    try:
+        running.result()
+    except ApiError as error:
+        raise PolystageError(
+            f"{error}\n{ledger.left:,} requests are not done. Run this again to finish them."
+        ) from None
+
+
+def _save(file: IO[bytes], path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as target:
+        shutil.copyfileobj(file, target)
+        target.flush()
+        os.fsync(target.fileno())

@@ -1,0 +1,134 @@
+"""A server's files and batches. Both are jobs in the store; a file is one that ended as it was made."""
+
+import asyncio
+import contextlib
+import time
+from typing import IO, Any
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.batch.ledger import Ledger
+from polystage.cluster.batch.lines import Line
+from polystage.cluster.batch.runner import BatchRunner
+from polystage.cluster.jobs.queue import JobQueue, to_its_end
+from polystage.cluster.jobs.store import Content, Job, JobStore
+from polystage.cluster.services import Services
+from polystage.cluster.state import on_disk
+from polystage.cluster.visit import current_visit
+
+_CONTENT, _INPUT = "content", "input.jsonl"
+_RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
+_AT_ONCE = 4
+_MOST_OPEN = 1024
+_REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether it is cancelled
+_RETRY = 5.0
+
+
+class Desk:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self.files = JobStore.of(services.first, "file")
+        self.batches = JobQueue(JobStore.of(services.first, "batch"), self._work, self._slots, lambda job: None)
+
+    def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
+        """It blocks. Adding one under the same ``name`` again gives the first."""
+        return self.files.add({"filename": filename, "purpose": purpose}, {_CONTENT: content}, None, name)
+
+    def open_file(self, job: Job) -> IO[bytes]:
+        with on_disk(self.files.folder(job)):
+            return (self.files.folder(job) / _CONTENT).open("rb")
+
+    def describe_file(self, job: Job) -> dict[str, Any]:
+        times = {"created_at": int(job.created_at), "expires_at": job.expires_at and int(job.expires_at)}
+        return {"id": job.id, "object": "file", "status": "processed", "bytes": job.bytes} | job.request | times
+
+    async def create(self, request: dict[str, Any]) -> Job:
+        """It keeps its input, whatever becomes of the file."""
+        file = await asyncio.to_thread(self.files.get, request["input_file_id"])
+        if file.request["purpose"] != "batch":
+            raise ApiError(f"{file.id} is a batch's output. Give a file with the purpose batch.", "input_file_id")
+        files: dict[str, Content] = {_INPUT: self.files.folder(file) / _CONTENT}
+        return await self.batches.add(request, files, _MOST_OPEN, current_visit())
+
+    async def cancel(self, name: str) -> Job:
+        """What is done so far is kept. Whichever server is running it sees the mark."""
+        store, job = self.batches.store, await self.batches.get(name)
+        if "cancelling_at" not in job.request:
+            if job.ended:
+                raise ApiError(f"The batch is already {job.status}.", status=409, code="batch_ended")
+            await asyncio.to_thread(store.amend, job, {"cancelling_at": int(time.time())})
+            if claimed := await asyncio.to_thread(store.claim, job):
+                with claimed[1]:
+                    await self._work(claimed[0])
+        return await self.batches.get(name)
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        cancelled, ended = "cancelling_at" in job.request, job.ended_at and int(job.ended_at)
+        status = {"queued": "in_progress" if job.started_at else "validating"}.get(job.status, job.status)
+        if cancelled and status != "failed":
+            status = "cancelled" if job.ended else "cancelling"
+        absent = dict.fromkeys((*_RESULTS, "cancelling_at", "waiting_for", "expires_at", "expired_at", "finalizing_at"))
+        counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
+        return (
+            {"id": job.id, "object": "batch", "status": status, "created_at": int(job.created_at), "metadata": None}
+            | {"in_progress_at": job.started_at and int(job.started_at)}
+            | {f"{each}_at": ended if status == each else None for each in ("completed", "failed", "cancelled")}
+            | {"errors": {"object": "list", "data": [job.error]} if job.error else None}
+            | (absent | counts | job.request)
+        )
+
+    def _slots(self) -> int:
+        statuses = self._services.statuses
+        return _AT_ONCE * (not self._services.admission.draining and any(each.proof for each in statuses))
+
+    async def _work(self, job: Job) -> None:
+        store = self.batches.store
+        try:
+            with on_disk(store.folder(job)):
+                await self._see_through(job)
+            await to_its_end(self._publish, job)
+        except ApiError as error:
+            if error.status not in (503, 507):
+                raise
+            # Failing would throw its results away, so it waits for the model or for room.
+            with contextlib.suppress(ApiError):
+                await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
+            await asyncio.sleep(_RETRY)
+
+    async def _see_through(self, job: Job) -> None:
+        store = self.batches.store
+
+        async def shelve(line: Line, suffix: str, file: IO[bytes]) -> dict[str, Any]:
+            name = f"{ledger.row_id(line)}.{suffix}"
+            kept = await asyncio.to_thread(self.add_file, file, name, "batch_output", f"{job.id} {name}")
+            return {"file_id": kept.id}
+
+        def report() -> None:
+            counts = {"total": ledger.total, "completed": ledger.completed, "failed": ledger.failed}
+            job.request = store.amend(job, {"request_counts": counts, "waiting_for": None}).request
+
+        if "cancelling_at" not in job.request:
+            await asyncio.to_thread(store.check_room)
+        source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
+        with await asyncio.to_thread(Ledger, source, "", *results) as ledger:
+            running = asyncio.create_task(
+                BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"]).run()
+            )
+            try:
+                while not running.done() and "cancelling_at" not in job.request:
+                    await to_its_end(report)
+                    await asyncio.to_thread(store.check_room)
+                    await asyncio.wait([running], timeout=_REPORT)
+            finally:
+                running.cancel()
+                await asyncio.wait([running])
+                await to_its_end(report)
+            if not running.cancelled():
+                running.result()
+
+    def _publish(self, job: Job) -> None:
+        store, found = self.batches.store, {}
+        for field, name in _RESULTS.items():
+            if (path := store.folder(job) / name).exists() and path.stat().st_size:
+                found[field] = self.add_file(path, f"{job.id}_{name}", "batch_output", f"{job.id} {name}").id
+        store.amend(job, found | {"waiting_for": None})
+        store.complete(job, None)

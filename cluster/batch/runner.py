@@ -1,0 +1,191 @@
+"""Taking a batch's lines through the models, enough at once to keep them full."""
+
+import asyncio
+import contextlib
+import hashlib
+import io
+import sqlite3
+from collections.abc import Awaitable, Callable
+from typing import IO, Any, TypeVar
+
+from pydantic import ValidationError
+
+from polystage.cluster.api.body import Body
+from polystage.cluster.api.errors import ApiError, invalid
+from polystage.cluster.api.gauge import parse
+from polystage.cluster.api.guards import MOST_BODY
+from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
+from polystage.cluster.api.speech_schema import SpeechRequest
+from polystage.cluster.api.streams import compact
+from polystage.cluster.api.text import replying
+from polystage.cluster.api.video_schema import VideoRequest
+from polystage.cluster.batch.ledger import Ledger
+from polystage.cluster.batch.lines import Line, read_lines
+from polystage.cluster.services import Services
+from polystage.cluster.visit import log, visiting
+
+ENDPOINTS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/audio/speech": SpeechRequest,
+    "/v1/videos": VideoRequest,
+}
+# Stores a line's sound or video, given a suffix. It returns the fields of the row that say where.
+Shelf = Callable[[Line, str, IO[bytes]], Awaitable[dict[str, Any]]]
+_Made = TypeVar("_Made")
+_STREAMING = ("stream", "stream_options", "stream_format")
+_LARGE = 1 << 16  # bytes
+_BUSY = 1.0  # seconds until a model that was full is asked again
+_SKIMMED = 64  # lines that are read before others get a turn
+
+
+class BatchRunner:
+    def __init__(self, services: Services, ledger: Ledger, shelf: Shelf, scope: str, endpoint: str = "") -> None:
+        """``scope`` keeps its videos' jobs apart from another batch's. Lines must be for ``endpoint``, if given."""
+        self._services, self._ledger, self._shelf, self._scope, self._endpoint = (
+            services,
+            ledger,
+            shelf,
+            scope,
+            endpoint,
+        )
+        self._window = 2 * sum(each.at_once for each in services.all)
+        self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
+        self._away: ApiError | None = None
+
+    async def run(self) -> None:
+        """Lines whose model cannot answer get no row. The rest are done, and then the reason is raised as a 503."""
+        # An unnamed database moves to disk as it grows.
+        with (
+            contextlib.closing(sqlite3.connect("")) as seen,
+            contextlib.closing(read_lines(self._ledger.source)) as lines,
+        ):
+            seen.executescript("PRAGMA cache_size = -512; CREATE TABLE names (name PRIMARY KEY, line) WITHOUT ROWID")
+            try:
+                for line in lines:
+                    if line.ordinal % _SKIMMED == 0:
+                        await asyncio.sleep(0)
+                    await self._take(line, seen)
+                while self._running:
+                    await self._one_ends()
+            finally:
+                for task in self._running:
+                    task.cancel()
+                await asyncio.gather(*self._running, return_exceptions=True)
+        if self._away:
+            raise self._away
+
+    async def _take(self, line: Line, seen: sqlite3.Connection) -> None:
+        fields: dict[str, Any] = {}
+        try:
+            fields = await _unless_small(line, _fields, line)
+            self._check(line, fields, seen)
+        except ApiError as error:
+            if not self._ledger.has(line):
+                name = fields.get("custom_id")
+                self._ledger.add(line, name if isinstance(name, str) else None, None, b"", _fault(line, error))
+            return
+        if not self._ledger.has(line):
+            while len(self._running) >= self._window or sum(self._running.values()) > MOST_BODY:
+                await self._one_ends()
+            self._running[asyncio.create_task(self._settle(line, fields))] = len(line.data)
+
+    async def _one_ends(self) -> None:
+        for task in (await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED))[0]:
+            del self._running[task]
+            task.result()
+
+    def _check(self, line: Line, fields: dict[str, Any], seen: sqlite3.Connection) -> None:
+        name, url = fields.get("custom_id"), fields.get("url")
+        if not isinstance(name, str) or not name:
+            raise ApiError("custom_id must be a string that names this request.", "custom_id", code="invalid_custom_id")
+        key = hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16]
+        if not seen.execute("INSERT OR IGNORE INTO names VALUES (?, ?)", (key, line.number)).rowcount:
+            (first,) = seen.execute("SELECT line FROM names WHERE name = ?", [key]).fetchone()
+            message = f"Line {first} has the same custom_id. Give each request its own."
+            raise ApiError(message, "custom_id", code="duplicate_custom_id")
+        if str(fields.get("method") or "POST").upper() != "POST":
+            raise ApiError("method must be POST.", "method", code="invalid_method")
+        if url not in (allowed := [self._endpoint] if self._endpoint else list(ENDPOINTS)):
+            raise ApiError(f"url must be {' or '.join(allowed)}.", "url", code="invalid_url")
+        if not isinstance(fields.get("body"), dict):
+            raise ApiError("body must be an object, as it would be sent to that url.", "body", code="invalid_body")
+
+    async def _settle(self, line: Line, fields: dict[str, Any]) -> None:
+        with visiting(self._ledger.row_id(line), background=True) as visit, contextlib.ExitStack() as afterwards:
+            try:
+                status, body, fault = 200, await self._patiently(line, fields, afterwards), None
+            except ApiError as error:
+                if error.status == 507 or error.code == "storage_error":
+                    raise
+                if error.status == 503:
+                    self._away = error
+                    return
+                status, body, fault = error.status, compact(error.as_json()).encode(), _fault(line, error)
+            self._ledger.add(line, fields["custom_id"], status, body, fault)
+            log(visit, "answered", route=fields["url"], model=visit.model, status=status)
+
+    async def _patiently(self, line: Line, fields: dict[str, Any], afterwards: contextlib.ExitStack) -> bytes:
+        given = {key: value for key, value in fields["body"].items() if key not in _STREAMING}
+        try:
+            body = await _unless_small(line, ENDPOINTS[fields["url"]].model_validate, given)
+        except ValidationError as error:
+            raise invalid(error.errors()) from None
+        while True:
+            try:
+                return await self._answer(line, body, afterwards)
+            except ApiError as error:
+                if error.status != 429:
+                    raise
+            except OSError:
+                raise
+            except Exception as error:
+                raise ApiError(
+                    f"polystage failed with {type(error).__name__}. Please report this.", status=500
+                ) from None
+            await asyncio.sleep(_BUSY)
+
+    async def _answer(self, line: Line, body: Body, afterwards: contextlib.ExitStack) -> bytes:
+        if isinstance(body, TextRequest):
+            return await (await replying(self._services, body)).whole()
+        if isinstance(body, SpeechRequest):
+            service = self._services.admit("speech", body.model)
+            utterance = await service.speak(body)
+            where = await self._shelf(line, body.response_format, io.BytesIO(await utterance.whole()))
+            clip = {"object": "audio.speech", "model": service.name, "media_type": utterance.writer.media_type}
+            return compact(
+                clip | {"duration": utterance.writer.seconds, "truncated": utterance.truncated} | where
+            ).encode()
+        assert isinstance(body, VideoRequest)
+        # A rerun finds the job by its name, and so carries on from its last chunk.
+        service = self._services.admit("video", body.model)
+        job = await service.filmed(await service.film(body, f"{self._scope} {self._ledger.row_id(line)}"))
+        with (await service.studio.content(job.id))[1] as file:
+            where = await self._shelf(line, "mp4", file)
+        afterwards.callback(lambda: service.studio.jobs.store.delete(job) if self._ledger.has(line) else None)
+        return compact(service.studio.describe(job) | where).encode()
+
+
+def _fields(line: Line) -> dict[str, Any]:
+    if len(line.data) > MOST_BODY:
+        raise ApiError(f"The line is over the limit of {MOST_BODY >> 20} MiB. Send files by URL.", code="too_large")
+    try:
+        fields = parse(line.data)
+    except UnicodeDecodeError:
+        raise ApiError("This is not UTF-8 or UTF-16. Save the file as UTF-8.", code="invalid_encoding") from None
+    except ValueError as error:
+        cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else "a number is too long"  # type: ignore[attr-defined]
+        raise ApiError(f"This is not JSON ({cause}). Put each request on one line.", code="invalid_json") from None
+    if not isinstance(fields, dict):
+        raise ApiError("This is not an object. Give custom_id, method, url and body.", code="invalid_json")
+    return fields
+
+
+def _fault(line: Line, error: ApiError) -> dict[str, Any]:
+    code = error.code or error.as_json()["error"]["type"]
+    return {"code": code, "message": f"Line {line.number}: {error}", "param": error.param, "line": line.number}
+
+
+async def _unless_small(line: Line, work: Callable[[Any], _Made], given: Any) -> _Made:
+    """On a thread."""
+    return work(given) if len(line.data) < _LARGE else await asyncio.to_thread(work, given)

@@ -1,0 +1,72 @@
+"""The application of a Serve config. No launcher stands by, so the ingress plans for itself each time it starts."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from polystage.actors import nodes
+from polystage.actors.runtime import job_environment
+from polystage.cluster.access import Access
+from polystage.cluster.ingress import Ingress, deployment
+from polystage.cluster.launch import planned
+from polystage.cluster.visit import log
+from polystage.placement.deployment import Wanted, read_flags, read_models, resolve
+from polystage.placement.options import FLAGS
+from polystage.placement.plan import Plan
+from polystage.placement.yaml_file import Value
+from polystage.platforms.errors import PolystageError
+
+_OWN = ("model", "models", "nodes", "ingress_labels", "allowed_origins")
+_PATIENCE = 3600  # seconds for the workers to join. Pulling a vendor's image takes many minutes
+
+
+class SelfPlanned(Ingress):
+    async def __init__(self, wanted: list[Wanted], origins: str | None, workers: int) -> None:  # type: ignore[misc]
+        """It returns only once the models answer, since Serve and KubeRay take that for the sign that they do."""
+        access = Access.of(None, origins)
+        await _joined(workers)
+        self.open(await asyncio.to_thread(_plan, wanted), access)
+        for each in self.services.all:
+            for note in each.status.notes:
+                log(None, "planned", model=each.name, text=note)
+        await self.services.settled()
+        statuses = self.services.statuses
+        if all(each.obstacle for each in statuses):
+            self.services.stop()
+            raise PolystageError("\n".join(f"{each.model}: {each.obstacle}" for each in statuses))
+
+
+def build(args: dict[str, Any]) -> Any:
+    # ``serve run`` gives every value as text, and a config gives YAML's types. Both are read as a file's would be.
+    given = Value.of(args, "The application's args")
+    keys = given.mapping((), [*_OWN, *FLAGS])
+    model, models, workers, labels, origins = (keys.pop(name, None) for name in _OWN)
+    if bool(model) == bool(models):
+        raise given.refuse("give either model, or models as a deployment file has them.")
+    options = read_flags(keys)
+    wanted = read_models(models, options, Path.cwd()) if models else resolve(model.text() if model else "", options)
+    if any(each.options.simulate for each in wanted):
+        raise given.refuse("simulate needs a Ray of its own. Use polystage serve.")
+    listed = [] if origins is None else origins.items() if origins.is_list else [origins]
+    allowed = ",".join(each.text() for each in listed) or None
+    Access.of([], allowed)
+    actor: dict[str, Any] = {"runtime_env": {"env_vars": job_environment()}}
+    if labels:
+        actor["label_selector"] = {key: each.text() for key, each in labels.mapping((), None).items()}
+    settings = {"graceful_shutdown_timeout_s": wanted[0].options.drain_timeout, "max_constructor_retry_count": 3}
+    return deployment(SelfPlanned, actor, **settings).bind(wanted, allowed, workers.count() if workers else 1)
+
+
+async def _joined(workers: int) -> None:
+    for _ in range(_PATIENCE):
+        if (count := sum(bool(each.offered.get("CPU")) for each in await asyncio.to_thread(nodes.alive))) >= workers:
+            return
+        await asyncio.sleep(1)
+    raise PolystageError(f"Only {count} of the {workers} nodes have joined. Check the workers, or lower nodes.")
+
+
+def _plan(wanted: list[Wanted]) -> list[Plan]:
+    with planned(wanted, "auto") as made:
+        if not made.fits:
+            raise PolystageError(made.refusal)
+        return made.plans

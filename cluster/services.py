@@ -1,0 +1,79 @@
+"""The models behind one endpoint."""
+
+import asyncio
+from typing import Any
+
+from polystage.cluster.admission import Admission
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.metrics import Metrics
+from polystage.cluster.placer import Placer
+from polystage.cluster.service import Service, Status
+from polystage.cluster.visit import current_visit
+from polystage.placement.plan import Plan
+
+
+class Services:
+    def __init__(self, plans: list[Plan]) -> None:
+        placer, self.metrics = Placer(plans), Metrics()
+        self.first = plans[0]  # its options are those of the server as a whole
+        self.all = self.metrics.services = [Service(plan, placer, self.metrics) for plan in plans]
+        self.admission = Admission(sum(each.admission.most for each in self.all))
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [each.status for each in self.all]
+
+    def stop(self) -> None:
+        for each in self.all:
+            each.stop()
+
+    async def settled(self) -> None:
+        """Until each model has answered or never will."""
+        while not all(each.settled for each in self.statuses):
+            await asyncio.sleep(0.05)
+
+    def named(self, name: str) -> Service:
+        if found := next((each for each in self.all if each.name == name), None):
+            return found
+        message = f"The model {name[:200]} does not exist. This server has {_names(self.all)}."
+        raise ApiError(message, "model", 404, "model_not_found")
+
+    def giving(self, wanted: str, name: str | None = None) -> list[Service]:
+        """The one that is named, or else all that give text, speech or video."""
+        among = [self.named(name)] if name else self.all
+        if found := [each for each in among if each.gives == wanted]:
+            return found
+        if len(among) > 1:
+            raise ApiError(f"No model here gives {wanted}. This server has {_names(among)}.", "model")
+        raise ApiError(f"{among[0].name} gives {among[0].gives}, not {wanted}. Use /v1/{among[0].route}.", "model")
+
+    def admit(self, wanted: str, name: str | None) -> Service:
+        """The model that a request is for. Each has its own limit, so that one's backlog turns nobody else away."""
+        service, *others = self.giving(wanted, name)
+        if others:
+            raise ApiError(f"model is missing. Give one of {_names([service, *others])}.", "model")
+        if (visit := current_visit()) and not visit.model:
+            visit.model = service.name
+            if not visit.background:
+                if refusal := service.admission.refusal():
+                    raise refusal
+                visit.held.enter_context(service.admission.counted())
+        return service
+
+    def describe(self) -> dict[str, Any]:
+        ranks = [rank for each in self.all for replica in each.pipeline.replicas for rank in replica.stage.ranks]
+        nodes = [
+            {
+                "name": name,
+                "cards": [
+                    {"device": f"{each.card.platform}:{each.id}", "card": each.card.name, "capacity": each.capacity}
+                    for each in cards
+                ],
+            }
+            for name, cards in sorted({rank.node: rank.node_cards for rank in ranks}.items())
+        ]
+        return {"models": [each.describe() for each in self.all], "nodes": nodes}
+
+
+def _names(services: list[Service]) -> str:
+    return ", ".join(each.name for each in services)

@@ -1,0 +1,25 @@
+{{- if .Values.batch.input }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ printf "%s-deployment" .Release.Name | quote }}
+  labels:
+    {{- include "polystage.labels" . | nindent 4 }}
+data:
+  deployment.yaml: |
+    {{- toYaml (dict "version" 1 "models" .Values.models) | nindent 4 }}
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: {{ .Release.Name | quote }}
+  labels:
+    {{- include "polystage.labels" . | nindent 4 }}
+spec:
+  {{- /* It passes through two shells, so the values' schema keeps the paths to plain characters. */}}
+  entrypoint: polystage batch /etc/polystage/deployment.yaml --state-dir /state -i {{ .Values.batch.input }} -o {{ required "Give batch.output." .Values.batch.output }}
+  backoffLimit: {{ .Values.batch.retries }}
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    {{- include "polystage.cluster" . | nindent 4 }}
+{{- end }}

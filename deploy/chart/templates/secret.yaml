@@ -1,0 +1,12 @@
+{{- if not (or .Values.secrets.apiKey .Values.batch.input) }}
+{{- $name := include "polystage.apiKeySecret" . }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ quote $name }}
+  labels:
+    {{- include "polystage.labels" . | nindent 4 }}
+data:
+  {{- /* An upgrade keeps the key that clients have. */}}
+  api-key: {{ dig "data" "api-key" (randAlphaNum 40 | b64enc) (lookup "v1" "Secret" .Release.Namespace $name) | quote }}
+{{- end }}

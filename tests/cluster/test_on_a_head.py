@@ -1,0 +1,163 @@
+"""Ray's own commands against a head with token authentication: jobs, Serve configs and the chart's, and scaling."""
+
+import contextlib
+import subprocess
+import threading
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from tests.support.batches import completion, rows, tokens_of
+from tests.support.charts import DEPLOY, render
+from tests.support.engines import prompt
+from tests.support.faults import held_at_gate, order, with_faults
+from tests.support.processes import BIN, Cluster, Endpoint, Tree, alive, clean_environment, free_port, until
+from tests.support.real import QUESTIONS, TOKENS, expected_answers
+from tests.support.tiny import SMOL, greedy, reference
+
+pytestmark = pytest.mark.drill
+KEY = "key-of-the-test"
+
+
+class Head:
+    """It offers no CPU, as in the chart, and has one worker."""
+
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder, self.port = cluster, folder, free_port()
+        self.dashboard, self.agent = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        self.own = with_faults(folder) | {"POLYSTAGE_API_KEY": KEY, "PATH": f"{BIN}:/usr/bin:/bin"}
+        self.own |= dict.fromkeys((f"RAY_SERVE_PROXY_{each}_CHECK_TIMEOUT_S" for each in ("READY", "HEALTH")), "120")
+        ports = {
+            "dashboard_port": httpx.URL(self.dashboard).port,
+            "dashboard_agent_listen_port": httpx.URL(self.agent).port,
+        }
+        settings = {"include_dashboard": True, "dashboard_host": "127.0.0.1", "labels": {"polystage/role": "ingress"}}
+        cluster.add_node("head", self.own, num_cpus=0, **ports, **settings)
+        cluster.add_node("worker", self.own, num_cpus=2)
+        self.env = clean_environment(cluster.private | self.own)
+        self.served = Endpoint().at(f"http://127.0.0.1:{self.port}", KEY)
+
+    def run(self, program, *arguments, **env):
+        command = list(map(str, [BIN / program, *arguments]))
+        env = self.env | {"RAY_API_SERVER_ADDRESS": self.dashboard, "RAY_DASHBOARD_ADDRESS": self.dashboard} | env
+        return subprocess.run(
+            command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=400
+        )
+
+    def config(self, config):
+        """On this test's port."""
+        path = self.folder / "serve.yaml"
+        where = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": self.port}}
+        path.write_text(yaml.safe_dump(config | where))
+        return path
+
+    def answers(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.served.http.get("/health").status_code == 200
+
+    def listens(self):
+        return any(each.laddr.port == self.port and each.status == "LISTEN" for each in psutil.net_connections())
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    with Cluster() as cluster:
+        yield Head(cluster, tmp_path_factory.mktemp("head"))
+
+
+def test_a_batch_runs_as_a_job_and_only_with_the_token(head, tiny, tmp_path):
+    (tmp_path / "in.jsonl").write_text("\n".join(completion(f"r{n}", prompt(5 + n), 4) for n in range(5)))
+    job = ["job", "submit", "--", "polystage", "batch", tiny("llama"), "--no-warm-spares"]
+    job += ["-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"]
+    assert head.run("ray", *job, RAY_AUTH_TOKEN="wrong").returncode != 0 and not (tmp_path / "out.jsonl").exists()
+    done = head.run("ray", *job)
+    assert done.returncode == 0 and "results of all 5 requests" in done.stdout and "starting Ray" not in done.stdout, (
+        done.stdout
+    )
+    found, model = rows((tmp_path / "out.jsonl").read_text()), reference(tiny("llama"))
+    assert [tokens_of(found[f"r{n}"]) for n in range(5)] == [greedy(model, prompt(5 + n), 4) for n in range(5)]
+
+
+def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_stopped(head, tiny):
+    flags = ["--port", head.port, "-dp", 2, "--min-replicas", 1, "--scale-down-delay", 1, "--max-num-seqs", 2]
+    job = ["--", "polystage", "serve", tiny("llama"), *flags, "--no-warm-spares", "--hang-timeout", 300]
+    assert head.run("ray", "job", "submit", "--submission-id", "server", "--no-wait", *job).returncode == 0
+    until(head.answers, "the server", 400)
+    served, answers, model = head.served, {}, reference(tiny("llama"))
+
+    def states():
+        return [(each["state"], each["in_flight"]) for each in served.stage()["replicas"]]
+
+    def ask(count):
+        asking = threading.Thread(
+            target=lambda: answers.update({count: served.complete(prompt(10), count)}), daemon=True
+        )
+        asking.start()
+        return asking
+
+    assert states() == [("ready", 0), ("asleep", 0)]
+    gate = order(head.folder, gate=30)
+    threads = [ask(40)]
+    (first := held_at_gate(head.folder, gate)).suspend()
+    gate = order(head.folder, gate=31)
+    with served.http.stream("POST", "/v1/completions", json={"prompt": [1], "stream": True}):
+        until(lambda: states()[0] == ("ready", 2), "the first replica to be full")
+        threads.append(ask(41))
+        second = held_at_gate(head.folder, gate)
+        assert states() == [("ready", 2), ("ready", 1)]
+
+    # One replica is now enough, but each has a request.
+    until(lambda: sorted(states()) == [("draining", 1), ("ready", 1)], "one to drain")
+    first.resume()
+    order(head.folder)
+    for each in threads:
+        each.join()
+    assert answers == {count: greedy(model, prompt(10), count) for count in (40, 41)}
+    until(lambda: sorted(states()) == [("asleep", 0), ("ready", 0)] and len(alive([first, second])) == 1, "one to go")
+    assert served.stage()["resumed_requests"] == 0
+
+    assert head.run("ray", "job", "stop", "server").returncode == 0
+    until(lambda: not alive([first, second]) and not head.listens(), "the server to go")
+
+
+def test_serve_run_takes_a_config(head, tiny):
+    config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
+    config["applications"][0]["args"] |= {"model": str(tiny("llama")), "max_model_len": 64, "warm_spares": False}
+    with Tree([BIN / "serve", "run", "--address", head.cluster.address, head.config(config)], head.env) as running:
+        until(lambda: head.answers() or running.process.poll() is not None, "the server", 400)
+        assert head.answers(), running.output
+        assert head.served.complete(prompt(10), 5) == greedy(reference(tiny("llama")), prompt(10), 5)
+        running.interrupt()
+    until(lambda: not head.listens(), "the server to go")
+
+
+def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head):
+    spec = render(DEPLOY / "examples/cpu.yaml")["RayService"]["spec"]
+    config, cluster = yaml.safe_load(spec["serveConfigV2"]), spec["rayClusterConfig"]
+    config["applications"][0]["args"]["state_dir"] = str(head.folder / "state")
+    assert head.run("serve", "deploy", head.config(config)).returncode == 0
+    until(head.answers, "the server", 400)
+    chat = head.served.client.chat.completions.create
+    reply = chat(
+        model=SMOL,
+        messages=[{"role": "user", "content": QUESTIONS[0]}],
+        temperature=0,
+        max_tokens=TOKENS,
+        extra_body={"return_token_ids": True},
+    )
+    tokens = reply.choices[0].token_ids
+    assert (
+        len(tokens) > 5
+        and tokens == expected_answers(SMOL)[1][0][: len(tokens)]
+        and head.served.ranks()[0]["node"] == "worker"
+    )
+    assert httpx.get(f"{head.served.url}/v1/models", trust_env=False).status_code == 401
+    assert "status: RUNNING" in head.run("serve", "status").stdout
+    here = {8265: head.dashboard, 52365: head.agent, 8000: head.served.url}
+    for group in cluster["headGroupSpec"], *cluster["workerGroupSpecs"]:
+        for name, probe in group["template"]["spec"]["containers"][0].items():
+            if name.endswith("Probe"):
+                url = here[probe["httpGet"]["port"]] + probe["httpGet"]["path"]
+                assert httpx.get(url, trust_env=False).status_code == 200, url
