@@ -59,8 +59,8 @@ class Value:
 
     @property
     def line(self) -> str:
-        number = (self.label or self.node).start_mark.line + 1
-        return f"{self.path}, line {number}" if isinstance(self.path, Path) else self.path
+        mark = (self.label or self.node).start_mark
+        return f"{self.path}, line {mark.line + 1}" if mark else str(self.path)
 
     def refuse(self, why: str) -> PolystageError:
         return PolystageError(f"{self.line}: {why}")

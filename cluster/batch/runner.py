@@ -21,6 +21,7 @@ from polystage.cluster.api.text import replying
 from polystage.cluster.api.video_schema import VideoRequest
 from polystage.cluster.batch.ledger import Ledger
 from polystage.cluster.batch.lines import Line, read_lines
+from polystage.cluster.service import Service
 from polystage.cluster.services import Services
 from polystage.cluster.visit import log, visiting
 
@@ -30,6 +31,7 @@ ENDPOINTS: dict[str, type[Body]] = {
     "/v1/audio/speech": SpeechRequest,
     "/v1/videos": VideoRequest,
 }
+_GIVES = {"/v1/audio/speech": "speech", "/v1/videos": "video"}
 # Stores a line's sound or video, given a suffix. It returns the fields of the row that say where.
 Shelf = Callable[[Line, str, IO[bytes]], Awaitable[dict[str, Any]]]
 _Made = TypeVar("_Made")
@@ -49,7 +51,7 @@ class BatchRunner:
             scope,
             endpoint,
         )
-        self._window = 2 * sum(each.at_once for each in services.all)
+        self._asked: set[Service] = set()  # the models that lines have been for
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
         self._away: ApiError | None = None
 
@@ -86,7 +88,11 @@ class BatchRunner:
                 self._ledger.add(line, name if isinstance(name, str) else None, None, b"", _fault(line, error))
             return
         if not self._ledger.has(line):
-            while len(self._running) >= self._window or sum(self._running.values()) > MOST_BODY:
+            with contextlib.suppress(ApiError):
+                wanted = _GIVES.get(fields["url"], "text")
+                self._asked.update(self._services.giving(wanted, str(fields["body"].get("model") or "")))
+            window = max(1, 2 * sum(each.at_once for each in self._asked))
+            while len(self._running) >= window or sum(self._running.values()) > MOST_BODY:
                 await self._one_ends()
             self._running[asyncio.create_task(self._settle(line, fields))] = len(line.data)
 

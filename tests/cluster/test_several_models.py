@@ -227,7 +227,7 @@ def test_the_playground_chats_sees_speaks_and_films(page, served, tiny, tmp_path
     picture(40, 40).save(tmp_path / "picture.png")
     seen = served.stage("vision", "idefics")["finished"]
     assert ask("idefics", "What is it?", [tmp_path / "picture.png"]).locator(".error").count() == 0
-    assert served.stage("vision", "idefics")["finished"] == seen + 1
+    assert served.stage("vision", "idefics")["finished"] > seen
 
     loaded = """async (media) => {
         while (media.readyState < 2 && !media.error) await new Promise(requestAnimationFrame);

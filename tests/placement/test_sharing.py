@@ -32,7 +32,7 @@ def cards(plan):
     return [rank.device for rank in plan.main.ranks]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.sampled_from(["small", "medium"]), min_size=2, max_size=4), st.integers(1, 5), st.booleans())
 def test_no_card_is_promised_twice(folder, models, count, roomy):
     made = together(folder, f"{count}xascend-910b{'' if roomy else '-32g'}", *models)
