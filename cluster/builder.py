@@ -1,6 +1,7 @@
 """The application of a Serve config. No launcher stands by, so the ingress plans for itself each time it starts."""
 
 import asyncio
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from polystage.actors.runtime import job_environment
 from polystage.cluster.access import Access
 from polystage.cluster.ingress import Ingress, deployment
 from polystage.cluster.launch import planned
-from polystage.cluster.visit import log
+from polystage.cluster.visit import log, logging_to
 from polystage.placement.deployment import Wanted, read_flags, read_models, resolve
 from polystage.placement.options import FLAGS
 from polystage.placement.plan import Plan
@@ -17,6 +18,7 @@ from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
 
 _OWN = ("model", "models", "nodes", "ingress_labels", "allowed_origins")
+_VACATING = 30  # seconds
 _PATIENCE = 3600  # seconds for the workers to join. Pulling a vendor's image takes many minutes
 
 
@@ -25,7 +27,9 @@ class SelfPlanned(Ingress):
         """It returns only once the models answer, since Serve and KubeRay take that for the sign that they do."""
         access = Access.of(None, origins)
         await _joined(workers)
-        self.open(await asyncio.to_thread(_plan, wanted), access)
+        with logging_to(None):
+            plans = await asyncio.to_thread(_plan, wanted)
+        self.open(plans, access)
         for each in self.services.all:
             for note in each.status.notes:
                 log(None, "planned", model=each.name, text=note)
@@ -66,7 +70,13 @@ async def _joined(workers: int) -> None:
 
 
 def _plan(wanted: list[Wanted]) -> list[Plan]:
-    with planned(wanted, "auto") as made:
-        if not made.fits:
+    """After an update, the ingress before this one holds its cards until it has drained."""
+    deadline = time.monotonic() + wanted[0].options.drain_timeout + _VACATING
+    while True:
+        with planned(wanted, "auto") as made:
+            if made.fits:
+                return made.plans
+        if time.monotonic() > deadline:
             raise PolystageError(made.refusal)
-        return made.plans
+        log(None, "waiting for room", text=made.refusal)
+        time.sleep(5)

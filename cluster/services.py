@@ -15,7 +15,6 @@ from polystage.placement.plan import Plan
 class Services:
     def __init__(self, plans: list[Plan]) -> None:
         placer, self.metrics = Placer(plans), Metrics()
-        self.first = plans[0]  # its options are those of the server as a whole
         self.all = self.metrics.services = [Service(plan, placer, self.metrics) for plan in plans]
         self.admission = Admission(sum(each.admission.most for each in self.all))
 

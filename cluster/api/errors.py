@@ -33,6 +33,10 @@ class ApiError(PolystageError):
         self.status = status
         self.code = code
 
+    @property
+    def of_the_disk(self) -> bool:
+        return self.code in ("disk_full", "disk_limit", "storage_error")
+
     def as_json(self) -> dict[str, Any]:
         kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

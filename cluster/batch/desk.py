@@ -20,14 +20,16 @@ _RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
 _AT_ONCE = 4
 _MOST_OPEN = 1024
 _REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether it is cancelled
-_RETRY = 5.0
+_RETRY = 30.0
 
 
 class Desk:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self.files = JobStore.of(services.first, "file")
-        self.batches = JobQueue(JobStore.of(services.first, "batch"), self._work, self._slots, lambda job: None)
+        plans = [each.pipeline.plan for each in services.all]
+        self.files = JobStore.of(plans, "file")
+        self.batches = JobQueue(JobStore.of(plans, "batch"), self._work, self._slots, self._hindrance)
+        self._resting: dict[str, float] = {}  # until when, by batch
 
     def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
         """It blocks. Adding one under the same ``name`` again gives the first."""
@@ -56,16 +58,15 @@ class Desk:
             if job.ended:
                 raise ApiError(f"The batch is already {job.status}.", status=409, code="batch_ended")
             await asyncio.to_thread(store.amend, job, {"cancelling_at": int(time.time())})
-            if claimed := await asyncio.to_thread(store.claim, job):
-                with claimed[1]:
-                    await self._work(claimed[0])
+            await asyncio.shield(self._wind_up(job))
         return await self.batches.get(name)
 
     def describe(self, job: Job) -> dict[str, Any]:
         cancelled, ended = "cancelling_at" in job.request, job.ended_at and int(job.ended_at)
         status = {"queued": "in_progress" if job.started_at else "validating"}.get(job.status, job.status)
-        if cancelled and status != "failed":
+        if cancelled:
             status = "cancelled" if job.ended else "cancelling"
+        status = "failed" if job.error or "errors" in job.request else status
         absent = dict.fromkeys((*_RESULTS, "cancelling_at", "waiting_for", "expires_at", "expired_at", "finalizing_at"))
         counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
         return (
@@ -80,19 +81,32 @@ class Desk:
         statuses = self._services.statuses
         return _AT_ONCE * (not self._services.admission.draining and any(each.proof for each in statuses))
 
+    def _hindrance(self, job: Job) -> str | None:
+        return "its next try" if time.monotonic() < self._resting.get(job.id, 0) else None
+
+    async def _wind_up(self, job: Job) -> None:
+        if claimed := await asyncio.to_thread(self.batches.store.claim, job):
+            with claimed[1]:
+                await self._work(claimed[0])
+
     async def _work(self, job: Job) -> None:
-        store = self.batches.store
+        """It never raises: a job that fails loses its files. A batch waits for its model or its disk instead."""
+        store, ending = self.batches.store, dict[str, Any]()
         try:
-            with on_disk(store.folder(job)):
-                await self._see_through(job)
-            await to_its_end(self._publish, job)
+            try:
+                with on_disk(store.folder(job)):
+                    await self._see_through(job)
+            except Exception as error:
+                if isinstance(error, ApiError) and (error.status == 503 or error.of_the_disk):
+                    raise
+                cause = {"code": "server_error", "message": f"{type(error).__name__}: {error}"}
+                ending["errors"] = {"object": "list", "data": [cause]}
+            await to_its_end(self._publish, job, ending)
+            self._resting.pop(job.id, None)
         except ApiError as error:
-            if error.status not in (503, 507):
-                raise
-            # Failing would throw its results away, so it waits for the model or for room.
+            self._resting[job.id] = time.monotonic() + _RETRY
             with contextlib.suppress(ApiError):
                 await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
-            await asyncio.sleep(_RETRY)
 
     async def _see_through(self, job: Job) -> None:
         store = self.batches.store
@@ -110,9 +124,8 @@ class Desk:
             await asyncio.to_thread(store.check_room)
         source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
         with await asyncio.to_thread(Ledger, source, "", *results) as ledger:
-            running = asyncio.create_task(
-                BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"]).run()
-            )
+            runner = BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"])
+            running = asyncio.create_task(runner.run())
             try:
                 while not running.done() and "cancelling_at" not in job.request:
                     await to_its_end(report)
@@ -122,13 +135,16 @@ class Desk:
                 running.cancel()
                 await asyncio.wait([running])
                 await to_its_end(report)
-            if not running.cancelled():
+            if "cancelling_at" in job.request:
+                await runner.abandon()
+            else:
                 running.result()
 
-    def _publish(self, job: Job) -> None:
-        store, found = self.batches.store, {}
+    def _publish(self, job: Job, ending: dict[str, Any]) -> None:
+        store = self.batches.store
         for field, name in _RESULTS.items():
-            if (path := store.folder(job) / name).exists() and path.stat().st_size:
-                found[field] = self.add_file(path, f"{job.id}_{name}", "batch_output", f"{job.id} {name}").id
-        store.amend(job, found | {"waiting_for": None})
+            with on_disk(path := store.folder(job) / name):
+                if path.exists() and path.stat().st_size:
+                    ending[field] = self.add_file(path, f"{job.id}_{name}", "batch_output", f"{job.id} {name}").id
+        store.amend(job, ending | {"waiting_for": None})
         store.complete(job, None)

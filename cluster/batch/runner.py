@@ -21,6 +21,7 @@ from polystage.cluster.api.text import replying
 from polystage.cluster.api.video_schema import VideoRequest
 from polystage.cluster.batch.ledger import Ledger
 from polystage.cluster.batch.lines import Line, read_lines
+from polystage.cluster.jobs.store import Job
 from polystage.cluster.service import Service
 from polystage.cluster.services import Services
 from polystage.cluster.visit import log, visiting
@@ -53,6 +54,7 @@ class BatchRunner:
         )
         self._asked: set[Service] = set()  # the models that lines have been for
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
+        self._films: dict[int, tuple[Service, Job]] = {}  # of lines that have no row yet
         self._away: ApiError | None = None
 
     async def run(self) -> None:
@@ -76,6 +78,11 @@ class BatchRunner:
                 await asyncio.gather(*self._running, return_exceptions=True)
         if self._away:
             raise self._away
+
+    async def abandon(self) -> None:
+        """After a run that was cancelled and will not be resumed: its videos would otherwise still be made."""
+        for ordinal in list(self._films):
+            await self._forget(ordinal)
 
     async def _take(self, line: Line, seen: sqlite3.Connection) -> None:
         fields: dict[str, Any] = {}
@@ -118,11 +125,11 @@ class BatchRunner:
             raise ApiError("body must be an object, as it would be sent to that url.", "body", code="invalid_body")
 
     async def _settle(self, line: Line, fields: dict[str, Any]) -> None:
-        with visiting(self._ledger.row_id(line), background=True) as visit, contextlib.ExitStack() as afterwards:
+        with visiting(self._ledger.row_id(line), background=True) as visit:
             try:
-                status, body, fault = 200, await self._patiently(line, fields, afterwards), None
+                status, body, fault = 200, await self._patiently(line, fields), None
             except ApiError as error:
-                if error.status == 507 or error.code == "storage_error":
+                if error.of_the_disk:
                     raise
                 if error.status == 503:
                     self._away = error
@@ -130,8 +137,9 @@ class BatchRunner:
                 status, body, fault = error.status, compact(error.as_json()).encode(), _fault(line, error)
             self._ledger.add(line, fields["custom_id"], status, body, fault)
             log(visit, "answered", route=fields["url"], model=visit.model, status=status)
+            await self._forget(line.ordinal)
 
-    async def _patiently(self, line: Line, fields: dict[str, Any], afterwards: contextlib.ExitStack) -> bytes:
+    async def _patiently(self, line: Line, fields: dict[str, Any]) -> bytes:
         given = {key: value for key, value in fields["body"].items() if key not in _STREAMING}
         try:
             body = await _unless_small(line, ENDPOINTS[fields["url"]].model_validate, given)
@@ -139,19 +147,19 @@ class BatchRunner:
             raise invalid(error.errors()) from None
         while True:
             try:
-                return await self._answer(line, body, afterwards)
+                return await self._answer(line, body)
             except ApiError as error:
                 if error.status != 429:
                     raise
-            except OSError:
-                raise
             except Exception as error:
+                if isinstance(error, OSError) and error.errno:  # the shelf's disk
+                    raise
                 raise ApiError(
                     f"polystage failed with {type(error).__name__}. Please report this.", status=500
                 ) from None
             await asyncio.sleep(_BUSY)
 
-    async def _answer(self, line: Line, body: Body, afterwards: contextlib.ExitStack) -> bytes:
+    async def _answer(self, line: Line, body: Body) -> bytes:
         if isinstance(body, TextRequest):
             return await (await replying(self._services, body)).whole()
         if isinstance(body, SpeechRequest):
@@ -165,11 +173,20 @@ class BatchRunner:
         assert isinstance(body, VideoRequest)
         # A rerun finds the job by its name, and so carries on from its last chunk.
         service = self._services.admit("video", body.model)
-        job = await service.filmed(await service.film(body, f"{self._scope} {self._ledger.row_id(line)}"))
+        job = await service.film(body, f"{self._scope} {self._ledger.row_id(line)}")
+        self._films[line.ordinal] = service, job
+        try:
+            job = await service.filmed(job)
+        except ApiError as error:
+            if error.of_the_disk:  # the job has failed for good, but the line has not
+                await self._forget(line.ordinal)
+            raise
         with (await service.studio.content(job.id))[1] as file:
-            where = await self._shelf(line, "mp4", file)
-        afterwards.callback(lambda: service.studio.jobs.store.delete(job) if self._ledger.has(line) else None)
-        return compact(service.studio.describe(job) | where).encode()
+            return compact(service.studio.describe(job) | await self._shelf(line, "mp4", file)).encode()
+
+    async def _forget(self, ordinal: int) -> None:
+        if found := self._films.pop(ordinal, None):
+            await found[0].studio.jobs.delete(found[1])
 
 
 def _fields(line: Line) -> dict[str, Any]:

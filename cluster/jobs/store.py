@@ -33,7 +33,7 @@ _STEPS = [
     "ALTER TABLE jobs ADD request_id TEXT NOT NULL DEFAULT '';"
     "ALTER TABLE jobs ADD background INTEGER NOT NULL DEFAULT 0",
 ]
-_MINE = "kind = :kind AND model = :model AND coalesce(expires_at > :now, 1)"
+_MINE = "kind = :kind AND model IN (SELECT value FROM json_each(:models)) AND coalesce(expires_at > :now, 1)"
 _OPEN = "status IN ('queued', 'in_progress')"
 _COMPLETED = "status = 'completed', ended_at = :now, expires_at = :now + :expiry"
 _FOLDER = re.compile(r"[a-z]+_[0-9a-f]{32}")
@@ -65,18 +65,20 @@ _COLUMNS = ", ".join(each.name for each in fields(Job)).replace("bytes", "bytes 
 
 
 class JobStore:
-    """One model's jobs of one kind. Its methods block. Whoever holds a job's lock is the one to run it."""
+    """Some models' jobs of one kind. Its methods block. Whoever holds a job's lock is the one to run it."""
 
-    def __init__(self, state: Path, kind: str, model: str, expiry: float, most_bytes: int) -> None:
+    def __init__(self, state: Path, kind: str, models: list[str], expiry: float, most_bytes: int) -> None:
+        """New jobs are the first model's."""
         self._path, self._root = state / "jobs.sqlite", state / "jobs"
-        self._kind, self._model, self._expiry, self._most_bytes = kind, model, expiry, most_bytes
+        self._kind, self._most_bytes = kind, most_bytes
+        self._own = {"kind": kind, "model": models[0], "models": json.dumps(models), "expiry": expiry}
 
     @classmethod
-    def of(cls, plan: Plan, kind: str) -> "JobStore":
-        options = plan.options
-        owner = options.served_model_name or plan.source  # a folder has many spellings
+    def of(cls, plans: list[Plan], kind: str) -> "JobStore":
+        options = plans[0].options
+        owners = [each.options.served_model_name or each.source for each in plans]  # a folder has many spellings
         expiry, most = options.job_expiry_hours * 3600, int(options.job_disk_gib * GIB)
-        return cls(Path(options.state_dir or state_folder()), kind, owner, expiry, most)
+        return cls(Path(options.state_dir or state_folder()), kind, owners, expiry, most)
 
     def folder(self, job: Job) -> Path:
         return self._root / job.id
@@ -108,18 +110,18 @@ class JobStore:
                 shutil.rmtree(folder, ignore_errors=True)  # what an attempt that was cut short has left
                 folder.mkdir(parents=True, mode=0o700)
                 _write(folder, {**files, _LOCK: b""})
-                sizes = [each.stat() for each in folder.iterdir()]
+                size = sum(each.stat().st_size for each in folder.iterdir())
             with self._store(create=True) as store:
                 store.execute("BEGIN IMMEDIATE")
                 (count,) = self._ask(store, f"SELECT count(*) FROM jobs WHERE {_MINE} AND {_OPEN}").fetchone()
                 if most_open is not None and count >= most_open:
                     message = f"The server has its limit of {most_open} jobs in hand. Try again later."
                     raise ApiError(message, status=429)
-                if most_open is not None or all(each.st_nlink == 1 for each in sizes):  # a result is never turned away
-                    self._check_room(store, len(text) + sum(each.st_size for each in sizes))
+                # A result that is on this disk already is never turned away.
+                if most_open is not None or not any(isinstance(each, Path) for each in files.values()):
+                    self._check_room(store, len(text) + size)
                 columns = "id, kind, model, request, bytes, created_at, request_id, background"
                 row = ":id, :kind, :model, :text, length(:text) + :size, :now, :visit, :late"
-                size = sum(each.st_size for each in sizes)
                 self._ask(store, f"REPLACE INTO jobs ({columns}) VALUES ({row})", size=size, **values)
                 job = self._find(store, job_id)
                 if most_open is None:
@@ -277,8 +279,7 @@ class JobStore:
         ]
 
     def _ask(self, store: sqlite3.Connection, statement: str, **values: Any) -> sqlite3.Cursor:
-        own = {"kind": self._kind, "model": self._model, "expiry": self._expiry, "now": time.time()}
-        return store.execute(statement, own | values)
+        return store.execute(statement, self._own | {"now": time.time()} | values)
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return transaction(self._path, _STEPS, create)

@@ -34,7 +34,7 @@ class Studio:
         self._fetcher = Fetcher(options)
         self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
-        self.jobs = JobQueue(JobStore.of(pipeline.plan, _KIND), self._render, self._slots, self._hindrance)
+        self.jobs = JobQueue(JobStore.of([pipeline.plan], _KIND), self._render, self._slots, self._hindrance)
         self.jobs.store.sweep()  # a store that cannot be read stops the launch
         pipeline.main.backlog = lambda: self.jobs.waiting
 
@@ -48,7 +48,7 @@ class Studio:
         shot = Shot(film.grid, film.grid, 1, 0, Recipe((1,) * len(film.recipe.steps), 1))
         request = Brief(question, "", shot, film.fps, "image_reference", []).as_json()
         with tempfile.TemporaryDirectory(prefix="polystage-") as folder:
-            store = JobStore(Path(folder), _KIND, "", 60, GIB)
+            store = JobStore(Path(folder), _KIND, [""], 60, GIB)
             job = store.add(request, {REFERENCE: picture.getvalue()}, 1)
             await Render(job, store, self._pipeline, film, self._tokens).run()
         return f"one frame of {shot.width}x{shot.height}"

@@ -27,7 +27,8 @@ batch:
 
 # It must be the one in the images.
 rayVersion: 2.61.0
-# NewCluster upgrades without a gap, but needs a second set of cards.
+# With None, an upgrade may change the models but not the pods. NewCluster changes both without a gap, but needs a
+# second set of cards, and a state volume that two pods can mount.
 upgradeStrategy: None
 
 # It runs the ingress, and no ranks.

@@ -18,7 +18,7 @@ from polystage.models.film import Recipe, Shot
 
 
 def opened(folder, model="m", expiry=100, most=10_000):
-    store = JobStore(folder, "video", model, expiry, most)
+    store = JobStore(folder, "video", [model], expiry, most)
     store.sweep()
     return store
 

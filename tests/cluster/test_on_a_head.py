@@ -1,6 +1,7 @@
 """Ray's own commands against a head with token authentication: jobs, Serve configs and the chart's, and scaling."""
 
 import contextlib
+import re
 import subprocess
 import threading
 
@@ -39,12 +40,13 @@ class Head:
         self.env = clean_environment(cluster.private | self.own)
         self.served = Endpoint().at(f"http://127.0.0.1:{self.port}", KEY)
 
-    def run(self, program, *arguments, **env):
-        command = list(map(str, [BIN / program, *arguments]))
-        env = self.env | {"RAY_API_SERVER_ADDRESS": self.dashboard, "RAY_DASHBOARD_ADDRESS": self.dashboard} | env
-        return subprocess.run(
-            command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=400
-        )
+    def start(self, program, *arguments, **env):
+        dashboard = dict.fromkeys(("RAY_API_SERVER_ADDRESS", "RAY_DASHBOARD_ADDRESS"), self.dashboard)
+        return Tree([BIN / program, *arguments], self.env | dashboard | {"PYTHONUNBUFFERED": "1"} | env)
+
+    def run(self, *arguments, **env):
+        with self.start(*arguments, **env) as running:
+            return subprocess.CompletedProcess(arguments, running.process.wait(400), running.output)
 
     def config(self, config):
         """On this test's port."""
@@ -83,8 +85,8 @@ def test_a_batch_runs_as_a_job_and_only_with_the_token(head, tiny, tmp_path):
 def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_stopped(head, tiny):
     flags = ["--port", head.port, "-dp", 2, "--min-replicas", 1, "--scale-down-delay", 1, "--max-num-seqs", 2]
     job = ["--", "polystage", "serve", tiny("llama"), *flags, "--no-warm-spares", "--hang-timeout", 300]
-    assert head.run("ray", "job", "submit", "--submission-id", "server", "--no-wait", *job).returncode == 0
-    until(head.answers, "the server", 400)
+    with head.start("ray", "job", "submit", "--submission-id", "server", *job) as following:
+        following.expect("Serving")
     served, answers, model = head.served, {}, reference(tiny("llama"))
 
     def states():
@@ -125,7 +127,7 @@ def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_s
 def test_serve_run_takes_a_config(head, tiny):
     config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
     config["applications"][0]["args"] |= {"model": str(tiny("llama")), "max_model_len": 64, "warm_spares": False}
-    with Tree([BIN / "serve", "run", "--address", head.cluster.address, head.config(config)], head.env) as running:
+    with head.start("serve", "run", "--address", head.cluster.address, head.config(config)) as running:
         until(lambda: head.answers() or running.process.poll() is not None, "the server", 400)
         assert head.answers(), running.output
         assert head.served.complete(prompt(10), 5) == greedy(reference(tiny("llama")), prompt(10), 5)
@@ -138,7 +140,8 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
     config, cluster = yaml.safe_load(spec["serveConfigV2"]), spec["rayClusterConfig"]
     config["applications"][0]["args"]["state_dir"] = str(head.folder / "state")
     assert head.run("serve", "deploy", head.config(config)).returncode == 0
-    until(head.answers, "the server", 400)
+    until(lambda: re.search("status: (RUNNING|DEPLOY_FAILED)", head.run("serve", "status").stdout), "the server", 400)
+    assert head.answers(), head.run("serve", "status").stdout
     chat = head.served.client.chat.completions.create
     reply = chat(
         model=SMOL,
@@ -154,7 +157,6 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
         and head.served.ranks()[0]["node"] == "worker"
     )
     assert httpx.get(f"{head.served.url}/v1/models", trust_env=False).status_code == 401
-    assert "status: RUNNING" in head.run("serve", "status").stdout
     here = {8265: head.dashboard, 52365: head.agent, 8000: head.served.url}
     for group in cluster["headGroupSpec"], *cluster["workerGroupSpecs"]:
         for name, probe in group["template"]["spec"]["containers"][0].items():

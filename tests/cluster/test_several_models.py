@@ -164,8 +164,7 @@ def test_a_batchs_sound_and_video_are_what_live_requests_get(served):
 
 
 def test_a_live_request_takes_a_batchs_place_and_a_cancelled_batch_keeps_its_results(served, faults):
-    lines = [completion("short", prompt(3), 1, model=TEXT)]
-    lines += [completion(f"r{n}", prompt(10, seed=n), 200, model=TEXT) for n in range(400)]
+    lines = [completion(f"r{n}", prompt(10, seed=n), 200, model=TEXT) for n in range(400)]
     preempted, gate = served.metric("vllm:num_preemptions_total", model_name=TEXT), order(faults, gate=30)
     batch = submit(served, lines)
     held_at_gate(faults, gate)
@@ -176,9 +175,10 @@ def test_a_live_request_takes_a_batchs_place_and_a_cancelled_batch_keeps_its_res
         order(faults)
         assert b"[DONE]" in live.read()
     assert served.metric("vllm:num_preemptions_total", model_name=TEXT) > preempted
+    until(lambda: served.client.batches.retrieve(batch.id).request_counts.completed, "a first result")
     assert served.client.batches.cancel(batch.id).status in ("cancelling", "cancelled")
     batch, good, _ = results(served, batch)
-    assert batch.status == "cancelled" and "short" in good and len(good) == batch.request_counts.completed < 400
+    assert batch.status == "cancelled" and 0 < len(good) == batch.request_counts.completed < 400
     until(lambda: served.stage(model=TEXT)["replicas"][0]["in_flight"] == 0, "its work to be freed")
 
 

@@ -33,8 +33,13 @@ def until(condition, what, timeout=180):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the system hands out, any of which a connection may take before this one is used."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def clean_environment(extra=None):

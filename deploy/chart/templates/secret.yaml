@@ -6,6 +6,8 @@ metadata:
   name: {{ quote $name }}
   labels:
     {{- include "polystage.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
 data:
   {{- /* An upgrade keeps the key that clients have. */}}
   api-key: {{ dig "data" "api-key" (randAlphaNum 40 | b64enc) (lookup "v1" "Secret" .Release.Namespace $name) | quote }}
