@@ -104,7 +104,7 @@ class Worker:
         model, scope = stage.build(Site(device, dtype, kernels, mesh, plan.weights, plan.tile))
         scope.load(lambda fraction: say(Progress("loading weights", fraction)))
         stage.verify(model, scope)
-        work = self._work(stage, model, scope, peers)
+        work = self._work(stage, model, scope, peers, notes)
         self._loaded_on = device
         say(Loaded(notes))
         return work
@@ -128,7 +128,7 @@ class Worker:
             time.sleep(0.2)
         return device
 
-    def _work(self, stage: Stage[Any], model: Any, scope: Scope, peers: Peers) -> Callable[[], None]:
+    def _work(self, stage: Stage[Any], model: Any, scope: Scope, peers: Peers, notes: list[str]) -> Callable[[], None]:
         plan = self._stage
         loop: Loop
         turns = Turns(self._folder / plan.turns if plan.turns and peers.rank == 0 else None)
@@ -144,12 +144,12 @@ class Worker:
                 return functools.partial(follow_passes, model, peers.listen())
             stage.prepare()
             loop = ChunkLoop(self.watchdog, model, stage, peers.tell)
-        elif peers.rank == 0:
-            loop = TokenLoop(
-                self.watchdog, Runner(model, scope, plan.limits), plan.limits, plan.stream_interval, peers.tell
-            )
         else:
-            return functools.partial(follow, Runner(model, scope, plan.limits), peers.listen())
+            runner = Runner(model, scope, plan.limits)
+            notes += runner.record()
+            if peers.rank:
+                return functools.partial(follow, runner, peers.listen())
+            loop = TokenLoop(self.watchdog, runner, plan.limits, plan.stream_interval, peers.tell)
         return functools.partial(loop.run, self._inbox, self._outbox, turns, self._recoverable)
 
     def _recoverable(self, error: BaseException) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polystage.engine.graphs import Graphs, recorded_sizes
 from polystage.engine.packing import Choice, Ints, PackedStep
 from polystage.engine.request import Limits
 from polystage.engine.sampler import Drawn, Sampler
@@ -24,7 +25,7 @@ class Runner:
     def __init__(self, model: TokenModel, scope: Scope, limits: Limits) -> None:
         self.model = model
         self.site = site = scope.site
-        self._block_size = limits.block_size
+        self._limits = limits
         self._states: list[Tensor | Pages] = [
             torch.empty(limits.max_num_seqs, *spec.shape, dtype=spec.dtype, device=site.device)
             if isinstance(spec, SlotSpec)
@@ -36,15 +37,32 @@ class Runner:
         self.runs_ahead = limits.steps_in_flight > 1 and not self.pipelined
         self._last = torch.zeros(limits.max_num_seqs, dtype=torch.int64, device=site.device)
         self._latest: tuple[PackedStep, Batch] | None = None
+        self._graphs: Graphs | None = None
 
     @property
     def cache_bytes(self) -> int:
         return sum(state.nbytes for state in self._states)
 
+    def graphs(self) -> Graphs | None:
+        """New ones, not yet recorded, if the platform and the model allow any."""
+        sizes = recorded_sizes(self.model, self.site, self._limits)
+        return Graphs(self.model, self.site, self._limits, self._states, sizes) if sizes else None
+
+    @torch.inference_mode()
+    def record(self) -> list[str]:
+        """Record decode steps as graphs. Every rank calls it, before the first step. Returns notes for the user."""
+        graphs = self.graphs()
+        if graphs and (fault := graphs.record()):
+            return [f"Decode steps could not be recorded as graphs ({fault}), so they run eagerly, which is slower."]
+        self._graphs = graphs
+        return []
+
     def start(self, step: PackedStep) -> Tensor | None:
         """Run this rank's layers. Returns the rows that ``finish`` needs, unless they go round a pipeline."""
-        mesh, batch = self.site.mesh, self._batch(step)
-        hidden = self.model.forward(batch, self.model.embed(batch) if mesh.first else self._receive(len(step.tokens)))
+        graphs = self._graphs if self._graphs and self._graphs.covers(step) else None
+        mesh, batch = self.site.mesh, self._batch(step, indexed=not graphs)
+        hidden = self.model.embed(batch) if mesh.first else self._receive(len(step.tokens))
+        hidden = graphs(step, hidden) if graphs else self.model.forward(batch, hidden)
         if self.model.code_width:
             self._latest = step, batch
         elif mesh.last:
@@ -112,11 +130,11 @@ class Runner:
         assert self.site.mesh.upstream is not None
         return self.site.mesh.upstream.receive((rows, self.model.hidden_size), self.site.dtype, self.site.device)
 
-    def _batch(self, step: PackedStep) -> Batch:
+    def _batch(self, step: PackedStep, indexed: bool = True) -> Batch:
         layout, tokens = Layout(step.starts, step.counts, step.tables), self._put(step.tokens)
         if (step.tokens == UNREAD).any():
             tokens = torch.where(tokens == UNREAD, self._last[self._put(step.slots.repeat(step.counts))], tokens)
-        index = self.site.kernels.pages.index(layout, self._block_size, self.site.device)
+        index = self.site.kernels.pages.index(layout, self._limits.block_size, self.site.device) if indexed else None
         batch = Batch(tokens, self._put(step.positions), layout, index, self._put(step.slots), self._states)
         if step.embedded_rows is not None:
             batch.embedded = self._put(step.embedded_rows), step.embedded.to(self.site.dtype).to(self.site.device)

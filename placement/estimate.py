@@ -11,9 +11,10 @@ from polystage.engine.runner import Runner
 from polystage.models.batch import TokenModel
 from polystage.models.scope import LOADERS, Scope, Site
 from polystage.models.stage import TokenStage
-from polystage.placement.rehearsal import rehearse
+from polystage.placement.rehearsal import rehearse, rehearse_graphs
 from polystage.platforms.cards import Card
 from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.kernels import Kernels
 from polystage.platforms.registry import get_platform
 
 
@@ -68,9 +69,9 @@ class Estimate:
         """One layer of each kind."""
         return tuple(sorted(set(self.stage.layer_kinds)))
 
-    def build(self, rank: int, layers: tuple[int, ...], ends: bool) -> tuple[TokenModel, Scope]:
+    def build(self, rank: int, layers: tuple[int, ...], ends: bool, fast: bool = True) -> tuple[TokenModel, Scope]:
         mesh = Mesh(Group(rank, self.tensor_parallel), self.whole_experts, layers, first=ends)
-        kernels = get_platform(self.card.platform).kernels(self.card)
+        kernels = get_platform(self.card.platform).kernels(self.card) if fast else Kernels()
         return self.stage.build(Site(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights))
 
 
@@ -87,4 +88,10 @@ def _part(estimate: Estimate, rank: int, layers: tuple[int, ...]) -> Part:
 @functools.lru_cache(maxsize=256)
 def _activations(estimate: Estimate, limits: Limits) -> int:
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
-    return rehearse(*estimate.build(0, (estimate.kinds[-1], *estimate.kinds), ends=True), limits)
+    layers = (estimate.kinds[-1], *estimate.kinds)
+    model, scope = estimate.build(0, layers, ends=True)
+    peak = rehearse(model, scope, limits)
+    if not estimate.card.host and scope.site.kernels != Kernels():
+        # Whether a card's kernels pass their check is known only on the card, and the references need room too.
+        peak = max(peak, rehearse(*estimate.build(0, layers, ends=True, fast=False), limits))
+    return peak + rehearse_graphs(model, scope, limits)

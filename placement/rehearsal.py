@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from polystage.engine.graphs import recorded_sizes
 from polystage.engine.packing import pack
 from polystage.engine.request import MOST_ALTERNATIVES, Limits, Request, Sampling
 from polystage.engine.runner import Runner
@@ -102,6 +103,24 @@ def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
     packed = pack(step, model.axes)
     sampler, what = Sampler(step, scope.site.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
     return _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, counting)
+
+
+@torch.no_grad()
+def rehearse_graphs(model: TokenModel, scope: Scope, limits: Limits) -> int:
+    """The bytes that recorded decode steps keep to themselves: their inputs, and the pool that they share."""
+    sizes = recorded_sizes(model, scope.site, limits)
+    if not sizes:
+        return 0
+    runner = Runner(model, scope, replace(limits, blocks=1))
+
+    def work() -> None:
+        graphs = runner.graphs()
+        assert graphs
+        # A kernel may need more for few rows, if it then splits each row's work.
+        for size in {sizes[0], sizes[-1]}:
+            graphs.try_out(size)
+
+    return _peak(work, "The model fails on a decode step", _Counting())
 
 
 @torch.no_grad()

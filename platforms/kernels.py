@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +13,14 @@ from polystage.platforms.reference.pages import Pages
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 OPTIONAL = frozenset({"convolve", "delta", "gate"})
+
+# Gives ``run()``, perhaps by repeating the calls that it made before. Those may depend only on a state that stays in
+# place, and on the inputs, of which the first has a row for each of the step's. The result lasts until the next call.
+Replayer = Callable[[Callable[[], Tensor], object, Sequence[Any]], Tensor]
+
+# Does the recorded work again, on the same tensors. It is given the fixed index of the pages that the work attends
+# with, newly refilled, for a device whose operators take their lengths from the host.
+Replay = Callable[[Any], None]
 
 
 @dataclass(frozen=True)
@@ -31,3 +40,7 @@ class Kernels:
     delta: type[DeltaRule] = DeltaRule
     gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate
     convolve: Callable[[Tensor, Tensor, Tensor | None, Sequence[int]], Tensor] = convolution.convolve
+    # Records what a function does on the device, or raises and leaves the device usable. The function has been run
+    # before, and keeps nothing that it allocates. Replays never overlap, so they should all share one pool of memory.
+    capture: Callable[[Callable[[], None]], Replay] | None = None
+    replayer: Callable[[], Replayer] | None = None

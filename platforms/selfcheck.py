@@ -51,6 +51,9 @@ def checked(kernels: Kernels, bench: Bench) -> tuple[Kernels, list[str]]:
         if getattr(kernels, name) is not getattr(reference, name) and (fault := compare(name, kernels, bench)):
             kernels = dataclasses.replace(kernels, **{name: getattr(reference, name)})
             notes.append(f"The fast {name} kernel {fault}, so the slower reference runs in its place.")
+            if name == "pages" and kernels.capture:  # recorded, the reference would read the longest context each time
+                kernels = dataclasses.replace(kernels, capture=None)
+                notes[-1] += " Decode steps are not recorded as graphs."
     return kernels, notes
 
 
@@ -137,7 +140,14 @@ def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
         index = kernels.pages.index(Layout(np.array(starts), np.array(counts), tables), block_size, device)
         queries, keys, values = random(sum(counts), 8, 64).split([4, 2, 2], dim=1)
         results.append(pages.attend(queries, keys, values, index, 0.125, window))
-    return results
+    layout = Layout(np.array([block_size + 4, 9]), np.array([1, 1]), tables)
+    if kernels.capture:
+        index = kernels.pages.fixed_index(2, 3, block_size, device)
+        kernels.pages.refill(index, layout, block_size)
+    else:
+        index = kernels.pages.index(layout, block_size, device)
+    queries, keys, values = random(2, 8, 64).split([4, 2, 2], dim=1)
+    return [*results, pages.attend(queries, keys, values, index, 0.125, 0)]
 
 
 def _rms_norm(kernels: Kernels, random: _Inputs) -> list[Tensor]:

@@ -83,6 +83,30 @@ class Pages:
                 tilings.append(_Tiles(put(rows), put(positions[rows]), put(used), longest))
         return _Index(put(slots), tilings)
 
+    @classmethod
+    def fixed_index(cls, rows: int, blocks: int, block_size: int, device: torch.device) -> Any:
+        """An empty index for ``rows`` sequences of one row and at most ``blocks`` blocks, for use with ``capture``.
+
+        What ``attend`` launches with it must not depend on what ``refill`` has put in it.
+        """
+        slots, positions, tables = (
+            torch.zeros(shape, dtype=torch.int64, device=device) for shape in ((rows,), (rows, 1), (rows, blocks))
+        )
+        each = torch.arange(rows, device=device)[:, None]
+        return _Index(slots, [_Tiles(each, positions, tables, blocks * block_size)])
+
+    @classmethod
+    def refill(cls, index: Any, layout: Layout, block_size: int) -> None:
+        """Write a batch into a fixed index's own tensors. It has exactly that many rows; its tables may be narrower.
+
+        A batch is padded by repeating a sequence, so several rows may store the same key and value in one slot.
+        """
+        (starts, _, tables), (tiles,) = layout, index.tilings
+        slots = tables[np.arange(len(starts)), starts // block_size] * block_size + starts % block_size
+        index.slots.copy_(torch.from_numpy(slots), non_blocking=True)
+        tiles.positions.copy_(torch.from_numpy(starts[:, None]), non_blocking=True)
+        tiles.tables[:, : tables.shape[1]].copy_(torch.from_numpy(tables), non_blocking=True)
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Any, scale: float, window: int) -> Tensor:
         """Store this step's keys and values, then attend. Returns [rows, heads * head size].
 

@@ -1,0 +1,121 @@
+"""Decode steps recorded once for each of a few batch sizes, so that the host launches all the layers in one call."""
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polystage.engine.packing import PackedStep
+from polystage.engine.request import Limits
+from polystage.models.batch import Batch, TokenModel
+from polystage.models.decoder import Decoder
+from polystage.models.scope import Site
+from polystage.platforms.kernels import Replay
+from polystage.platforms.reference.pages import Layout
+
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_TOLERANCE = 1e-2  # of the largest value
+
+
+def recorded_sizes(model: TokenModel, site: Site, limits: Limits) -> list[int]:
+    """The batch sizes that get a graph. Only the plain decoder is known to read no more of a batch than is refilled."""
+    if not site.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
+        return []
+    most = min(limits.max_num_seqs, limits.max_num_batched_tokens, SIZES[-1])
+    return [size for size in SIZES if size < most] + [most]
+
+
+class Graphs:
+    """A rank's layers for steps with one row to a sequence. The embedding and the head are not recorded.
+
+    A step is padded to the next size with copies of its shortest sequence's row. A copy stores the same key and value
+    in the same place, and goes to the same experts, so padding needs no room in the cache and no mask in a kernel.
+    """
+
+    def __init__(self, model: TokenModel, site: Site, limits: Limits, states: list[Any], sizes: list[int]) -> None:
+        self._model, self._site, self._states, self._sizes = model, site, states, sizes
+        self._block_size = limits.block_size
+        blocks = -(-limits.max_model_len // limits.block_size)
+        self._indices = {
+            size: site.kernels.pages.fixed_index(size, blocks, limits.block_size, site.device) for size in sizes
+        }
+        # The input and the output of every graph.
+        self._stream = torch.empty(sizes[-1], model.hidden_size, dtype=site.dtype, device=site.device)
+        self._positions = torch.empty(sizes[-1], model.axes, dtype=torch.int64, device=site.device)
+        self._replays: dict[int, Replay] = {}
+
+    def covers(self, step: PackedStep) -> bool:
+        return len(step.counts) == len(step.tokens) <= self._sizes[-1]
+
+    def __call__(self, step: PackedStep, hidden: Tensor) -> Tensor:
+        """What the model's ``forward`` gives for a step that is covered."""
+        size = self._sizes[bisect.bisect_left(self._sizes, len(hidden))]
+        self._fill(size, Layout(step.starts, step.counts, step.tables), step.positions, hidden)
+        self._replays[size](self._indices[size])
+        return self._stream[: len(hidden)].clone()  # the next step may start while this is still being sent
+
+    def record(self) -> str | None:
+        """Returns what went wrong, if any rank that shares these layers cannot replay them. It dirties the cache."""
+        # Largest first, so that the others fit in the memory that it has freed.
+        for size in reversed(self._sizes):
+            self.try_out(size)  # kernels are compiled, and peers connect, on first use
+            if fault := self._agreed(self._capture, size) or self._agreed(self._compare, size):
+                return fault
+        return None
+
+    def try_out(self, size: int, position: int = 0) -> None:
+        """Run what a graph holds, without recording it, on a row that is made up."""
+        self._make_up(size, position)
+        self._work(size)()
+
+    def _capture(self, size: int) -> None:
+        assert self._site.kernels.capture
+        self._replays[size] = self._site.kernels.capture(self._work(size))
+
+    def _compare(self, size: int) -> None:
+        """At another position than the recording's, which shows up anything that was frozen into it."""
+        self.try_out(size, 1)
+        expected = self._stream[:size].to("cpu", copy=True).float()
+        self._make_up(size, 1)
+        self._replays[size](self._indices[size])
+        miss = float((self._stream[:size].cpu().float() - expected).abs().max() / expected.abs().max())
+        if not miss <= _TOLERANCE:
+            raise ValueError(f"a replay differs by {miss:.1e} of the largest value")
+
+    def _agreed(self, attempt: Callable[[int], None], size: int) -> str | None:
+        """Its fault on any rank. One that did not pad its steps would not match its peers' collectives."""
+        fault = None
+        try:
+            attempt(size)
+        except Exception as error:
+            fault = str(error).strip().partition("\n")[0] or type(error).__name__
+        faults = self._site.mesh.tensor.all_reduce(torch.tensor([float(bool(fault))]).to(self._site.device))
+        return fault or ("another rank failed" if faults.item() else None)
+
+    def _work(self, size: int) -> Callable[[], None]:
+        stream, unread = self._stream[:size], self._positions[:0, 0]
+        nowhere = Layout(*(np.zeros(0, np.int64),) * 3)
+        batch = Batch(unread, self._positions[:size].T, nowhere, self._indices[size], unread, self._states)
+
+        def work() -> None:
+            stream.copy_(self._model.forward(batch, stream))
+
+        return work
+
+    def _make_up(self, size: int, position: int) -> None:
+        row = torch.randn(1, self._model.hidden_size, generator=torch.Generator().manual_seed(position)) / 50
+        layout = Layout(np.array([position]), np.array([1]), np.zeros((1, 1), np.int64))
+        hidden = row.to(self._site.dtype).to(self._site.device)
+        self._fill(size, layout, np.full((self._model.axes, 1), position), hidden)
+
+    def _fill(self, size: int, layout: Layout, positions: np.ndarray, hidden: Tensor) -> None:
+        count, shortest = len(hidden), int(layout.starts.argmin())
+        rows = np.concatenate([np.arange(count), np.full(size - count, shortest)])
+        self._site.kernels.pages.refill(self._indices[size], Layout(*(each[rows] for each in layout)), self._block_size)
+        self._positions[:size].copy_(torch.from_numpy(positions.T[rows]), non_blocking=True)
+        self._stream[:count] = hidden
+        if count < size:
+            self._stream[count:size] = hidden[shortest]
