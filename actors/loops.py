@@ -86,7 +86,14 @@ class TokenLoop(Loop):
     def _load(self) -> Load:
         scheduler = self.engine.scheduler
         used = scheduler.pool.size - scheduler.pool.available
-        return Load(len(scheduler.running), len(scheduler.waiting), used, scheduler.preemptions)
+        return Load(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            used,
+            scheduler.preemptions,
+            scheduler.guessed,
+            scheduler.kept,
+        )
 
 
 class BatchLoop(Loop):

@@ -77,6 +77,8 @@ class Load:
     waiting: int = 0
     blocks_used: int = 0
     preemptions: int = 0
+    guessed: int = 0  # tokens, of which so many were right
+    kept: int = 0
 
 
 @dataclass

@@ -19,12 +19,19 @@ _MODEL = ("model_name",)
 _STAGE = (*_MODEL, "stage")
 _RANK = (*_STAGE, "replica", "rank", "node", "device")
 _STATES = ("ready", "starting", "restarting", "draining", "asleep", "unplaced", "failed")
+_TOTALS = {
+    "vllm:num_preemptions_total": "preemptions",
+    "vllm:spec_decode_num_draft_tokens_total": "guessed",
+    "vllm:spec_decode_num_accepted_tokens_total": "kept",
+}
 # Read from the pipelines at each scrape.
 _READINGS: dict[str, tuple[tuple[str, ...], str]] = {
     "vllm:num_requests_running": (_MODEL, "Requests in the engines' batches."),
     "vllm:num_requests_waiting": (_MODEL, "Requests that wait for a place in a batch."),
     "vllm:kv_cache_usage_perc": (_MODEL, "The part of the cache that running requests hold, from 0 to 1."),
     "vllm:num_preemptions_total": (_MODEL, "Times that a running request gave up its cache."),
+    "vllm:spec_decode_num_draft_tokens_total": (_MODEL, "Tokens that were guessed."),
+    "vllm:spec_decode_num_accepted_tokens_total": (_MODEL, "Guesses that were right."),
     "polystage_model_ready": (_MODEL, "1 while every stage of the model can answer."),
     "polystage_stage_queued": (_STAGE, "Work that has not begun."),
     "polystage_stage_in_flight": (_STAGE, "Work that replicas have been given."),
@@ -116,7 +123,8 @@ def _readings(service: "Service") -> Iterator[tuple[str, tuple[object, ...], flo
         yield "vllm:num_requests_running", (), sum(each.load.running for each in live)
         yield "vllm:num_requests_waiting", (), main.queued
         yield "vllm:kv_cache_usage_perc", (), sum(each.load.blocks_used for each in live) / max(1, blocks)
-        yield "vllm:num_preemptions_total", (), sum(each.preemptions for each in main.replicas)
+        for metric, count in _TOTALS.items():
+            yield metric, (), sum(each.totals[count] for each in main.replicas)
     for name, station in service.pipeline.stations.items():
         replicas = station.replicas
         yield "polystage_stage_queued", (name,), station.queued

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+from collections import Counter
 from typing import Protocol
 
 from polystage.actors.berth import Berth, lost_node
@@ -60,7 +61,7 @@ class Replica:
         self._shunned: RankPlan | None = None  # a place to get away from, if there is another
         self._ready_since: float | None = None
         self._probed: asyncio.Queue[Output] = asyncio.Queue()
-        self._preemptions = 0  # in its earlier lives
+        self._earlier: Counter[str] = Counter()  # its loads as each life ended
         self._task: asyncio.Task[None] | None = None
 
     @property
@@ -72,8 +73,9 @@ class Replica:
         return self.group.load if self.group else Load()
 
     @property
-    def preemptions(self) -> int:
-        return self._preemptions + self.load.preemptions
+    def totals(self) -> Counter[str]:
+        """Of what ``Load`` counts, through all of its lives."""
+        return self._earlier + Counter(dataclasses.asdict(self.load))
 
     @property
     def ranks(self) -> list[RankStatus]:
@@ -109,7 +111,7 @@ class Replica:
 
     def _end_group(self) -> None:
         if self.group:
-            self._preemptions = self.preemptions
+            self._earlier = self.totals
             self.group.stop()
 
     def _log(self, entry: JournalEntry, event: str) -> None:

@@ -132,3 +132,5 @@ class Limits:
     prefix_caching: bool = True
     kept_blocks: int | None = None  # idle cached blocks beyond this many are reused before untouched ones
     steps_in_flight: int = 1
+    guesses: int = 0  # the most tokens that a sequence may guess in a step
+    spare_rows: int = 32  # so many rows cost little more than one, and guesses may fill a step up to them

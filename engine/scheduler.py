@@ -57,7 +57,7 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks, limits.kept_blocks)
         self.waiting: deque[Sequence] = deque()  # both foremost first
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions = self.guessed = self.kept = 0
         self._by_id: dict[str, Sequence] = {}
         self._arrivals = itertools.count()
         self._slots = list(reversed(range(limits.max_num_seqs)))
@@ -149,14 +149,21 @@ class Scheduler:
         start, known = sequence.scheduled, len(sequence.tokens)
         if start >= known:
             blind = self._run_ahead and sequence.may_run_ahead(start + 1)
-            return ([UNREAD], 1) if blind and not sequence.drafting and start + 1 < sequence.limit else ([], 0)
+            blind = blind and not sequence.drafting and start + 1 < sequence.limit
+            # One that has a guess waits for its token instead, and then guesses from there.
+            return ([UNREAD], 1) if blind and not self._guesses(sequence, 1) else ([], 0)
         tokens = sequence.tokens[start : start + budget]
         if start + len(tokens) < known:
             return tokens, 0
-        room = min(budget - len(tokens), sequence.limit - known - 1)
-        free = not sequence.request.phases and not sequence.request.guide
-        guesses = self._drafter(sequence)[:room] if self._drafter and free else []
+        guesses = self._guesses(sequence, min(budget - len(tokens), sequence.limit - known - 1))
         return tokens + guesses, 1 + len(guesses)
+
+    def _guesses(self, sequence: Sequence, most: int) -> list[int]:
+        """They use only rows and blocks that nobody else wants."""
+        if not self._drafter or sequence.request.phases or sequence.request.guide or self.waiting:
+            return []
+        most = min(most, self.limits.spare_rows // len(self.running) - 1, self.pool.available * self.limits.block_size)
+        return self._drafter(sequence)[:most] if most > 0 else []
 
     def _admit(self) -> bool:
         """Start the foremost waiting sequence, if there is room for all the tokens it has."""
@@ -221,6 +228,8 @@ class Scheduler:
             output.codes = result.codes
             sequence.codes += result.codes
         if guesses:
+            sequence.lookup.learn(len(guesses), kept := len(output.tokens) - 1)
+            self.guessed, self.kept = self.guessed + len(guesses), self.kept + kept
             sequence.scheduled, sequence.drafting = len(sequence.tokens) - 1, False
 
     def _publish(self, sequence: Sequence, computed: int) -> None:

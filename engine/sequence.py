@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from polystage.engine.lookup import Lookup
 from polystage.engine.request import Request, Score
 from polystage.models.phases import Spans, allowed_at
 
@@ -39,6 +40,10 @@ class Sequence:
     @cached_property
     def prompt_tokens(self) -> set[int]:
         return set(self.request.prompt)
+
+    @cached_property
+    def lookup(self) -> Lookup:
+        return Lookup()
 
     @cached_property
     def bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

@@ -41,6 +41,8 @@ class TokenEngine:
             limits = dataclasses.replace(limits, prefix_caching=False)
         if runner.model.recurrent or runner.model.code_width:
             drafter = None
+        elif limits.guesses:
+            drafter = drafter or (lambda sequence: sequence.lookup.guess(sequence.tokens)[: limits.guesses])
         self.scheduler = Scheduler(limits, runner.runs_ahead, drafter)
         self._runner = runner
         self._tell_peers = tell_peers

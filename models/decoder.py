@@ -102,6 +102,8 @@ class Decoder(TokenModel):
             )
         self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
         self.rotary = Rotary(spec.rotary, scope.site.device)
+        replayer = scope.site.kernels.replayer
+        self._replay = replayer() if replayer and mesh.tensor.replayable and not self.recurrent else None
 
     def embed(self, batch: Batch) -> Tensor:
         hidden = self.embed_tokens.embed(batch.tokens)
@@ -110,10 +112,16 @@ class Decoder(TokenModel):
         return hidden if self._spec.embedding_scale == 1 else hidden.mul_(self._spec.embedding_scale)
 
     def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
-        rotation, update = self.rotary(batch.positions), None
-        for layer in self.layers:
-            update = layer(hidden, update, batch, rotation)
-        assert update is not None
+        rotation = self.rotary(batch.positions)
+
+        def run() -> Tensor:
+            update = None
+            for layer in self.layers:
+                update = layer(hidden, update, batch, rotation)
+            assert update is not None
+            return update
+
+        update = self._replay(run, batch.states, (hidden, *rotation[:2], *batch.index)) if self._replay else run()
         return hidden.add_(update.mul_(self._spec.residual_scale))
 
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:

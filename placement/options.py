@@ -23,7 +23,13 @@ MAIN_ONLY += ("min_replicas",)
 PER_STAGE = ("device", "dtype", *MAIN_ONLY, "gpu_memory_utilization", "threads_per_rank")
 PATHS = ("allowed_local_media_path", "voices_dir", "state_dir", "log_file")
 LONGEST_SIDE = 8192  # of a video, in pixels
-_LEAST = {"max_model_len": 2, "max_queued_requests": 0, "drain_timeout": 0, "recovery_timeout": 0}
+_LEAST = {
+    "max_model_len": 2,
+    "max_queued_requests": 0,
+    "drain_timeout": 0,
+    "recovery_timeout": 0,
+    "max_draft_tokens": 0,
+}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
 
@@ -45,6 +51,7 @@ class Options:
     enable_prefix_caching: bool = _option(True, "Reuse the cache of a prompt's beginning.")
     enable_chunked_prefill: bool = _option(True, "Always on; accepted so that other servers' commands carry over.")
     enable_output_caching: bool = _option(True, "Always on: the prefix cache holds answers too.")
+    max_draft_tokens: int | None = _option(None, "Tokens to guess ahead from the text so far. Default: 5 on the CPU.")
     tensor_parallel_size: int | None = _option(None, "Ranks that split each layer. Give no size, and all are chosen.")
     pipeline_parallel_size: int | None = _option(None, "Parts that the layers are divided into.")
     data_parallel_size: int | None = _option(None, "Replicas of the whole model.")

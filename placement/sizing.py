@@ -13,6 +13,7 @@ from polystage.platforms.cards import GIB
 from polystage.platforms.registry import get_platform
 
 _KEPT_PREFIXES = GIB  # host memory that prefixes nobody is using may keep
+_GUESSES = 5  # on the CPU. On a card a guess gives up running ahead and any graph, which may cost more than it gains
 _PACED_INTERVAL = 0.1
 
 
@@ -85,6 +86,8 @@ class Sizing:
 
     def _limits(self, length: int, blocks: int, kept: int | None) -> Limits:
         card, parts = self.layout.card, self.layout.degrees.pipeline
+        asked = self.options.max_draft_tokens
+        guesses = _GUESSES * card.host if asked is None else min(asked, Limits.spare_rows - 1)
         return Limits(
             max_model_len=length,
             max_num_seqs=self.sequences,
@@ -97,6 +100,8 @@ class Sizing:
             kept_blocks=kept,
             # A card computes while the host schedules; a CPU has nothing to overlap.
             steps_in_flight=parts if parts > 1 or card.host else 2,
+            guesses=guesses,
+            spare_rows=1 + guesses if card.host else Limits.spare_rows,
         )
 
     @functools.cached_property

@@ -20,6 +20,11 @@ class Group:
         self.rank = rank
         self.size = size
 
+    @property
+    def replayable(self) -> bool:
+        """Whether a ``Replayer`` would see all that its collectives do."""
+        return self.size == 1
+
     def share(self, count: int, unit: int = 1, rank: int | None = None) -> range:
         """A rank's run of ``count`` items, cut at multiples of ``unit`` if there are enough. Rank 0's is longest."""
         rank = self.rank if rank is None else rank

@@ -55,6 +55,10 @@ class SharedMemoryGroup(Group):
             dist.barrier(handle)
         self._shape = (self._memory.data_ptr(), self.rank, self.size)
 
+    @property
+    def replayable(self) -> bool:
+        return True
+
     def all_reduce(self, x: Tensor) -> Tensor:
         return launch(_exchange, x, x, x.numel(), False, self._shape)
 

@@ -1,8 +1,10 @@
 """Compiling kernels with Numba, keeping them between starts, and running them on torch's threads."""
 
+import contextlib
 import ctypes
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from torch import Tensor
 from polystage.platforms.folders import cache_folder
 
 Compiled = Callable[..., Any]
+Listener = Callable[[Compiled, Sequence[Any], list[Any]], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -69,8 +73,21 @@ def launch(compiled: Compiled, out: Tensor, *arguments: Any) -> Tensor:
     Nothing runs on the meta device. Callers allocate all memory through torch, so a rehearsal still sees it.
     """
     if not out.is_meta:
-        compiled(out.data_ptr(), *[each.data_ptr() if type(each) is Tensor else each for each in arguments])
+        values = [each.data_ptr() if type(each) is Tensor else each for each in (out, *arguments)]
+        compiled(*values)
+        if listener := _listener.get():
+            listener(compiled, (out, *arguments), values)
     return out
+
+
+@contextlib.contextmanager
+def overheard(listener: Listener) -> Iterator[None]:
+    """It is told of this thread's launches: the kernel, its arguments as given, and as the kernel got them."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def threaded(function: Compiled) -> Compiled:

@@ -4,6 +4,7 @@ from polystage.platforms.cpu import convolution, rowwise, sampling
 from polystage.platforms.cpu.delta import PanelDeltaRule
 from polystage.platforms.cpu.matrix import PanelMatrix
 from polystage.platforms.cpu.pages import PanelPages
+from polystage.platforms.cpu.tape import Tapes
 from polystage.platforms.kernels import Kernels
 
 KERNELS = Kernels(
@@ -17,4 +18,5 @@ KERNELS = Kernels(
     delta=PanelDeltaRule,
     gate=rowwise.gate,
     convolve=convolution.convolve,
+    replayer=Tapes,
 )
