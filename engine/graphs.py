@@ -17,6 +17,7 @@ from polystage.platforms.kernels import Replay
 from polystage.platforms.reference.pages import Layout
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_MOST_RUN = 16  # rows of one sequence, each of which reads the whole context for itself
 _TOLERANCE = 1e-2  # of the largest value
 
 
@@ -24,15 +25,16 @@ def recorded_sizes(model: TokenModel, site: Site, limits: Limits) -> list[int]:
     """The batch sizes that get a graph. Only the plain decoder is known to read no more of a batch than is refilled."""
     if not site.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
         return []
-    most = min(limits.max_num_seqs, limits.max_num_batched_tokens, SIZES[-1])
+    most = min(limits.max_num_seqs * (1 + limits.guesses), limits.max_num_batched_tokens, SIZES[-1])
     return [size for size in SIZES if size < most] + [most]
 
 
 class Graphs:
-    """A rank's layers for steps with one row to a sequence. The embedding and the head are not recorded.
+    """A rank's layers for steps with few rows to a sequence. The embedding and the head are not recorded.
 
-    A step is padded to the next size with copies of its shortest sequence's row. A copy stores the same key and value
-    in the same place, and goes to the same experts, so padding needs no room in the cache and no mask in a kernel.
+    Each row passes as a sequence of its own, so the same graphs serve steps with guesses. A step is padded to the next
+    size with copies of the row that has the least context. A copy stores the same key and value in the same place, and
+    goes to the same experts, so padding needs no room in the cache and no mask in a kernel.
     """
 
     def __init__(self, model: TokenModel, site: Site, limits: Limits, states: list[Any], sizes: list[int]) -> None:
@@ -48,7 +50,7 @@ class Graphs:
         self._replays: dict[int, Replay] = {}
 
     def covers(self, step: PackedStep) -> bool:
-        return len(step.counts) == len(step.tokens) <= self._sizes[-1]
+        return len(step.tokens) <= self._sizes[-1] and int(step.counts.max()) <= _MOST_RUN
 
     def __call__(self, step: PackedStep, hidden: Tensor) -> Tensor:
         """What the model's ``forward`` gives for a step that is covered."""
@@ -112,9 +114,12 @@ class Graphs:
         self._fill(size, layout, np.full((self._model.axes, 1), position), hidden)
 
     def _fill(self, size: int, layout: Layout, positions: np.ndarray, hidden: Tensor) -> None:
-        count, shortest = len(hidden), int(layout.starts.argmin())
+        count, owners = len(hidden), np.repeat(np.arange(len(layout.counts)), layout.counts)
+        places = np.arange(count) + (layout.starts + layout.counts - layout.counts.cumsum())[owners]
+        shortest = int(places.argmin())
         rows = np.concatenate([np.arange(count), np.full(size - count, shortest)])
-        self._site.kernels.pages.refill(self._indices[size], Layout(*(each[rows] for each in layout)), self._block_size)
+        padded = Layout(places[rows], np.ones_like(rows), layout.tables[owners[rows]])
+        self._site.kernels.pages.refill(self._indices[size], padded, self._block_size)
         self._positions[:size].copy_(torch.from_numpy(positions.T[rows]), non_blocking=True)
         self._stream[:count] = hidden
         if count < size:

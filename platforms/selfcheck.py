@@ -129,6 +129,7 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
             plain = filled(MatrixSpec(80, 128, stored))
             results += [plain(random(1, 128)), plain(random(11, 128), random(80)), plain.lookup(ids[:, 1] * 25)]
             results.append(plain.only(range(37, 70), random(2, 128)))
+            results.append(filled(MatrixSpec(256, 256, stored, gated=True))(random(3, 256)))
     return results
 
 
@@ -147,7 +148,23 @@ def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     else:
         index = kernels.pages.index(layout, block_size, device)
     queries, keys, values = random(2, 8, 64).split([4, 2, 2], dim=1)
-    return [*results, pages.attend(queries, keys, values, index, 0.125, 0)]
+    results.append(pages.attend(queries, keys, values, index, 0.125, 0))
+    return [*results, *_chunks(kernels, random, 64), *_chunks(kernels, random, 128)]
+
+
+def _chunks(kernels: Kernels, random: _Inputs, size: int) -> list[Tensor]:
+    """Prompts, a later chunk and a decode step, in 16 bits. Vendors choose an operator for each by the head size."""
+    device, dtype, block_size = random.bench.device, random.bench.dtype, random.bench.block_size
+    if dtype == torch.float32:
+        return []
+    pages = kernels.pages(PageSpec(kv_heads=2, head_size=size), 4, block_size, dtype, device)
+    tables, starts, results = np.array([[2, 0], [3, 1]]), np.zeros(2, np.int64), []
+    for counts in np.array([[block_size - 2, 5], [4, 1], [1, 1]]):
+        index = kernels.pages.index(Layout(starts, counts, tables), block_size, device)
+        queries, keys, values = random(int(counts.sum()), 8, size).split([4, 2, 2], dim=1)
+        results.append(pages.attend(queries, keys, values, index, 0.125, 0))
+        starts = starts + counts
+    return results
 
 
 def _rms_norm(kernels: Kernels, random: _Inputs) -> list[Tensor]:
@@ -202,6 +219,23 @@ def _convolve(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     return [kernels.convolve(x, weight, bias, stride) for stride in ((1, 1, 1), (2, 1, 1))]
 
 
+def _capture(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    """That a replay reads its tensors afresh. Each of a model's own graphs is checked when it is recorded."""
+    x, out, block_size = random(3, 80), random(3, 80), random.bench.block_size
+
+    def work() -> None:
+        torch.mul(x, 2, out=out)
+
+    work()
+    replay = kernels.capture(work) if kernels.capture and not x.is_meta else None
+    x.copy_(random(3, 80))
+    if replay:
+        replay(kernels.pages.fixed_index(1, 1, block_size, random.bench.device))
+    else:
+        work()
+    return [out]
+
+
 PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "matrix": _matrix,
     "pages": _pages,
@@ -213,4 +247,5 @@ PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "delta": _delta,
     "gate": _gate,
     "convolve": _convolve,
+    "capture": _capture,
 }

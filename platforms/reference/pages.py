@@ -99,7 +99,8 @@ class Pages:
     def refill(cls, index: Any, layout: Layout, block_size: int) -> None:
         """Write a batch into a fixed index's own tensors. It has exactly that many rows; its tables may be narrower.
 
-        A batch is padded by repeating a sequence, so several rows may store the same key and value in one slot.
+        Rows may share blocks, as successive positions of a request or as copies that pad the batch. So ``attend`` must
+        store every row before it attends with any, and several may store the same key and value in one slot.
         """
         (starts, _, tables), (tiles,) = layout, index.tilings
         slots = tables[np.arange(len(starts)), starts // block_size] * block_size + starts % block_size

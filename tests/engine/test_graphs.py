@@ -87,6 +87,16 @@ def test_replayed_steps_give_the_same_answers(tiny, name, limits):
     assert all(tape.replays > 1 for tape in tapes[1:])
 
 
+def test_short_runs_of_rows_are_replayed_too(tiny):
+    tapes, short = [], [Request("a", prompt(4), 1), Request("b", prompt(2, 1), 1)]
+    engine, _ = recorded(tiny("qwen2"), Kernels(capture=taping(tapes)), max_num_seqs=2, guesses=3)
+    assert answers(engine, *short) == answers(make_engine(load_once(tiny("qwen2"), "reference")), *short)
+    assert [tape.replays for tape in tapes] == [2, 1, 1, 1]
+    # Prompts now come in runs of eight rows, some beside a decoding row.
+    engine, _ = recorded(tiny("qwen2"), Kernels(capture=Tape), max_num_batched_tokens=8)
+    assert answers(engine, *requests()) == eager_answers(tiny("qwen2"))
+
+
 def test_a_model_with_recurrent_state_is_not_recorded(tiny):
     tapes = []
     assert (recorded(tiny("qwen3.5"), Kernels(capture=taping(tapes)))[1], tapes) == ([], [])
@@ -128,6 +138,13 @@ def test_the_start_up_check_tries_the_fixed_index():
     assert checked(Kernels(pages=Behind), bench)[1] == []
     kernels, (note,) = checked(Kernels(pages=Behind, capture=Tape), bench)
     assert kernels == Kernels() and "not recorded" in note
+
+
+def test_the_start_up_check_drops_a_capture_that_replays_nothing():
+    bench = Bench(CPU, torch.float32, torch.float32, 16)
+    assert checked(Kernels(capture=Tape), bench)[1] == []
+    kernels, (note,) = checked(Kernels(capture=lambda work: lambda index: None), bench)
+    assert kernels == Kernels() and "capture" in note
 
 
 @pytest.mark.parametrize(("tensor", "bounds", "failing"), [(1, (0, 1, 2, 3), None), (2, None, None), (2, None, 1)])
