@@ -5,7 +5,7 @@ BIN := .venv/bin
 PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test drills lint install
+.PHONY: run test drills gpu lint install
 
 run: install
 	$(BIN)/polystage serve $(MODEL) $(ARGS)
@@ -15,6 +15,10 @@ test: install
 
 drills: install
 	$(PYTEST) -m drill $(ARGS)
+
+# In the environment that has the card's torch, since make install would bring Ray and a torch of its own.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,10 +7,13 @@ import torch
 
 from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, unless_set
 from polystage.platforms.base import Damage
+from polystage.platforms.cards import Card
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun.platform import poses_as_cuda
 from polystage.platforms.nvidia.errors import CUDA_SIGNS, NCCL_FAILURE
-from polystage.platforms.system import release
+from polystage.platforms.nvidia.kernels import triton_kernels
+from polystage.platforms.system import System, release
 
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major release of CUDA
 _SIGNS = (
@@ -61,12 +64,17 @@ class NvidiaPlatform(Accelerator):
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.allow_tf32 = False
 
+    def kernels(self, card: Card) -> Kernels:
+        # A simulated card runs only torch's operators, and Triton's interpreter is far too slow to serve with.
+        return triton_kernels(card) if type(self.system) is System else Kernels()
+
     def versions(self) -> dict[str, str]:
         drivers = [driver for _, driver in self._query("uuid", "driver_version")]
         if not drivers:
             return {}
         nccl = self.system.version("nvidia-nccl-cu13") or self.system.version("nvidia-nccl-cu12")
         found = {"NVIDIA driver": drivers[0], "CUDA": self.system.cuda_build(), "NCCL": nccl}
+        found["Triton"] = self.system.version("triton")
         return {name: version for name, version in found.items() if version}
 
     def mismatches(self) -> list[str]:

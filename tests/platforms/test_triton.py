@@ -1,0 +1,253 @@
+"""NVIDIA's kernels against the references: on a card if there is one, and otherwise in Triton's interpreter."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from polystage.engine.request import Request
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import TokenEngine
+from polystage.models.registry import open_model
+from polystage.models.scope import Site
+from polystage.platforms import registry
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.nvidia import launch, matrix, pages
+from polystage.platforms.nvidia.kernels import triton_kernels
+from polystage.platforms.reference.matrix import MatrixSpec
+from polystage.platforms.reference.packing import Packed, Packing
+from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.rowwise import Rotation
+from polystage.platforms.selfcheck import Bench, checked
+from tests.support.engines import CPU, answers, prompt, small_limits
+from tests.support.tiny import write_model
+
+triton = pytest.importorskip("triton")
+# The interpreter computes on the lanes that a mask leaves out too, and on rows that nothing has written.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+NVIDIA, REFERENCE = registry.get_platform("nvidia"), Kernels()
+FOUND = NVIDIA.discover()[:1] if torch.cuda.is_available() else []
+CARDS = [each.card for each in FOUND] or [NVIDIA.cards()[name] for name in ("nvidia-h100", "nvidia-t4")]
+# The interpreter has no arithmetic in bfloat16.
+CASES = [(CARDS[0], each) for each in CARDS[0].dtypes] if FOUND else zip(CARDS, ("float32", "float16"), strict=True)
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def kernels_of(card):
+    """Without a card, a replay is the work done again."""
+    kernels = triton_kernels(card)
+    return kernels if FOUND else replace(kernels, capture=lambda work: lambda index: work())
+
+
+@pytest.fixture
+def device(monkeypatch):
+    torch.manual_seed(0)
+    if FOUND:
+        return NVIDIA.activate(FOUND[0].id)
+    # TRITON_INTERPRET would come too late, since torch may have imported Triton already.
+    from triton.runtime.interpreter import InterpretedFunction
+
+    compiled = launch.program
+    monkeypatch.setattr(launch, "program", lambda name: InterpretedFunction(compiled(name).fn))
+    monkeypatch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k))
+    return CPU
+
+
+@pytest.fixture(params=list(CASES), ids=lambda case: f"{case[0].name}-{case[1]}")
+def site(request, device):
+    card, dtype = request.param
+    return Site(device, getattr(torch, dtype), kernels_of(card))
+
+
+def both(site, *shape):
+    """The same random values for the card, and in float32 for the reference."""
+    values = torch.randn(shape).to(site.dtype)
+    return values.to(site.device, copy=True), values.float()
+
+
+def close(actual, expected):
+    limit = TOLERANCE[actual.dtype] * float(expected.abs().max())
+    torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize("width", [1, 80, 2100])
+def test_norms(site, width):
+    (x, wide), (update, wide_update), (weight, wide_weight) = (
+        both(site, 3, 4, width),
+        *(both(site, *shape) for shape in ((3, width), (width,))),
+    )
+    for mine in (weight, weight.float()):
+        close(site.kernels.rms_norm(x[:, 1:3], mine, 0.1), REFERENCE.rms_norm(wide[:, 1:3], wide_weight, 0.1))
+    expected = REFERENCE.add_rms_norm(wide[:, 2], wide_update, 0.6, wide_weight, 1e-6)
+    close(site.kernels.add_rms_norm(x[:, 2], update, 0.6, weight, 1e-6), expected)
+    close(x, wide)
+
+
+def test_a_norm_of_values_whose_squares_overflow_float16(site):
+    (x, wide), (weight, wide_weight) = both(site, 2, 64), both(site, 64)
+    close(site.kernels.rms_norm(x * 4096, weight, 1e-6), REFERENCE.rms_norm(wide * 4096, wide_weight, 1e-6))
+
+
+@pytest.mark.parametrize(("pairs", "interleaved"), [(20, False), (20, True), (3, False), (3, True)])
+def test_rotation_turns_only_its_own_channels(site, pairs, interleaved):
+    (x, wide), angles = both(site, 3, 15, 40), torch.randn(3, pairs)
+    for kernels, each in ((site.kernels, x), (REFERENCE, wide)):
+        rotation = Rotation(angles.cos().to(each.device), angles.sin().to(each.device), interleaved)
+        kernels.rotate(each[:, :11], each[:, 11:13], rotation)
+    close(x, wide)
+
+
+def matrices(site, spec):
+    """The same random weights for the card, and in float32 for the reference."""
+    pair = site.kernels.matrix(spec, site.dtype, site.device), REFERENCE.matrix(spec, torch.float32, CPU)
+    shape, stored = (spec.rows, spec.columns), spec.stored
+    for group in range(spec.groups):
+        if isinstance(stored, Packing):
+            narrow, table = stored.format == "int4", (spec.rows, -(-spec.columns // stored.width))
+            bands = torch.arange(spec.rows) // stored.height
+            scales = (torch.randn(table) / (70 if narrow else 1000))[bands].to(stored.scales)
+            zeros = torch.randint(256, table, dtype=torch.uint8)[bands] if narrow else None
+            codes = torch.randint(16 if narrow else 256, shape, dtype=torch.uint8)
+            block = Packed(stored.format, stored.width, codes, scales, zeros)
+        else:
+            block = (torch.randn(shape) / 8).to(site.dtype)
+        for each in pair:
+            for row in range(0, spec.rows, spec.outputs):
+                each.write(group, row, block[row : row + spec.outputs])
+    return pair
+
+
+PACKINGS = [
+    Packing("fp8", 16, 128, torch.float32),
+    Packing("int8", 1, 32, torch.float16),
+    Packing("int8", 1, 301, torch.bfloat16),
+    Packing("int4", 1, 24, torch.float16),
+    Packing("int4", 1, 7, torch.float32),
+]
+
+
+@pytest.mark.parametrize("stored", [torch.float16, *PACKINGS], ids=str)
+def test_products(site, monkeypatch, stored):
+    monkeypatch.setattr(matrix, "GATHERED_WEIGHTS", 1)
+    (gated, wide_gated), (bias, wide_bias) = matrices(site, MatrixSpec(38, 301, stored, gated=True)), both(site, 38)
+    for count in (1, 19):
+        x, wide = both(site, count, 301)
+        close(gated(x, bias), wide_gated(wide, wide_bias))
+    plain, wide_plain = matrices(site, MatrixSpec(150, 45, stored))
+    for count, rows in ((2, range(21, 60)), (65, range(5, 147))):
+        x, wide = both(site, count, 45)
+        close(plain.only(rows, x), wide_plain.only(rows, wide))
+
+
+def test_every_fp8_code_has_the_value_that_torch_gives_it(site):
+    codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)[:, None]
+    made = site.kernels.matrix(MatrixSpec(254, 1, Packing("fp8", 1, 1, torch.float32)), site.dtype, site.device)
+    made.write(0, 0, Packed("fp8", 1, codes, torch.ones(254, 1)))
+    product = made(torch.ones(1, 1, dtype=site.dtype, device=site.device))
+    assert torch.equal(product.cpu().float().T, codes.view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize(
+    ("stored", "count", "choices"),
+    [
+        (torch.float16, 1, range(3)),
+        (torch.float16, 70, range(1, 3)),
+        (PACKINGS[0], 20, range(2)),
+        (PACKINGS[1], 9, range(-2, 6)),
+        (PACKINGS[3], 5, range(3)),
+    ],
+    ids=str,
+)
+def test_experts(site, monkeypatch, stored, count, choices):
+    monkeypatch.setattr(matrix, "_SCANNED_AT_ONCE", 32)
+    up, wide_up = matrices(site, MatrixSpec(48, 40, stored, 3, gated=True, routed=True))
+    down, wide_down = matrices(site, MatrixSpec(40, 24, stored, 3, routed=True))
+    (x, wide), weights = both(site, count, 40), torch.rand(count, 2)
+    ids = torch.rand(count, len(choices)).argsort(1)[:, :2] + choices.start
+    mixed = up.experts(down, x, ids.to(site.device), weights.to(site.device))
+    close(mixed, wide_up.experts(wide_down, wide, ids, weights))
+
+
+def caches(site, spec, blocks):
+    pair = site.kernels.pages(spec, blocks, 16, site.dtype, site.device)
+    pair = pair, REFERENCE.pages(spec, blocks, 16, torch.float32, CPU)
+    for each in pair:
+        each.keys.fill_(torch.nan)
+        each.values.fill_(torch.nan)
+    return pair
+
+
+def attend(site, pair, heads, layout, window, index=None):
+    (mine, reference), kv_heads = pair, pair[0].spec.kv_heads
+    rows = both(site, int(layout.counts.sum()), heads + 2 * kv_heads, mine.spec.head_size)
+    given, wide = (each.split([heads, kv_heads, kv_heads], 1) for each in rows)
+    expected = reference.attend(*wide, reference.index(layout, 16, CPU), 0.2, window)
+    close(mine.attend(*given, index or mine.index(layout, 16, site.device), 0.2, window), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"), [(2, 2, 8, 0), (3, 1, 24, 45), (19, 1, 20, 1), (1, 1, 300, 0)]
+)
+def test_attention_in_steps_over_a_scrambled_and_dirty_cache(site, monkeypatch, heads, kv_heads, size, window):
+    monkeypatch.setattr(pages, "_TILE_ROWS", 32)
+    monkeypatch.setattr(pages, "_LEAST_SPLIT", 32)
+    pair, tables = caches(site, PageSpec(kv_heads, size), 18), np.random.default_rng(0).permutation(18).reshape(3, 6)
+    starts = np.zeros(3, np.int64)
+    for counts in map(np.array, [(37, 16, 1), (1, 1, 0), (33, 0, 2), (3, 1, 1)]):
+        active = np.flatnonzero(counts)
+        attend(site, pair, heads, Layout(starts[active], counts[active], tables[active]), window)
+        starts += counts
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_a_long_context_is_split_with_either_index(site, monkeypatch, window):
+    pair, tables = caches(site, PageSpec(1, 32), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
+    for mine, reference in ((pair[0].keys, pair[1].keys), (pair[0].values, pair[1].values)):
+        for each, values in zip((mine, reference), both(site, *mine.shape), strict=True):
+            each.copy_(values)
+    grids = {}
+    monkeypatch.setattr(pages, "launch", lambda *a, **k: (grids.update([a[:2]]), launch.launch(*a, **k)))
+    fixed = pair[0].fixed_index(2, 50, 16, site.device)
+    for starts, index in (([690, 2], None), ([700, 3], fixed), ([15, 16], fixed)):
+        layout = Layout(np.array(starts), np.array([1, 1]), tables[:, : max(starts) // 16 + 1])
+        pair[0].refill(fixed, layout, 16)
+        attend(site, pair, 4, layout, window, index)
+        assert grids.pop("attention.attend")[2] > 1
+
+
+@pytest.mark.drill
+def test_the_start_up_check_passes_them_and_catches_each_that_fails(site, monkeypatch):
+    bench = Bench(site.device, site.dtype, torch.bfloat16, 16)
+    assert checked(site.kernels, bench) == (site.kernels, [])
+
+    def refuse(name):
+        raise RuntimeError("cannot compile for this card")
+
+    monkeypatch.setattr(launch, "program", refuse)
+    kernels, notes = checked(site.kernels, bench)
+    assert kernels == REFERENCE and len(notes) == 5 and all("cannot compile" in note for note in notes)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(("name", "weights"), [("qwen3-moe", "expanded"), ("mistral", "int4")])
+def test_a_model_with_recorded_steps_gives_the_references_answers(device, tmp_path, name, weights):
+    stage = open_model(str(write_model(tmp_path, name, num_hidden_layers=2 if FOUND else 1))).stages["language"]
+    fast, limits, results = kernels_of(CARDS[0]), small_limits(max_num_seqs=4, block_size=16, steps_in_flight=2), []
+    for place, kernels in ((device, fast), (CPU, REFERENCE)):
+        model, scope = stage.build(Site(place, torch.float32, kernels, weights=weights))
+        scope.load()
+        runner = Runner(model, scope, limits)
+        assert runner.record() == []
+        requests = [Request(str(n), prompt(length, n), 40 if FOUND else 3) for n, length in enumerate((15, 2, 4))]
+        results.append(answers(TokenEngine(runner, limits), *requests))
+    assert results[0] == results[1]
+
+
+@pytest.mark.skipif(not FOUND, reason="needs an NVIDIA card")
+def test_the_card_is_usable_after_a_capture_fails(device):
+    x, stream = torch.ones(4, device=device), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError):
+        triton_kernels(CARDS[0]).capture(lambda: x.sum().item())
+    assert torch.cuda.current_stream() == stream and (x + x).sum().item() == 8

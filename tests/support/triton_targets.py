@@ -1,0 +1,82 @@
+"""Compiling what real-size layers launch, for a card that is not here. It replaces Triton's driver, for good.
+
+``python -m tests.support.triton_targets CAPABILITY WORK`` prints a line of JSON for each program that is compiled.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from polystage.platforms.catalogue import entries
+from polystage.platforms.nvidia import matrix, pages, rowwise
+from polystage.platforms.nvidia.kernels import triton_kernels
+from polystage.platforms.nvidia.launch import program
+from polystage.platforms.reference.matrix import MatrixSpec
+from polystage.platforms.reference.packing import Packing
+from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.rowwise import Rotation
+
+META = torch.device("meta")
+FP8, INT4 = Packing("fp8", 128, 128, torch.float32), Packing("int4", 1, 128, torch.float16)
+INT8 = Packing("int8", 1, 32, torch.bfloat16)
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def attend(kernels, dtype, size, counts):
+    cache = kernels.pages(PageSpec(8, size), 1, 16, dtype, META)
+    layout = Layout(np.full(len(counts), 3000), np.array(counts), np.zeros((len(counts), 256), np.int64))
+    cache.attend(*empty(dtype, sum(counts), 48, size).split([32, 8, 8], 1), cache.index(layout, 16, META), 0.1, 0)
+
+
+def multiply(kernels, dtype, stored, count):
+    kernels.matrix(MatrixSpec(6144, 4096, stored), dtype, META)(empty(dtype, count, 4096))
+
+
+def experts(kernels, dtype, stored, count):
+    specs = MatrixSpec(1536, 2048, stored, 128, True, True), MatrixSpec(2048, 768, stored, 128, False, True)
+    up, down = (kernels.matrix(spec, dtype, META) for spec in specs)
+    up.experts(down, empty(dtype, count, 2048), empty(torch.int64, count, 8), empty(torch.float32, count, 8))
+
+
+def usual(kernels, dtype):
+    """Every program, and every format."""
+    x, angles = empty(dtype, 3, 4096), empty(torch.float32, 3, 64)
+    kernels.add_rms_norm(x, x, 1, x[0], 1e-5)
+    kernels.rotate(*x.view(3, 32, 128).split([24, 8], 1), Rotation(angles, angles, False))
+    attend(kernels, dtype, 128, [1, 500])
+    multiply(kernels, dtype, INT4, 1)
+    multiply(kernels, dtype, INT8, 500)
+    experts(kernels, dtype, FP8, 1)
+
+
+def largest(kernels, dtype):
+    """The variants that take the most shared memory."""
+    attend(kernels, dtype, 512, [1])
+    attend(kernels, torch.float32, 256, [500])
+    multiply(kernels, dtype, INT8, 1)
+    experts(kernels, dtype, dtype, 1)
+    experts(kernels, torch.float32, INT4, 2048)
+
+
+def compile_only(name, grid, *arguments, **constants):
+    made = program(name).warmup(*arguments, grid=grid, **constants)
+    facts = {"name": name, "shared": made.metadata.shared}
+    print(json.dumps(facts | {"tensor_cores": "mma" in made.asm["ptx"].partition(".file")[0]}), flush=True)
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    entry = entries("nvidia")["nvidia-h100" if target.arch >= 80 else "nvidia-t4"]
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    matrix.launch = pages.launch = rowwise.launch = compile_only
+    {"usual": usual, "largest": largest}[sys.argv[2]](triton_kernels(entry.card), getattr(torch, entry.card.dtypes[0]))
