@@ -1,6 +1,7 @@
 """Comparing each fast kernel with its reference on the device itself, before anything is served with it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -236,6 +237,19 @@ def _capture(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     return [out]
 
 
+def _replayer(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    replay, weight, results = kernels.replayer() if kernels.replayer else None, random(80), []
+    for _ in range(3):
+        run = functools.partial(kernels.rms_norm, x := random(3, 80), weight, 1e-5)
+        results.append((replay(run, weight, [x]) if replay else run()).clone())
+    return results
+
+
+def _read(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    x = random(3, 80)
+    return [x if x.is_meta else kernels.read(x * 2)()]
+
+
 PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "matrix": _matrix,
     "pages": _pages,
@@ -248,4 +262,6 @@ PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "gate": _gate,
     "convolve": _convolve,
     "capture": _capture,
+    "replayer": _replayer,
+    "read": _read,
 }

@@ -6,7 +6,10 @@ import re
 import torch
 
 from polystage.platforms.accelerator import LESS_MEMORY, MIB, Accelerator, Reading, Sign, unless_set
+from polystage.platforms.ascend.kernels import KERNELS
 from polystage.platforms.base import Damage
+from polystage.platforms.cards import Card
+from polystage.platforms.kernels import Kernels
 from polystage.platforms.system import labelled, release
 
 # A chip has two rows in npu-smi's table. The second has its bus address and ends with its memory, as used / total MiB.
@@ -86,6 +89,10 @@ class AscendPlatform(Accelerator):
         npu.set_compile_mode(jit_compile=False)
         npu.matmul.allow_hf32 = npu.conv.allow_hf32 = False  # float32 is chosen when its precision is needed
         return device
+
+    def kernels(self, card: Card) -> Kernels:
+        # The fused operators came with bfloat16, in the 910B. The 310P has others, on another layout of the cache.
+        return KERNELS if "bfloat16" in card.dtypes else Kernels()
 
     def versions(self) -> dict[str, str]:
         found = {

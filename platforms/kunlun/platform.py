@@ -6,6 +6,9 @@ import re
 from polystage.platforms import catalogue
 from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, split_mask, unless_set
 from polystage.platforms.base import Damage
+from polystage.platforms.cards import Card
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.kunlun.kernels import KERNELS
 from polystage.platforms.nvidia.errors import CUDA_SIGNS, NCCL_FAILURE
 from polystage.platforms.system import System, labelled, release
 
@@ -67,10 +70,14 @@ class KunlunPlatform(Accelerator):
         os.environ.pop("XPU_DUMMY_EVENT", None)  # the vendor's own server runs without it
         self.load_extension("torch_xmlir")
 
+    def kernels(self, card: Card) -> Kernels:
+        return KERNELS
+
     def versions(self) -> dict[str, str]:
         banner = self.system.run("xpu-smi") if _listed(self.system) else ""
         found = {
             "torch_xmlir": self.system.version("xmlir") or self.system.version("torch_xmlir"),
+            "kunlun_ops": self.system.version("kunlun_ops"),
             "Kunlun driver": labelled(banner, "Driver Version"),
             "XPU runtime": labelled(banner, "XPU-RT Version"),
         }

@@ -61,6 +61,7 @@ def simulate(devices: Sequence[Device]) -> Node:
     collectives.install()
     CardTensor.operators = Operators(node, collectives)
     _register_transfers(CardTensor.operators)
+    modules.install_operators(node, CardTensor.operators.fuse)
     # Module.to would otherwise assign to each parameter's data, which cannot change a tensor's class.
     torch.__future__.set_swap_module_params_on_conversion(True)
     CardTensor.operators.__enter__()

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from polystage.platforms.simulator import npu_operators, xpu_operators
+from polystage.platforms.simulator.graphs import Event, Graph
 from polystage.platforms.simulator.names import NO_CUDA
 from polystage.platforms.simulator.node import Node, Slot
 from polystage.platforms.system import release
@@ -22,7 +24,7 @@ def device_module(node: Node) -> ModuleType:
         return node.slot(node.index(device))
 
     def synchronize(device: Any = None) -> None:
-        node.host_reads += 1
+        node.wait()
 
     def properties(device: Any = None) -> SimpleNamespace:
         major, minor = release(slot(device).capability) or (None, None)
@@ -64,6 +66,11 @@ def install(node: Node, module: ModuleType) -> None:
             matmul=SimpleNamespace(allow_hf32=False),
             conv=SimpleNamespace(allow_hf32=True),
             set_compile_mode=lambda jit_compile=False: None,  # the host's operators are compiled already
+            NPUGraph=lambda: Graph(node),
+            graph=Graph.capture,
+            graph_pool_handle=object,
+            is_current_stream_capturing=lambda: node.recorder is not None,
+            Event=lambda: Event(node),
         )
         calls = {name: _refusal(AssertionError, NO_CUDA) for name in calls if name != "empty_cache"}
         calls.update(is_available=lambda: False, device_count=lambda: 0)
@@ -74,6 +81,15 @@ def install(node: Node, module: ModuleType) -> None:
     vars(torch.cuda).update(calls)
     if name := node.rules.extension:
         sys.modules[name] = _module(name, __getattr__=_vendor_operator, **{node.platform.device_type: module})
+
+
+def install_operators(node: Node, fuse: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Add the fused operators that this node's cards have. Ascend's came with bfloat16, in the 910B."""
+    if node.platform.name == "kunlun":
+        operators = {each.__name__: fuse(each) for each in xpu_operators.OPERATORS}
+        sys.modules["kunlun_ops"] = _module("kunlun_ops", **operators)
+    elif node.platform.name == "ascend" and all("bfloat16" in slot.card.dtypes for slot in node.slots):
+        vars(sys.modules["torch_npu"]).update({each.__name__: fuse(each) for each in npu_operators.OPERATORS})
 
 
 def _module(name: str, /, **members: Any) -> ModuleType:

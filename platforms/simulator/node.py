@@ -2,7 +2,9 @@
 
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -41,6 +43,8 @@ class Node:
         # Torch's CPU build cannot make a tensor that calls itself cuda, so such cards go by another name inside it.
         self.private_type = "simulated" if platform.device_type == "cuda" else platform.device_type
         self.host_reads = 0  # how often the host has had to wait for a card
+        self.fused_calls: Counter[str] = Counter()  # how often the host has launched each of the vendor's operators
+        self.recorder: Callable[..., Any] | None = None  # that of the graph being captured
         if all(device.id.isdigit() for device in devices):
             # Ids such as 4-7 mean that the node has other cards, which are somebody else's.
             given, taken = {int(device.id): device for device in devices}, dataclasses.replace(devices[0], capacity=0)
@@ -71,6 +75,12 @@ class Node:
             raise RuntimeError(self.rules.bad_index.format(index=index))
         self._visible = visible
         return visible[index]
+
+    def wait(self) -> None:
+        """The host needs a card to have finished."""
+        if self.recorder:
+            raise RuntimeError("Not allow to synchronize captured-stream, error code is 107027")
+        self.host_reads += 1
 
     def current(self) -> int:
         return getattr(self._thread, "index", 0)

@@ -25,6 +25,7 @@ class Rules:
     bad_dtype: str
     bad_index: str
     bad_collective: str
+    bad_call: str = "{operator} failed: {rule}"  # of a fused operator
 
     def missing(self, card: Card) -> frozenset[torch.dtype]:
         return self.lacks | {getattr(torch, name) for name in ("bfloat16", "float16") if name not in card.dtypes}
@@ -51,6 +52,7 @@ RULES = {
         "call {operator} failed, detail:EZ1001: self not implemented for DT_{cann}, should be in dtype support list",
         "NPU function error: c10_npu::SetDevice({index}), error code is 107001\n[Error]: Invalid device ID.",
         "Unsupported data type for HCCL process group: {dtype}",
+        "call {operator} failed, detail:EZ1001: {rule}",
     ),
     "kunlun": Rules("torch_xmlir", FLOAT8 | _WIDE, _BKCL, _BKCL, *_CUDA_TEXTS),
     "nvidia": Rules(None, frozenset(), _NCCL, _NCCL | FLOAT8, *_CUDA_TEXTS),

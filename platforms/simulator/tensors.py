@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from polystage.platforms.cpu.convolution import convolve
 from polystage.platforms.simulator.collectives import Collectives
+from polystage.platforms.simulator.fused import ContractError
+from polystage.platforms.simulator.graphs import on_the_host
 from polystage.platforms.simulator.node import Node
 from polystage.platforms.simulator.rules import FLOAT8, mixed_devices, out_of_memory
 
@@ -90,7 +92,9 @@ class Operators(TorchDispatchMode):
         if packet not in _COPIES and mine:
             self._refuse_mixing(func, args, tensors, mine)
         if mine and _waits(func, args, kwargs, to_card):
-            node.host_reads += 1
+            node.wait()
+        if node.recorder and packet in _COPIES and any(not isinstance(each, CardTensor) for each in tensors):
+            raise RuntimeError("A copy from the host cannot be captured, error code is 107030")
         # The card that new tensors are made on, if they are not bound for the host or the meta device.
         card = node.index(device) if to_card else mine[0].card if device is None else None
         if card is not None:
@@ -102,7 +106,9 @@ class Operators(TorchDispatchMode):
         result = self._allocate(func, args, kwargs, card) if card is not None and packet in _SIZED else None
         if result is None:
             run = _quickest(func, args)
-            result = run(*_mapped(args, _held), **{key: _mapped(each, _held) for key, each in kwargs.items()})
+            result = self._launch(
+                func.namespace, run, args, kwargs, _written(func, args, kwargs) if node.recorder else []
+            )
 
         def placed(held: Tensor) -> Tensor:
             if id(held) in known:
@@ -110,6 +116,39 @@ class Operators(TorchDispatchMode):
             return held if card is None else self._admit(func, held, card)
 
         return _mapped(result, placed)
+
+    def fuse(self, operator: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the vendor's operators, given as a function of host tensors, for tensors on a card."""
+        name, node = operator.__name__, self._node
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            try:
+                with on_the_host():
+                    return operator(*args, **kwargs)
+            except ContractError as error:
+                raise RuntimeError(node.rules.bad_call.format(operator=name, rule=error)) from None
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            hosted = _tensors([each for key, each in kwargs.items() if key.endswith("_cpu")])
+            tensors = _tensors([*args, *(each for key, each in kwargs.items() if not key.endswith("_cpu"))])
+            card = node.current()
+            for each in tensors:
+                if not isinstance(each, CardTensor) or each.card != card:
+                    raise mixed_devices(name, node.public(card), each.device)
+            if any(isinstance(each, CardTensor) for each in hosted):
+                raise mixed_devices(name, "cpu", node.public(card))
+            node.fused_calls[name] += 1
+            # One that returns nothing works in place.
+            written = tensors if operator.__annotations__["return"] is None else []
+            return _mapped(self._launch(name, checked, args, kwargs, written), lambda x: self._admit(name, x, card))
+
+        return call
+
+    def _launch(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        args, kwargs = _mapped(args, _held), {key: _mapped(each, _held) for key, each in kwargs.items()}
+        if self._node.recorder:
+            return self._node.recorder(name, run, args, kwargs, _mapped(written, _held))
+        return run(*args, **kwargs)
 
     def _refuse_mixing(self, func: Any, args: tuple[Any, ...], tensors: list[Tensor], mine: list[CardTensor]) -> None:
         """Host tensors may be scalars that are only read, or indices into a card's tensor."""
@@ -199,6 +238,16 @@ def _waits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], to_card: bo
         return any(isinstance(each, CardTensor) and each.dtype == torch.bool for each in args[1])
     shapeless = torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None
     return shapeless or torch.Tag.data_dependent_output in func.tags
+
+
+def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values an operator changes."""
+    if func.namespace == "c10d":
+        return _tensors(args)
+    if torch.Tag.inplace_view in func.tags:
+        return []
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    return _tensors([given.get(each.name) for each in func._schema.arguments if each.is_write])
 
 
 def _held(tensor: Tensor) -> Tensor:

@@ -1,0 +1,16 @@
+"""The kernels of the 910B and 910C. Each leaves a call to the reference if its operator is not documented for it."""
+
+from polystage.platforms.ascend import graphs, rowwise
+from polystage.platforms.ascend.matrix import AscendMatrix
+from polystage.platforms.ascend.pages import AscendPages
+from polystage.platforms.kernels import Kernels
+
+KERNELS = Kernels(
+    matrix=AscendMatrix,
+    pages=AscendPages,
+    rms_norm=rowwise.rms_norm,
+    add_rms_norm=rowwise.add_rms_norm,
+    rotate=rowwise.rotate,
+    route=rowwise.route,
+    capture=graphs.capture,
+)

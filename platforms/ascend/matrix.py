@@ -1,0 +1,111 @@
+"""Products on Ascend: fused SwiGLU, grouped experts, and int8 and int4 weights that are never expanded."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from polystage.platforms.ascend import operators
+from polystage.platforms.reference.matrix import Matrix
+from polystage.platforms.reference.packing import ZERO_STEPS, Packed, split_nibbles
+
+_MOST_EXPERTS = 1024
+_MOST_CHOICES = 512
+_GROUP_UNIT = 32
+_SIGN = 8  # flipping this bit of an int4 code gives the code less eight, in two's complement
+
+
+class AscendMatrix(Matrix):
+    """It has the reference's layout, but for the quantised weights that the operator takes.
+
+    Their scales are in the compute type. Int4 codes are signed, so that eight in a row are one of the operator's
+    words, and ``zeros`` holds what is added to them.
+    """
+
+    def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        self._group = self._fused_group()
+        data, scales, zeros = super()._allocate(device)
+        if self._group is None:
+            return data, scales, zeros
+        assert scales is not None
+        if self.spec.routed:  # the grouped product wants them transposed in memory
+            scales = scales.new_empty(scales.mT.shape, dtype=self.dtype).mT
+        else:
+            scales = scales.new_empty(scales.shape, dtype=self.dtype)
+        return data, scales, None if zeros is None else torch.empty_like(scales)
+
+    def _fused_group(self) -> int | None:
+        """The group size to give the quantised product, or None if it does not take this matrix."""
+        spec, packing = self.spec, self.packing
+        if packing is None or packing.format == "fp8" or packing.height > 1:
+            return None
+        if spec.routed and (packing.format != "int4" or spec.columns % packing.width):
+            return None
+        if self.dtype not in operators.HALVES or max(spec.rows, spec.columns) > operators.LONGEST_AXIS:
+            return None
+        if spec.columns < _GROUP_UNIT or (packing.format == "int4" and spec.columns % 8):
+            return None
+        if packing.width >= spec.columns:
+            return 0
+        return None if packing.width % _GROUP_UNIT else packing.width
+
+    def write(self, group: int, row: int, block: Tensor | Packed) -> None:
+        if self._group is not None and isinstance(block, Packed):
+            block = dataclasses.replace(block, scales=block.scales.to(self.dtype))
+            if block.zeros is not None:
+                offsets = (_SIGN - block.zeros / ZERO_STEPS).to(self.dtype)  # eight bits, which either type holds
+                block = dataclasses.replace(block, codes=block.codes ^ _SIGN, zeros=offsets)
+        super().write(group, row, block)
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._group is None or not len(x):
+            return super().__call__(x, bias)
+        if bias is not None and self.dtype == torch.bfloat16:
+            bias = bias.float()
+        return self._activate(self._quantised_product(slice(None), x, bias))
+
+    def only(self, rows: range, x: Tensor) -> Tensor:
+        if self._group is None or not len(x):
+            return super().only(rows, x)
+        return self._quantised_product(slice(rows.start, rows.stop), x, None)
+
+    def experts(self, down: Matrix, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        groups, longest = self.spec.groups, max(self.spec.columns, down.spec.columns)
+        within = 1 < groups <= _MOST_EXPERTS and longest <= operators.LONGEST_AXIS and ids.shape[1] <= _MOST_CHOICES
+        if not (within and len(x) and self._groupable and isinstance(down, AscendMatrix) and down._groupable):
+            return super().experts(down, x, ids, weights)
+        # Other ranks' rows go to one expert more. They are sorted last, where no product reaches them.
+        ids = ids.to(torch.int32).masked_fill(ids < 0, groups).clamp_(max=groups)
+        rows, places, counts = operators.permute(x, ids, groups + 1)
+        rows = self._activate(self._grouped_product(rows, counts[:groups]))
+        rows = down._grouped_product(rows, counts[:groups])
+        from_the_end = torch.arange(len(rows), 0, -1, device=x.device)
+        rows.masked_fill_((from_the_end <= counts[groups:])[:, None], 0)
+        return operators.unpermute(rows, places, weights.to(x.dtype))
+
+    @property
+    def _groupable(self) -> bool:
+        return self.packing is None or self._group is not None
+
+    def _grouped_product(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if self.scales is None or self.zeros is None:
+            return operators.grouped_product(rows, self.data.mT, counts)
+        return operators.grouped_product(rows, self.data.view(torch.int32).mT, counts, (self.scales.mT, self.zeros.mT))
+
+    def _quantised_product(self, rows: slice, x: Tensor, bias: Tensor | None) -> Tensor:
+        assert self.scales is not None and self._group is not None
+        codes = self.data[0, rows].view(torch.int8 if self.zeros is None else torch.int32)
+        offsets = None if self.zeros is None else self.zeros[0, rows].T
+        return operators.quantised_product(x, codes.T, self.scales[0, rows].T, offsets, bias, self._group)
+
+    def _decode(self, codes: Tensor, per_row: Callable[[Tensor], Tensor]) -> Tensor:
+        if self._group is None or self.zeros is None:
+            return super()._decode(codes, per_row)
+        assert self.packing and self.scales is not None
+        zeros = (_SIGN - per_row(self.zeros).float()) * ZERO_STEPS
+        packed = Packed("int4", self.packing.width, split_nibbles(codes) ^ _SIGN, per_row(self.scales), zeros)
+        return packed.decode().to(self.dtype)
+
+    def _activate(self, y: Tensor) -> Tensor:
+        return operators.swiglu(y) if self.spec.gated and y.numel() else super()._activate(y)

@@ -1,0 +1,39 @@
+"""The P800's kernels. Each leaves a call to the reference if its operator is not known to take it."""
+
+import torch
+from torch import Tensor
+
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.kunlun import operators
+from polystage.platforms.kunlun.pages import KunlunPages
+from polystage.platforms.reference import rowwise
+from polystage.platforms.reference.matrix import Matrix
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.contiguous()
+    if not operators.takes(x, weight):
+        return rowwise.rms_norm(x, weight, eps)
+    out = torch.empty_like(x)
+    operators.call("rmsnorm", x, x.view(-1, len(weight)), weight, out.view(-1, len(weight)), eps)
+    return out
+
+
+def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+    if not operators.takes(residual, update, weight):
+        return rowwise.add_rms_norm(residual, update, scale, weight, eps)
+    update, out = update if scale == 1 else update * scale, torch.empty_like(residual)
+    operators.call("add_rmsnorm", out, update, residual, residual_output=residual, weight=weight, eps=eps, output=out)
+    return out
+
+
+class KunlunMatrix(Matrix):
+    def _activate(self, y: Tensor) -> Tensor:
+        if not self.spec.gated or not operators.takes(y):
+            return super()._activate(y)
+        out = y.new_empty(*y.shape[:-1], self.spec.outputs)
+        operators.call("swiglu", y, x=y.view(-1, self.spec.rows), y=out.view(-1, self.spec.outputs))
+        return out
+
+
+KERNELS = Kernels(matrix=KunlunMatrix, pages=KunlunPages, rms_norm=rms_norm, add_rms_norm=add_rms_norm)

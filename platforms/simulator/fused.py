@@ -1,0 +1,69 @@
+"""What the stand-ins for a vendor's fused operators share. Each is a function of host tensors that checks them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+
+
+class ContractError(Exception):
+    """A call is outside its operator's contract. The text is the rule that it breaks."""
+
+
+def require(holds: object, rule: str) -> None:
+    if not holds:
+        raise ContractError(rule)
+
+
+def require_alike(dtypes: tuple[torch.dtype, ...], first: Tensor, *others: Tensor) -> None:
+    require(first.dtype in dtypes, f"the type must be one of {dtypes}, not {first.dtype}")
+    require(all(each.dtype == first.dtype for each in others), "the inputs must have one type")
+
+
+def require_contiguous(*tensors: Tensor) -> None:
+    require(all(each.is_contiguous() for each in tensors), "the inputs must be contiguous")
+
+
+def require_slots(slots: Tensor, rows: int, room: int) -> None:
+    require(slots.shape == (rows,), "there must be one slot for each row")
+    require(((slots >= 0) & (slots < room)).all(), "the slots must lie in the cache")
+    require(len(slots.unique()) == rows, "no slot may be named twice")
+
+
+def normalised(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The RMS norm, and the reciprocal that it multiplied by."""
+    require(gamma.shape == x.shape[-1:], "the weight must be as long as the last axis")
+    reciprocal = 1 / (x.double().pow(2).sum(-1, keepdim=True) / len(gamma) + epsilon).sqrt()
+    return (x * reciprocal * gamma).to(x.dtype), reciprocal.float()
+
+
+def gated(x: Tensor, dim: int) -> Tensor:
+    require(x.numel() and x.shape[dim] % 2 == 0, "the axis must split into two halves")
+    first, second = x.float().chunk(2, dim)
+    return (first * first.sigmoid() * second).to(x.dtype)
+
+
+def paged_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, counts: list[int], lengths: list[int], scale: float
+) -> Tensor:
+    """Queries are [rows, heads, size] and end their sequences. The caches are [blocks, block size, heads, size]."""
+    (blocks, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
+    require(heads % kv_heads == 0 and queries.shape[2] == size, "the queries' heads must match the cache's")
+    require(tables.dtype == torch.int32 and tables.dim() == 2, "the block table must be a matrix of int32")
+    require(len(tables) == len(counts) == len(lengths), "each sequence must have a table and its lengths")
+    require(sum(counts) == len(queries), "the queries' lengths must add up to their rows")
+    results = []
+    for own, table, length in zip(queries.split(counts), tables, lengths, strict=True):
+        needed = math.ceil(length / block_size)
+        require(0 < len(own) <= length, "a sequence must have a query, and no more queries than keys")
+        require(needed <= len(table), "the block table must cover the longest sequence")
+        # A card would read whatever lay there.
+        require(((table[:needed] >= 0) & (table[:needed] < blocks)).all(), "the blocks must lie in the cache")
+        k, v = (each[table[:needed]].flatten(0, 1)[:length].float() for each in (keys, values))
+        scores = torch.einsum("qhgd,khd->hgqk", own.float().unflatten(1, (kv_heads, -1)), k) * scale
+        later = torch.ones(len(own), length, dtype=torch.bool).triu(length - len(own) + 1)
+        results.append(torch.einsum("hgqk,khd->qhgd", scores.masked_fill(later, -math.inf).softmax(-1), v))
+    return torch.cat(results).flatten(1, 2).to(queries.dtype).contiguous()

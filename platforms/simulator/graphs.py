@@ -1,0 +1,122 @@
+"""NPU graphs. A replay repeats the recorded operators on the recorded tensors, and runs none of the caller's Python."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from polystage.platforms.simulator.node import Node
+
+_UPDATABLE = "npu_fused_infer_attention_score"
+
+
+@contextlib.contextmanager
+def on_the_host() -> Iterator[None]:
+    """Host tensors need none of the simulator's rules, and are far quicker without them."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+@dataclass
+class _Task:
+    name: str  # a fused operator's, or the namespace of one of torch's
+    run: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    results: dict[int, Tensor]  # those that it allocated, by their place among all its results
+
+
+class Graph:
+    """It holds every tensor that its operators made, where a card's pool would reuse their memory."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._tasks: list[_Task] = []
+        self._own: set[int] = set()  # the storages that the capture made
+        self._complete = self._updatable = self._updated = False
+        self._replayed_at = -1  # the count of the host's waits
+
+    @contextlib.contextmanager
+    def capture(self, pool: object = None, auto_dispatch_capture: bool = False) -> Iterator[None]:
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture.")
+        if self._node.recorder or self._complete:
+            raise RuntimeError("A graph is captured once, and one at a time.")
+        self._node.wait()
+        self._node.recorder, self._updatable = self.record, auto_dispatch_capture
+        try:
+            yield
+        finally:
+            self._node.recorder = None
+        self._complete = True
+        # A card computes nothing while it captures.
+        with on_the_host(), torch.inference_mode():
+            for each in (each for task in self._tasks for each in task.results.values()):
+                each.fill_(math.nan if each.is_floating_point() else 0)
+
+    def record(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        """Note an operator on host tensors, and give results of the right shapes. Older tensors are left unwritten."""
+        args, kwargs = tree_map(lambda each: each, (args, kwargs))  # lists are frozen as they are now
+        if all(_storage(each) in self._own for each in written) or name == "c10d":
+            result = run(*args, **kwargs)
+        else:
+            result = written[0] if name == "aten" else None
+        given = {_storage(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+        made = {
+            place: each
+            for place, each in enumerate(tree_leaves(result))
+            if isinstance(each, Tensor) and _storage(each) not in given
+        }
+        self._own.update(map(_storage, made.values()))
+        if made or written:
+            self._tasks.append(_Task(name, run, args, kwargs, made))
+        return result
+
+    def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
+        if not self._updatable:
+            raise RuntimeError("This graph cannot be updated: capture it with auto_dispatch_capture=True.")
+        if self._replayed_at == self._node.host_reads:
+            raise RuntimeError("A graph was updated while its last replay may still have been running.")
+        tasks = [task for task in self._tasks if task.name == _UPDATABLE]
+        changes = cpu_update_input * len(tasks) if len(cpu_update_input) == 1 else cpu_update_input
+        for task, change in zip(tasks, changes, strict=True):
+            task.kwargs |= {key: list(value) for key, value in change.items() if key in task.kwargs}
+        self._updated = True
+
+    def replay(self) -> None:
+        if not self._complete:
+            raise RuntimeError("Called NPUGraph::replay without a preceding successful capture.")
+        if self._updatable and not self._updated and any(task.name == _UPDATABLE for task in self._tasks):
+            raise RuntimeError("This replay would wait for ever: its attention needs an update each time.")
+        self._updated, self._replayed_at = False, self._node.host_reads
+        with on_the_host(), torch.inference_mode():
+            for task in self._tasks:
+                results = tree_leaves(task.run(*task.args, **task.kwargs))
+                for place, kept in task.results.items():
+                    kept.copy_(results[place])
+                if task.name == "c10d":
+                    torch.distributed.Work.unbox(results[-1]).wait()
+
+
+class Event:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._recorded_at = -1
+
+    def record(self) -> None:
+        self._recorded_at = self._node.host_reads
+
+    def synchronize(self) -> None:
+        """There is one stream, so any wait since it was recorded has already passed it."""
+        if self._recorded_at == self._node.host_reads:
+            self._node.wait()
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,401 @@
+"""The Ascend and Kunlun kernels on simulated cards: their values, which operators give them, and their graphs."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils import backend_registration
+
+from polystage.platforms import registry
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.selfcheck import EVERY_FORM, PROBES, Bench, _Inputs
+from tests.support.engines import prompt
+from tests.support.logits import expected_logits
+from tests.support.simulated import Rank
+from tests.support.tiny import write_model
+
+_NEEDED = "_setup_privateuseone_for_python_backend"
+pytestmark = pytest.mark.skipif(not hasattr(backend_registration, _NEEDED), reason="this torch cannot simulate")
+
+ASCEND, KUNLUN = "ascend-910b", "kunlun-p800"
+ATTENTION, STORE = "npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"
+QUANTISED, SWIGLU = "npu_weight_quant_batchmatmul", "npu_swiglu"
+EXPERTS = {"npu_moe_init_routing_v2", "npu_grouped_matmul", SWIGLU, "npu_moe_token_unpermute"}
+_START = """
+import functools
+from unittest import mock
+from torch import bfloat16, float16, float32, int8, int32, int64
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.reference.packing import Packing
+from polystage.platforms.selfcheck import EVERY_FORM, Bench, _Inputs, checked
+from tests.support.probes import attention, experts, norms, products, rotary
+
+ops, fast = sys.modules["torch_npu" if device.type == "npu" else "kunlun_ops"], platform.kernels(card)
+
+def ones(*shape, dtype=float16):
+    return torch.ones(shape, dtype=dtype, device=device)
+
+def ints(*values, dtype=int32):
+    return torch.tensor(values, dtype=dtype).to(device)
+
+def against_reference(probe, dtype, *args):
+    node.fused_calls.clear()
+    with torch.inference_mode():
+        wanted, got = (
+            probe(kernels, _Inputs(Bench(place, dtype, dtype, 0)), *args)
+            for kernels, place in ((Kernels(), torch.device("cpu")), (fast, device))
+        )
+    tolerance = {float32: 1e-5, float16: 4e-3, bfloat16: 3e-2}[dtype]
+    for one, other in zip(got, wanted, strict=True):
+        torch.testing.assert_close(one.cpu(), other, rtol=0, atol=tolerance * float(other.abs().max()))
+    return node.fused_calls
+"""
+
+
+@pytest.fixture(scope="module")
+def on():
+    started = {}
+
+    def rank(name, card="0"):
+        if (name, card) not in started:
+            started[name, card] = Rank(name, "01", card)
+            started[name, card](_START, keep=True)
+        return started[name, card]
+
+    yield rank
+    for each in started.values():
+        each.close()
+
+
+_XPU_ATTENTION = {"reshape_and_cache_flash": 3, "prefill_attention": 2, "paged_attention": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "size", "block_size", "window", "shared", "calls"),
+    [
+        (ASCEND, "bfloat16", 128, 128, 0, False, {STORE: 3, ATTENTION: 3}),
+        (ASCEND, "float16", 192, 128, 4096, False, {STORE: 3, ATTENTION: 3}),
+        (ASCEND, "float16", 128, 128, 0, True, {STORE: 3, ATTENTION: 5}),
+        (ASCEND, "float16", 128, 128, 128, False, {STORE: 1, ATTENTION: 1}),
+        (ASCEND, "float16", 64, 128, 0, False, {STORE: 3, ATTENTION: 7}),
+        (ASCEND, "bfloat16", 256, 128, 0, True, {STORE: 3, ATTENTION: 6}),
+        (ASCEND, "float16", 128, 32, 0, False, {STORE: 1, ATTENTION: 1}),
+        (ASCEND, "float16", 40, 128, 0, False, {}),
+        (ASCEND, "float32", 128, 128, 0, False, {}),
+        (KUNLUN, "bfloat16", 128, 16, 0, False, _XPU_ATTENTION),
+        (KUNLUN, "float16", 128, 64, 4096, True, _XPU_ATTENTION),
+        (KUNLUN, "float16", 128, 16, 16, False, {"reshape_and_cache_flash": 1, "prefill_attention": 1}),
+        (KUNLUN, "float16", 64, 16, 0, False, {}),
+        (KUNLUN, "float16", 128, 32, 0, False, {}),
+        (KUNLUN, "float32", 128, 16, 0, False, {}),
+    ],
+)
+def test_attention_is_fused_only_within_its_contract(on, name, dtype, size, block_size, window, shared, calls):
+    assert on(name)(f"against_reference(attention, {dtype}, {size}, {block_size}, {window}, {shared})") == calls
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "stored", "columns", "calls"),
+    [
+        (ASCEND, "float32", "bfloat16", 50, {SWIGLU: 1}),
+        (ASCEND, "float16", "Packing('int8', 1, 32, float16)", 90, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "bfloat16", "Packing('int8', 1, 50, float16)", 50, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "float16", "Packing('int4', 1, 32, float16)", 88, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "bfloat16", "Packing('int4', 1, 128, float32)", 256, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "float16", "Packing('int4', 1, 32, float16)", 90, {SWIGLU: 1}),
+        (ASCEND, "float16", "Packing('int8', 1, 16, float16)", 64, {SWIGLU: 1}),
+        (ASCEND, "float32", "Packing('int4', 1, 32, float16)", 64, {SWIGLU: 1}),
+        (ASCEND, "float16", "Packing('fp8', 1, 32, float32)", 64, {SWIGLU: 1}),
+        (KUNLUN, "bfloat16", "bfloat16", 50, {"swiglu": 1}),
+        (KUNLUN, "float32", "bfloat16", 50, {}),
+    ],
+)
+def test_products(on, name, dtype, stored, columns, calls):
+    assert on(name)(f"against_reference(products, {dtype}, {stored}, {columns})") == calls
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "groups", "ids", "operators"),
+    [
+        (ASCEND, "float16", 4, [[3, 0], [0, 1], [3, 1]], EXPERTS),
+        (ASCEND, "float16", 3, [[-2, 2], [7, 3], [1, -1]], EXPERTS),
+        (ASCEND, "float16", 2, [[-2, 2], [7, 3], [4, -1]], EXPERTS),
+        (ASCEND, "float16", 1, [[0, 1], [2, 0], [1, 2]], {SWIGLU}),
+        (ASCEND, "Packing('int4', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], EXPERTS),
+        (ASCEND, "Packing('int4', 1, 32, float16)", 1, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (ASCEND, "Packing('int4', 1, 64, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (ASCEND, "Packing('int8', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (KUNLUN, "float16", 3, [[0, 1], [2, 0], [1, 3]], {"swiglu"}),
+    ],
+)
+def test_experts_ignore_other_ranks_ids(on, name, stored, groups, ids, operators):
+    assert set(on(name)(f"against_reference(experts, float16, {stored}, {groups}, {ids})")) == operators
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "pairs", "interleaved", "calls"),
+    [
+        ("bfloat16", 64, 32, False, 2),
+        ("float32", 64, 8, False, 2),
+        ("float16", 64, 9, True, 2),
+        ("float16", 896, 448, False, 0),
+    ],
+)
+def test_rotary_with_a_gain(on, dtype, size, pairs, interleaved, calls):
+    found = on(ASCEND)(f"against_reference(rotary, {dtype}, {size}, {pairs}, {interleaved})")
+    assert Counter(found) == Counter(npu_rotary_mul=calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "wide", "calls"),
+    [
+        (ASCEND, False, {"npu_add_rms_norm": 1, "npu_rms_norm": 1}),
+        (ASCEND, True, {"npu_rms_norm": 2}),
+        (KUNLUN, False, {"add_rmsnorm": 1, "rmsnorm": 1}),
+        (KUNLUN, True, {}),
+    ],
+)
+def test_norms_with_narrow_and_wide_weights(on, name, wide, calls):
+    assert on(name)(f"against_reference(norms, float16, {wide})") == calls
+
+
+def test_the_310p_has_the_references():
+    assert registry.get_platform("ascend").kernels(registry.catalogue()["ascend-310p"]) == Kernels()
+
+
+@pytest.mark.parametrize("name", [ASCEND, KUNLUN])
+def test_kernels_give_the_references_shapes_on_the_meta_device_without_the_vendor(name):
+    card = registry.catalogue()[name]
+    fast = registry.get_platform(card.platform).kernels(card)
+
+    def shapes(probe, kernels, device):
+        bench = Bench(torch.device(device), torch.float16, torch.float16, card.block_size, EVERY_FORM)
+        return [each.shape for each in PROBES[probe](kernels, _Inputs(bench))]
+
+    for probe in PROBES:
+        if getattr(fast, probe) is not getattr(Kernels(), probe):
+            assert shapes(probe, fast, "meta") == shapes(probe, Kernels(), "cpu")
+
+
+_USERS = {
+    ASCEND: {
+        "matrix": [*sorted(EXPERTS), QUANTISED],
+        "pages": [ATTENTION, STORE],
+        "rms_norm": ["npu_rms_norm"],
+        "add_rms_norm": ["npu_add_rms_norm"],
+        "rotate": ["npu_rotary_mul"],
+        "route": ["npu_moe_gating_top_k_softmax"],
+    },
+    KUNLUN: {
+        "matrix": ["swiglu"],
+        "pages": list(_XPU_ATTENTION),
+        "rms_norm": ["rmsnorm"],
+        "add_rms_norm": ["add_rmsnorm"],
+    },
+}
+
+
+@pytest.mark.parametrize("name", [ASCEND, KUNLUN])
+def test_the_start_up_check_keeps_sound_kernels_and_drops_each_whose_operator_is_missing(on, name):
+    notes, called = on(name)("""
+        node.fused_calls.clear()
+        checked(fast, Bench(device, bfloat16, bfloat16, card.block_size, EVERY_FORM))[1], node.fused_calls
+    """)
+    assert not notes and set(called) == {each for users in _USERS[name].values() for each in users}
+    for kernel, operators in _USERS[name].items():
+        for operator in operators:
+            dropped, (note,) = on(name)(f"""
+                from polystage.platforms.reference.matrix import Form
+                forms = frozenset([Form(Packing("int8", 1, 32, float16), False), Form(bfloat16, True)])
+                with mock.patch.dict(vars(ops)):
+                    del ops.{operator}
+                    alone = Kernels({kernel}=fast.{kernel})
+                    kernels, notes = checked(alone, Bench(device, bfloat16, bfloat16, card.block_size, forms))
+                kernels == Kernels(), notes
+            """)
+            assert dropped and f"fast {kernel} kernel failed" in note and operator in note
+
+
+def test_the_start_up_check_catches_an_offset_that_is_subtracted(on):
+    (note,) = on(ASCEND)(f"""
+        def subtracting(*args, antiquant_offset, sound=ops.{QUANTISED}, **kwargs):
+            return sound(*args, antiquant_offset=None if antiquant_offset is None else -antiquant_offset, **kwargs)
+        with mock.patch.object(ops, "{QUANTISED}", subtracting):
+            _, notes = checked(Kernels(matrix=fast.matrix), Bench(device, float16, float16, 128, EVERY_FORM))
+        notes
+    """)
+    assert "matrix kernel differs" in note
+
+
+_CACHES = "ones(2, 16, 1, 16), ones(2, 16, 1, 16)"
+_SCATTER = f"{STORE}(ones(2, 1, 16), ones(2, 1, 16), {_CACHES}, ints({{}}){{}})"
+_DECODE = (
+    f"{ATTENTION}(ones(1, 1, {{0}}, dtype={{1}}), *[ones(2, 16, {{0}}, dtype={{1}})] * 2, block_size=16, "
+    "block_table=ints({2}), actual_seq_lengths_kv=[{3}])"
+)
+_PROMPT = (
+    f"{ATTENTION}(ones(2, 1, 128), *[ones(1, {{0}}, 128)] * 2, block_size={{0}}, block_table=ints([0]), sparse_mode=3, "
+    "input_layout='TND', actual_seq_lengths=[2], actual_seq_lengths_kv=[2], atten_mask=ones(2048, 2048, dtype=int8){1})"
+)
+_GROUPED = (
+    "npu_grouped_matmul([ones(3, 4)], [ones({}, 4, 4)], group_list=ints({}, dtype=int64), split_item=2, group_type=0, "
+    "group_list_type=1)"
+)
+_PAGED = (
+    "paged_attention(x=ones(1, 1, 128), k_cache=ones(1, 1, 16, 128), v_cache=ones(1, 1, 16, 128), out=ones(1, 1, 128), "
+    "block_tables=ints([0]), context_lens_cpu={}, context_lens_xpu=ints(3), is_context=False, is_causal=True, "
+    "vo_head_dim=128)"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "rule"),
+    [
+        (ASCEND, "npu_rms_norm(ones(2, 4), ones(4, dtype=float32))", "one type"),
+        (ASCEND, "npu_rms_norm(ones(2, 4), ones(4).cpu())", "same device"),
+        (ASCEND, "npu_rotary_mul(ones(2, 1, 4), ones(2, 1, 4), ones(2, 1, 4))", "four axes"),
+        (ASCEND, "npu_rotary_mul(ones(1, 2, 1, 4), ones(1, 2, 1, 4) * 2, ones(1, 2, 1, 4))", "[-1, 1]"),
+        (ASCEND, _SCATTER.format("0, 1", ""), "cache_mode='Norm'"),
+        (ASCEND, _SCATTER.format("1, 1", ", cache_mode='Norm'"), "named twice"),
+        (ASCEND, _SCATTER.format("0, 32", ", cache_mode='Norm'"), "lie in the cache"),
+        (ASCEND, _DECODE.format(16, "float32", "[0]", 3), "the type must be"),
+        (ASCEND, _DECODE.format(24, "float16", "[0]", 3), "multiple of 16"),
+        (ASCEND, _DECODE.format(16, "float16", "[2]", 3), "lie in the cache"),
+        (ASCEND, _DECODE.format(16, "float16", "[0], dtype=int64", 3), "int32"),
+        (ASCEND, _DECODE.format(16, "float16", "[0, 0, 0]", 40), "as many blocks"),
+        (ASCEND, _PROMPT.format(16, ".triu(1)"), "multiple of 128"),
+        (ASCEND, _PROMPT.format(128, ".tril()"), "upper triangle"),
+        (ASCEND, _GROUPED.format(1, "3"), "just one"),
+        (ASCEND, _GROUPED.format(2, "2, 2"), "within the rows"),
+        (ASCEND, "npu_moe_init_routing_v2(ones(1, 4), ints([-1]), expert_num=2)", "not negative"),
+        (ASCEND, "npu_moe_token_unpermute(ones(2, 4), ints(1, 1), ones(1, 2))", "each row once"),
+        (ASCEND, f"{QUANTISED}(ones(1, 32), ones(32, 8, dtype=int8), ones(1, 8), antiquant_group_size=32)", "below K"),
+        (ASCEND, f"{QUANTISED}(ones(1, 32), ones(32, 8, dtype=int8), ones(8, dtype=float32))", "one type"),
+        (KUNLUN, "rmsnorm(ones(2, 8)[:, :4], ones(4), ones(2, 4), 1e-6)", "contiguous"),
+        (
+            KUNLUN,
+            f"reshape_and_cache_flash(ones(1, 1, 16), ones(1, 1, 16), {_CACHES}, ints(0), BLHD_LAYOUT=False)",
+            "[blocks, N, block size, D]",
+        ),
+        (KUNLUN, _PAGED.format("ints(3)"), "same device"),
+        (KUNLUN, _PAGED.format("ints(2).cpu()"), "must agree"),
+    ],
+)
+def test_the_simulator_refuses_a_call_outside_its_contract(on, name, call, rule):
+    assert rule in on(name).refusal(f"ops.{call}").text
+
+
+def test_a_replay_repeats_the_operators_on_new_values_and_a_capture_computes_nothing(on):
+    assert on(ASCEND)("""
+        graph, x, total, factor = torch.npu.NPUGraph(), ones(2), ones(2), 2
+        with torch.npu.graph(graph):
+            y = (x * factor).add_(1)
+            total.add_(y)
+        captured, factor = [total.tolist(), y.isnan().tolist()], 100
+        for value in (1, 5):
+            x.fill_(value)
+            graph.replay()
+        captured, y.tolist(), total.tolist()
+    """) == [[[1, 1], [True, True]], [11, 11], [15, 15]]
+
+
+@pytest.mark.parametrize("source", ["x.cpu()", "x[0].item()", "x[x > 0]", "vendor.synchronize()", "x.copy_(host)"])
+def test_a_capture_refuses_the_host(on, source):
+    start = "x, host = ones(2), torch.ones(2)\nwith torch.npu.graph(torch.npu.NPUGraph()): "
+    assert "captured" in on(ASCEND).refusal(start + source).text
+    assert on(ASCEND)("ones(1).tolist()") == [1]
+
+
+def test_attentions_lengths_are_frozen_in_a_graph_until_it_is_updated(on):
+    start = f"""
+        graph, lengths, values = torch.npu.NPUGraph(), [1], ones(1, 16, 16).cumsum(1)
+        query, table = ones(1, 1, 16) * 0, ints([0])
+        with torch.npu.graph(graph, auto_dispatch_capture=AUTO):
+            out, _ = ops.{ATTENTION}(
+                query, values, values, block_table=table, block_size=16, actual_seq_lengths_kv=lengths
+            )
+        lengths[0] = 5
+        update = functools.partial(graph.update, cpu_update_input=[dict(actual_seq_lengths_kv=lengths)])
+        """
+    frozen, live = (start.replace("AUTO", each) for each in ("False", "True"))
+    assert on(ASCEND)(frozen + "graph.replay(); out.max().item()") == 1
+    assert on(ASCEND)(live + "update(); graph.replay(); out.max().item()") == 3
+    assert "auto_dispatch_capture" in on(ASCEND).refusal(frozen + "update()").text
+    assert "needs an update" in on(ASCEND).refusal(live + "graph.replay()").text
+    assert "still have been running" in on(ASCEND).refusal(live + "update(); graph.replay(); update()").text
+
+
+_ENGINE = """
+from polystage.engine.request import Limits, Request
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import TokenEngine
+from polystage.models.registry import open_model
+from polystage.models.scope import Site
+from polystage.platforms.collectives import Mesh
+from tests.support.engines import answers
+
+model, scope = open_model({folder!r}).stages["language"].build(Site(device, {dtype}, fast, {mesh}))
+for parameter in scope.parameters:
+    parameter.load()
+limits = Limits(256, 4, 96, card.block_size, 1024 // card.block_size, steps_in_flight=2)
+runner = Runner(model, scope, limits)
+notes = runner.record()
+node.fused_calls.clear()
+"""
+_PROMPTS, _COUNT = [prompt(125), prompt(5, 1), prompt(9, 2)], 8
+
+
+def serve(rank, folder, dtype="float16"):
+    """The notes and the operators launched, once the tokens are seen to be transformers' best, but for rounding."""
+    start = _ENGINE.format(folder=str(folder), dtype=dtype, mesh="Mesh()")
+    requests = f"(Request(str(n), each, {_COUNT}) for n, each in enumerate({_PROMPTS}))"
+    tokens, notes, calls = rank(f"{start}answers(TokenEngine(runner, limits), *{requests}), notes, node.fused_calls")
+    sequences = [given + made[:-1] for given, made in zip(_PROMPTS, tokens, strict=True)]
+    for logits, made in zip(expected_logits(folder, sequences).split(list(map(len, sequences))), tokens, strict=True):
+        behind = logits[-_COUNT:].amax(1) - logits[-_COUNT:][range(_COUNT), made]
+        assert behind.max() < 0.02
+    return notes, calls
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    sizes = {"head_dim": 128, "num_hidden_layers": 2}
+    changes = {"qwen3": {}, "qwen3-moe": {}, "mistral": {"sliding_window": 129}}
+    return {name: write_model(tmp_path_factory.mktemp(name), name, **sizes | each) for name, each in changes.items()}
+
+
+@pytest.mark.parametrize("model", ["qwen3", "qwen3-moe"])
+def test_ascend_decodes_from_graphs_as_transformers_does(on, folders, model):
+    notes, calls = serve(on(ASCEND), folders[model])
+    # Two layers in the two steps that have prompts. Every later one is a replay, which launches nothing.
+    assert not notes and calls[ATTENTION] == calls[STORE] == 4
+    assert (calls.keys() >= EXPERTS) == (model == "qwen3-moe")
+
+
+def test_a_step_beyond_a_window_leaves_its_graph(on, folders):
+    notes, calls = serve(on(ASCEND), folders["mistral"])
+    # Three steps have more than 129 positions.
+    assert not notes and calls[ATTENTION] == 4 and calls["npu_rotary_mul"] == 4 * (2 + 3)
+
+
+def test_float32_is_not_recorded_and_says_so(on, folders):
+    (note,), calls = serve(on(ASCEND), folders["qwen3-moe"], "float32")
+    assert "does not take this type" in note and ATTENTION not in calls and calls.keys() >= EXPERTS
+
+
+@pytest.mark.parametrize("model", ["qwen3", "qwen3-moe"])
+def test_kunlun_decodes_as_transformers_does(on, folders, model):
+    notes, calls = serve(on(KUNLUN), folders[model])
+    assert not notes and set(calls) == {each for users in _USERS[KUNLUN].values() for each in users}
+
+
+def test_two_ascend_ranks_replay_their_collectives(on, folders, tmp_path):
+    ranks = [on(ASCEND), on(ASCEND, "1")]
+    for number, rank in enumerate(ranks):
+        join = "import datetime, torch.distributed as dist\n"
+        join += f"store, timeout = dist.FileStore({str(tmp_path / 'store')!r}, 2), datetime.timedelta(seconds=60)\n"
+        join += f"dist.init_process_group('hccl', store=store, rank={number}, world_size=2, timeout=timeout)"
+        mesh = "Mesh(platform.group(dist.group.WORLD, False), whole_experts=True)"
+        # Recording compares each graph's replay with an eager step.
+        rank.send(join + _ENGINE.format(folder=str(folders["qwen3-moe"]), dtype="float16", mesh=mesh) + "notes")
+    assert [rank.receive() for rank in ranks] == [[], []]
