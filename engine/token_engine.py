@@ -25,7 +25,7 @@ class _Flight(NamedTuple):
     step: list[Entry]
     packed: PackedStep
     sampler: Sampler
-    results: Tensor | None  # still on the device; in a pipeline, not yet made
+    results: Callable[[], Tensor] | None  # on their way from the device; in a pipeline, not yet made
 
 
 class TokenEngine:
@@ -75,18 +75,22 @@ class TokenEngine:
             self._rows = len(packed.tokens)
             self._tell_peers(packed)
             hidden, sampler = runner.start(packed), Sampler(step, runner.site.kernels)
-            results = None if runner.pipelined else runner.finish(packed, hidden, sampler)
+            results = None if runner.pipelined else self._finish(packed, hidden, sampler)
             self._flights.append(_Flight(step, packed, sampler, results))
         if not self._flights:
             return []
         step, packed, sampler, results = self._flights.popleft()
         if runner.pipelined:
             self._tell_peers(None)
-            results = runner.finish(packed, None, sampler)
+            results = self._finish(packed, None, sampler)
         return self.scheduler.commit(step, self._read(step, sampler, results))
 
-    def _read(self, step: list[Entry], sampler: Sampler, results: Tensor | None) -> list[Sampled]:
-        rows, read = iter([] if results is None else results.cpu().tolist()), []
+    def _finish(self, packed: PackedStep, hidden: Tensor | None, sampler: Sampler) -> Callable[[], Tensor] | None:
+        results = self._runner.finish(packed, hidden, sampler)
+        return None if results is None else self._runner.site.kernels.read(results)
+
+    def _read(self, step: list[Entry], sampler: Sampler, results: Callable[[], Tensor] | None) -> list[Sampled]:
+        rows, read = iter([] if results is None else results().tolist()), []
         for entry, scores in zip(step, sampler.scorer.read(), strict=True):
             mine, guide = [next(rows) for _ in range(entry.samples)], entry.sequence.request.guide
             if not all(row[1] for row in mine):

@@ -123,10 +123,13 @@ def occupied(fleet: Fleet, ranks: Iterable[RankPlan]) -> Fleet:
     return spoken_for(fleet, taken)
 
 
-def spoken_for(fleet: Fleet, taken: Counter[tuple[str, str]]) -> Fleet:
+def spoken_for(fleet: Fleet, taken: Counter[tuple[str, str]], barring: bool = False) -> Fleet:
+    """With ``barring``, a device that has nothing left is not even tried."""
+
     def less(node: str, device: Device) -> Device:
         more = taken[node, "cpu" if device.card.host else device.id]
-        return dataclasses.replace(device, taken=device.taken + more)
+        barred = device.barred or (barring and more >= device.capacity)
+        return dataclasses.replace(device, taken=device.taken + more, barred=barred)
 
     return [
         dataclasses.replace(node, host=less(node.name, node.host), cards=tuple(less(node.name, c) for c in node.cards))

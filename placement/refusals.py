@@ -19,10 +19,8 @@ def check_pins(model: Model, options: Options) -> None:
         if name not in model.stages:
             raise pin.refuse("", f"this model has no stage {name}. {nearest(name, model.stages)}")
         for key in MAIN_ONLY if name != model.main.name else ():
-            if key not in ("data_parallel_size", "min_replicas", "quantization") and pin.settings.get(key) not in (
-                None,
-                1,
-            ):
+            allowed = key in ("data_parallel_size", "min_replicas", "quantization")
+            if not allowed and pin.settings.get(key) not in (None, 1):
                 raise pin.refuse(key, f"stage {name} runs whole on one device. Replace {key} with data_parallel_size.")
 
 

@@ -70,7 +70,7 @@ def _least(member: Member, fleet: Fleet, taken: Counter[Place]) -> _Part | None:
     pinned = any(pin.places for pin in options.pins.values())
     for count in [len(cards)] if pinned else _counts(len(cards)):
         barred = Counter({each: room[each] for each in room.keys() - cards[:count] if each[1] != "cpu"})
-        made = arrange(member.model, spoken_for(fleet, taken | barred), wanted)
+        made = arrange(member.model, spoken_for(fleet, taken | barred, barring=True), wanted)
         if made.problems:
             continue
         stage = made.stages[main]
@@ -122,7 +122,7 @@ def _portion(fleet: Fleet, mine: _Part, parts: list[_Part]) -> Fleet:
         here = [part.needs[place] for part in parts if place in part.needs]
         own = mine.needs[place] + (capacity - sum(here)) // len(here) if place in mine.needs else 0
         taken[place] = capacity - own
-    return spoken_for(fleet, taken)
+    return spoken_for(fleet, taken, barring=True)
 
 
 def _crowded_out(member: Member, fleet: Fleet, taken: Counter[Place], others: list[str]) -> Plan:

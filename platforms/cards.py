@@ -32,8 +32,4 @@ class Device:
     id: str  # as visibility masks and Ray know it
     capacity: int  # bytes free to be used
     taken: int = 0  # bytes of those that a plan has given to other stages
-
-    @property
-    def barred(self) -> bool:
-        """Whether all of it is spoken for."""
-        return 0 < self.capacity <= self.taken
+    barred: bool = False  # all of it is other models'

@@ -23,6 +23,11 @@ Replayer = Callable[[Callable[[], Tensor], object, Sequence[Any]], Tensor]
 Replay = Callable[[Any], None]
 
 
+def read_late(results: Tensor) -> Callable[[], Tensor]:
+    """A function that gives them on the host. This one also waits for any work that is queued in the meantime."""
+    return results.cpu
+
+
 @dataclass(frozen=True)
 class Kernels:
     """Each default is the reference, and documents the contract.
@@ -44,3 +49,4 @@ class Kernels:
     # before, and keeps nothing that it allocates. Replays never overlap, so they should all share one pool of memory.
     capture: Callable[[Callable[[], None]], Replay] | None = None
     replayer: Callable[[], Replayer] | None = None
+    read: Callable[[Tensor], Callable[[], Tensor]] = read_late

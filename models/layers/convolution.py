@@ -14,7 +14,6 @@ from torch import Tensor
 
 from polystage.models.layers.timeline import Layer, Reach
 from polystage.models.scope import Scope
-from polystage.platforms.reference.matrix import Matrix
 
 Reader = Callable[[], Tensor]
 
@@ -63,8 +62,7 @@ class Convolutions:
     def __call__(self, scope: Scope, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1) -> Layer:
         reach = self._reach((taps - 1) * dilation + 1, stride)
         weight, bias = self._claim(scope, outputs, (outputs, inputs, taps))
-        # Winograd's way magnifies rounding, and the reference's products are a vendor's, which may shorten float32.
-        exact = scope.site.kernels.matrix is not Matrix
+        exact = scope.site.kernels.matrix.exact  # Winograd's way magnifies rounding
         if exact and stride == 1 and taps == _TAPS and min(inputs, outputs) >= _WINOGRAD_CHANNELS:
             return _Winograd(scope, weight, bias, inputs, dilation, reach)
         if stride == 1 and taps > 1 and taps * outputs <= inputs:

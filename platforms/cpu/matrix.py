@@ -40,7 +40,7 @@ _AHEAD = 4096  # how far in front of a lone tile its weights are fetched
 
 
 class PanelMatrix(Matrix):
-    decodes_natively = True
+    decodes_natively = exact = True
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(spec, dtype, device)

@@ -1,5 +1,10 @@
 """The kernels for each generation of card."""
 
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
 from polystage.platforms.cards import Card
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import rowwise
@@ -18,4 +23,19 @@ def triton_kernels(card: Card) -> Kernels:
         add_rms_norm=rowwise.add_rms_norm,
         rotate=rowwise.rotate,
         capture=Capture(),
+        read=_read_early,
     )
+
+
+def _read_early(results: Tensor) -> Callable[[], Tensor]:
+    """The copy is queued now, into pinned memory, so that waiting for it is not waiting for the next step."""
+    if not results.is_cuda:
+        return results.cpu
+    host, copied = results.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> Tensor:
+        copied.synchronize()
+        return host
+
+    return read

@@ -43,6 +43,7 @@ class Matrix:
     """Allocated empty, then filled with ``write``. Products take and give the compute type, ``dtype``."""
 
     decodes_natively: ClassVar[bool] = False  # packed weights are no slower than expanded ones
+    exact: ClassVar[bool] = False  # float32 keeps all its bits, which a vendor's product may not
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.spec = spec

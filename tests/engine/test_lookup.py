@@ -1,6 +1,5 @@
 """Guessing from the text so far, and replaying a step's calls. Neither may change a bit."""
 
-
 import pytest
 import torch
 from hypothesis import given
