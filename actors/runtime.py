@@ -37,7 +37,7 @@ _JOB = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     # A message holds all that a reply has ready, and one over the default of 4 MiB would cut the reply off.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
 _EMBEDDED = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",

@@ -46,7 +46,13 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_app(self.services, self._desk, self._access)
 
-    async def statuses(self) -> list[Status]:
+    async def statuses(self, patience: int, heard: float) -> list[Status]:
+        """Once there is later news than was ``heard``, or after so many seconds. Calls take time from CPU ranks."""
+        for _ in range(2 * patience):
+            await asyncio.sleep(0.5)
+            latest = [each.pipeline.news[-1][0] for each in self.services.all if each.pipeline.news]
+            if self.services.admission.draining or max(latest, default=0) > heard:
+                break
         return self.services.statuses
 
     async def drain(self) -> None:
@@ -73,7 +79,7 @@ def deployment(kind: type[Ingress], actor: dict[str, Any], **settings: Any) -> A
         serve.ingress()(kind),
         name="ingress",
         max_ongoing_requests=1_000_000,  # the services do the counting, so that probes always get through
-        health_check_period_s=1,
+        health_check_period_s=3,
         health_check_timeout_s=120,
         graceful_shutdown_wait_loop_s=0.2,
         ray_actor_options={"num_cpus": 0} | actor,

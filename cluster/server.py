@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from polystage.cluster.service import Status
 
 _INGRESS_RESTART = 300  # seconds
+_QUIET = 10
 _EXAMPLES: dict[str, tuple[dict[str, object], str]] = {
     "chat/completions": ({"messages": [{"role": "user", "content": "Tell me a joke."}]}, ""),
     "completions": ({"prompt": "Once upon a"}, ""),
@@ -97,8 +98,7 @@ class Server:
     def wait(self) -> None:
         """Block while the model is served, showing failures and recoveries as they happen."""
         while self._open:
-            self._terminal.news(self._statuses())
-            time.sleep(1)
+            self._terminal.news(self._statuses(patience=_QUIET))
 
     def close(self) -> None:
         """Let the requests in flight finish, for up to ``drain_timeout``, then stop. An embedded Ray stops too."""
@@ -115,14 +115,16 @@ class Server:
         self._open &= failure is None  # Ctrl-C and errors do not wait for anyone
         self.close()
 
-    def _statuses(self) -> list["Status"]:
+    def _statuses(self, patience: int = 0) -> list["Status"]:
         """Waits for Serve to restart the ingress, if it must."""
         from ray.serve.exceptions import RayServeException
 
         deadline = time.monotonic() + _INGRESS_RESTART
         while time.monotonic() < deadline:
+            if not self._open:
+                return []
             try:
-                return self._ingress.statuses.remote().result(timeout_s=10)
+                return self._ingress.statuses.remote(patience, self._terminal.heard).result(timeout_s=10 + patience)
             except (RayError, TimeoutError):
                 time.sleep(0.5)
             except RayServeException:

@@ -24,7 +24,8 @@ class Terminal:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._doing = ""
-        self._heard = self._next_count = 0.0
+        self.heard = 0.0  # the time of the latest news that has been shown
+        self._next_count = 0.0
         self._counted: tuple[float, int] | None = None  # when counting began, and from what
         self._noted: set[str] = set()
 
@@ -80,8 +81,8 @@ class Terminal:
 
     def news(self, statuses: list["Status"]) -> None:
         for when, text in sorted((when, _of(each, statuses) + text) for each in statuses for when, text in each.news):
-            if when > self._heard:
-                self._heard = when
+            if when > self.heard:
+                self.heard = when
                 self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
 
     def aside(self, text: str) -> None:
