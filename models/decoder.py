@@ -122,7 +122,7 @@ class Decoder(TokenModel):
             return update
 
         update = self._replay(run, batch.states, (hidden, *rotation[:2], *batch.index)) if self._replay else run()
-        return hidden.add_(update.mul_(self._spec.residual_scale))
+        return hidden.add_(update if self._spec.residual_scale == 1 else update.mul_(self._spec.residual_scale))
 
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
         logits = self.lm_head.logits(self.norm(hidden), spans or self.answers)

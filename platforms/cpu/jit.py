@@ -80,6 +80,11 @@ def launch(compiled: Compiled, out: Tensor, *arguments: Any) -> Tensor:
     return out
 
 
+def resolved(compiled: Any, values: Sequence[Any]) -> Compiled:
+    """The kernel's code for arguments of these types, which is then called without working them out again."""
+    return compiled.compile(tuple(map(numba.typeof, values)))
+
+
 @contextlib.contextmanager
 def overheard(listener: Listener) -> Iterator[None]:
     """It is told of this thread's launches: the kernel, its arguments as given, and as the kernel got them."""

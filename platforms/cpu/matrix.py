@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polystage.platforms.cpu.claims import COUNTERS, MOST_THREADS, claim, reset
 from polystage.platforms.cpu.jit import by_types, kernel, launch, routine, threaded
-from polystage.platforms.cpu.memory import in_huge_pages
+from polystage.platforms.cpu.memory import for_weights
 from polystage.platforms.cpu.panels import ELEMENTS, HALF, put_rows, take_rows
 from polystage.platforms.cpu.simd import (
     CODES,
@@ -36,7 +37,7 @@ from polystage.platforms.reference.packing import E4M3_GAIN, Packed
 _SUMS = HEIGHT * LANES
 _BOTH_SUMS = 2 * _SUMS
 _INPUT_BYTES = 1 << 18  # inputs that stay in even a small second-level cache while the panels stream past
-_AHEAD = 4096  # how far in front of a lone tile its weights are fetched
+_AHEAD = 1024  # how far in front of a lone tile its weights are fetched
 
 
 class PanelMatrix(Matrix):
@@ -67,7 +68,7 @@ class PanelMatrix(Matrix):
 
         def panels(depth: int, lanes: int, dtype: torch.dtype) -> Tensor:
             shape = (spec.groups, -(-spec.outputs // LANES), 1 + spec.gated, depth, lanes)
-            table = in_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+            table = for_weights(shape, dtype, device)
             if spec.outputs % LANES:
                 table[:, -1] = 0
             return table
@@ -189,50 +190,66 @@ def _mix(
 
 
 @routine
-def _cost(rows: int) -> int:
-    """The time one panel takes, in rows: reading it from memory costs about as much as multiplying a few."""
-    return rows + 3 if rows else 0
+def _product(
+    threads: int, out: int, x: int, sources: int, bounds: Pointer, groups: int, bias: int, matrix: Any
+) -> None:
+    """Rows ``bounds[g]`` to ``bounds[g + 1]`` times group g."""
+    counters, threads = stack(COUNTERS, I64), min(threads, MOST_THREADS)
+    reset(counters, threads)
+    _take_pieces(threads, counters, (out, x, sources, bias), bounds, groups, matrix)
 
 
 @threaded
-def _product(
-    share: int, shares: int, out: int, x: int, sources: int, bounds: Pointer, groups: int, bias: int, matrix: Any
+def _take_pieces(
+    share: int, shares: int, counters: Pointer, places: Any, bounds: Pointer, groups: int, matrix: Any
 ) -> None:
-    """Rows ``bounds[g]`` to ``bounds[g + 1]`` times group g. Each thread takes a run of panels of equal cost."""
-    data, _, outputs, columns, halves, row_bytes, _ = matrix
-    panels = -(-outputs // LANES)
-    panel_bytes = columns * row_bytes
-    work = 0
+    """A piece is a band of one group's rows times one panel. They are numbered by group, then band, then panel."""
+    _, _, outputs, columns, _, _, _ = matrix
+    panels, band = -(-outputs // LANES), max(1, _INPUT_BYTES // (4 * columns * HEIGHT)) * HEIGHT
+    pieces = 0
     for group in range(groups):
-        work += _cost(bounds[group + 1] - bounds[group]) * panels
-    begin, end = work * share // shares, work * (share + 1) // shares
-    band = max(1, _INPUT_BYTES // (4 * columns * HEIGHT)) * HEIGHT
-    sums, rows = stack(_BOTH_SUMS, F32), stack(HEIGHT, I64)
+        pieces += _bands(bounds + group, band) * panels
 
-    done = 0
-    for group in range(groups):
-        cost = _cost(bounds[group + 1] - bounds[group])
-        if cost == 0:
-            continue
-        mine = range(max(0, -((done - begin) // cost)), min(panels, -((done - end) // cost)))
-        done += cost * panels
-        for top in range(bounds[group], bounds[group + 1], band):
+    group = before = 0
+    for turn in range(shares):
+        while True:
+            piece = claim(counters, pieces, shares, (share + turn) % shares, turn == 0)
+            if piece < 0:
+                break
+            while piece < before:
+                group -= 1
+                before -= _bands(bounds + group, band) * panels
+            while piece >= before + _bands(bounds + group, band) * panels:
+                before += _bands(bounds + group, band) * panels
+                group += 1
+            top, panel = bounds[group] + (piece - before) // panels * band, piece % panels
             bottom = min(top + band, bounds[group + 1])
-            tiles = -(-(bottom - top) // HEIGHT)
-            for panel in mine:
-                first = (group * panels + panel) * halves
-                # Several tiles share out the fetching of the next panel, so memory is busy while they compute.
-                pace = max(1, row_bytes // tiles)
-                ahead = data + first * panel_bytes + (_AHEAD if tiles == 1 else halves * panel_bytes)
-                for row in range(top, bottom, HEIGHT):
-                    count = min(HEIGHT, bottom - row)
-                    for r in range(count):
-                        rows[r] = x + 4 * columns * (pointer(sources, I64)[row + r] if sources else row + r)
-                    for half in range(halves):
-                        clear(sums + half * _SUMS)
-                        _multiply(sums + half * _SUMS, rows, count, matrix, first + half, ahead, pace)
-                        ahead += pace * columns
-                    _finish(pointer(out, F32) + row * outputs, sums, count, panel * LANES, outputs, halves, bias)
+            _piece(places, top, bottom, matrix, group * panels + panel, panel * LANES, -1 if turn else 1)
+
+
+@routine
+def _bands(bounds: Pointer, band: int) -> int:
+    return -((bounds[0] - bounds[1]) // band)
+
+
+@routine
+def _piece(places: Any, top: int, bottom: int, matrix: Any, panel: int, column: int, heading: int) -> None:
+    """``heading`` says on which side the thread's next panel lies."""
+    (out, x, sources, bias), (data, _, outputs, columns, halves, row_bytes, _) = places, matrix
+    sums, rows = stack(_BOTH_SUMS, F32), stack(HEIGHT, I64)
+    tiles, panel_bytes = -((top - bottom) // HEIGHT), halves * columns * row_bytes
+    # Several tiles share out the fetching of the next panel, so memory is busy while they compute.
+    pace = max(1, row_bytes // tiles)
+    ahead = data + panel * panel_bytes + (_AHEAD if tiles == 1 else heading * panel_bytes)
+    for row in range(top, bottom, HEIGHT):
+        count = min(HEIGHT, bottom - row)
+        for r in range(count):
+            rows[r] = x + 4 * columns * (pointer(sources, I64)[row + r] if sources else row + r)
+        for half in range(halves):
+            clear(sums + half * _SUMS, count)
+            _multiply(sums + half * _SUMS, rows, count, matrix, panel * halves + half, ahead, pace)
+            ahead += pace * columns
+        _finish(pointer(out, F32) + row * outputs, sums, count, column, outputs, halves, bias)
 
 
 def _multiply_floats(sums: Pointer, rows: Pointer, count: int, matrix: Any, panel: int, ahead: int, pace: int) -> None:

@@ -195,7 +195,7 @@ def _tile(
             ahead = address_of(keys + table[block + 1] * kv_heads * size * block_size)
         else:
             ahead = address_of(values + table[begin // block_size] * kv_heads * block_size * padded)
-        clear(sums)
+        clear(sums, count)
         accumulate(sums, queries, count, 0, size, page, block_size, ahead + 4 * size * (at % block_size), 4 * LANES)
         for r in range(count):
             store(scores + (r * pitch + at), load(sums + r * LANES) * splat(scale))
@@ -206,7 +206,7 @@ def _tile(
 
     # A hidden position has weight zero and adds exactly nothing, so it does not matter where a tile starts or ends.
     for panel in range(padded // LANES):
-        clear(sums + panel * _SUMS)
+        clear(sums + panel * _SUMS, count)
     for block in range(begin // block_size, last + 1):
         start, stop = max(begin, block * block_size), min(end, (block + 1) * block_size)
         page = values + (table[block] * kv_heads * block_size + start % block_size) * padded

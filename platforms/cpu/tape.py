@@ -48,7 +48,7 @@ class _Tape(TorchFunctionMode):
         return self.result
 
     def launched(self, kernel: Callable[..., Any], given: Sequence[Any], arguments: list[Any]) -> None:
-        self._calls.append((kernel, arguments))
+        self._calls.append((jit.resolved(kernel, arguments), arguments))
         self._gaps += [
             (arguments, at, self._inputs[id(each)]) for at, each in enumerate(given) if id(each) in self._inputs
         ]

@@ -114,8 +114,8 @@ def _sweep(sums: Pointer, rows: Any, start: int, stop: int, panel: Pointer, pitc
 
 
 @routine
-def clear(sums: Pointer) -> None:
-    for row in range(HEIGHT):
+def clear(sums: Pointer, count: int) -> None:
+    for row in range(1 if count == 1 else HEIGHT):
         store(sums + row * LANES, splat(0))
 
 
@@ -128,7 +128,9 @@ def accumulate(
     ``sums`` is [HEIGHT, LANES] and ``rows`` holds addresses. Meanwhile memory from the address ``ahead`` is fetched,
     ``pace`` bytes for each k.
     """
-    if count <= 2:
+    if count == 1:
+        _sweep(sums, _first(rows, count, 1), start, stop, panel, pitch, ahead, pace)
+    elif count == 2:
         _sweep(sums, _first(rows, count, 2), start, stop, panel, pitch, ahead, pace)
     elif count <= _MIDDLE:
         _sweep(sums, _first(rows, count, _MIDDLE), start, stop, panel, pitch, ahead, pace)
