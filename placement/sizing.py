@@ -13,7 +13,7 @@ from polystage.platforms.cards import GIB
 from polystage.platforms.registry import get_platform
 
 _KEPT_PREFIXES = GIB  # host memory that prefixes nobody is using may keep
-_GUESSES = 5  # on the CPU. On a card a guess gives up running ahead and any graph, which may cost more than it gains
+_GUESSES = 5  # on the CPU. On a card a guess gives up running ahead, which may cost more than it gains
 _PACED_INTERVAL = 0.1
 
 
@@ -53,7 +53,8 @@ class Sizing:
         most = self._most_blocks(self._activations)
         # A host's memory is everybody's, so the cache leaves half unless the user has set a share.
         share = most // 2 if card.host and self.options.gpu_memory_utilization is None else most
-        blocks = max(-(-length // card.block_size), min(share, self.sequences * length // card.block_size))
+        each = -(-length // card.block_size)
+        blocks = max(each, min(share, self.sequences * each))
         count = len(estimate.stage.layer_kinds)
         even = [count * part // degrees.pipeline for part in range(degrees.pipeline + 1)]
         bounds = even if self._fits(even, blocks) else self._split(most, self._activations) or even
