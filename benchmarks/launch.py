@@ -14,11 +14,12 @@ from polystage.platforms.errors import PolystageError
 
 START_LIMIT = 900.0  # seconds
 STOP_LIMIT = 30.0
+QUIET_SECONDS, QUIET_CORES = 2.0, 0.4
 
 
 @contextlib.contextmanager
 def serving(command: Sequence[str], log: Path) -> Iterator[str]:
-    """Start the command on a free loopback port and yield its URL once it is healthy."""
+    """Start the command on a free loopback port and yield its URL once it is healthy and has gone quiet."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     with log.open("wb") as output:
@@ -30,7 +31,7 @@ def serving(command: Sequence[str], log: Path) -> Iterator[str]:
             raise PolystageError(f"cannot run {command[0]}: {error.strerror}") from None
     try:
         deadline = time.monotonic() + START_LIMIT
-        while not _healthy(port):
+        while not (_healthy(port) and _quiet(process)):
             if process.poll() is not None:
                 raise PolystageError(f"exited with status {process.returncode} before it was ready")
             if time.monotonic() > deadline:
@@ -48,6 +49,21 @@ def _healthy(port: int) -> bool:
             return connection.getresponse().status == 200
         except (OSError, http.client.HTTPException):
             return False
+
+
+def _quiet(process: subprocess.Popen[bytes]) -> bool:
+    """A server may answer before it has finished starting, as polystage does while its warm spare imports torch."""
+
+    def used() -> float:
+        root = psutil.Process(process.pid)
+        return sum(sum(each.cpu_times()[:4]) for each in (root, *root.children(recursive=True)))
+
+    try:
+        before = used()
+        time.sleep(QUIET_SECONDS)
+        return used() - before < QUIET_SECONDS * QUIET_CORES
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
