@@ -238,10 +238,11 @@ def _capture(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 
 def _replayer(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    replay, weight, results = kernels.replayer() if kernels.replayer else None, random(80), []
+    replay, results = kernels.replayer() if kernels.replayer else None, []
+    update, weight = random(3, 80), random(80)
     for _ in range(3):
-        run = functools.partial(kernels.rms_norm, x := random(3, 80), weight, 1e-5)
-        results.append((replay(run, weight, [x]) if replay else run()).clone())
+        run = functools.partial(kernels.add_rms_norm, x := random(3, 80), update, 1.0, weight, 1e-5)
+        results += [(replay(run, weight, [x]) if replay else run()).clone(), x]
     return results
 
 

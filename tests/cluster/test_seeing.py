@@ -100,7 +100,7 @@ def test_an_enormous_or_deeply_nested_body_is_refused(served):
     assert served.http.post("/v1/chat/completions", content=b" " * (129 << 20)).status_code == 413
     nested = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
     reply = served.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "name": nested}]})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages[0]")
+    assert reply.status_code == 400 and "64 deep" in reply.json()["error"]["message"]
 
 
 def test_a_url_may_not_lead_back_to_the_server(served):

@@ -116,12 +116,13 @@ def test_a_card_gives_the_cpus_results(source):
             from polystage.models.families.drama import codec as a, codec_encoder as b
             from polystage.models.families.spark import codec as c, reference as d
             from polystage.models.scope import Site
+            from polystage.platforms.kernels import Kernels
 
             misses, samples = [], np.random.default_rng(0).uniform(-1, 1, 5000).astype(np.float32)
             for make in (a.codec_stage, b.reference_stage, c.codec_stage, d.reference_stage):
                 stage, results = make(Source.open({source.name!r})), []
-                for place in (device, torch.device("cpu")):
-                    model, scope = stage.build(Site(place, torch.float32, platform.kernels(card)))
+                for place, kernels in ((device, platform.kernels(card)), (torch.device("cpu"), Kernels())):
+                    model, scope = stage.build(Site(place, torch.float32, kernels))
                     scope.load()
                     reads = node.host_reads
                     with torch.inference_mode():
