@@ -1,6 +1,7 @@
 """Measure polystage and its peers on one model, interleaved: `python -m benchmarks.compare --help`."""
 
 import argparse
+import functools
 import json
 import platform
 import shlex
@@ -44,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
+    add_files = functools.partial(add, type=labelled_file, nargs="+", action="extend", default=[], metavar="LABEL=PATH")
     add("model", help="hub id or folder")
     add("--concurrency", type=positive, nargs="+", default=[1, 16], help="requests in flight; one case for each")
     add("--prompt-tokens", type=positive, default=128, help="length of a prompt, chat template included")
@@ -52,8 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=3, help="times each server is started and measured")
     add("--polystage", action=argparse.BooleanOptionalAction, default=True, help="include polystage")
     add("--polystage-args", type=shlex.split, action="append", help="as in --polystage-args='-tp 2'; may be repeated")
-    add("--llama-server", type=labelled_file, nargs="+", default=[], metavar="LABEL=PATH", help="llama.cpp builds")
-    add("--gguf", type=labelled_file, nargs="+", default=[], metavar="LABEL=PATH", help="files each build serves")
+    add_files("--llama-server", help="llama.cpp builds")
+    add_files("--gguf", help="files each build serves")
     add("--llama-args", type=shlex.split, default=[], help="as in --llama-args='--flash-attn off'")
     add(
         "--transformers",
