@@ -4,23 +4,21 @@ import argparse
 import dataclasses
 import random
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
 
+from benchmarks.limits import least_seconds, measured, seconds
 from polystage.cluster.launch import plan_or_problem
-from polystage.engine.request import Limits, Request
+from polystage.engine.request import Request
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Scope, Site
+from polystage.models.scope import Site
 from polystage.models.stage import DecoderStage
 from polystage.models.text import Text
 from polystage.placement.options import Options
 from polystage.platforms.cpu.kernels import KERNELS
 from polystage.platforms.cpu.platform import CpuPlatform
-from polystage.platforms.reference.matrix import Matrix
 
 ANSWER = 64
 CASES = {"1": (1, 128), "16": (16, 128), "64": (64, 128), "long": (1, 2048)}  # requests at once, and each one's prompt
@@ -34,43 +32,47 @@ PROMPTS = {
 }
 
 
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+class Bare:
+    """A model as a rank on the CPU would hold it, with nothing around it."""
+
+    def __init__(self, name: str, quantization: str) -> None:
+        options = Options(device="cpu", quantization=quantization, max_model_len=2048 + ANSWER)
+        self.plan, model = plan_or_problem(name, options, None, None).plans[0].main, open_model(name)
+        assert isinstance(model.language, DecoderStage)
+        self.stage, self.text, self._random = model.language, Text(model.source), random.Random(0)
+        self.stage.fetch()
+        site = Site(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=self.plan.weights)
+        built, self.scope = self.stage.build(site)
+        self.scope.load()
+        self._runner = Runner(built, self.scope, self.plan.limits)
+        self.answer([[1] * 8], 4)
+
+    def answer(self, prompts: list[list[int]], count: int, guesses: int = 0) -> list[int]:
+        engine, tokens = TokenEngine(self._runner, dataclasses.replace(self.plan.limits, guesses=guesses)), []
+        for number, prompt in enumerate(prompts):
+            engine.add(Request(str(number), prompt, count))
+        while engine.busy:
+            tokens += [token for each in engine.step() for token in each.tokens]
+        return tokens
+
+    def timed(self, requests: int, length: int) -> float:
+        """Seconds to answer that many new prompts at once."""
+        prompts = [self._random.choices(range(9999), k=length) for _ in range(requests)]
+        return seconds(lambda: self.answer(prompts, ANSWER))
 
 
-def machine_limits() -> tuple[float, float]:
-    """Bytes read and float32 operations a second: the best of torch's sum over 1 GiB, and of its matrix product."""
-    values, square = torch.ones(1 << 28), torch.ones(2048, 2048)
-    reading, multiplying = (min(seconds(work) for _ in range(5)) for work in (values.sum, lambda: square @ square))
-    return values.nbytes / reading, 2 * 2048**3 / multiplying
+def speed_up(bare: Bare, prompt: str, rounds: int) -> float:
+    """Of a whole request with 128 tokens out, interleaved."""
+    tokenizer, messages = bare.text.tokenizer, [{"role": "user", "content": prompt}]
+    chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    tokens, answers = tokenizer.encode(chat, add_special_tokens=False), []
 
+    def timed(guesses: int) -> float:
+        return seconds(lambda: answers.append(bare.answer([tokens], 128, guesses)))
 
-def least_seconds(stage: DecoderStage, scope: Scope, limits: tuple[float, float], requests: int, prompt: int) -> float:
-    """For the matrices alone: each step takes the longer of reading its weights and multiplying by them."""
-    experts = stage.spec.experts
-    matrices = [each.value for each in scope.parameters if isinstance(each.value, Matrix)]
-
-    def step(rows: int, sampled: int) -> float:
-        read = operations = 0.0
-        for each in matrices:
-            spec = each.spec
-            picks = experts.top_k if experts and spec.routed else 1
-            read += each.nbytes * (1 - (1 - picks / spec.groups) ** rows)
-            operations += 2 * spec.rows * spec.columns * picks * (sampled if spec.rows == stage.vocab_size else rows)
-        return max(read / limits[0], operations / limits[1])
-
-    return step(requests * prompt, requests) + (ANSWER - 1) * step(requests, requests)
-
-
-def answer(runner: Runner, limits: Limits, prompts: list[list[int]], count: int) -> list[int]:
-    engine, tokens = TokenEngine(runner, limits), []
-    for number, prompt in enumerate(prompts):
-        engine.add(Request(str(number), prompt, count))
-    while engine.busy:
-        tokens += [token for each in engine.step() for token in each.tokens]
-    return tokens
+    ratio = statistics.median(timed(0) / timed(bare.plan.limits.guesses) for _ in range(rounds))
+    assert all(each == answers[0] for each in answers), "guessing changed an answer"
+    return ratio
 
 
 def main() -> None:
@@ -79,51 +81,17 @@ def main() -> None:
     parser.add_argument("--quantization", default="auto")
     parser.add_argument("--cases", nargs="*", choices=[*CASES, *PROMPTS], default=[*CASES, *PROMPTS])
     parser.add_argument("--rounds", type=int, default=3)
-    args, rng = parser.parse_args(), random.Random(0)
-    options = Options(device="cpu", quantization=args.quantization, max_model_len=2048 + ANSWER)
-    plan, model = plan_or_problem(args.model, options, None, None).plans[0].main, open_model(args.model)
-    stage = model.language
-    assert isinstance(stage, DecoderStage)
-    stage.fetch()
-    built, scope = stage.build(Site(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=plan.weights))
-    scope.load()
-    runner, plain, limits = (
-        Runner(built, scope, plan.limits),
-        dataclasses.replace(plan.limits, guesses=0),
-        machine_limits(),
-    )
-    answer(runner, plain, [[1] * 8], 4)
-    print(f"{args.model}, {plan.weight_format}. Limits: {limits[0] / 1e9:.1f} GB/s and {limits[1] / 1e9:.0f} GFLOP/s.")
+    args = parser.parse_args()
+    bare, machine = Bare(args.model, args.quantization), measured()
+    print(f"{bare.plan.weight_format}; {machine.bandwidth / 1e9:.1f} GB/s and {machine.compute / 1e9:.0f} GFLOP/s")
     for case in args.cases:
-        if case in CASES:
-            requests, length = CASES[case]
-            rounds = [[rng.choices(range(9999), k=length) for _ in range(requests)] for _ in range(args.rounds)]
-            taken = statistics.median(seconds(lambda each=each: answer(runner, plain, each, ANSWER)) for each in rounds)  # type: ignore[misc]
-            share = least_seconds(stage, scope, limits, requests, length) / taken
-            print(
-                f"{requests} at once, {length} in: {requests * ANSWER / taken:.1f} tokens/s, {share:.0%} of the limit",
-                flush=True,
-            )
-        else:
-            ratio = speed_up(runner, plan.limits, Text(model.source), PROMPTS[case], args.rounds)
-            print(f"{case}: guessing gives {ratio:.2f}x", flush=True)
-
-
-def speed_up(runner: Runner, limits: Limits, text: Text, prompt: str, rounds: int) -> float:
-    """Of a whole request with 128 tokens out, interleaved."""
-    chat = text.tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
-    )
-    tokens, answers = text.tokenizer.encode(chat, add_special_tokens=False), []
-
-    def timed(guesses: int) -> float:
-        return seconds(
-            lambda: answers.append(answer(runner, dataclasses.replace(limits, guesses=guesses), [tokens], 128))
-        )
-
-    ratio = statistics.median(timed(0) / timed(limits.guesses) for _ in range(rounds))
-    assert all(each == answers[0] for each in answers), "guessing changed an answer"
-    return ratio
+        if case in PROMPTS:
+            print(f"{case}: guessing gives {speed_up(bare, PROMPTS[case], args.rounds):.2f}x", flush=True)
+            continue
+        requests, length = CASES[case]
+        speed = requests * ANSWER / statistics.median(bare.timed(requests, length) for _ in range(args.rounds))
+        limit = requests * ANSWER / least_seconds(bare.stage, bare.scope, machine, requests, length, ANSWER)
+        print(f"{requests} at once, {length} in: {speed:.1f} tokens/s, {speed / limit:.0%} of {limit:.0f}", flush=True)
 
 
 if __name__ == "__main__":
