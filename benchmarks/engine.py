@@ -7,7 +7,7 @@ import statistics
 
 import torch
 
-from benchmarks.limits import least_seconds, measured, seconds
+from benchmarks.limits import Machine, least_seconds, measured, seconds
 from polystage.cluster.launch import plan_or_problem
 from polystage.engine.request import Request
 from polystage.engine.runner import Runner
@@ -82,16 +82,18 @@ def main() -> None:
     parser.add_argument("--cases", nargs="*", choices=[*CASES, *PROMPTS], default=[*CASES, *PROMPTS])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    bare, machine = Bare(args.model, args.quantization), measured()
+    bare, tries, speeds = Bare(args.model, args.quantization), [measured()], {}
+    for requests, length in (CASES[case] for case in args.cases if case in CASES):
+        taken = statistics.median(bare.timed(requests, length) for _ in range(args.rounds))
+        speeds[requests, length] = requests * ANSWER / taken
+        tries.append(measured())  # a virtual machine's cores come and go, and a limit is the best that they do
+    machine = Machine(*map(max, zip(*tries, strict=True)))
     print(f"{bare.plan.weight_format}; {machine.bandwidth / 1e9:.1f} GB/s and {machine.compute / 1e9:.0f} GFLOP/s")
-    for case in args.cases:
-        if case in PROMPTS:
-            print(f"{case}: guessing gives {speed_up(bare, PROMPTS[case], args.rounds):.2f}x", flush=True)
-            continue
-        requests, length = CASES[case]
-        speed = requests * ANSWER / statistics.median(bare.timed(requests, length) for _ in range(args.rounds))
+    for (requests, length), speed in speeds.items():
         limit = requests * ANSWER / least_seconds(bare.stage, bare.scope, machine, requests, length, ANSWER)
         print(f"{requests} at once, {length} in: {speed:.1f} tokens/s, {speed / limit:.0%} of {limit:.0f}", flush=True)
+    for case in (case for case in args.cases if case in PROMPTS):
+        print(f"{case}: guessing gives {speed_up(bare, PROMPTS[case], args.rounds):.2f}x", flush=True)
 
 
 if __name__ == "__main__":
