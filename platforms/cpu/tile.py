@@ -29,7 +29,7 @@ from polystage.platforms.cpu.simd import (
 )
 
 HEIGHT = 8 if LANES == 32 else 6  # as many sums as leave registers for the operands
-_MIDDLE = 4
+_LOW, _MIDDLE = 4, 6  # lesser heights, which spare a short tile the work of a whole one
 _RUN = 32
 
 
@@ -132,6 +132,8 @@ def accumulate(
         _sweep(sums, _first(rows, count, 1), start, stop, panel, pitch, ahead, pace)
     elif count == 2:
         _sweep(sums, _first(rows, count, 2), start, stop, panel, pitch, ahead, pace)
+    elif count <= _LOW:
+        _sweep(sums, _first(rows, count, _LOW), start, stop, panel, pitch, ahead, pace)
     elif count <= _MIDDLE:
         _sweep(sums, _first(rows, count, _MIDDLE), start, stop, panel, pitch, ahead, pace)
     else:
@@ -166,6 +168,8 @@ def accumulate_codes(sums: Pointer, rows: Pointer, count: int, depth: int, panel
     """
     if count == 1:
         _sweep_codes(sums, _first(rows, count, 1), depth, panel, ahead, pace)
+    elif count <= _LOW:
+        _sweep_codes(sums, _first(rows, count, _LOW), depth, panel, ahead, pace)
     elif count <= _MIDDLE:
         _sweep_codes(sums, _first(rows, count, _MIDDLE), depth, panel, ahead, pace)
     else:
