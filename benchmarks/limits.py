@@ -39,16 +39,12 @@ def _multiply_and_add(share: int, shares: int, out: int) -> None:
     pointer(out, F32)[share] = total(a + b + c + d + e + f)
 
 
-@numba.njit
-def _on_threads(threads: int, out: int) -> None:
-    _multiply_and_add(threads, out)
-
-
 def measured() -> Machine:
     """The best of several tries at summing 1 GiB, and at multiply-adds."""
     threads, values = torch.get_num_threads(), in_huge_pages(torch.empty(1 << 28)).fill_(1)
     out = np.zeros(threads, np.float32)
-    works = values.sum, lambda: _on_threads(threads, out.ctypes.data)
+    on_threads = numba.njit(lambda shares, address: _multiply_and_add(shares, address))
+    works = values.sum, lambda: on_threads(threads, out.ctypes.data)
     reading, multiplying = (min(seconds(work) for _ in range(30)) for work in works)
     return Machine(values.nbytes / reading, 2 * threads * _TURNS * _CHAINS * LANES / multiplying)
 
