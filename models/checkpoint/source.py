@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, or a repository on the hub and its cached copy."""
 
+import fnmatch
 import json
 import re
 from collections.abc import Iterator
@@ -100,17 +101,26 @@ class Source:
 
 
 def _snapshot(name: str, revision: str | None, wanted: list[str]) -> str:
-    def download(offline: bool) -> Any:
+    def download(revision: str | None, offline: bool = False) -> Any:
         patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": _OTHER_RUNTIMES}
         return hub.snapshot_download(name, revision=revision, local_files_only=offline, **patterns)
 
     # A commit never changes, so a node that has it need not ask the hub. Its code may not have been fetched before.
     if revision and wanted == _SMALL_FILES and re.fullmatch(r"[0-9a-f]{40}", revision):
         try:
-            return download(offline=True)
+            return download(revision, offline=True)
         except hub_errors.LocalEntryNotFoundError:
             pass
-    return download(offline=False)
+    try:
+        return download(revision)
+    except hub_errors.EntryNotFoundError as error:
+        if getattr(getattr(error.__cause__ or error, "response", None), "status_code", None) != 404:
+            raise
+        # A mirror can name a branch's newest commit before it has it. The branch's files say which one it has.
+        for file in fnmatch.filter(hub.list_repo_files(name, revision=revision), "*.json"):
+            fetched = Path(hub.hf_hub_download(name, file, revision=revision))
+            return download(fetched.parents[file.count("/")].name)
+        raise
 
 
 @contextmanager
