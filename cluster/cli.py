@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -91,10 +92,10 @@ def serve(
         try:
             print(server, flush=True)
             server.wait()
-        except _Terminated:
-            terminal.console.print("Finishing the requests in flight.")
         except KeyboardInterrupt:
-            raise typer.Exit(0) from None
+            if not _terminated.is_set():
+                raise typer.Exit(0) from None
+            terminal.console.print("Finishing the requests in flight.")
 
 
 @app.command()
@@ -229,15 +230,18 @@ def _check_writable(output: Path) -> None:
         raise PolystageError(f"Cannot write to {output}. Give a file in a folder that you can write to.")
 
 
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM. It stops a command as Ctrl-C does, except that a server first drains."""
+# No kind of exception could carry this: inside a call to Ray, any becomes a plain KeyboardInterrupt.
+_terminated = threading.Event()
 
 
 def _interrupt(number: int, _: object) -> None:
+    """SIGTERM stops a command as Ctrl-C does, except that a server first drains."""
     # A second signal must not cut short the clean-up that the first began, though Ctrl-C may still end a drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(number, signal.SIG_IGN)
-    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    if number == signal.SIGTERM:
+        _terminated.set()
+    raise KeyboardInterrupt
 
 
 def _carried_over(words: list[str]) -> list[str]:
