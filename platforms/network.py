@@ -2,12 +2,16 @@
 
 import datetime
 import errno
+import random
 import socket
 
 import psutil
 import torch.distributed as dist
 
 from polystage.platforms.errors import PolystageError
+
+# Above Ray's workers' ports, and below those that the system hands out. Ray takes dozens of the latter as it starts.
+_QUIET_PORTS = range(20_000, 32_000)
 
 
 def interface_of(address: str) -> str:
@@ -36,13 +40,15 @@ def visit_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TC
 
 
 def free_port(host: str, port: int) -> int:
-    """``port`` if it is free, or any free one for 0."""
+    """``port`` if it is free, or for 0 one that is likely to stay free until it is used."""
     if not 0 <= port <= 65535:
         raise PolystageError(f"--port must be between 0 and 65535, not {port}.")
-    try:
-        with listen(host, port) as probe:
-            return probe.getsockname()[1]
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise PolystageError(f"Port {port} on {host} is in use. Choose another with --port.") from None
-        raise PolystageError(f"Cannot listen on {host}:{port} ({error.strerror}). Check --host and --port.") from None
+    for each in [port] if port else random.SystemRandom().sample(_QUIET_PORTS, 100):
+        try:
+            listen(host, each).close()
+            return each
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                cause = f"Cannot listen on {host}:{port} ({error.strerror})."
+                raise PolystageError(f"{cause} Check --host and --port.") from None
+    raise PolystageError(f"Port {each} on {host} is in use. Choose another with --port.")

@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from polystage.actors.runtime import private_environment
+from polystage.platforms import network
 
 BIN = Path(sys.executable).parent
 
@@ -33,13 +33,7 @@ def until(condition, what, timeout=180):
 
 
 def free_port():
-    """Below those that the system hands out, any of which a connection may take before this one is used."""
-    while True:
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe,
-        ):
-            return probe.getsockname()[1]
+    return network.free_port("127.0.0.1", 0)
 
 
 def clean_environment(extra=None):
