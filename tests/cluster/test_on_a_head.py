@@ -59,7 +59,12 @@ class Head:
         with contextlib.suppress(httpx.TransportError):
             return self.served.http.get("/health").status_code == 200
 
-    def listens(self):
+    def serves(self):
+        """Serve's controller outlasts its port, and until it has gone it drops any config that it is sent."""
+        for each in alive(self.cluster.nodes["head"].members()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "ray::ServeController" in "".join(each.cmdline()[:1]):
+                    return True
         return any(each.laddr.port == self.port and each.status == "LISTEN" for each in psutil.net_connections())
 
 
@@ -120,19 +125,21 @@ def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_s
     until(lambda: sorted(states()) == [("asleep", 0), ("ready", 0)] and len(alive([first, second])) == 1, "one to go")
     assert served.stage()["resumed_requests"] == 0
 
+    assert head.serves()
     assert head.run("ray", "job", "stop", "server").returncode == 0
-    until(lambda: not alive([first, second]) and not head.listens(), "the server to go")
+    until(lambda: not alive([first, second]) and not head.serves(), "the server to go")
 
 
 def test_serve_run_takes_a_config(head, tiny):
     config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
     config["applications"][0]["args"] |= {"model": str(tiny("llama")), "max_model_len": 64, "warm_spares": False}
     with head.start("serve", "run", "--address", head.cluster.address, head.config(config)) as running:
-        until(lambda: head.answers() or running.process.poll() is not None, "the server", 400)
-        assert head.answers(), running.output
+        with contextlib.suppress(AssertionError):  # the next one says more
+            until(lambda: head.answers() or running.process.poll() is not None, "the server", 400)
+        assert head.answers(), running.output + head.run("serve", "status").stdout
         assert head.served.complete(prompt(10), 5) == greedy(reference(tiny("llama")), prompt(10), 5)
         running.interrupt()
-    until(lambda: not head.listens(), "the server to go")
+    until(lambda: not head.serves(), "the server to go")
 
 
 def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head):

@@ -9,6 +9,7 @@ import sys
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.utils import write_ray_address
 
 fixed = {
     "object_store_memory": 100_000_000,
@@ -21,5 +22,7 @@ settings = json.loads(sys.argv[1])
 if not settings.get("include_dashboard"):
     Node.start_api_server = lambda *_, **__: None  # it starts even with the dashboard off, and takes seconds
 node = Node(RayParams(**fixed | ports | settings), head="gcs_address" not in settings)
+# As ``ray start`` does. Without it, a job joins whichever of this machine's clusters it comes upon.
+write_ray_address(node.gcs_address, node.get_temp_dir_path())
 print("The node is up.", flush=True)
 signal.pause()
