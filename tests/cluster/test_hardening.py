@@ -98,19 +98,22 @@ def test_limits_bring_a_refusal_that_names_them(served):
     for status, words, content in cases:
         reply = served.http.post("/v1/chat/completions", content=content, headers=JSON)
         assert (reply.status_code, words in reply.text) == (status, True), reply.text
-    assert Stream(served, **HELLO, guided_choice=["still here"]).result()[1] == "still here"
+    assert Stream(served, prompt="Hello", guided_choice=["still here"]).result()[1] == "still here"
 
 
 def test_no_request_gives_a_500_restarts_a_rank_or_changes_a_neighbour(served):
     def ask():
         return Stream(served, prompt="Hello", max_tokens=100, temperature=1, seed=1).result()
 
-    expected, fuzzer, before = ask(), Fuzzer(served, int(os.environ.get("FUZZ_CASES", 25))), served.ranks()
+    def ranks():
+        return [(each["pid"], each["state"], each["restarts"]) for each in served.ranks()]
+
+    expected, fuzzer, before = ask(), Fuzzer(served, int(os.environ.get("FUZZ_CASES", 25))), ranks()
     with Bystander(ask) as bystander:
         fuzzer.spoil(TEXT_BODIES)
         fuzzer.follow_the_document(".")
     print(f"{fuzzer.statuses.total()} requests beside {len(bystander.answers)} streams: {dict(fuzzer.statuses)}")
-    assert min(fuzzer.statuses[200], fuzzer.statuses[400]) > 40 and served.ranks() == before
+    assert min(fuzzer.statuses[200], fuzzer.statuses[400]) > 40 and ranks() == before
     assert len(bystander.answers) > 1 and all(each == expected for each in bystander.answers)
 
 

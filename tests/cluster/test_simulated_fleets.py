@@ -41,17 +41,17 @@ def test_replicas_on_two_nodes_use_exactly_the_planned_cards(tiny, tmp_path):
         ]
         assert len({psutil.Process(rank["pid"]).ppid() for rank in ranks}) == 2
 
-        prompts, model = [prompt(40, seed) for seed in range(6)], reference(tiny("granite"))
+        prompts, model = [prompt(140, seed) for seed in range(6)], reference(tiny("granite"))
         with ThreadPoolExecutor(6) as pool:
             assert list(pool.map(lambda each: server.complete(each, 6), prompts)) == [
                 greedy(model, each, 6) for each in prompts
             ]
-        # Each prompt goes back to the replica that has its prefix.
+        # Each prompt goes back to the replica that has its prefix: one of Ascend's blocks.
         usages = [
             server.http.post("/v1/completions", json={"prompt": each, "max_tokens": 1}).json()["usage"]
             for each in prompts
         ]
-        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [32] * 6
+        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [128] * 6
         assert server.interrupt() == 0 and alive(server.members()) == []
 
 

@@ -227,7 +227,8 @@ def test_the_start_up_check_passes_them_and_catches_each_that_fails(site, monkey
 
     monkeypatch.setattr(launch, "program", refuse)
     kernels, notes = checked(site.kernels, bench)
-    assert kernels == REFERENCE and len(notes) == 5 and all("cannot compile" in note for note in notes)
+    assert kernels == replace(REFERENCE, read=site.kernels.read)  # which compiles nothing
+    assert len(notes) == 5 and all("cannot compile" in note for note in notes)
 
 
 @pytest.mark.drill
