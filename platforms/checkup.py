@@ -20,7 +20,7 @@ from polystage.platforms import selfcheck
 from polystage.platforms.base import Platform
 from polystage.platforms.cards import Card, Device
 from polystage.platforms.cpu.platform import cores
-from polystage.platforms.network import host_store, interface_of, listen, visit_store
+from polystage.platforms.network import free_port, host_store, interface_of, visit_store
 from polystage.platforms.registry import discover, get_platform, platforms
 
 _PACKAGES = ("polystage", "torch", "ray", "transformers", "numpy")
@@ -31,8 +31,6 @@ def describe(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     versions = {"python": host.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
     for each in platforms():
         versions |= each.versions()
-    with listen(job["address"]) as probe:
-        port = probe.getsockname()[1]
     yield {
         "system": f"{host.system()} {host.release()} on {host.machine()}, {cores()} cores",
         "versions": versions,
@@ -40,7 +38,7 @@ def describe(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)},
         "devices": [dataclasses.asdict(each) for each in discover() + get_platform("cpu").discover()],
         "kernels": list(selfcheck.PROBES),
-        "free_port": port,
+        "free_port": free_port(job["address"], 0),
     }
 
 
