@@ -18,7 +18,8 @@ from polystage.actors.messages import Assignment, Rendezvous
 from polystage.platforms.base import Platform
 from polystage.platforms.collectives import Group, Link, Mesh
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import host_store, interface_of, listen, visit_store
+from polystage.platforms.network import host_store, interface_of, visit_store
+from polystage.platforms.ports import listen
 
 # The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
 _TIMEOUT = datetime.timedelta(hours=2, minutes=5)

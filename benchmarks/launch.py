@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.ports import quiet_port
 
 START_LIMIT = 900.0  # seconds
 STOP_LIMIT = 30.0
@@ -20,8 +20,7 @@ QUIET_SECONDS, QUIET_CORES = 2.0, 0.4
 @contextlib.contextmanager
 def serving(command: Sequence[str], log: Path) -> Iterator[str]:
     """Start the command on a free loopback port and yield its URL once it is healthy and has gone quiet."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = quiet_port("127.0.0.1")
     with log.open("wb") as output:
         try:
             process = subprocess.Popen(

@@ -18,7 +18,7 @@ from polystage.cluster.access import Access
 from polystage.cluster.ingress import APPLICATION, SERVE_LOGGING, Launcher, launched_application
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import free_port
+from polystage.platforms.ports import free_port
 
 _CLEARING = 20  # seconds
 

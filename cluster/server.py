@@ -16,7 +16,7 @@ from polystage.cluster.terminal import Terminal
 from polystage.placement.deployment import resolve
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import free_port
+from polystage.platforms.ports import free_port
 
 if TYPE_CHECKING:
     from polystage.cluster.service import Status

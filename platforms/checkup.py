@@ -20,7 +20,8 @@ from polystage.platforms import selfcheck
 from polystage.platforms.base import Platform
 from polystage.platforms.cards import Card, Device
 from polystage.platforms.cpu.platform import cores
-from polystage.platforms.network import free_port, host_store, interface_of, visit_store
+from polystage.platforms.network import host_store, interface_of, visit_store
+from polystage.platforms.ports import quiet_port
 from polystage.platforms.registry import discover, get_platform, platforms
 
 _PACKAGES = ("polystage", "torch", "ray", "transformers", "numpy")
@@ -38,7 +39,7 @@ def describe(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)},
         "devices": [dataclasses.asdict(each) for each in discover() + get_platform("cpu").discover()],
         "kernels": list(selfcheck.PROBES),
-        "free_port": free_port(job["address"], 0),
+        "free_port": quiet_port(job["address"]),
     }
 
 

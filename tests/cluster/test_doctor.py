@@ -39,3 +39,8 @@ def test_nodes_that_disagree_or_do_not_start():
     text = "\n".join(report.lines)
     assert "a has 3.10.1, b has 3.11.2" in text and "libhccl.so" in text and "needs another torch" in text
     assert report.problems == 4
+
+
+def test_an_address_that_the_node_lacks_is_named_without_another_commands_flags():
+    _, failure = Patient("local", "192.0.2.1").check("describe")
+    assert "192.0.2.1" in failure and "--host" not in failure

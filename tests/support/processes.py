@@ -18,7 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from polystage.actors.runtime import private_environment
-from polystage.platforms import network
+from polystage.platforms import ports
 
 BIN = Path(sys.executable).parent
 
@@ -33,7 +33,7 @@ def until(condition, what, timeout=180):
 
 
 def free_port():
-    return network.free_port("127.0.0.1", 0)
+    return ports.free_port("127.0.0.1", 0)
 
 
 def clean_environment(extra=None):
