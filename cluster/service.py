@@ -16,7 +16,7 @@ from polystage.cluster.jobs.store import Job
 from polystage.cluster.metrics import Metrics
 from polystage.cluster.pipeline import Pipeline
 from polystage.cluster.placer import Placer
-from polystage.cluster.text.answer import Answers
+from polystage.cluster.text.choices import Answers
 from polystage.placement.plan import Plan
 from polystage.platforms.errors import PolystageError
 

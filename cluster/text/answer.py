@@ -1,9 +1,8 @@
-"""An accepted request, and its answers as they arrive: tokens in, text out, until something stops each."""
+"""One choice of an accepted request, as it arrives: tokens in, text out, until something stops it."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 from polystage.cluster.api.errors import ApiError
@@ -16,7 +15,6 @@ from polystage.engine.request import Request, Score
 
 _KEEP_ALIVE = 2.0  # seconds
 _MOST_LOSSES = 4
-_WORTH_SHARING = 256  # tokens of a prompt
 
 
 @dataclass
@@ -125,55 +123,3 @@ class Answer:
         piece.reasoning += said.reasoning
         for part in said.calls:
             piece.add_call(part)
-
-
-@dataclass
-class Answers:
-    """All the choices of a request: ``each`` in a row for every prompt."""
-
-    id: str
-    choices: list[Answer]
-    each: int
-    at_once: int  # so that a request of many takes turns with later ones
-    spell: Callable[[int], bytes]
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    def pieces(self) -> AsyncGenerator[Piece, None]:
-        """As ``Answer.pieces``. If one choice fails, all stop."""
-        return self.choices[0].pieces() if len(self.choices) == 1 else self._interleaved()
-
-    async def whole(self) -> list[Piece]:
-        wholes = [Piece(index=each.index) for each in self.choices]
-        async with contextlib.aclosing(self.pieces()) as pieces:
-            async for piece in pieces:
-                wholes[piece.index].extend(piece)
-        return wholes
-
-    async def _interleaved(self) -> AsyncGenerator[Piece, None]:
-        arrivals: asyncio.Queue[Piece | Exception] = asyncio.Queue()
-        waiting, begun = iter(self.choices), [asyncio.Event() for _ in self.choices]
-
-        async def work() -> None:
-            try:
-                for answer in waiting:
-                    first = answer.index - answer.index % self.each
-                    if first != answer.index and len(answer.request.prompt) >= _WORTH_SHARING:
-                        await begun[first].wait()  # and then its prompt is in the prefix cache
-                    async with contextlib.aclosing(answer.pieces()) as pieces:
-                        async for piece in pieces:
-                            if piece.tokens or piece.finish:
-                                begun[answer.index].set()
-                            arrivals.put_nowait(piece)
-            except Exception as error:
-                arrivals.put_nowait(error)
-
-        workers, left = [asyncio.create_task(work()) for _ in self.choices[: self.at_once]], len(self.choices)
-        try:
-            while left:
-                if isinstance(piece := await arrivals.get(), Exception):
-                    raise piece
-                left -= bool(piece.finish)
-                yield piece
-        finally:
-            for worker in workers:
-                worker.cancel()

@@ -14,7 +14,8 @@ from polystage.cluster.api.messages import TextPart
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Conversation, TextRequest, TokenizeRequest
 from polystage.cluster.media.fetch import Fetcher, data_url
 from polystage.cluster.pipeline import Pipeline
-from polystage.cluster.text.answer import Answer, Answers
+from polystage.cluster.text.answer import Answer
+from polystage.cluster.text.choices import Answers
 from polystage.cluster.text.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.text.encodings import Encodings
 from polystage.cluster.text.grammar_court import GrammarCourt
