@@ -83,6 +83,7 @@ class Request:
     prompt_alternatives: int | None = None  # the same for each of the prompt's but the first
     priority: int = 0  # the lowest goes first
     salt: str = ""  # only requests with the same one share cached prefixes
+    group: str = ""  # the choices of one API request have the same, and together get one request's share of places
 
 
 @dataclass
@@ -91,6 +92,7 @@ class Job:
 
     id: str
     inputs: Any
+    precedence: tuple[int, float] = (0, 0.0)  # a priority, then a virtual finish time. The least goes first
 
 
 @dataclass

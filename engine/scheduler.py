@@ -1,23 +1,26 @@
 """Deciding what each step computes: continuous batching, chunked prefill, prefix caching and preemption.
 
-Prefill and decode are one thing. A sequence has tokens, some of which the cache covers, and a step covers more. They
-take precedence by priority and then by age. The foremost is served first and is never preempted, and one always fits
-the cache, so every request finishes.
+Prefill and decode are one thing. A sequence has tokens, some of which the cache covers, and a step covers more.
+
+Sequences take precedence by priority, then by how many elders they have in their group, then by their group's turn.
+So every group's first goes before any group's second: one group alone has all the places, and several have equal
+shares. The foremost is served first and is never preempted, one always fits the cache, and only a higher priority can
+get ahead of a group's eldest, so every request finishes.
 """
 
 import bisect
 import itertools
-from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
 from polystage.engine.blocks import BlockPool
 from polystage.engine.request import Limits, Output, Request, Score
-from polystage.engine.sequence import Sequence
+from polystage.engine.sequence import Precedence, Sequence, SequenceGroup
 
 UNREAD = -1  # stands for the token that the step before sampled, which only the device knows yet
 _REGROW = 1000  # steps after which a budget that was cut doubles again
+_HOLD = 64  # steps for which a group does not take back a place, lest each short request cost it a recomputation
 _PRECEDENCE = attrgetter("precedence")
 
 Drafter = Callable[[Sequence], list[int]]
@@ -55,11 +58,13 @@ class Scheduler:
             raise ValueError("the cache must hold one sequence of the longest length")
         self.limits = limits
         self.pool = BlockPool(limits.blocks, limits.kept_blocks)
-        self.waiting: deque[Sequence] = deque()  # both foremost first
+        self.waiting: list[Sequence] = []  # both foremost first
         self.running: list[Sequence] = []
         self.preemptions = self.guessed = self.kept = 0
         self._by_id: dict[str, Sequence] = {}
-        self._arrivals = itertools.count()
+        self._groups: dict[str, SequenceGroup] = {}
+        self._shrunk: set[str] = set()  # groups whose members have yet to move up
+        self._turns, self._steps = itertools.count(), 0
         self._slots = list(reversed(range(limits.max_num_seqs)))
         self._budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._run_ahead = run_ahead
@@ -69,12 +74,15 @@ class Scheduler:
         return len(self._by_id)
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, self.limits.block_size, next(self._arrivals))
+        sequence = Sequence(request, self.limits.block_size)
         if request.id in self._by_id:
             raise ValueError(f"the request id {request.id} is in use")
         if not request.prompt or not len(sequence.tokens) < sequence.limit <= self.limits.max_model_len:
             raise ValueError(f"a request needs a prompt, and room to answer within {self.limits.max_model_len} tokens")
         self._by_id[request.id] = sequence
+        group = self._groups.setdefault(sequence.group, SequenceGroup(next(self._turns)))
+        sequence.precedence = Precedence(request.priority, len(group.members), group.turn)
+        group.members.append(sequence)
         bisect.insort(self.waiting, sequence, key=_PRECEDENCE)
 
     def remove(self, request_id: str) -> None:
@@ -86,6 +94,15 @@ class Scheduler:
             self._suspend(sequence)
         else:
             self.waiting.remove(sequence)
+        group = self._groups[sequence.group]
+        if group.members[0] is sequence:
+            group.turn = next(self._turns)
+        group.members.remove(sequence)
+        if group.members:
+            self._shrunk.add(sequence.group)
+        else:
+            del self._groups[sequence.group]
+            self._shrunk.discard(sequence.group)
 
     def restart(self, budget: int) -> None:
         """Void the steps in flight, and recompute what they were part of in steps of at most ``budget`` rows."""
@@ -96,12 +113,12 @@ class Scheduler:
     def schedule(self) -> list[Entry]:
         """The next step. Empty if everything is waiting for a step in flight."""
         step: list[Entry] = []
+        self._steps += 1
         self._since_restart += 1
         if self._since_restart % _REGROW == 0:
             self._budget = min(2 * self._budget, self.limits.max_num_batched_tokens)
-        while self.waiting and self.running and self.waiting[0].precedence < self.running[-1].precedence:
-            if not self._admit():
-                self._preempt()
+        self._move_up()
+        self._displace()
         budget, preemptions = self._budget, self.preemptions
         # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
         most = (
@@ -111,7 +128,7 @@ class Scheduler:
         )
         index = 0
         while budget and len(step) < most:
-            if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
+            if index == len(self.running) and (self.preemptions > preemptions or self._held() or not self._admit()):
                 break
             sequence = self.running[index]
             index += 1
@@ -144,6 +161,31 @@ class Scheduler:
             if output.tokens or output.finish:
                 outputs.append(output)
         return outputs
+
+    def _move_up(self) -> None:
+        if not self._shrunk:
+            return
+        while self._shrunk:
+            group = self._groups[self._shrunk.pop()]
+            for elders, sequence in enumerate(group.members):
+                sequence.precedence = Precedence(sequence.request.priority, elders, group.turn)
+        self.running.sort(key=_PRECEDENCE)
+        self.waiting.sort(key=_PRECEDENCE)
+
+    def _displace(self) -> None:
+        """Start those that go before a running sequence, in its place if need be."""
+        while self.waiting and self.running and self.waiting[0].precedence < self.running[-1].precedence:
+            if not self._admit():
+                group = self._groups[self.running[-1].group]
+                group.share, group.held_until = self.running[-1].precedence.elders, self._steps + _HOLD
+                self._preempt()
+
+    def _held(self) -> bool:
+        """Whether the foremost waiting sequence would take back a place that its group has just given up."""
+        if not self.waiting:
+            return False
+        group = self._groups[self.waiting[0].group]
+        return self._steps < group.held_until and 0 < group.share <= self.waiting[0].precedence.elders
 
     def _next_rows(self, sequence: Sequence, budget: int) -> tuple[list[int], int]:
         start, known = sequence.scheduled, len(sequence.tokens)
@@ -178,7 +220,7 @@ class Scheduler:
         sequence.scheduled, sequence.slot = sequence.published * size, self._slots.pop()
         if sequence.cached is None:
             sequence.cached = min(sequence.scheduled, len(sequence.request.prompt))
-        bisect.insort(self.running, self.waiting.popleft(), key=_PRECEDENCE)
+        bisect.insort(self.running, self.waiting.pop(0), key=_PRECEDENCE)
         return True
 
     def _grow(self, sequence: Sequence, length: int) -> bool:

@@ -2,7 +2,9 @@
 
 import hashlib
 from array import array
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +14,30 @@ from polystage.engine.request import Request, Score
 from polystage.models.phases import Spans, allowed_at
 
 
+class Precedence(NamedTuple):
+    """The least goes first."""
+
+    priority: int
+    elders: int  # unfinished sequences of its group that came before it
+    turn: int  # its group's
+
+
+@dataclass
+class SequenceGroup:
+    """The unfinished choices of one API request."""
+
+    turn: int  # its place in line, which it gives up each time its eldest leaves
+    members: list["Sequence"] = field(default_factory=list)  # eldest first
+    # Once it has had to give up a place: how many it kept, and the step until which it takes no more.
+    share: int = 0
+    held_until: int = 0
+
+
 class Sequence:
-    def __init__(self, request: Request, block_size: int, arrival: int = 0) -> None:
+    def __init__(self, request: Request, block_size: int) -> None:
         self.request = request
-        self.precedence = request.priority, arrival  # the least goes first
+        self.group = request.group or request.id
+        self.precedence = Precedence(request.priority, 0, 0)
         self.tokens = request.prompt + request.answer
         self.codes = None if request.codes is None else list(request.codes)
         self.limit = len(request.prompt) + request.max_tokens  # the length at which it ends

@@ -42,6 +42,7 @@ class Settings:
                     prompt_alternatives=body.prompt_alternatives,
                     priority=body.priority,
                     salt=body.cache_salt,
+                    group=name,
                 )
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:

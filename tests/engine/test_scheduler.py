@@ -1,7 +1,7 @@
 """The scheduler against a pretend device whose cache and outputs show any mistake in the accounting."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 from hypothesis import given, settings
@@ -81,7 +81,8 @@ def random_request(rng, name):
     # Few stems and a small alphabet, so that prefixes are often shared.
     prompt = [rng.choice([1, 2])] * rng.randrange(12) + rng.choices(range(1, 4), k=rng.randint(1, 5))
     stops, priority = [STOP] * rng.randrange(2), rng.choice([0, 0, -1, 1])
-    return Request(name, prompt, rng.randint(1, 24 - len(prompt)), stop_tokens=stops, priority=priority)
+    group, count = rng.choice(["", f"a{priority}", f"b{priority}"]), rng.randint(1, 24 - len(prompt))
+    return Request(name, prompt, count, stop_tokens=stops, priority=priority, group=group)
 
 
 class Harness:
@@ -100,6 +101,13 @@ class Harness:
                 self.finished.add(output.id)
         held = {block for sequence in self.scheduler.running for block in sequence.blocks}
         assert self.scheduler.pool.available == self.scheduler.pool.size - len(held)
+
+    def add_group(self, name, count, tokens, **fields):
+        for number in range(count):
+            self.scheduler.add(Request(f"{name} {number}", [number + 1], tokens, group=name, **fields))
+
+    def places(self):
+        return Counter(sequence.group for sequence in self.scheduler.running)
 
     def drain(self):
         for _ in range(5000):
@@ -198,3 +206,112 @@ def test_a_request_of_higher_priority_takes_the_place_of_those_that_run(scarce):
     assert harness.finished == {"urgent"}
     harness.drain()
     assert harness.answers == {each.id: alone(each) for each in [*requests, urgent]}
+
+
+def roomy(places, **changes):
+    return Limits(
+        **{"max_model_len": 400, "max_num_batched_tokens": 64, "block_size": 4, "blocks": 2000} | changes,
+        max_num_seqs=places,
+    )
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+@pytest.mark.parametrize(
+    "limits",
+    [roomy(8), roomy(8, steps_in_flight=2), roomy(64, max_model_len=33, blocks=8)],
+    ids=["places", "pipelined", "cache"],
+)
+def test_a_request_of_many_choices_has_every_place_until_another_comes(limits, run_ahead):
+    harness = Harness(limits, run_ahead)
+    harness.add_group("many", 64, 20)
+    harness.tick()
+    assert harness.places() == {"many": 8}
+    harness.scheduler.add(late := Request("late", [99], 3))
+    for _ in range(limits.steps_in_flight):
+        harness.tick()
+    assert harness.answers["late"] == alone(late)[:1] and harness.scheduler.preemptions == 1
+
+
+def test_a_list_of_long_prompts_does_not_take_every_row_of_a_step():
+    harness = Harness(roomy(16))
+    for number in range(8):
+        harness.scheduler.add(Request(str(number), [number + 1] * 100, 50, group="list"))
+    for _ in range(3):
+        harness.tick()
+    harness.scheduler.add(Request("late", [99] * 10, 1))
+    harness.tick()
+    assert harness.finished == {"late"}
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 8), st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(0, 10**6))
+def test_places_are_shared_equally_and_only_an_arrival_preempts(places, sizes, seed):
+    rng, harness, requests = random.Random(seed), Harness(roomy(places)), []
+    scheduler = harness.scheduler
+
+    def tick():
+        before = scheduler.preemptions, harness.places()
+        step = scheduler.schedule()
+        now = harness.places()
+        assert all(now[each.group] >= max(now.values()) - 1 for each in scheduler.waiting)
+        harness.flights.append((step, harness.device.run(step)))
+        harness.tick()
+        return scheduler.preemptions - before[0], now - before[1]
+
+    for name, size in enumerate(sizes):
+        for number in range(size):
+            requests.append(Request(f"{name} {number}", [name, number], rng.randint(1, 12), group=str(name)))
+            scheduler.add(requests[-1])
+        preempted, gained = tick()
+        assert preempted <= gained[str(name)]
+        for _ in range(rng.randrange(5) if name < len(sizes) - 1 else 1000):
+            assert not len(scheduler) or tick()[0] == 0
+    assert harness.answers == {each.id: alone(each) for each in requests}
+
+
+def test_with_more_requests_than_places_they_take_turns_choice_by_choice():
+    harness = Harness(roomy(2))
+    for name in "abc":
+        harness.add_group(name, 20, 5)
+    for _ in range(15):
+        harness.tick()
+    assert Counter(name[0] for name in harness.finished) == {"a": 2, "b": 2, "c": 2}
+    assert not harness.scheduler.preemptions
+
+
+def test_short_requests_one_after_another_do_not_each_preempt_and_the_place_goes_back():
+    harness = Harness(roomy(4, prefix_caching=False))
+    harness.add_group("many", 8, 300)
+    for number in range(30):
+        harness.tick()
+        harness.scheduler.add(Request(str(number), [99], 1))
+        harness.tick()
+        assert str(number) in harness.finished
+    assert harness.scheduler.preemptions == 1
+    for _ in range(10):
+        harness.tick()
+    assert harness.places() == {"many": 4}
+
+
+@settings(max_examples=30)
+@given(any_limits(), st.booleans())
+def test_a_request_of_many_choices_finishes_beside_endless_later_ones(limits, run_ahead):
+    harness = Harness(limits, run_ahead)
+    harness.add_group("many", 5, 4)
+    for number in range(1000):
+        if len(harness.scheduler) < 15:
+            harness.scheduler.add(Request(str(number), [9], 2))
+        harness.tick()
+        if harness.finished >= {f"many {each}" for each in range(5)}:
+            return
+    pytest.fail("it starved")
+
+
+def test_priority_comes_before_sharing():
+    harness = Harness(roomy(4))
+    harness.add_group("plain", 8, 20)
+    harness.tick()
+    harness.add_group("urgent", 8, 20, priority=-1)
+    harness.scheduler.add(Request("late", [99], 3))
+    harness.tick()
+    assert harness.places() == {"urgent": 4}
