@@ -1,7 +1,8 @@
-"""The batch engine: jobs wait in order, and a step runs as many from the front as the plan has room for."""
+"""The batch engine: jobs wait by precedence and age, and a step runs as many from the front as there is room for."""
 
-import itertools
+import heapq
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ import torch
 from polystage.engine.request import Job, Limits
 from polystage.models.stage import BatchModel
 
+_REGROW = 100  # steps after which a batch that was cut doubles again
+
 
 class BatchEngine:
     def __init__(self, model: BatchModel, size: Callable[[Any], int], limits: Limits) -> None:
         self.waiting: dict[str, Job] = {}
         self._model, self._size, self._limits = model, size, limits
-        self._most = limits.max_num_seqs
+        self._most, self._since_retreat = limits.max_num_seqs, 0
 
     @property
     def busy(self) -> bool:
@@ -31,7 +34,7 @@ class BatchEngine:
     def upcoming(self) -> tuple[list[Job], int]:
         """The jobs of the next step, and their total size."""
         jobs, total = [], 0
-        for job in itertools.islice(self.waiting.values(), self._most):
+        for job in heapq.nsmallest(self._most, self.waiting.values(), key=attrgetter("precedence")):
             if total + (size := self._size(job.inputs)) > self._limits.max_num_batched_tokens:
                 break
             jobs.append(job)
@@ -39,9 +42,9 @@ class BatchEngine:
         return jobs, total
 
     def retreat(self) -> bool:
-        """After a step has run out of memory: take half as many jobs from now on. False if it had only one."""
+        """After a step has run out of memory: take half as many jobs for a while. False if it had only one."""
         count = len(self.upcoming()[0])
-        self._most = max(1, count // 2)
+        self._most, self._since_retreat = max(1, count // 2), 0
         return count > 1
 
     @torch.inference_mode()
@@ -49,4 +52,7 @@ class BatchEngine:
         """The results, by job. If it raises, the jobs are still waiting."""
         jobs, _ = self.upcoming()
         results = self._model([job.inputs for job in jobs]) if jobs else []
+        self._since_retreat += bool(jobs)
+        if self._since_retreat == _REGROW:
+            self._most, self._since_retreat = min(2 * self._most, self._limits.max_num_seqs), 0
         return {self.waiting.pop(job.id).id: result for job, result in zip(jobs, results, strict=True)}

@@ -25,3 +25,21 @@ def test_jobs_run_in_order_within_the_limits_and_none_is_lost_to_a_retreat():
         except MemoryError:
             assert engine.retreat()
     assert steps == [[6], [5, 4], [2, 1], [1, 3]] and list(results.values()) == [-6, -5, -4, -2, -1, -1, -3]
+
+
+def test_batches_grow_back_after_running_out_of_memory():
+    sizes = []
+    engine = BatchEngine(lambda inputs: sizes.append(len(inputs)) or inputs, int, Limits(9, 8, 100, 1, 0))
+    for number in range(2000):
+        engine.add(Job(str(number), 1))
+    assert engine.retreat() and engine.retreat()
+    while engine.busy:
+        engine.step()
+    assert sizes == [2] * 100 + [4] * 100 + [8] * 175
+
+
+def test_a_job_goes_by_priority_then_by_finish_time_then_by_age():
+    engine = BatchEngine(lambda inputs: inputs, int, Limits(9, 2, 100, 1, 0))
+    for name, precedence in {"idle": (1, 0.0), "big": (0, 9.0), "big too": (0, 9.0), "small": (0, 2.0)}.items():
+        engine.add(Job(name, 1, precedence))
+    assert [*engine.step(), *engine.step()] == ["small", "big", "big too", "idle"]
