@@ -3,6 +3,8 @@
 import importlib
 import os
 import threading
+import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +33,9 @@ class Rank:
         self._worker: Worker | None = None
         self._importing = threading.Lock()
         self._results: dict[str, bytes] = {}  # by job, until they are collected
-        self._fetcher = ThreadPoolExecutor(4)
+        self._fetcher, self._compiler = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
+        self._opened: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()  # parcels in use
+        self._uncompiled: dict[str, deque[Request]] = {}  # by group
         self._fetching: set[str] = set()
         self._arrival = threading.Lock()
 
@@ -82,14 +86,50 @@ class Rank:
 
     def _fetch(self, request_id: str, data: bytes, parcels: list[Any]) -> None:
         try:
-            box, message = self._inbox, wire.decode(data, ray.get(parcels, timeout=_FETCH))
-            if isinstance(message, Request) and message.grammar and request_id in self._fetching:
-                # Compiled here, so that no step waits for it.
-                message = importlib.import_module("polystage.engine.token_engine").guided(message)
+            message = wire.decode(data, self._open(parcels))
         except RayError:
-            box, message = self._outbox, Lost(request_id)
+            self._deliver(request_id, self._outbox, Lost(request_id))
         except Exception as error:
-            box, message = self._outbox, Failed(f"It could not read another stage's result: {error}", raised=True)
+            failed = Failed(f"It could not read another stage's result: {error}", raised=True)
+            self._deliver(request_id, self._outbox, failed)
+        else:
+            if isinstance(message, Request) and message.grammar:
+                self._queue_grammar(message)
+            else:
+                self._deliver(request_id, self._inbox, message)
+
+    def _open(self, parcels: list[Any]) -> list[Any]:
+        """Their values, a tensor or a record each. The choices of a request share one copy."""
+        values = {each: self._opened.get(each) for each in parcels}
+        missing = [each for each, value in values.items() if value is None]
+        for each, data in zip(missing, ray.get(missing, timeout=_FETCH), strict=True):
+            values[each] = self._opened.setdefault(each, wire.decode(data))
+        return [values[each] for each in parcels]
+
+    def _queue_grammar(self, request: Request) -> None:
+        """Grammars are compiled on threads that no step or picture waits for. A group has one of them at a time."""
+        with self._arrival:
+            if (group := request.group or request.id) not in self._uncompiled:
+                self._compiler.submit(self._compile_next, group)
+            self._uncompiled.setdefault(group, deque()).append(request)
+
+    def _compile_next(self, group: str) -> None:
+        with self._arrival:
+            request = self._uncompiled[group].popleft()
+        try:
+            if request.id in self._fetching:
+                guided = importlib.import_module("polystage.engine.token_engine").guided
+                self._deliver(request.id, self._inbox, guided(request))
+        except Exception as error:
+            self._deliver(request.id, self._outbox, Failed(f"It could not compile a grammar: {error}", raised=True))
+        with self._arrival:
+            if self._uncompiled[group]:
+                self._compiler.submit(self._compile_next, group)
+            else:
+                del self._uncompiled[group]
+
+    def _deliver(self, request_id: str, box: Mailbox, message: Any) -> None:
+        """Unless it has been aborted meanwhile."""
         with self._arrival:
             if request_id in self._fetching:
                 self._fetching.remove(request_id)

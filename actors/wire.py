@@ -30,8 +30,8 @@ def encode(value: Any, parcels: list[Any] | None = None) -> bytes:
     return msgpack.packb(value, default=functools.partial(_pack, parcels))
 
 
-def decode(data: bytes, contents: Sequence[bytes] = ()) -> Any:
-    """``contents`` are those of its parcels, whose values take their places."""
+def decode(data: bytes, contents: Sequence[Any] = ()) -> Any:
+    """``contents`` are the decoded values of its parcels, which take their places."""
     return msgpack.unpackb(data, ext_hook=functools.partial(_unpack, contents), strict_map_key=False)
 
 
@@ -51,10 +51,10 @@ def _pack(parcels: list[Any] | None, value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} has no wire format")
 
 
-def _unpack(contents: Sequence[bytes], code: int, data: bytes) -> Any:
+def _unpack(contents: Sequence[Any], code: int, data: bytes) -> Any:
     kind, *rest = decode(data, contents)
     if code == _PARCEL:
-        return decode(contents[kind])
+        return contents[kind]
     if code == _RECORD:
         record, fields = _record(kind)
         return record(*(tuple(v) if is_tuple else v for v, is_tuple in zip(rest, fields.values(), strict=True)))

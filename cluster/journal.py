@@ -10,7 +10,7 @@ from polystage.actors.group import Result
 from polystage.actors.messages import Lost
 from polystage.actors.wire import Parcel
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.visit import BACKGROUND, current_visit
+from polystage.cluster.visit import current_priority, current_visit
 from polystage.engine.request import Job, Output, Request, Score
 
 Watcher = Callable[[float], None]  # hears what part of a job is done
@@ -23,7 +23,8 @@ class JournalEntry(ABC):
         self.error: ApiError | None = None
         self.verdict: str | None = None  # how its reader found it to end, which a stop string may bring forward
         self.visit = current_visit()
-        self.priority = BACKGROUND if self.visit and self.visit.background else 0
+        self.precedence = current_priority(), 0.0  # as ``Job.precedence``
+        self.group = entry_id  # as ``Request.group``
         self.entered = self.waiting_since = time.monotonic()
         # Since it last made progress: the workers that have died under it, and those of them that it had to itself.
         self._crashes = self._alone = 0
@@ -89,7 +90,8 @@ class TokenEntry(JournalEntry):
     def __init__(self, request: Request) -> None:
         super().__init__(request.id)
         self.request = request
-        self.priority = request.priority = self.priority or request.priority
+        request.priority = current_priority() or request.priority
+        self.precedence, self.group = (request.priority, 0.0), request.group or request.id
         self.heard_at: tuple[float, float] | None = None  # its first tokens, and its latest
         self.cached = 0
         self.scores: list[Score] = []  # of the tokens that this entry has added
@@ -132,7 +134,7 @@ class TokenEntry(JournalEntry):
 class JobEntry(JournalEntry):
     def __init__(self, job: Job, watch: Watcher | None = None) -> None:
         super().__init__(job.id)
-        self._job, self._watch = job, watch
+        self._job, self._watch, self.precedence = job, watch, job.precedence
         self._reached = self._died_at = 0.0
         self._parcel: Parcel | None = None
 

@@ -6,7 +6,8 @@ import dataclasses
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ray.exceptions import ObjectLostError
@@ -20,7 +21,7 @@ from polystage.cluster.placer import Placer
 from polystage.cluster.replica import Replica
 from polystage.cluster.router import Router
 from polystage.cluster.scaler import Scaler
-from polystage.cluster.visit import log
+from polystage.cluster.visit import current_priority, log
 from polystage.engine.request import Job
 from polystage.placement.plan import Plan, StagePlan
 
@@ -83,16 +84,16 @@ class Station:
                     replica.group.send(Abort(entry.id))
             self._dispatch()
 
-    async def run(self, inputs: Any, watch: Watcher | None = None) -> wire.Parcel:
-        """One job of a batch stage or a chunk stage. Cancelling this frees its work."""
-        with self.submit(JobEntry(Job(uuid.uuid4().hex, inputs), watch)) as entry:
+    async def run(self, inputs: Any, finish: float = 0.0, watch: Watcher | None = None) -> wire.Parcel:
+        """One job of a batch stage or a chunk stage, by its virtual ``finish`` time. Cancelling this frees its work."""
+        with self.submit(JobEntry(Job(uuid.uuid4().hex, inputs, (current_priority(), finish)), watch)) as entry:
             return await entry.result()
 
     async def value(self, inputs: Any, watch: Watcher | None = None) -> Any:
         """The same, for a result that the ingress itself needs. One that is lost on its way is made again."""
         while True:
             with contextlib.suppress(ObjectLostError):
-                return wire.decode(await (await self.run(inputs, watch)).reference)
+                return wire.decode(await (await self.run(inputs, watch=watch)).reference)
 
     def changed(self, news: str | None = None) -> None:
         self._dispatch()
@@ -117,7 +118,7 @@ class Station:
         if not self._waiting:
             return
         ready = [r for r in self.replicas if r.shown_state == "ready" and not _isolating(r)]
-        for entry in [each for each in self._waiting.values() if each.suspect]:
+        for entry in _in_turn(each for each in self._waiting.values() if each.suspect):
             emptiest = min(ready, key=lambda each: len(each.entries), default=None)
             if emptiest and not emptiest.entries:
                 emptiest.run(self._waiting.pop(entry.id))
@@ -127,17 +128,31 @@ class Station:
             if emptiest and not any(each.state == "restarting" or _isolating(each) for each in self.replicas):
                 ready.remove(emptiest)
             break
-        plain = [each for each in self._waiting.values() if not each.suspect] if ready else []
-        for entry in sorted(plain, key=lambda each: each.priority):
-            loads = {each.number: len(each.entries) for each in ready if self._has_room(each, entry)}
-            if not loads:
-                break
-            self.replicas[self._router.choose(entry.prefix, loads)].run(self._waiting.pop(entry.id))
+        if ready:
+            self._share_out(ready)
 
-    def _has_room(self, replica: Replica, entry: JournalEntry) -> bool:
-        """Work that is less urgent does not keep it out."""
-        given = replica.entries.values()
-        return len(given) < self._depth or sum(each.priority <= entry.priority for each in given) < self._depth
+    def _share_out(self, ready: list[Replica]) -> None:
+        served, full = set[str](), set[str]()  # groups
+        for entry in _in_turn(each for each in self._waiting.values() if not each.suspect):
+            if entry.group in full:
+                continue
+            if replica := self._route(entry, ready):
+                replica.run(self._waiting.pop(entry.id))
+                served.add(entry.group)
+            elif any(each.group == entry.group for replica in ready for each in replica.entries.values()):
+                full.add(entry.group)
+            else:
+                break  # it has nothing yet, so nothing after it has a better claim
+        for entry in [each for each in self._waiting.values() if each.group in served]:
+            self._waiting[entry.id] = self._waiting.pop(entry.id)  # to the back, so that groups take turns
+
+    def _route(self, entry: JournalEntry, ready: list[Replica]) -> Replica | None:
+        """A replica with room for it, and if possible one where it would start at once."""
+        roomy = [each for each in ready if _is_among_first(self._depth, each, entry)]
+        if len(roomy) > 1:
+            roomy = [each for each in roomy if _is_among_first(each.stage.limits.max_num_seqs, each, entry)] or roomy
+        loads = {each.number: len(each.entries) for each in roomy}
+        return self.replicas[self._router.choose(entry.prefix, loads)] if loads else None
 
     def _scale(self) -> None:
         work = len(self._waiting) + self.backlog() + sum(len(each.entries) for each in self.replicas)
@@ -183,6 +198,28 @@ class Station:
                 rank |= {"replica": replica.number, "pid": live.pid, "state": live.state, "used": live.memory}
                 stage["ranks"].append(rank | {"restarts": replica.restarts})
         return stage
+
+
+def _in_turn(entries: Iterable[JournalEntry]) -> list[JournalEntry]:
+    """By precedence, then every group's first before any group's second, and then as they are given."""
+    seen: Counter[str] = Counter()
+
+    def key(entry: JournalEntry) -> tuple[tuple[int, float], int]:
+        seen[entry.group] += 1
+        return entry.precedence, seen[entry.group]
+
+    return sorted(entries, key=key)
+
+
+def _is_among_first(count: float, replica: Replica, entry: JournalEntry) -> bool:
+    """Whether fewer than ``count`` would go before it there. Less urgent work would not, nor what exceeds its share."""
+    given = replica.entries.values()
+    if len(given) < count:
+        return True
+    peers = Counter(each.group for each in given if each.precedence == entry.precedence)
+    share = peers[entry.group] + 1
+    urgent = sum(each.precedence < entry.precedence for each in given)
+    return urgent + sum(min(size, share) for size in peers.values()) < count
 
 
 def _isolating(replica: Replica) -> bool:

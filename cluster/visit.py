@@ -34,6 +34,11 @@ _current: ContextVar[Visit | None] = ContextVar("visit", default=None)
 current_visit = _current.get
 
 
+def current_priority() -> int:
+    visit = _current.get()
+    return BACKGROUND if visit and visit.background else 0
+
+
 @contextlib.contextmanager
 def visiting(name: str = "", background: bool = False) -> Iterator[Visit]:
     """The block, and the tasks that it starts, work for one request. A ``name`` that is not plain is replaced."""

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import binascii
+import functools
 import ipaddress
 import socket
 import stat
@@ -12,6 +13,7 @@ from pathlib import Path
 import aiohttp
 
 from polystage.cluster.api.errors import ApiError
+from polystage.cluster.fair_queue import FairPool
 from polystage.placement.options import Options
 from polystage.placement.plan import size_text
 
@@ -29,6 +31,7 @@ class Fetcher:
     def __init__(self, options: Options) -> None:
         self._networks, folder = options.media_networks(), options.allowed_local_media_path
         self._folder = Path(folder).resolve() if folder else None
+        self._threads = FairPool(2)  # base64 holds the GIL, so more would only slow the event loop
 
     def allows(self, address: str) -> bool:
         found = ipaddress.ip_address(address)
@@ -45,7 +48,8 @@ class Fetcher:
             if scheme in ("http", "https"):
                 return await asyncio.wait_for(self._download(url, most), SECONDS)
             if scheme in ("data", "file"):
-                return await asyncio.to_thread(_inline if scheme == "data" else self._local, url, most)
+                read = functools.partial(_inline if scheme == "data" else self._local, url, most)
+                return await self._threads.run(len(url), read)
             raise _Refused("must be a data, http, https or file URL.")
         except asyncio.TimeoutError:
             why = f"did not arrive within the limit of {SECONDS:g} s. Send it as a data URL."

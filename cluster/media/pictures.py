@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
@@ -32,12 +33,28 @@ def is_picture(data: bytes) -> bool:
     return data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8")) or data[8:12] == b"WEBP"
 
 
+def count_pixels(data: bytes, param: str) -> int:
+    """From the header alone."""
+    with _opened(data, param) as image:
+        return image.width * image.height
+
+
 def read_picture(data: bytes, param: str) -> Image.Image:
-    """Its size is checked from the header alone. Of an animation, this gives the first frame."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        check_shape(*image.size, param)
+    """Of an animation, this gives the first frame."""
+    with _opened(data, param) as image:
         image.load()
+    with contextlib.suppress(Exception):  # viewers ignore damaged metadata too
+        ImageOps.exif_transpose(image, in_place=True)
+    return _visible(image)
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, param: str) -> Iterator[Image.Image]:
+    """Its size is checked before anything is decoded."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        check_shape(*image.size, param)
+        yield image
     except ApiError:
         raise
     except Image.DecompressionBombError:
@@ -46,9 +63,6 @@ def read_picture(data: bytes, param: str) -> Image.Image:
         raise ApiError(
             f"{param} is corrupt, or is not PNG, JPEG, WebP or GIF. Save it as one of those.", param
         ) from None
-    with contextlib.suppress(Exception):  # viewers ignore damaged metadata too
-        ImageOps.exif_transpose(image, in_place=True)
-    return _visible(image)
 
 
 def _visible(image: Image.Image) -> Image.Image:

@@ -24,7 +24,7 @@ class Video:
     """Its frames are counted without being decoded, since many files do not say how many they have."""
 
     def __init__(self, data: bytes, param: str) -> None:
-        self._data, self._param, self._deadline = data, param, time.monotonic() + DECODING
+        self._data, self._param = data, param
         with self._opened() as (container, stream):
             check_shape(stream.width, stream.height, param)
             packets = [each.pts for each in container.demux(stream) if each.size and not each.is_discard]
@@ -44,6 +44,7 @@ class Video:
         self.width, self.height = next(self.read([0])).size
 
     def read(self, indices: list[int]) -> Iterator[Image.Image]:
+        deadline = time.monotonic() + DECODING
         with self._opened() as (container, stream):
             stream.codec_context.options = {"max_pixels": str(MOST_PIXELS)}  # a later frame may change the size
             frames, frame, number = container.decode(stream), None, -1
@@ -51,7 +52,7 @@ class Video:
                 # A file may decode to a few frames fewer than it has packets, and its last then stands in.
                 while number < index and (following := next(frames, None)) is not None:
                     frame, number = following, number + 1
-                    if time.monotonic() > self._deadline:
+                    if time.monotonic() > deadline:
                         message = (
                             f"{self._param} takes over the limit of {DECODING:g} s to decode. Cut it or scale it down."
                         )

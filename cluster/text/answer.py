@@ -64,7 +64,8 @@ class Answer:
         for _ in range(_MOST_LOSSES):
             async with contextlib.AsyncExitStack() as stack:
                 if self.encodings and self.runs:
-                    encoding = asyncio.ensure_future(stack.enter_async_context(self.encodings.of(self.runs)))
+                    embeddings = self.encodings.of(self.request.group, self.runs)
+                    encoding = asyncio.ensure_future(stack.enter_async_context(embeddings))
                     stack.callback(encoding.cancel)
                     while not (await asyncio.wait([encoding], timeout=_KEEP_ALIVE))[0]:
                         yield Piece(index=self.index)

@@ -18,7 +18,7 @@ class Answers:
     id: str
     choices: list[Answer]
     each: int
-    at_once: int  # so that a request of many takes turns with later ones
+    at_once: int  # as many as could run, so that the rest cost nothing while they wait
     spell: Callable[[int], bytes]
     created: int = field(default_factory=lambda: int(time.time()))
 

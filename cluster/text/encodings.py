@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polystage.actors.wire import Parcel
+from polystage.cluster.fair_queue import Place, VirtualClock, Window
 from polystage.engine.request import Embedding
 
 _KEPT = 512 << 20  # bytes of results that no request is using
@@ -33,33 +34,14 @@ class Run(NamedTuple):
         return cls(start, tokens, pixels, digest.digest())
 
 
-class Window:
-    """Admits work in order of arrival while its weights fit. Something heavier than the whole goes in alone."""
+@dataclass
+class _Claim:
+    """What a request holds, however many of its choices are running."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = self._free = capacity
-        self._queue: deque[tuple[int, asyncio.Event]] = deque()
-
-    @contextlib.asynccontextmanager
-    async def holding(self, weight: int) -> AsyncIterator[None]:
-        ticket = weight, admitted = min(weight, self.capacity), asyncio.Event()
-        self._queue.append(ticket)
-        self._admit()
-        try:
-            await admitted.wait()
-            yield
-        finally:
-            if admitted.is_set():
-                self._free += weight
-            else:
-                self._queue.remove(ticket)
-            self._admit()
-
-    def _admit(self) -> None:
-        while self._queue and self._queue[0][0] <= self._free:
-            weight, admitted = self._queue.popleft()
-            self._free -= weight
-            admitted.set()
+    place: Place
+    pixel_bytes: int
+    choices: int = 0
+    encoded: bool = False
 
 
 @dataclass
@@ -71,39 +53,64 @@ class _Shared:
 class Encodings:
     """The results stay in Ray's object store. Only their references are here."""
 
-    def __init__(self, encode: Callable[[Any], Awaitable[Parcel]], tokens: int, requests: int) -> None:
-        """So many ``tokens`` and ``requests`` at most are past the tower and unfinished."""
-        self._encode, self._window, self._least = encode, Window(tokens), tokens // requests
+    def __init__(self, encode: Callable[[Any, float], Awaitable[Parcel]], tokens: int, requests: int) -> None:
+        """So many ``tokens`` and ``requests`` are past the tower and unfinished, and for small ones half as many again.
+
+        ``encode`` takes a view's pixels and its request's virtual finish time.
+        """
+        self._encode, self._least = encode, tokens // requests
+        self._window, self._clock = Window(tokens, reserve=tokens // 2), VirtualClock()
+        self._claims: dict[str, _Claim] = {}  # by request
         self._in_use: dict[bytes, _Shared] = {}
         self._idle: OrderedDict[bytes, _Shared] = OrderedDict()  # least recently used first
         self._idle_bytes = 0
         self.pixel_bytes = 0  # that unfinished requests hold
 
     @contextlib.asynccontextmanager
-    async def of(self, runs: list[Run]) -> AsyncIterator[list[Embedding]]:
-        """They are kept while the block lasts, for a replay. Leaving early cancels those that nobody else awaits."""
-        self.pixel_bytes += (size := sum(run.pixels.nbytes for run in runs))
+    async def of(self, group: str, runs: list[Run]) -> AsyncIterator[list[Embedding]]:
+        """They are kept while the block lasts, for a replay. Leaving early cancels those that nobody else awaits.
+
+        The choices of a request give the same ``group`` and ``runs``, and count as one.
+        """
+        claim = self._claims[group] = self._claims.get(group) or self._claim(runs)
+        claim.choices += 1
         shared = []
         try:
-            async with self._window.holding(max(self._least, sum(run.tokens for run in runs))):
-                shared = [self._take(run) for run in runs]
-                parcels = [await asyncio.shield(each.task) for each in shared]
-                yield [Embedding(run.start, parcel, run.digest) for run, parcel in zip(runs, parcels, strict=True)]
+            await claim.place.admitted.wait()
+            shared = [self._take(run, claim.place.ticket.finish) for run in runs]
+            parcels = [await asyncio.shield(each.task) for each in shared]
+            self._stop_clock(claim)
+            yield [Embedding(run.start, parcel, run.digest) for run, parcel in zip(runs, parcels, strict=True)]
         finally:
-            self.pixel_bytes -= size
             for run, each in zip(runs, shared, strict=False):
                 self._give_back(run.digest, each)
+            claim.choices -= 1
+            if not claim.choices:
+                self._stop_clock(self._claims.pop(group))
+                self._window.leave(claim.place)
+                self.pixel_bytes -= claim.pixel_bytes
 
     def forget(self) -> None:
         """A node has gone, and any of the results may have gone with it."""
         self._in_use = {digest: each for digest, each in self._in_use.items() if not each.task.done()}
         self._idle, self._idle_bytes = OrderedDict(), 0
 
-    def _take(self, run: Run) -> _Shared:
+    def _claim(self, runs: list[Run]) -> _Claim:
+        tokens, size = sum(run.tokens for run in runs), sum(run.pixels.nbytes for run in runs)
+        self.pixel_bytes += size
+        return _Claim(self._window.join(self._clock.enter(tokens), max(self._least, tokens)), size)
+
+    def _stop_clock(self, claim: _Claim) -> None:
+        """It has no more work for the tower."""
+        if not claim.encoded:
+            claim.encoded = True
+            self._clock.leave(claim.place.ticket)
+
+    def _take(self, run: Run, finish: float) -> _Shared:
         if kept := self._idle.pop(run.digest, None):
             self._idle_bytes -= kept.task.result().size
-        shared = kept or self._in_use.get(run.digest) or _Shared(asyncio.ensure_future(self._encode(run.pixels)))
-        self._in_use[run.digest] = shared
+        shared = kept or self._in_use.get(run.digest)
+        shared = self._in_use[run.digest] = shared or _Shared(asyncio.ensure_future(self._encode(run.pixels, finish)))
         shared.users += 1
         return shared
 

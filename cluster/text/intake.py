@@ -1,17 +1,17 @@
 """Turning a request's body into what the engine runs, with every check that can refuse it."""
 
-import asyncio
+import contextlib
 import functools
 import io
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from polystage.cluster.api.body import Body
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.messages import TextPart
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, Conversation, TextRequest, TokenizeRequest
+from polystage.cluster.fair_queue import FairPool
 from polystage.cluster.media.fetch import Fetcher, data_url
 from polystage.cluster.pipeline import Pipeline
 from polystage.cluster.text.answer import Answer
@@ -20,6 +20,7 @@ from polystage.cluster.text.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.text.encodings import Encodings
 from polystage.cluster.text.grammar_court import GrammarCourt
 from polystage.cluster.text.grammars import Draft, draft
+from polystage.cluster.text.media_reader import HELD, MediaReader, pixel_bytes
 from polystage.cluster.text.prompts import Prompt, Prompts
 from polystage.cluster.text.reader import Reader
 from polystage.cluster.text.settings import COMPLETION_TOKENS, Settings
@@ -29,15 +30,15 @@ from polystage.models.model import Model
 from polystage.models.stage import DecoderStage
 from polystage.models.text import Text
 from polystage.models.vision import STAGE as VISION
+from polystage.models.vision import Shown
 
 _Made = TypeVar("_Made")
 _LONG = 1 << 16  # characters
 _MOST_TOKENIZED = 1 << 20
 _MOST_IN_ALL = 1 << 21
-_THREADS = {"short": 4, "long": 2, "image": 4, "video": 2}
-_MOST_FILES = 64
-_MOST_BYTES = {"image": 32 << 20, "video": 256 << 20, "all": 512 << 20}
-_HELD = 2 << 30  # bytes of pixels that may wait for the tower, and of vectors that it may be ahead by
+_THREADS = {"short": 4, "long": 2}
+_PIXEL_BYTES = 512  # so many are hashed in the time that a character is tokenised
+_VALUE = 16  # characters that a value of JSON counts for, besides its text
 
 
 class Intake:
@@ -54,15 +55,14 @@ class Intake:
         self._court = GrammarCourt(self._lexicon)
         vision = model.vision and model.vision.tuned(Config(plan.options.picture_settings()))
         self._prompts = Prompts(plan.model, self.text, vision, self._context)
-        self._fetcher = Fetcher(plan.options)
-        # Decoding and long texts take memory and time, so few go at once, and nothing quicker queues behind them.
-        self._threads = {kind: ThreadPoolExecutor(count) for kind, count in _THREADS.items()}
-        self._file_bytes = 0  # fetched, and not yet decoded
-        self._encodings = None
+        # Long texts take memory and time, so few go at once, and nothing quicker queues behind them.
+        self._pools = {kind: FairPool(count) for kind, count in _THREADS.items()}
+        self._encodings, self._media = None, None
         if vision:
             assert isinstance(model.language, DecoderStage)
-            tokens = min(stage.cache_tokens * stage.data_parallel, _HELD // (4 * model.language.spec.hidden_size))
-            self._encodings = Encodings(pipeline.stations[VISION].run, tokens, 2 * self._at_once)
+            tokens = min(stage.cache_tokens * stage.data_parallel, HELD // (4 * model.language.spec.hidden_size))
+            self._encodings = encodings = Encodings(pipeline.stations[VISION].run, tokens, 2 * self._at_once)
+            self._media = MediaReader(vision, self._context, Fetcher(plan.options), lambda: encodings.pixel_bytes)
 
     def stages(self, body: TextRequest) -> list[str]:
         """Those that it goes through."""
@@ -94,7 +94,7 @@ class Intake:
 
     async def prepare(self, body: TextRequest) -> Answers:
         body.refuse_unimplemented()
-        answers, grammar = await self._with_files(body, functools.partial(self._answers, body))
+        answers, grammar = await self._with_media(body, functools.partial(self._answers, body))
         accepted = grammar and await self._court.accept(grammar, min(len(answers.choices), self._at_once))
         for each in answers.choices:
             each.request.grammar = accepted
@@ -105,57 +105,31 @@ class Intake:
         if (body.prompt is None) != bool(body.messages):
             raise ApiError("The body needs either prompt or messages.", "prompt")
 
-        def tokens(files: dict[str, bytes]) -> list[int]:
+        def tokens(shown: dict[str, Shown]) -> list[int]:
             most = max(self._context, _MOST_TOKENIZED)
             if body.prompt is None:
-                return self._prompts.build(body, files, most).tokens
+                return self._prompts.build(body, shown, most).tokens
             special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
             return self._prompts.plain(body.prompt, special, most).tokens
 
-        return await self._with_files(body, tokens)
+        return await self._with_media(body, tokens)
 
     def detokenize(self, tokens: list[int]) -> str:
         self._settings.check_tokens(tokens, "tokens")
         return self.text.decode(tokens)
 
-    async def _with_files(self, body: Body, work: Callable[[dict[str, bytes]], _Made]) -> _Made:
-        """Fetch its pictures and videos, and then ``work`` on a thread."""
-        media, files = body.media if isinstance(body, Conversation) else {}, dict[str, bytes]()
-        self._prompts.check_kinds(media)
-        if len(media) > _MOST_FILES:
-            message = f"messages has {len(media)} pictures and videos, over the limit of {_MOST_FILES}. Send fewer."
-            raise ApiError(message, "messages")
-        kind = max(part.kind for part in media.values()) if media else "long" if _size(body) > _LONG else "short"
-        few = asyncio.Semaphore(4)
+    async def _with_media(self, body: Body, work: Callable[[dict[str, Shown]], _Made]) -> _Made:
+        """Read its pictures and videos, and then ``work`` on a thread."""
+        async with contextlib.AsyncExitStack() as stack:
+            shown: dict[str, Shown] = {}
+            if isinstance(body, Conversation):
+                self._prompts.check_kinds(body.media)
+                shown = await stack.enter_async_context(self._media.read(body)) if self._media else {}
+            size = _size(body) + pixel_bytes(shown.values()) // _PIXEL_BYTES
+            return await self._pools["long" if size >= _LONG else "short"].run(size, functools.partial(work, shown))
 
-        async def fetch(param: str) -> None:
-            async with few:
-                self._check_room()
-                files[param] = await self._fetcher.fetch(media[param].source.url, _MOST_BYTES[media[param].kind], param)
-                self._file_bytes += len(files[param])
-            if sum(map(len, files.values())) > _MOST_BYTES["all"]:
-                raise ApiError(f"The files are over the limit of {_MOST_BYTES['all'] >> 20} MiB in all.", param)
-
-        def begin() -> _Made:
-            if files:
-                self._check_room()  # again, since those ahead of it have now been decoded
-            return work(files)
-
-        tasks = [asyncio.ensure_future(fetch(param)) for param in media]
-        try:
-            await asyncio.gather(*tasks)
-            return await asyncio.get_running_loop().run_in_executor(self._threads[kind], begin)
-        finally:
-            for task in tasks:
-                task.cancel()
-            self._file_bytes -= sum(map(len, files.values()))
-
-    def _check_room(self) -> None:
-        if self._encodings and self._file_bytes + self._encodings.pixel_bytes > _HELD:
-            raise ApiError("The server has its limit of pictures in hand. Try again shortly.", status=429)
-
-    def _answers(self, body: TextRequest, files: dict[str, bytes]) -> tuple[Answers, Draft | None]:
-        text, chat, prompts = self.text, isinstance(body, ChatRequest), self._prompts_of(body, files)
+    def _answers(self, body: TextRequest, shown: dict[str, Shown]) -> tuple[Answers, Draft | None]:
+        text, chat, prompts = self.text, isinstance(body, ChatRequest), self._prompts_of(body, shown)
         name, markup = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", prompts[0].markup
         grammar = draft(body, markup, text.added)
         skipped = text.special_tokens if body.skip_special_tokens else frozenset()
@@ -179,9 +153,9 @@ class Intake:
             choices.append(answer)
         return Answers(name, choices, body.n, self._at_once, text.spell), grammar
 
-    def _prompts_of(self, body: TextRequest, files: dict[str, bytes]) -> list[Prompt]:
+    def _prompts_of(self, body: TextRequest, shown: dict[str, Shown]) -> list[Prompt]:
         if isinstance(body, ChatRequest):
-            return [self._prompts.build(body, files, self._context)]
+            return [self._prompts.build(body, shown, self._context)]
         prompts, count = [], 0
         for each in body.prompts:
             prompts.append(self._prompts.plain(each, body.add_special_tokens, self._context))
@@ -208,12 +182,32 @@ class Intake:
 
 
 def _size(body: Body) -> int:
-    """About how many characters it has."""
+    """About how many characters must be rendered, tokenised or made into a grammar."""
+    size = 0
+    rest: list[Any] = [body.response_format, body.structured_outputs] if isinstance(body, TextRequest) else []
     if isinstance(body, CompletionRequest):
-        return sum(map(len, body.prompts)) + 100 * len(body.prompts) * body.n
-    assert isinstance(body, Conversation)
-    said = sum(len(part.text) for each in body.messages for part in each.content if isinstance(part, TextPart))
-    return said + 100 * len(body.messages) + len(body.prompt or "" if isinstance(body, TokenizeRequest) else "")
+        size += sum(map(len, body.prompts)) + 100 * len(body.prompts) * body.n
+    if isinstance(body, Conversation):
+        size += sum(len(part.text) for each in body.messages for part in each.content if isinstance(part, TextPart))
+        size += sum(100 + len(each.reasoning) for each in body.messages)
+        rest += [body.tools, body.documents, body.chat_template_kwargs]
+        rest += [value for each in body.messages for value in (each.tool_calls, each.model_extra) if value]
+    return size + _json_size(rest) + len(body.prompt or "" if isinstance(body, TokenizeRequest) else "")
+
+
+def _json_size(values: list[Any]) -> int:
+    """This runs on the event loop, so it stops once they are known to be long."""
+    size = 0
+    while values and size < _LONG:
+        value = values.pop()
+        value = vars(value) if isinstance(value, Body) else value
+        if isinstance(value, dict | list):
+            size += _VALUE * len(value)
+            if size < _LONG:
+                values += [*value, *value.values()] if isinstance(value, dict) else value
+        elif isinstance(value, str):
+            size += len(value)
+    return size
 
 
 def _small_picture() -> dict[str, str]:

@@ -10,7 +10,6 @@ from polystage.cluster.api.schema import Conversation
 from polystage.cluster.text.chat import Chat
 from polystage.cluster.text.encodings import Run
 from polystage.cluster.text.reader import Markup
-from polystage.models.config import Config
 from polystage.models.text import Text
 from polystage.models.vision import Shown, View, Vision
 from polystage.platforms.errors import PolystageError
@@ -48,8 +47,8 @@ class Prompts:
             self._check_length(given, most, "prompt")
         return Prompt(self._text.encode(given, add_special_tokens) if isinstance(given, str) else given)
 
-    def build(self, body: Conversation, files: dict[str, bytes], most: int) -> Prompt:
-        """The same for a chat. ``files`` has the bytes of each of the body's ``media``."""
+    def build(self, body: Conversation, shown: dict[str, Shown], most: int) -> Prompt:
+        """The same for a chat. ``shown`` has what stands for each of the body's ``media``."""
         if not self._text.chats:
             message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."
             raise ApiError(message, "messages")
@@ -58,22 +57,14 @@ class Prompts:
         markup = self._chat.markup(body, rendered)
         if self._vision is None:
             return Prompt(self._text.encode(rendered, body.add_special_tokens), markup=markup)
-        vision, media = self._tuned(self._vision, body.mm_processor_kwargs), body.media
+        vision, media = self._vision, body.media
         first, *rest = re.split(f"({'|'.join(map(re.escape, vision.marks.values()))})", rendered)
         if rest[::2] != [vision.marks[part.kind] for part in media.values()]:
             message = "The model's chat template did not place every picture and video. Put them in user messages."
             raise ApiError(message, "messages")
         views: list[View] = []
-        for (param, part), after in zip(media.items(), rest[1::2], strict=True):
-            shown = self._show(vision, part, files[param], param, sum(each.kind == "video" for each in media.values()))
-            first, views = first + shown.text + after, views + shown.views
-            if (count := sum(view.tokens for view in views)) >= self._context:
-                raise ApiError(
-                    f"This model's maximum context length is {self._context} tokens, but the pictures up to {param} "
-                    f'take {count}. Send fewer or smaller ones, or set "detail": "low".',
-                    param,
-                    code="context_length_exceeded",
-                )
+        for param, after in zip(media, rest[1::2], strict=True):
+            first, views = first + shown[param].text + after, views + shown[param].views
         return self._expand(vision, self._encode(first), views)._replace(markup=markup)
 
     def _check_length(self, text: str, most: int, param: str) -> None:
@@ -96,22 +87,6 @@ class Prompts:
         for token, disguise in self._disguises.items():
             text = text.replace(disguise, token[0] + cut + token[1:])
         return [token for piece in text.split(cut) for token in self._text.encode(piece, add_special_tokens=False)]
-
-    @staticmethod
-    def _tuned(vision: Vision, settings: dict[str, Any]) -> Vision:
-        try:
-            return vision.tuned(Config(settings, file="mm_processor_kwargs"))
-        except PolystageError as error:
-            raise ApiError(str(error), "mm_processor_kwargs") from None
-
-    def _show(self, vision: Vision, part: MediaPart, data: bytes, param: str, videos: int) -> Shown:
-        # Imported only now, so that a text model's ingress does without Pillow and FFmpeg.
-        from polystage.cluster.media.pictures import read_picture
-        from polystage.cluster.media.video import Video
-
-        if part.kind == "video":
-            return vision.video(Video(data, param), self._context // (2 * videos))
-        return vision.picture(read_picture(data, param), part.source.detail == "low")
 
     @staticmethod
     def _expand(vision: Vision, marked: list[int], views: list[View]) -> Prompt:

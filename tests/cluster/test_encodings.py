@@ -5,7 +5,7 @@ import contextlib
 from collections import Counter
 
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from polystage.actors.wire import Parcel
@@ -15,46 +15,112 @@ ARRIVALS = st.lists(st.integers(0, 5), min_size=1, max_size=4)
 EVENTS = st.lists(st.one_of(ARRIVALS, st.just("encoded"), st.integers(0, 9)), max_size=40)
 
 
-@given(EVENTS)
-def test_any_order_of_arrivals_results_and_departures(events):
-    jobs, finished, holding = {}, Counter(), {}
+async def settle():
+    for _ in range(8):
+        await asyncio.sleep(0)
 
-    async def encode(pixels):
+
+class Tower:
+    """A view is one byte, and ten tokens. It is encoded when the test says so."""
+
+    def __init__(self, **window):
+        self.encodings = Encodings(self._encode, **window)
+        self.jobs, self.encoded, self.holding = {}, Counter(), {}
+
+    async def _encode(self, pixels, finish):
         view = int(pixels[0])
-        assert view not in jobs and not finished[view]
-        jobs[view] = asyncio.Event()
+        self.jobs[view] = finish, (done := asyncio.Event())
         try:
-            await jobs[view].wait()
+            await done.wait()
         finally:
-            del jobs[view]
-        finished[view] += 1
+            del self.jobs[view]
+        self.encoded[view] += 1
         return Parcel(view, 1)
 
-    async def request(encodings, views):
-        async with encodings.of([Run.of(0, 10, np.array([view], np.uint8)) for view in views]) as embeddings:
-            assert [each.values.reference for each in embeddings] == views
-            holding[asyncio.current_task()] = 10 * len(views)
+    async def _choice(self, group, views):
+        runs = [Run.of(0, 10, np.array([view], np.uint8)) for view in views]
+        async with self.encodings.of(group, runs) as embeddings:
+            assert [each.values.reference for each in embeddings] == list(views)
+            self.holding[asyncio.current_task()] = 10 * len(views)
             await asyncio.Event().wait()
 
-    async def settle():
-        for _ in range(8):
-            await asyncio.sleep(0)
+    def ask(self, group, views):
+        return asyncio.create_task(self._choice(group, views))
 
+    async def encode_next(self):
+        await settle()
+        if self.jobs:
+            min(self.jobs.values(), key=lambda each: each[0])[1].set()
+        await settle()
+
+    async def encode_all(self):
+        await settle()
+        while self.jobs:
+            await self.encode_next()
+
+    async def end(self, task):
+        task.cancel()
+        self.holding.pop(task, None)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+@given(EVENTS)
+@example([[0, 1, 2, 3], [3, 4, 5], [0, 0], [5], [1], "encoded", "encoded"])
+def test_any_order_of_arrivals_results_and_departures(events):
     async def main():
-        encodings, tasks = Encodings(encode, tokens=50, requests=3), []
-        for event in [*events, *[0] * len(events)]:
-            if isinstance(event, list):
-                tasks.append(asyncio.create_task(request(encodings, event)))
-            elif event == "encoded" and jobs:
-                next(iter(jobs.values())).set()
-            elif isinstance(event, int) and tasks:
-                (task := tasks.pop(event % len(tasks))).cancel()
-                holding.pop(task, None)
-                with contextlib.suppress(asyncio.CancelledError):
-                    await task
+        tower, tasks = Tower(tokens=50, requests=3), {}
+
+        async def check():
             await settle()
-            assert sum(holding.values()) <= 50 and len(holding) <= 3
-            assert not tasks or tasks[0] in holding or jobs  # the oldest is never kept waiting for room
-        assert not jobs and encodings.pixel_bytes == 0
+            assert sum(tower.holding.values()) <= 75 and len(tower.holding) <= 4
+            assert tower.encodings.pixel_bytes == sum(tasks.values())
+            assert set(tower.encoded.values()) <= {1} and not tower.encoded.keys() & tower.jobs
+            assert tasks or not tower.jobs
+
+        for number, event in enumerate(events):
+            if isinstance(event, list):
+                tasks[tower.ask(str(number), event)] = len(event)
+            elif event == "encoded":
+                await tower.encode_next()
+            elif tasks:
+                del tasks[task := list(tasks)[event % len(tasks)]]
+                await tower.end(task)
+            await check()
+        # Each that is left gets its results, with no more help than the tower's and the end of those before it.
+        while tasks:
+            await tower.encode_all()
+            await check()
+            assert tower.holding
+            del tasks[task := next(iter(tower.holding))]
+            await tower.end(task)
+        await check()
+
+    asyncio.run(main())
+
+
+def test_a_request_counts_once_however_many_choices_it_has():
+    async def main():
+        tower = Tower(tokens=50, requests=3)
+        choices, other = [tower.ask("many", [0, 1]) for _ in range(128)], tower.ask("other", [2, 3, 4])
+        await tower.encode_all()
+        assert tower.holding.keys() == {*choices, other} and tower.encodings.pixel_bytes == 5
+        for task in choices:
+            assert tower.encodings.pixel_bytes == 5
+            await tower.end(task)
+        assert tower.encodings.pixel_bytes == 3
+
+    asyncio.run(main())
+
+
+def test_a_small_request_is_encoded_next_while_large_ones_fill_the_window_and_wait_for_it():
+    async def main():
+        tower = Tower(tokens=160, requests=8)
+        large = [tower.ask(str(number), range(8 * number, 8 * number + 8)) for number in range(31)]
+        await tower.encode_next()
+        assert len(tower.jobs) == 15
+        small = tower.ask("small", [255])
+        await tower.encode_next()
+        assert list(tower.holding) == [small] and not any(each.done() for each in large)
 
     asyncio.run(main())

@@ -1,5 +1,6 @@
 """From messages with pictures to tokens, in this process: the prompt, the tower and one rank, against transformers."""
 
+import asyncio
 import sys
 from unittest import mock
 
@@ -10,11 +11,13 @@ from transformers.video_utils import VideoMetadata
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import ChatRequest
-from polystage.cluster.media.fetch import _inline
+from polystage.cluster.media.fetch import Fetcher
+from polystage.cluster.text.media_reader import MediaReader
 from polystage.cluster.text.prompts import Prompts
 from polystage.engine.request import Embedding, Request
 from polystage.models.registry import open_model
 from polystage.models.text import Text
+from polystage.placement.options import Options
 from tests.support.engines import drain, load_once, make_engine
 from tests.support.seeing import FIRST, chat, data_url, movie, picture, reference_answer, reference_inputs
 
@@ -26,9 +29,12 @@ def prompt_for(folder, messages, context=512, **fields):
     model, body = open_model(str(folder)), ChatRequest.model_validate({"messages": messages, **fields})
     prompts = Prompts("tiny", Text(model.source), model.vision, context)
     prompts.check_kinds(body.media)
-    return prompts.build(
-        body, {param: _inline(part.source.url, 1 << 30) for param, part in body.media.items()}, context
-    )
+
+    async def build():
+        async with MediaReader(model.vision, context, Fetcher(Options()), lambda: 0).read(body) as shown:
+            return prompts.build(body, shown, context)
+
+    return asyncio.run(build())
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Pipelines of a tower and a decoder, through real Ray and HTTP."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ models:
   - model: {folder}
     dtype: float32
     max_num_batched_tokens: 13
+    max_num_seqs: 4
     warm_spares: false
     stages: {stages}
 """
@@ -118,6 +120,22 @@ def test_hanging_up_frees_the_towers_work(served, faults, ask):
     order(faults)
     ask(picture(56, 56, 15))()
     assert encoded_so_far(served) == before + 1
+
+
+def test_many_choices_of_a_picture_give_way_to_a_later_request(served, faults, tiny):
+    parts, before, name = (picture(90, 90, 30), "What is it?"), encoded_so_far(served), order(faults, gate=60)
+    _, expected = reference_answer(tiny("glm"), reference_inputs(tiny("glm"), *parts), 48)
+    places, preempted = 4, served.metric("vllm:num_preemptions_total")
+    many = {"messages": chat(*parts), "n": places, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(served.http.post, "/v1/chat/completions", json=many | {"return_token_ids": True})
+        held_at_gate(faults, name)
+        late = Stream(served, messages=chat(picture(56, 56, 31)), max_tokens=1)
+        until(lambda: served.stage()["replicas"][0]["in_flight"] == places + 1, "both to reach the decoder")
+        order(faults)
+    assert late.result() and served.metric("vllm:num_preemptions_total") == preempted + 1
+    assert [each["token_ids"] for each in reply.result().json()["choices"]] == [expected] * places
+    assert encoded_so_far(served) == before + 2
 
 
 def test_killing_either_stage_leaves_the_other_running_and_the_answer_unchanged(served, faults, ask):
