@@ -10,8 +10,8 @@ from polystage.cluster.api.logprobs import Logprobs
 from polystage.cluster.api.schema import ChatRequest, TextRequest
 from polystage.cluster.api.streams import KEEP_ALIVE, compact, event
 from polystage.cluster.text.answer import Answer, Piece
+from polystage.cluster.text.call_parser import CallPart
 from polystage.cluster.text.choices import Answers
-from polystage.cluster.text.reader import CallPart
 
 _Made = TypeVar("_Made")
 _SLICE = 256

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.journal import TokenEntry
 from polystage.cluster.station import Station
-from polystage.cluster.text.detokenizer import Detokenizer, StopMatcher
+from polystage.cluster.text.detokenizer import Detokenizer
 from polystage.cluster.text.encodings import Encodings, Run
 from polystage.cluster.text.reader import Reader, Said
 from polystage.engine.request import Request, Score
@@ -31,14 +31,11 @@ class Piece(Said):
         return bool(self.text or self.reasoning or self.calls or self.scores or self.finish)
 
     def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.reasoning += later.reasoning
+        self.add(later)
         self.tokens += later.tokens
         self.scores += later.scores
         self.prompt_scores += later.prompt_scores
         self.finish, self.stop_reason = later.finish, later.stop_reason
-        for part in later.calls:
-            self.add_call(part)
 
 
 @dataclass
@@ -49,8 +46,7 @@ class Answer:
     station: Station
     request: Request
     detokenizer: Detokenizer
-    stops: StopMatcher
-    reader: Reader | None
+    reader: Reader
     end_tokens: list[int]  # the model's own
     runs: list[Run]
     encodings: Encodings | None
@@ -95,32 +91,21 @@ class Answer:
     def _piece(self, tokens: list[int], finish: str | None) -> Piece:
         if not self.wanted:
             return Piece(index=self.index, finish=finish and "length")
-        piece, stops, reader = Piece(index=self.index, finish=finish), self.stops, self.reader
+        piece, reader = Piece(index=self.index, finish=finish), self.reader
         early = self.request.sampling.min_tokens - self.completion_tokens
         for token in tokens:
             piece.tokens.append(token)
             if token in self.request.stop_tokens:
                 piece.stop_reason = None if token in self.end_tokens else token
                 break
-            text = self.detokenizer.add(token)
-            self._read(piece, text if len(piece.tokens) <= early else stops.add(text))
-            if stops.matched or (reader and reader.satisfied):
+            piece.add(reader.add(self.detokenizer.add(token), last=False, may_stop=len(piece.tokens) > early))
+            if reader.finished:
                 piece.finish = "stop"
                 break
         if piece.finish:
-            self._read(piece, "" if stops.matched else stops.add(self.detokenizer.flush()) + stops.flush(), last=True)
-        if stops.matched:
-            piece.finish, piece.stop_reason = "stop", stops.matched
-        if piece.finish == "stop" and reader and reader.calls:
+            piece.add(reader.add(self.detokenizer.flush(), last=True))
+        if reader.stop_string:
+            piece.finish, piece.stop_reason = "stop", reader.stop_string
+        if piece.finish == "stop" and reader.calls:
             piece.finish = "tool_calls"
         return piece
-
-    def _read(self, piece: Piece, text: str, last: bool = False) -> None:
-        if self.reader is None:
-            piece.text += text
-            return
-        said = self.reader.add(text, last)
-        piece.text += said.text
-        piece.reasoning += said.reasoning
-        for part in said.calls:
-            piece.add_call(part)

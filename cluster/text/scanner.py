@@ -42,6 +42,12 @@ class Scanner:
         while (yield from self.take(*characters)):
             pass
 
+    def skip_blank_lines(self) -> Reading[None]:
+        """The next line keeps its indentation."""
+        start = self.at
+        yield from self.skip()
+        self.at = max(start, self.text.rfind("\n", start, self.at) + 1)
+
     def until(self, marks: tuple[str, ...], sink: Sink, trim: str = "") -> Reading[str | None]:
         """Pass text on up to the first of the marks, or the end. Any of ``trim`` just before a mark is not passed.
 

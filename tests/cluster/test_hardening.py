@@ -60,7 +60,7 @@ def test_only_the_named_origin_may_call_from_a_page(served):
 
 
 def test_reasoning_is_kept_apart_and_may_be_left_out(served):
-    body = HELLO | {"reasoning_effort": "low", "max_tokens": 5, "logit_bias": {"64": 100}}
+    body = HELLO | {"reasoning_effort": "low", "max_tokens": 5, "logit_bias": {"64": 100}, "stop": ["aa"]}
     message = served.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
     assert message == {"role": "assistant", "content": None, "reasoning": "aaaaa", "reasoning_content": "aaaaa"}
     reply = served.http.post("/v1/chat/completions", json=body | {"include_reasoning": False, "stream": True})

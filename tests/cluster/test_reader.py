@@ -1,12 +1,14 @@
 """Reasoning, text and tool calls, from each family's spelling and however the text is cut."""
 
+import dataclasses
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polystage.cluster.text import dialects
+from polystage.cluster.text.detokenizer import StopMatcher
 from polystage.cluster.text.dialects import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Thinking
 from polystage.cluster.text.reader import Markup, Reader, Said
 
@@ -46,15 +48,15 @@ FRAGMENTS = [*dialects.WORDS, "<think>", "</think>", "<function=", "<parameter="
 FRAGMENTS += [*'{}[]",:;\\>< \nx1', '"name"', '"now"', '"arguments"', '{"name": "weather", "arguments": ', "city"]
 
 
-def read(markup, *pieces):
+def read(markup, *pieces, stops=()):
     """The reasoning, the text and the calls, each with its arguments as written."""
-    reader, whole = Reader(markup), Said()
+    reader, whole = Reader(markup, StopMatcher(stops)), Said()
     for piece, last in [*((each, False) for each in pieces), ("", True)]:
         said = reader.add(piece, last)
-        whole.text, whole.reasoning = whole.text + said.text, whole.reasoning + said.reasoning
         for part in said.calls:
-            assert bool(part.name) == bool(part.id) == (part.number == len(whole.calls))
-            whole.add_call(part)
+            assert bool(part.name) == bool(part.id) == (part.number >= len(whole.calls))
+        whole.add(said)
+    assert [each.number for each in whole.calls] == list(range(reader.calls))
     return whole.reasoning, whole.text, [(each.name, each.arguments) for each in whole.calls]
 
 
@@ -98,9 +100,9 @@ def test_reasoning(thinking, already, written, expected):
 def test_arguments_leave_as_they_arrive_and_one_call_may_be_enough():
     reader = Reader(Markup(HERMES, TOOLS, several=False))
     (call,) = reader.add("<tool_call><function=weather><parameter=city>\nPar", False).calls
-    assert (call.name, call.arguments, reader.satisfied) == ("weather", '{"city": "Par', False)
+    assert (call.name, call.arguments, reader.finished) == ("weather", '{"city": "Par', False)
     (rest,) = reader.add("is</parameter></function></tool_call><tool_call><function=now>", False).calls
-    assert (rest.arguments, reader.satisfied) == ('is"}', True)
+    assert (rest.arguments, reader.finished) == ('is"}', True)
 
 
 JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
@@ -119,3 +121,132 @@ def test_any_text_reads_the_same_however_it_is_cut(dialect, texts):
     markup = Markup(dialect, TOOLS, thinking=THINKING)
     for pieces in (each for text in texts for each in (text, [dialect.marks[0], *text])):
         assert read(markup, *pieces) == read(markup, "".join(pieces)) == read(markup, *"".join(pieces))
+
+
+def understood(markup, written, stops=()):
+    """As ``read``, with arguments parsed. Where the text is cut must make no difference."""
+    reasoning, text, calls = whole = read(markup, written, stops=stops)
+    assert read(markup, *written, stops=stops) == whole
+    assert all(read(markup, written[:at], written[at:], stops=stops) == whole for at in range(len(written)))
+    return reasoning, text, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def qwen(name="weather", **arguments):
+    tagged = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{tagged}</function>\n</tool_call>"
+
+
+def glm(name="weather", **arguments):
+    tagged = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in arguments.items())
+    return f"<tool_call>{name}\n{tagged}</tool_call>"
+
+
+def hermes(name="weather", **arguments):
+    return HERMES.write([(name, arguments)])
+
+
+OPENED = Markup(HERMES, TOOLS, thinking=THINKING, thinks_already=True)
+
+
+@pytest.mark.parametrize("spell", [qwen, glm, hermes])
+def test_a_whole_call_in_the_reasoning_is_a_call(spell):
+    call, now = spell(city="Paris"), spell("now")
+    assert understood(OPENED, f"Hm.\n\n{call}") == ("Hm.", "", [PARIS])
+    assert understood(OPENED, f"Hm.\n{call}\n{now}\n</think>\n\nWait.") == ("Hm.", "Wait.", [PARIS, NOW])
+    assert understood(OPENED, f"Hm.\n{call}\nYes:\n{call}</think>") == ("Hm.\nYes:", "", [PARIS])
+    assert understood(dataclasses.replace(OPENED, several=False), call + now) == ("", "", [PARIS])
+
+
+def test_mistrals_call_in_the_reasoning():
+    markup = Markup(MISTRAL_ARGS, TOOLS, thinking=Thinking("[THINK]", "[/THINK]"))
+    assert understood(markup, "[THINK]Hm." + MISTRAL_ARGS.write([PARIS, NOW])) == ("Hm.", "", [PARIS, NOW])
+
+
+@pytest.mark.parametrize("spell", [qwen, glm, hermes])
+def test_a_call_that_was_drafted_in_the_reasoning_is_not_made_twice(spell):
+    assert understood(OPENED, f"Hm.\n{spell(city='paris')}\n</think>\n\n{spell(city='Paris')}") == ("Hm.", "", [PARIS])
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "I need a <tool_call> tag.",
+        "It begins <tool_call>\n<function=weather> and goes on.",
+        "Say <tool_call>\n<function=weather>\n<parameter=city>\nPa, no.",
+        'Say <tool_call>{"name": "weather", "arguments": {"city": ...}}</tool_call>',
+        qwen("example_function_name"),
+    ],
+)
+def test_talk_of_calls_stays_reasoning(thought):
+    assert understood(OPENED, thought) == (thought, "", [])
+    assert understood(OPENED, f"{thought}\n</think>\n\nSo.\n{qwen(city='Paris')}") == (thought, "So.", [PARIS])
+
+
+@pytest.mark.parametrize(("spell", "tag"), [(qwen, "</parameter>\n"), (glm, "</arg_value>")])
+@pytest.mark.parametrize("arguments", [{"city": "Paris", "days": 3}, {"days": 3, "city": "a </function> b\n"}])
+def test_a_value_whose_closing_tag_is_missing_ends_with_its_call_or_at_the_next(spell, tag, arguments):
+    first, middle, last = spell(**arguments).split(tag)
+    markup, call = Markup(HERMES, TOOLS), ("weather", arguments)
+    for written in (first + tag + middle + last, first + middle + tag + last, first + middle + last):
+        assert understood(markup, written) == understood(OPENED, written) == ("", "", [call])
+        assert understood(markup, f"{written}\n{spell(city='Paris')} Done.") == ("", "Done.", [call, PARIS])
+
+
+@pytest.mark.parametrize("ending", ["\n</function>", "</function>\n", "\n</tool_call>"])
+def test_one_tag_is_enough_to_end_the_last_value(ending):
+    written = f"<tool_call><function=weather><parameter=city>\nParis{ending}"
+    assert understood(Markup(HERMES, TOOLS), written) == ("", "", [PARIS])
+
+
+@pytest.mark.parametrize("spell", [qwen, glm])
+@pytest.mark.parametrize(
+    "city", ["a\n</function>\n</tool_call>\nb", "</tool_call>", "<parameter=x>\n<arg_key>city</arg_key>", "a\n\n"]
+)
+def test_a_closed_value_keeps_the_tags_that_it_quotes(spell, city):
+    assert understood(Markup(HERMES, TOOLS), spell(city=city)) == ("", "", [("weather", {"city": city})])
+
+
+@pytest.mark.parametrize("spell", [qwen, glm])
+def test_tagged_values_are_typed_through_references(spell):
+    schema = {"$defs": {"n": {"enum": ["1", "2", "3"]}}, "properties": {"a": {"$ref": "#/$defs/n"}}}
+    assert understood(Markup(HERMES, {"f": schema}), spell("f", a=2, b=2))[2] == [("f", {"a": "2", "b": 2})]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("Question: a\n\nb\n</think>\n\n4\nQuestion: c", ("Question: a\n\nb", "4\n", [])),
+        ("a</think> \r\n\n\n  4\n\n5", ("a", "  4", [])),
+        ("a</think>\n\nQuest", ("a", "Quest", [])),
+        (f"</think>So.\n\n{qwen(city='Question:')}", ("", "So.", [("weather", {"city": "Question:"})])),
+        (f"</think>{hermes(city='Paris')}\n\nSo. Question: {hermes('now')}", ("", "So. ", [PARIS])),
+        (f"{qwen('now')}</think>So. Question:", ("", "So. ", [NOW])),
+    ],
+)
+def test_stop_strings_apply_to_the_text_alone(written, expected):
+    assert understood(OPENED, written, stops=["Question:", "\n\n"]) == expected
+
+
+def test_the_line_break_after_reasoning_that_the_prompt_closed_is_not_the_answers():
+    assert understood(Markup(HERMES, {}, thought_already=True), "\n4\n5", stops=["\n"]) == ("", "4", [])
+    assert understood(Markup(HERMES, {}), "\n4\n5", stops=["\n"]) == ("", "", [])
+
+
+def test_a_stop_string_ends_plain_text_at_once_but_not_too_early():
+    reader = Reader(None, StopMatcher(["\n"]))
+    assert (reader.add("<think>\n", False, may_stop=False).text, reader.finished) == ("<think>\n", False)
+    assert (reader.add("a\nb", False).text, reader.finished, reader.stop_string) == ("a", True, "\n")
+
+
+PIECES = [*FRAGMENTS, "<tool_call><function=weather><parameter=city>", "<parameter=zip>", "</function></tool_call>"]
+PIECES += ["<tool_call>weather<arg_key>city</arg_key><arg_value>", qwen("now"), hermes("now")]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14), st.lists(st.sampled_from(["x", "\n\n", "1 ", "<"])))
+@settings(max_examples=300)
+def test_calls_reasoning_and_stops_read_the_same_however_they_are_cut(pieces, stops):
+    for markup in (OPENED, Markup(HERMES, TOOLS, several=False), Markup(HERMES, TOOLS)):
+        whole = read(markup, "".join(pieces), stops=stops)
+        assert read(markup, *pieces, stops=stops) == read(markup, *"".join(pieces), stops=stops) == whole
+        reasoning, text, _ = read(markup, *pieces)
+        assert whole[0] == reasoning and text.startswith(whole[1]) and not any(each in whole[1] for each in stops)
