@@ -1,6 +1,7 @@
 """Recordings in, and clips out."""
 
 import io
+import struct
 import wave
 
 import av
@@ -22,7 +23,7 @@ def pitch_of(samples, rate):
 
 
 def encoded(channels, rate, container="wav", codec="pcm_s16le"):
-    file, layout = io.BytesIO(), {1: "mono", 2: "stereo", 8: "7.1"}[len(channels)]
+    file, layout = io.BytesIO(), {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(channels)]
     with av.open(file, "w", container) as out:
         stream = out.add_stream(codec, rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(np.stack(channels, 1).reshape(1, -1), "flt", layout)
@@ -70,6 +71,75 @@ def test_channels_are_averaged_or_the_first_is_taken():
     data = encoded([left, right], 16_000)
     np.testing.assert_allclose(read(data), (left + right) / 2, atol=1e-4)
     np.testing.assert_allclose(read(data, first_channel=True), left, atol=1e-4)
+
+
+VOICE, QUIET, HISS = tone(1, 16_000), tone(1, 16_000, level=0), tone(1, 16_000, 3000, 0.002)
+
+
+@pytest.mark.parametrize("first_channel", [False, True])
+@pytest.mark.parametrize(
+    "channels",
+    [
+        [QUIET, VOICE],
+        [HISS, VOICE],
+        [VOICE, -VOICE],
+        [VOICE + HISS, -VOICE],
+        [QUIET, QUIET, VOICE, QUIET, QUIET, QUIET],
+        [QUIET, QUIET, QUIET, QUIET, QUIET, VOICE],
+    ],
+    ids=["right", "right and hiss", "opposite", "nearly opposite", "centre", "rear"],
+)
+def test_a_voice_is_heard_on_whichever_channel_it_is(channels, first_channel):
+    samples = read(encoded(channels, 16_000), first_channel=first_channel)
+    assert abs(np.corrcoef(samples, VOICE)[0, 1]) > 0.999 and samples.std() > 0.49 * VOICE.std()
+
+
+def test_the_first_channel_of_surround_sound_is_its_centre_and_never_its_bass():
+    music, bass = tone(1, 16_000, 1000), tone(1, 16_000, 50, 0.9)
+    for channels in ([music, music, VOICE, bass, QUIET, QUIET], [QUIET, VOICE, QUIET, bass, QUIET, QUIET]):
+        np.testing.assert_allclose(read(encoded(channels, 16_000), first_channel=True), VOICE, atol=1e-4)
+
+
+NOISE = np.random.default_rng(0).bytes(1 << 16)
+ID3 = b"ID3\x04\0\0" + bytes([0, 4, 0, 0]) + NOISE
+
+
+def ape_end(flags):
+    return struct.pack("<8s4I8x", b"APETAGEX", 2000, len(NOISE) + 32, 1, flags)
+
+
+EXTRAS = {"nothing": b"", "zeros": bytes(100_000), "ones": b"\xff" * 5000, "junk": NOISE[:300], "id3v2": ID3}
+EXTRAS |= {"id3v1": bytes(999) + b"TAG" + b"x" * 125, "ape": ape_end(0xA0 << 24) + NOISE + ape_end(0x80 << 24)}
+EXTRAS |= {"ape with no header": NOISE + ape_end(0)}
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "name"),
+    [("mp3", "libmp3lame", each) for each in EXTRAS] + [("adts", "aac", each) for each in ("zeros", "id3v2", "ape")],
+)
+def test_padding_and_tags_are_passed_over_at_the_end_and_between_joined_files(container, codec, name):
+    extra = EXTRAS[name]
+    first, second = (encoded([tone(1, 44_100, pitch)] * 2, 44_100, container, codec) for pitch in (440, 880))
+    alone, padded, joined = read(first), read(first + extra), read(first + extra + second, most_seconds=3)
+    for samples in (padded, joined):
+        np.testing.assert_allclose(samples[:15_000], alone[:15_000], atol=1e-6)
+    assert len(padded) == pytest.approx(16_000, abs=1000) and len(joined) == pytest.approx(32_000, abs=2000)
+    assert pitch_of(joined[-14_000:], 16_000) == pytest.approx(880, abs=2)
+
+
+def test_joined_mp3_files_may_differ_in_rate_and_channels():
+    files = [([tone(1, 44_100)] * 2, 44_100), ([tone(1, 24_000, 880)], 24_000)]
+    samples = read(b"".join(encoded(*each, "mp3", "libmp3lame") for each in files), most_seconds=3)
+    assert [pitch_of(each, 16_000) for each in np.array_split(samples, 2)] == pytest.approx([440, 880], abs=2)
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp3", "libmp3lame"), ("adts", "aac"), ("ipod", "aac")])
+def test_a_file_with_a_quarter_overwritten_is_corrupt(container, codec):
+    data = bytearray(encoded([tone(1, 44_100)] * 2, 44_100, container, codec))
+    quarter = len(data) // 4
+    data[2 * quarter : 3 * quarter] = NOISE[:quarter]
+    with pytest.raises(ApiError, match="corrupt"):
+        read(bytes(data))
 
 
 def test_a_file_may_change_its_channels_part_way():
