@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -16,11 +17,12 @@ import ray
 from polystage.actors import wire
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.text import grammar_trial
-from polystage.cluster.text.grammars import Draft
+from polystage.cluster.text.grammars import Draft, subject
 from polystage.engine.request import Grammar, Lexicon
 
 _LEAST_PATIENCE = 0.002
 _TOO_MUCH = f"it takes over the limit of {grammar_trial.MOST_SECONDS} s, or of memory, to compile"
+_CRASHES = {1, -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL}  # exits for want of heap or stack
 
 
 class GrammarCourt:
@@ -37,8 +39,14 @@ class GrammarCourt:
 
     def _accept(self, draft: Draft) -> Grammar:
         verdict = self._verdict(draft.rules)
+        if "error" in verdict and "tool" not in verdict and draft.fallback:
+            verdict = self._verdict(draft.fallback)
+        if "tool" in verdict:
+            message = f"The strict tool {verdict['tool']} cannot be enforced: {verdict['error']}."
+            raise ApiError(f"{message} Simplify its parameters, or leave out strict.", "tools")
         if "error" in verdict:
-            raise ApiError(f"{draft.param} cannot be enforced: {verdict['error']}. Simplify it.", draft.param)
+            message = f"{subject(draft.param, draft.strict_tools)} cannot be enforced: {verdict['error']}. Simplify it."
+            raise ApiError(message, draft.param)
         return Grammar(verdict["rules"], self._parcel)
 
     @functools.cached_property
@@ -48,22 +56,29 @@ class GrammarCourt:
         return wire.Parcel(ray.put(data), len(data))
 
     def _try(self, rules: str) -> dict[str, str]:
-        process = getattr(self._own, "process", None)
-        if process is None or process.poll() is not None:
-            process = self._own.process = self._start()
-        if line := _ask(process, rules):
-            return json.loads(line)
-        return {"error": _TOO_MUCH}
+        """What this returns is remembered, so a death that may not be the grammar's doing is raised instead."""
+        crashes = 0
+        for _ in range(2):
+            process = getattr(self._own, "process", None)
+            if process is None or process.poll() is not None:
+                lexicon, process = self._lexicon(), _start()
+                if not _ask(process, [lexicon.tokenizer, lexicon.size, lexicon.ends]):
+                    continue
+                self._own.process = process
+            if line := _ask(process, rules):
+                return json.loads(line)
+            crashes += process.returncode in _CRASHES
+            if process.returncode == -signal.SIGPROF or crashes == 2:
+                return {"error": _TOO_MUCH}
+        message = f"The process that compiles formats ended with status {process.returncode}. Try again."
+        raise ApiError(f"{message} If this lasts, check memory and llguidance on the ingress's node.", status=503)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        lexicon, pipe = self._lexicon(), subprocess.PIPE
-        # Ray may have brought this code here, to a folder that a new Python would not look in.
-        script = f"import sys; sys.path[:] = sys.argv[1:]; import {grammar_trial.__name__} as trial; trial.main()"
-        command = [sys.executable, "-c", script, *sys.path]
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        if not _ask(process, [lexicon.tokenizer, lexicon.size, lexicon.ends]):
-            raise ApiError("llguidance does not start. Reinstall polystage on the ingress's node.", status=503)
-        return process
+
+def _start() -> "subprocess.Popen[bytes]":
+    # Ray may have brought this code here, to a folder that a new Python would not look in.
+    script = f"import sys; sys.path[:] = sys.argv[1:]; import {grammar_trial.__name__} as trial; trial.main()"
+    command = [sys.executable, "-c", script, *sys.path]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
 def _ask(process: "subprocess.Popen[bytes]", message: object) -> bytes:

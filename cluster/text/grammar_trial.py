@@ -4,10 +4,12 @@ import json
 import resource
 import signal
 import sys
+from typing import Any
 
 import msgpack
 import psutil
 
+from polystage.cluster.text.json_schemas import complaint, for_llguidance, relaxed
 from polystage.engine.guide import Guide
 from polystage.engine.request import Grammar, Lexicon
 
@@ -15,21 +17,33 @@ MOST_SECONDS = 3  # of processor time, so that a busy machine refuses no more th
 _MOST_BYTES = 2 << 30
 
 
-def _finished(rules: str) -> str:
+def _verdict(rules: str, lexicon: Lexicon) -> dict[str, str]:
+    """The finished "rules", or an "error", with the "tool" at fault if that is known."""
     from llguidance.gbnf_to_lark import any_to_lark
 
-    whole = json.loads(rules)
-    for part in whole["grammars"]:
-        if "gbnf" in part:
-            part["lark_grammar"] = any_to_lark(part.pop("gbnf"))
-    return json.dumps(whole)
-
-
-def _verdict(rules: str, lexicon: Lexicon) -> dict[str, str]:
     try:
-        guide = Guide(Grammar(rules := _finished(rules), lexicon))
+        given = json.loads(rules)["grammars"]
+        parts = [{key: value for key, value in each.items() if key not in ("strict", "tool")} for each in given]
+        schemas = [(asked, part) for asked, part in zip(given, parts, strict=True) if "json_schema" in part]
+        for part in parts:
+            if "gbnf" in part:
+                part["lark_grammar"] = any_to_lark(part.pop("gbnf"))
+        for asked, part in schemas:
+            part["json_schema"] = for_llguidance(asked["json_schema"], asked["strict"])
+        if "rules" in (verdict := _tried(parts, lexicon)) or not schemas:
+            return verdict
+        for asked, part in schemas:
+            if (error := complaint(part["json_schema"])) and not asked["strict"]:
+                part["json_schema"] = relaxed(asked["json_schema"], of_tool="tool" in asked)
+            elif error and "tool" in asked:
+                return {"error": " ".join(error.split())[:300], "tool": asked["tool"]}
+        return _tried(parts, lexicon)
     except Exception as error:  # the converter raises no kind of its own
         return {"error": str(error).strip().partition("\n")[0][:300] or "it cannot be read"}
+
+
+def _tried(parts: list[dict[str, Any]], lexicon: Lexicon) -> dict[str, str]:
+    guide = Guide(Grammar(rules := json.dumps({"grammars": parts}), lexicon))
     guide.forbidden([])
     return {"error": guide.error} if guide.error else {"rules": rules}
 
@@ -40,7 +54,7 @@ def main() -> None:
     messages = msgpack.Unpacker(open(0, "rb", buffering=0), max_buffer_size=1 << 30)  # noqa: SIM115
     tokenizer, size, ends = next(messages)
     lexicon = Lexicon(tokenizer, size, tuple(ends))
-    _verdict(json.dumps({"grammars": [{"json_schema": {}}]}), lexicon)
+    _verdict(json.dumps({"grammars": [{"json_schema": {}, "strict": True}]}), lexicon)
     room = psutil.Process().memory_info().vms + _MOST_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

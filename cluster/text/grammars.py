@@ -11,32 +11,47 @@ from polystage.cluster.text.dialects import WORDS
 from polystage.cluster.text.reader import Markup
 
 _MOST_BYTES = 1 << 20
-# With free white space, a model can fill its whole answer with it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_NAMED = 8
+_OBJECT = {"type": "object"}
 _WORD = re.compile(f"({'|'.join(map(re.escape, WORDS))})")
 
 
 class Draft(NamedTuple):
-    rules: str  # llguidance's JSON, but for a user's own grammar, which may still be in GBNF
+    """The ``rules`` are llguidance's JSON, but for the schemas and GBNF in them, which ``grammar_trial`` finishes."""
+
+    rules: str
     param: str  # the field to blame
+    strict_tools: tuple[str, ...] = ()
+    fallback: str | None = None  # rules in which a tool that is not strict takes any object
 
 
 def draft(body: TextRequest, markup: Markup | None, added: dict[str, int]) -> Draft | None:
     """None if the answer is free. ``added`` are the tokenizer's added tokens."""
     rules, (param, structure) = _Rules(added), body.structure or ("tools", None)
     forced, tools = _callable(body) if isinstance(body, ChatRequest) else (False, [])
-    if not forced and not structure and not any(each.strict for each in tools):
+    strict_tools = tuple(each.name for each in tools if each.strict)
+    if not forced and not structure and not strict_tools:
         return None
     asked = body.response_format and body.response_format.json_schema
     ways = [rules.structure(structure, strict=not asked or asked.strict)] if structure and not forced else []
     if markup and tools:
         ways.append(rules.calls(tools, markup, after_text=not forced and not structure))
-    start = f"{rules.reasoning(markup)} ({' | '.join(ways)})"
-    text = json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}, *rules.parts]})
+    start = rules.after_reasoning(f"({' | '.join(ways)})", markup, may_call=bool(tools))
+    main = {"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}
+    loose = [each | {"json_schema": _OBJECT} if "tool" in each and not each["strict"] else each for each in rules.parts]
+    full, fallback = (json.dumps({"grammars": [main, *parts]}) for parts in (rules.parts, loose))
     param = "tools" if forced else param
-    if len(text) > _MOST_BYTES:
-        raise ApiError(f"{param} is over the limit of {_MOST_BYTES >> 20} MiB for a format. Shorten it.", param)
-    return Draft(text, param)
+    if min(len(full), len(fallback)) > _MOST_BYTES:
+        message = f"is over the limit of {_MOST_BYTES >> 20} MiB for a format. Shorten it."
+        raise ApiError(f"{subject(param, strict_tools)} {message}", param)
+    full = fallback if len(full) > _MOST_BYTES else full
+    return Draft(full, param, strict_tools, None if fallback == full else fallback)
+
+
+def subject(param: str, strict_tools: tuple[str, ...]) -> str:
+    """What a refusal is about, where no one schema is known to be at fault."""
+    names = ", ".join(strict_tools[:_MOST_NAMED]) + " and others" * (len(strict_tools) > _MOST_NAMED)
+    return f"{param} (with the strict tool{'s' * (len(strict_tools) > 1)} {names})" if names else param
 
 
 def _callable(body: ChatRequest) -> tuple[bool, list[Function]]:
@@ -67,7 +82,7 @@ class _Rules:
             return self._part(lark_grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, asked.choice))}")
         if asked.grammar is not None:
             return self._part(gbnf=asked.grammar)
-        return self._json({"type": "object"} if asked.json_schema is None else asked.json_schema, strict)
+        return self._part(json_schema=_OBJECT if asked.json_schema is None else asked.json_schema, strict=strict)
 
     def calls(self, tools: list[Function], markup: Markup, after_text: bool) -> str:
         """With ``after_text``, free text may come before them or in their place, but never has a mark in it."""
@@ -75,15 +90,17 @@ class _Rules:
 
         def call(tool: Function) -> str:
             before, after = dialect.around(tool.name)
-            schema = self._json({"type": "object"} | (tool.parameters or {"additionalProperties": False}), tool.strict)
+            parameters = _OBJECT | (tool.parameters or {"additionalProperties": False})
+            schema = self._part(json_schema=parameters, strict=tool.strict, tool=tool.name)
             return f"{self._literal(before.removeprefix(mark))} {schema} {self._literal(after)}"
 
         self.lines.append(f"call: {' | '.join(map(call, tools))}")
         between = self._literal(dialect.between + mark * dialect.call.startswith(mark))
         more = f"({between} call)*" * markup.several
         rest = f"{self._literal(dialect.opening.removeprefix(mark))} call {more} {self._literal(dialect.closing)}"
+        self.lines.append(f"after_mark: {rest}")
         leads = [self._through(each, "LEAD") if after_text else self._word(each) for each in dialect.marks]
-        calls = f"({' | '.join(leads)}){'?' * dialect.unmarked} {rest}"
+        calls = f"({' | '.join(leads)}){'?' * dialect.unmarked} after_mark"
         if not after_text:
             return calls
         # A lexeme takes all that it can, so text must not be able to begin as anything else does.
@@ -93,24 +110,20 @@ class _Rules:
         self.lines.append(f"FREE: LEAD & ~/(?s:.*)({'|'.join(map(re.escape, dialect.marks))})(?s:.*)/")
         return f"FREE | {calls}"
 
-    def reasoning(self, markup: Markup | None) -> str:
+    def after_reasoning(self, answer: str, markup: Markup | None, may_call: bool) -> str:
+        """Calls in the reasoning are read as calls, so a mark there begins calls that keep to their schemas."""
         if not markup or not markup.thinking:
-            return ""
+            return answer
         opening, closing, _ = markup.thinking
-        whole = f'{self._through(closing, "TEXT")} "\\n\\n"'
-        return whole if markup.thinks_already else f"({self._word(opening)} {whole})?"
+        ways = [f'{self._through(closing, "TEXT")} "\\n\\n" {answer}']
+        ways += [f"{self._through(mark, 'TEXT')} after_mark" for mark in markup.dialect.marks if may_call]
+        opened = f"({' | '.join(ways)})"
+        return opened if markup.thinks_already else f"{self._word(opening)} {opened} | {answer}"
 
     def _through(self, word: str, text: str) -> str:
         """Such text as far as the first ``word``, whether that comes as its own token or spelled out."""
         self.lines.append(f"{(name := f'through{len(self.lines)}')}[lazy]: {text} {_quoted(word)}")
         return f"({name} | {text} <[{self._added[word]}]>)" if word in self._added else name
-
-    def _json(self, schema: dict[str, Any], strict: bool) -> str:
-        """Unless it is ``strict``, keywords that cannot be enforced are passed over."""
-        schema = schema if strict else _without_lookaround(schema)
-        return self._part(
-            json_schema=schema | {"x-guidance": _SPACING | {"lenient": not strict, "coerce_one_of": not strict}}
-        )
 
     def _part(self, **grammar: Any) -> str:
         self.parts.append({"name": f"part{len(self.parts)}", **grammar})
@@ -123,16 +136,6 @@ class _Rules:
         return (
             f"<[{self._added[text]}]>" if text in self._added and text[0] in "<[" and len(text) > 2 else _quoted(text)
         )
-
-
-def _without_lookaround(schema: Any) -> Any:
-    """llguidance would refuse such a pattern even when it is lenient."""
-    if isinstance(schema, list):
-        return list(map(_without_lookaround, schema))
-    if not isinstance(schema, dict):
-        return schema
-    odd = isinstance(pattern := schema.get("pattern"), str) and re.search(r"\(\?<?[=!]|\\[1-9b]", pattern)
-    return {key: _without_lookaround(value) for key, value in schema.items() if not (odd and key == "pattern")}
 
 
 def _quoted(text: str) -> str:

@@ -139,3 +139,100 @@ def test_reasoning_that_the_prompt_opened_is_free_and_must_close(text):
     grammar = grammar_for(text, Markup(dialects.HERMES, {}, True, THINKING, True), guided_choice=["yes"])
     answers = ["a < b\n</think>\n\nyes", "yes", "</think>\n\nno"]
     assert [allows(text, grammar, each) for each in answers] == [True, False, False]
+
+
+@pytest.mark.parametrize("already", [True, False])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_in_the_reasoning_keeps_to_its_schema(text, choice, already):
+    markup = Markup(dialects.HERMES, {"order": SIZE}, True, THINKING, already)
+    grammar, thought = grammar_for(text, markup, tools=TOOLS, tool_choice=choice), "<think>" * (not already) + "Hm.\n"
+    right, wrong = (dialects.HERMES.write([("order", {"size": "S", "n": n})]) for n in (8, 1))
+    answers = [right, f"</think>\n\n{right}", wrong, f"{wrong}</think>\n\n", f"{wrong}</think>\n\n{right}"]
+    assert [allows(text, grammar, thought + each) for each in answers] == [True, True, False, False, False]
+
+
+def takes(text, parameters, strict=False):
+    """Whether a forced call to a tool may have such arguments."""
+    tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
+    grammar = grammar_for(text, Markup(dialects.HERMES, {"f": parameters}), tools=tools, tool_choice="required")
+    return lambda arguments: allows(text, grammar, dialects.HERMES.write([("f", arguments)]))
+
+
+DOUBLE = 1.7976931348623157e308
+NODE = {"properties": {"next": {"$ref": "#/$defs/node", "type": "object"}, "n": {"type": "integer"}}}
+CLOSED = {"type": "object", "additionalProperties": False}
+# A schema, values that it allows, and values that must still be forbidden.
+AWKWARD = {
+    "int64": ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**63), 0, 2**62], [0.5, "1"]),
+    "double": ({"type": "number", "minimum": -DOUBLE, "maximum": DOUBLE}, [-1.5, 1e300], ["1"]),
+    "one good limit": ({"type": "number", "minimum": 0, "maximum": DOUBLE}, [0, 2.5], [-1]),
+    "least double": ({"type": "number", "minimum": 5e-324, "maximum": 1}, [0.5], [2]),
+    "large step": ({"type": "integer", "multipleOf": 2**40, "minimum": 1}, [2**40], [0]),
+    "lookahead": ({"type": "string", "pattern": "^(?!a)", "maxLength": 2}, ["b"], ["bbb"]),
+    "lookahead in keys": (
+        CLOSED | {"patternProperties": {"^(?!n)": {"type": "string"}, "^n": {"type": "integer"}}},
+        [{"a": "b", "n": 1}],
+        [{"n": "b"}],
+    ),
+    "overlapping keys": (CLOSED | {"patternProperties": {"^a": {"type": "null"}, "b$": {}}}, [{"b": 1}], [{"a": 1}]),
+    "cycle with siblings": ({"$ref": "#/$defs/node"}, [{"next": {"next": {}}, "n": 1}], [{"n": "a"}]),
+    "keywords as names": (
+        {"properties": {"pattern": {"const": {"pattern": "{"}}, "title": {"type": "string", "pattern": r"\ba"}}},
+        [{"pattern": {"pattern": "{"}, "title": "a"}],
+        [{"pattern": 1}, {"title": 1}],
+    ),
+    "length as a float": ({"type": "string", "maxLength": 3.0}, ["abc"], [1]),
+}
+
+
+@pytest.mark.parametrize(("own", "good", "bad"), AWKWARD.values(), ids=AWKWARD)
+def test_a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced(text, own, good, bad):
+    schema = {"properties": {"x": own, "y": {"enum": [1]}}, "required": ["x"], "$defs": {"node": NODE}}
+    allowed, validator = takes(text, schema), jsonschema.Draft202012Validator(schema)
+    calls = [*({"x": each} for each in good + bad), {"x": good[0], "y": 2}, {}]
+    expected = [True] * len(good) + [False] * (len(bad) + 2)
+    assert list(map(allowed, calls)) == list(map(validator.is_valid, calls)) == expected
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"$schema": "urn:other", "$id": "a b"},
+        {"$ref": "other.json"},
+        {"type": "dict", "required": True},
+        {"required": ["z"], "additionalProperties": False},
+        {"allOf": [{"additionalProperties": "string"}, False]},
+    ],
+)
+def test_a_tool_that_is_not_strict_may_be_mistaken_or_refer_elsewhere(text, odd):
+    allowed = takes(text, {"properties": {"x": {"type": "integer"}}} | odd)
+    assert (allowed({"x": 1, "z": 1}), allowed({"x": "a", "z": 1}), allowed([])) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^[^\0]+$", "a0", "a\0"),
+        (r"^[^[\]]{1,8}$", "ab", "a["),
+        (r"^[a&&b~~]+$", "a&~", "c"),
+        (r"^[^]{2}$", "a]", "a"),
+        (r"^{a}\<x{2}\>$", "{a}<xx>", "a"),
+        (r"^\cI[\b]\\0$", "\t\b\\0", "I"),
+        (r"^\ud83d\ude00\p{Lu}[[:digit:]]$", "😀É1", "😀é1"),
+    ],
+)
+def test_javascripts_patterns_are_enforced(text, pattern, good, bad):
+    for strict in (False, True):
+        allowed = takes(text, {"properties": {"x": {"type": "string", "pattern": pattern}}}, strict)
+        assert (allowed({"x": good}), allowed({"x": bad})) == (True, False)
+
+
+def test_a_format_that_is_not_strict_loses_limits_but_has_its_mistakes_reported(text):
+    loose, wrong = (
+        {"type": "json_schema", "json_schema": {"schema": {"type": kind, "maximum": DOUBLE}}}
+        for kind in ("number", "x")
+    )
+    grammar = grammar_for(text, response_format=loose)
+    assert allows(text, grammar, "1.5") and not allows(text, grammar, "[]")
+    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=wrong), None, {}).rules
+    assert "Invalid type" in _verdict(rules, grammar.lexicon)["error"]
