@@ -31,11 +31,12 @@ class _Tags(NamedTuple):
 
     key: str
     key_end: str
+    value: str  # if there is no such tag, a value begins on the next line
     value_ends: tuple[str, ...]  # the last is the bare tag
 
 
-_QWEN = _Tags("<parameter=", ">", ("\n</parameter>", "</parameter>"))
-_GLM = _Tags("<arg_key>", "</arg_key>", ("</arg_value>",))
+_QWEN = _Tags("<parameter=", ">", "", ("\n</parameter>", "</parameter>"))
+_GLM = _Tags("<arg_key>", "</arg_key>", "<arg_value>", ("</arg_value>",))
 
 
 class CallParser:
@@ -125,31 +126,27 @@ class CallParser:
 
     def _parameters(self) -> Reading[None]:
         """Qwen3.5's spelling."""
-        scan, keys = self._scan, list[str]()
-        name, mark = yield from scan.past(">")
+        name, mark = yield from self._scan.past(">")
         if mark and self._is_name(name):
-            self._begin(name := name.strip())
-            while (yield from scan.after_space(_QWEN.key)):
-                key, _ = yield from scan.past(_QWEN.key_end)
-                yield from scan.take("\n")
-                keys.append(key.strip())
-                yield from self._tagged(_QWEN, name, keys)
-            yield from scan.after_space(FUNCTION_END)
-            self._end("}" if keys else "{}")
+            yield from self._tagged_call(_QWEN, name.strip())
 
     def _keys_and_values(self) -> Reading[None]:
         """GLM's spelling."""
-        scan, keys = self._scan, list[str]()
-        name, mark = yield from scan.past("\n", "<")
+        name, mark = yield from self._scan.past("\n", "<")
         if mark and name.strip() in self._tools:
-            scan.at -= len(mark)
-            self._begin(name := name.strip())
-            while (yield from scan.after_space(_GLM.key)):
-                key, _ = yield from scan.past(_GLM.key_end)
-                yield from scan.after_space("<arg_value>")
-                keys.append(key.strip())
-                yield from self._tagged(_GLM, name, keys)
-            self._end("}" if keys else "{}")
+            self._scan.at -= len(mark)
+            yield from self._tagged_call(_GLM, name.strip())
+
+    def _tagged_call(self, tags: _Tags, tool: str) -> Reading[None]:
+        scan, keys = self._scan, list[str]()
+        self._begin(tool)
+        while (yield from scan.after_space(tags.key)):
+            key, _ = yield from scan.past(tags.key_end)
+            yield from scan.after_space(tags.value) if tags.value else scan.take("\n")
+            keys.append(key.strip())
+            yield from self._tagged(tags, tool, keys)
+        yield from scan.after_space(FUNCTION_END)
+        self._end("}" if keys else "{}")
 
     def _tagged(self, tags: _Tags, tool: str, keys: list[str]) -> Reading[None]:
         """The argument for the last of ``keys``. It has no quotes, so only its schema says whether it is a string."""

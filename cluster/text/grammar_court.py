@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import msgpack
 import ray
@@ -59,7 +60,7 @@ class GrammarCourt:
         """What this returns is remembered, so a death that may not be the grammar's doing is raised instead."""
         crashes = 0
         for _ in range(2):
-            process = getattr(self._own, "process", None)
+            process: Any = getattr(self._own, "process", None)
             if process is None or process.poll() is not None:
                 lexicon, process = self._lexicon(), _start()
                 if not _ask(process, [lexicon.tokenizer, lexicon.size, lexicon.ends]):
