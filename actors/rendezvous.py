@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import hashlib
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -18,11 +20,12 @@ from polystage.actors.messages import Assignment, Rendezvous
 from polystage.platforms.base import Platform
 from polystage.platforms.collectives import Group, Link, Mesh
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import host_store, interface_of, visit_store
+from polystage.platforms.network import host_store, interface_of, time_out_reads, visit_store
 from polystage.platforms.ports import listen
 
 # The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
 _TIMEOUT = datetime.timedelta(hours=2, minutes=5)
+_HANDSHAKE = 60  # seconds of silence, after which a caller that has yet to prove itself is dropped
 
 
 class Peers:
@@ -61,10 +64,8 @@ class Peers:
         store, key = host_store(address, 0, _TIMEOUT), secrets.token_bytes(32)
         with listen(address) as listener:
             announce(Rendezvous(address, store.port, listener.getsockname()[1], key))
-            while len(self._connections) < len(self._stage.ranks) - 1:
-                with contextlib.suppress(AuthenticationError, EOFError, OSError):  # a stranger, or a port scan
-                    self._connect(listener.accept()[0], key, deliver_challenge, answer_challenge)
-        return store
+            self._connections = _admit(listener, key, len(self._stage.ranks) - 1)
+        return _private(store, key)
 
     def _visit(self, where: Rendezvous) -> dist.Store:
         try:
@@ -74,15 +75,8 @@ class Peers:
                 f"It cannot reach rank 0 at {where.address}:{where.step_port} ({error.strerror}). "
                 "Ranks need every port open between their nodes."
             ) from None
-        self._connect(dialled, where.key, answer_challenge, deliver_challenge)
-        return visit_store(where.address, where.store_port, _TIMEOUT)
-
-    def _connect(self, raw: socket.socket, key: bytes, *proofs: Callable[[Connection, bytes], None]) -> None:
-        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = Connection(raw.detach())
-        for prove in proofs:
-            prove(connection, key)
-        self._connections.append(connection)
+        self._connections = [_authenticated(dialled, where.key, answer_challenge, deliver_challenge)]
+        return _private(visit_store(where.address, where.store_port, _TIMEOUT), where.key)
 
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""
@@ -124,3 +118,34 @@ class Peers:
             raise PolystageError(
                 f"A test collective over {self._platform.backend} gave a wrong result. Run polystage doctor."
             )
+
+
+def _admit(listener: socket.socket, key: bytes, count: int) -> list[Connection]:
+    """The first ``count`` callers that know the key. Each is challenged on its own thread, so none holds up another."""
+    peers: list[Connection] = []
+
+    def challenge(caller: socket.socket) -> None:
+        with contextlib.suppress(AuthenticationError, EOFError, OSError):  # a stranger, or a port scan
+            peers.append(_authenticated(caller, key, deliver_challenge, answer_challenge))
+
+    listener.settimeout(0.02)
+    while len(peers) < count:
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            threading.Thread(target=challenge, args=(listener.accept()[0],), daemon=True).start()
+    return peers
+
+
+def _authenticated(raw: socket.socket, key: bytes, *proofs: Callable[[Connection, bytes], None]) -> Connection:
+    with raw:
+        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = Connection(os.dup(raw.fileno()))
+        time_out_reads(raw, _HANDSHAKE)
+        for prove in proofs:
+            prove(connection, key)
+        time_out_reads(raw, 0)
+    return connection
+
+
+def _private(store: dist.Store, key: bytes) -> dist.Store:
+    """Whatever else finds the store, such as another job's ranks, reads and writes other keys than this group's."""
+    return dist.PrefixStore(hashlib.sha256(key).hexdigest()[:32], store)
