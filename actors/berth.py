@@ -17,10 +17,17 @@ _SPARE_TIMEOUT = 30.0
 class Berth:
     """Its actors belong to the process that made it, and go when that process does."""
 
-    def __init__(self, stage: StagePlan, spots: list[Spot]) -> None:
-        """For a stage of one replica, with a spot for each rank."""
-        self.stage, self.spots = stage, spots
+    def __init__(self, planned: StagePlan, stage: StagePlan, spots: list[Spot]) -> None:
+        """For one replica, with a spot for each rank. ``stage`` is ``planned`` on the cards that Ray gave for it."""
+        self.planned, self.stage, self.spots = planned, stage, spots
         self._spares: list[Any] = []
+
+    def check_cards(self) -> None:
+        """Each rank has a card that no other rank of the group has, and it is the card of its bundle."""
+        on_cards = [each for each in zip(self.stage.ranks, self.spots, strict=True) if not each[0].card.host]
+        if len(self.stage.cards) < len(on_cards) or any(rank.device != spot.card for rank, spot in on_cards):
+            given = ", ".join(f"card {spot.card} of {rank.node}" for rank, spot in on_cards)
+            raise RuntimeError(f"each rank needs its own card, but they were given {given}")
 
     async def actor(self, rank: int) -> tuple[Any, int]:
         """A process that has not been a rank yet, and its id."""

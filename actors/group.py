@@ -23,6 +23,7 @@ from polystage.actors.messages import (
     Lost,
     Progress,
     Rendezvous,
+    StepLimit,
     Usage,
 )
 from polystage.engine.request import Job, Output, Request, Stepped
@@ -73,6 +74,7 @@ class _Silent(Exception):
 
 class RankGroup:
     def __init__(self, plan: Plan, berth: Berth, replica: int, deliver: Callable[[Delivery], None]) -> None:
+        berth.check_cards()
         self.stage = berth.stage
         self.ranks = [RankStatus() for _ in self.stage.ranks]
         self.load = Load()
@@ -105,10 +107,10 @@ class RankGroup:
         finally:
             task.cancel()
 
-    def send(self, message: Request | Job | Abort) -> None:
+    def send(self, message: Request | Job | Abort | StepLimit) -> None:
         """Queue a message for rank 0. They arrive in order, except that one with parcels waits for those."""
         parcels: list[Any] = []
-        self._outgoing.put_nowait(_Letter(message.id, wire.encode(message, parcels), parcels))
+        self._outgoing.put_nowait(_Letter(getattr(message, "id", ""), wire.encode(message, parcels), parcels))
 
     def stop(self) -> None:
         """After this, nothing more is delivered."""

@@ -1,5 +1,6 @@
 """What rank 0 does for as long as it lives: take in messages, run a step, and hand out what came of it."""
 
+import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 from polystage.actors import wire
 from polystage.actors.mailbox import Mailbox
-from polystage.actors.messages import Abort, Load, Packed
+from polystage.actors.messages import Abort, Load, Packed, StepLimit
 from polystage.actors.pacer import Pacer
 from polystage.actors.turns import Turns
 from polystage.actors.watchdog import Watchdog, step_cost
@@ -30,13 +31,7 @@ class Loop(ABC):
             messages = inbox.take(0 if self.engine.busy else None)
             turns.take()
             for message in messages + inbox.take(0):
-                if isinstance(message, Abort):
-                    self._abort(message.id)
-                    continue
-                try:
-                    self.engine.add(message)
-                except ValueError as error:
-                    outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
+                self._take(message, outbox)
             self._watchdog.begin()
             try:
                 due = self._step()
@@ -50,8 +45,14 @@ class Loop(ABC):
                 outbox.put(self._load(), *due)
             turns.offer(self.engine.busy)
 
-    def _abort(self, request_id: str) -> None:
-        self.engine.abort(request_id)
+    def _take(self, message: Any, outbox: Mailbox) -> None:
+        if isinstance(message, Abort):
+            self.engine.abort(message.id)
+            return
+        try:
+            self.engine.add(message)
+        except ValueError as error:
+            outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
 
     @abstractmethod
     def _step(self) -> list[Any]:
@@ -76,9 +77,14 @@ class TokenLoop(Loop):
 
         self.engine, self._pacer = TokenEngine(runner, limits, tell_peers=tell), Pacer(interval)
 
-    def _abort(self, request_id: str) -> None:
-        super()._abort(request_id)
-        self._pacer.forget(request_id)
+    def _take(self, message: Any, outbox: Mailbox) -> None:
+        if isinstance(message, StepLimit):
+            scheduler = self.engine.scheduler  # its steps grow towards its limit by themselves
+            scheduler.limits = dataclasses.replace(scheduler.limits, max_num_batched_tokens=message.rows)
+            return
+        if isinstance(message, Abort):
+            self._pacer.forget(message.id)
+        super()._take(message, outbox)
 
     def _step(self) -> list[Any]:
         return self._pacer.add(self.engine.step(), time.monotonic())

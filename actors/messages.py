@@ -32,6 +32,13 @@ class Abort:
 
 
 @dataclass
+class StepLimit:
+    """A token engine's steps may grow to so many rows."""
+
+    rows: int
+
+
+@dataclass
 class Packed:
     """A job's result, on its way from the engine's thread to the object store."""
 

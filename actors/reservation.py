@@ -46,11 +46,15 @@ def in_bundle(placement: PlacementGroup, bundle: int, resource: str | None) -> d
     return options
 
 
-async def reserve(stage: str, ranks: list[RankPlan], resource: str | None, held: Cards) -> list[Spot]:
-    """A spot for each rank, on its node, all in one placement group. ``held`` is the cards we already have."""
+async def reserve(stage: str, ranks: list[RankPlan], resource: str | None, held: Cards, barred: Cards) -> list[Spot]:
+    """A spot for each rank, on its node, all in one placement group.
+
+    ``held`` is the cards we already have. None that is ``barred`` stands in for one that other work has.
+    """
     async with contextlib.AsyncExitStack() as stack:
         for node in dict.fromkeys(rank.node for rank in ranks):
-            await stack.enter_async_context(_steered([rank for rank in ranks if rank.node == node], resource, held))
+            here = [rank for rank in ranks if rank.node == node]
+            await stack.enter_async_context(_steered(here, resource, held, barred))
         placement = _request(ranks, resource)
         try:
             try:
@@ -85,7 +89,7 @@ _identify = ray.remote(max_calls=1)(given_card)
 
 
 @contextlib.asynccontextmanager
-async def _steered(ranks: list[RankPlan], resource: str | None, ours: Cards) -> AsyncIterator[None]:
+async def _steered(ranks: list[RankPlan], resource: str | None, ours: Cards, barred: Cards) -> AsyncIterator[None]:
     """While this lasts, Ray has only the wanted cards of their node left to give.
 
     Ray cannot be asked for a card by id, and gives the first that are free. Where the plan passes over one, say
@@ -93,7 +97,8 @@ async def _steered(ranks: list[RankPlan], resource: str | None, ours: Cards) -> 
     """
     ids = [each.id for each in ranks[0].node_cards if (ranks[0].node, each.id) not in ours]
     wanted = {rank.device for rank in ranks}
-    if resource is None or wanted == set(ids[: len(wanted)]):
+    unfit = {card for node, card in barred if node == ranks[0].node and card in ids}
+    if resource is None or (wanted == set(ids[: len(wanted)]) and not unfit):
         yield
         return
     held = [_request(ranks[:1], resource) for _ in ids]
@@ -106,8 +111,8 @@ async def _steered(ranks: list[RankPlan], resource: str | None, ours: Cards) -> 
                 remove_placement_group(each)
                 held.remove(each)
         cards = await _cards([(each, 0) for each in held], resource)
-        # If Ray has given a wanted card to other work, the roomiest of the rest stands in. A faulty one has none.
-        room = {each.id: each.capacity for each in ranks[0].node_cards}
+        # If Ray has given a wanted card to other work, the roomiest of the rest stands in.
+        room = {each.id: each.capacity for each in ranks[0].node_cards if each.id not in unfit}
         order = sorted(zip(cards, held, strict=True), key=lambda pair: (pair[0] not in wanted, -room.get(pair[0], 0)))
         for each in [each for card, each in order if room.get(card)][: len(ranks)]:
             remove_placement_group(each)

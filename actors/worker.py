@@ -36,6 +36,7 @@ from polystage.platforms.selfcheck import Bench, checked
 
 _VACATING = 30.0  # seconds for the rank before this one to give its card's memory back
 _METERING = 2.0  # seconds
+_LOGS_KEPT = 2000  # the newest. A rank that keeps failing would otherwise fill the disk
 _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
@@ -162,6 +163,8 @@ class Worker:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(traceback.format_exc())
+            for old in sorted(path.parent.glob("*-rank*.log"))[:-_LOGS_KEPT]:
+                old.unlink(missing_ok=True)
         except OSError:
             return None
         return str(path)

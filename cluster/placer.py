@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ray.exceptions import RayError
 from ray.util.placement_group import remove_placement_group
@@ -12,47 +14,73 @@ from polystage.actors.reservation import Spot, reserve
 from polystage.placement.plan import Cards, Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
 
+_Place = tuple[str, str]  # a node, and a card's id or "cpu"
 _RELEASE = 1.0  # seconds for Ray to count as free the cards that a replica has just left
 _RETRY = 60.0  # memory that other programs free is not something Ray reports
+
+
+class _StandIns:
+    """Which card is used for each one that plans name. Ray gives another when other work has the planned one.
+
+    Cards only ever trade names, so ranks that were planned apart stay apart, and those planned together stay together.
+    """
+
+    def __init__(self) -> None:
+        self._actual: dict[_Place, _Place] = {}
+        self._planned: dict[_Place, _Place] = {}
+
+    def actual(self, stage: StagePlan) -> StagePlan:
+        return _renamed(stage, self._actual)
+
+    def planned(self, stage: StagePlan) -> StagePlan:
+        return _renamed(stage, self._planned)
+
+    def assign(self, planned: _Place, given: _Place) -> None:
+        displaced, left = self._planned.get(given, given), self._actual.get(planned, planned)
+        self._actual |= {displaced: left, planned: given}
+        self._planned |= {left: displaced, given: planned}
+
+
+def _renamed(stage: StagePlan, names: dict[_Place, _Place]) -> StagePlan:
+    ranks = [replace(rank, device=names[rank.place][1] if rank.place in names else rank.device) for rank in stage.ranks]
+    return replace(stage, ranks=ranks)
 
 
 class Placer:
     """It owns the placement groups. Stages, of any model, share a card by running in the same bundle."""
 
     def __init__(self, plans: list[Plan]) -> None:
-        self.faulty: set[tuple[str, str]] = set()  # nodes and cards that have reported a hardware error
+        self.faulty: set[_Place] = set()  # nodes and cards that have reported a hardware error
         self._plans = {plan.model: plan for plan in plans}
         self._berths: list[Berth] = []
-        self._spots: dict[tuple[str, str], Spot] = {}  # every card in a placement group that is in use
-        self._instead: dict[tuple[str, str], str] = {}  # the card that Ray gave, for each that a plan named
+        self._spots: dict[_Place, Spot] = {}  # every card in a placement group that is in use
+        self._joining: list[Spot] = []  # those of them that a replica will use, once Ray has supplied its others
+        self._stand_ins = _StandIns()
         self._turn = asyncio.Lock()  # one at a time, so that each gets the cards that were planned for it
 
-    async def place(self, stage: StagePlan, afresh: bool, shunned: RankPlan | None = None) -> Berth:
-        """``stage`` is one replica, where it last was. Raises ``PolystageError`` with what is missing."""
+    async def place(self, planned: StagePlan, afresh: bool, shunned: Sequence[RankPlan] = ()) -> Berth:
+        """``planned`` is one replica, from the plan or a berth. Raises ``PolystageError`` with what is missing.
+
+        It is planned again if its place is lost or taken, or ``afresh``, and then gets none of the ``shunned`` places.
+        """
         async with self._turn:
+            stage = self._stand_ins.actual(planned)
             try:
-                for rank in stage.ranks:
-                    rank.device = self._instead.get(rank.place, rank.device)
                 if afresh or stage.cards & self.faulty or self._crowded_out(stage) or await lost_node(stage):
                     await asyncio.sleep(_RELEASE)
                     sound = [each.stage for each in list(self._berths) if await self._sound(each.stage)]
-                    stage = await asyncio.to_thread(self._replan, stage, sound, shunned)
-                    self._instead.clear()
-                self._berths.append(Berth(stage, await self._seat(stage)))
+                    placed = [each.stage for each in self._berths]
+                    stage = await asyncio.to_thread(self._replan, stage, placed, sound, shunned)
+                return await self._seat(stage, self._barred(shunned))
             except (RayError, asyncio.TimeoutError) as error:
                 raise PolystageError(
                     f"Ray did not supply a place ({type(error).__name__}). Check ray status."
                 ) from error
-            return self._berths[-1]
 
     def release(self, berth: Berth) -> None:
         self._berths.remove(berth)
         berth.dismiss()
-        used = {spot.placement.id for each in self._berths for spot in each.spots}
-        for placement in {spot.placement.id: spot.placement for spot in berth.spots}.values():
-            if placement.id not in used:
-                remove_placement_group(placement)
-        self._spots = {place: spot for place, spot in self._spots.items() if spot.placement.id in used}
+        self._give_back(berth.spots)
 
     async def capacity(self) -> object:
         """Something that changes when it is worth trying again."""
@@ -63,32 +91,54 @@ class Placer:
         resources = [stage.resource or "" for plan in self._plans.values() for stage in plan.stages]
         return [(node.id, *map(node.available.get, resources)) for node in alive], time.monotonic() // _RETRY
 
-    async def _seat(self, stage: StagePlan) -> list[Spot]:
+    async def _seat(self, stage: StagePlan, barred: Cards) -> Berth:
+        planned = self._stand_ins.planned(stage)
         held = {place: spot for place, spot in self._spots.items() if place in stage.cards}
         lacking = [rank for rank in stage.ranks if rank.place not in held]
-        fresh = iter(await reserve(stage.name, lacking, stage.resource, frozenset(self._spots)) if lacking else ())
-        spots = [held.get(rank.place) or next(fresh) for rank in stage.ranks]
-        for rank, spot in zip(stage.ranks, spots, strict=True):
-            if not rank.card.host:
-                self._instead[rank.place] = rank.device = spot.card
-                self._spots[rank.place] = spot
-        return spots
+        self._joining = list(held.values())
+        try:
+            ours = frozenset(self._spots)
+            fresh = iter(await reserve(stage.name, lacking, stage.resource, ours, barred) if lacking else ())
+            spots = [held.get(rank.place) or next(fresh) for rank in stage.ranks]
+            for rank, spot in zip(planned.ranks, spots, strict=True):
+                if not rank.card.host:
+                    self._stand_ins.assign(rank.place, (rank.node, spot.card))
+                    self._spots[rank.node, spot.card] = spot
+            self._berths.append(Berth(planned, self._stand_ins.actual(planned), spots))
+            return self._berths[-1]
+        finally:
+            self._joining = []
+            self._give_back(list(held.values()))
+
+    def _give_back(self, spots: list[Spot]) -> None:
+        """Remove those of their placement groups that nothing uses any more."""
+        used = {spot.placement.id for each in (self._joining, *(b.spots for b in self._berths)) for spot in each}
+        self._spots = {place: spot for place, spot in self._spots.items() if spot.placement.id in used}
+        for placement in {spot.placement.id: spot.placement for spot in spots}.values():
+            if placement.id not in used:
+                remove_placement_group(placement)
 
     def _crowded_out(self, stage: StagePlan) -> bool:
-        """Whether one of its cards now has a rank that its plan left no room for."""
+        """Whether one of its cards now has a rank of another replica, and either was planned without the other."""
         return any(
-            other.place == rank.place
-            and other.place in stage.cards
-            and stage.called_by(berth.stage) not in other.shares_with
+            stage.called_by(berth.stage) not in other.shares_with
+            or berth.stage.called_by(stage) not in rank.shares_with
             for berth in self._berths
             for other in berth.stage.ranks
             for rank in stage.ranks
+            if other.place == rank.place and not rank.card.host
         )
+
+    def _barred(self, shunned: Sequence[RankPlan]) -> Cards:
+        return frozenset(self.faulty | {each.place for each in shunned})
 
     async def _sound(self, stage: StagePlan) -> bool:
         return not stage.cards & self.faulty and not await lost_node(stage)
 
-    def _replan(self, stage: StagePlan, placed: list[StagePlan], shunned: RankPlan | None) -> StagePlan:
+    def _replan(
+        self, stage: StagePlan, placed: list[StagePlan], sound: list[StagePlan], shunned: Sequence[RankPlan]
+    ) -> StagePlan:
+        """All that are ``placed`` keep their cards. Those that are not ``sound`` will want others too."""
         # Imported only now: they bring in torch, and the first placement should not wait for that.
         from polystage.actors.survey import survey
         from polystage.placement.fleet import on_this_machine, read_fleet
@@ -101,12 +151,11 @@ class Placer:
             fleet = [node for node in described if any(each.matches(node.selector) for each in alive)]
         else:
             fleet, _ = survey()
-        if shunned and shunned.card.host:
-            fleet = [node for node in fleet if node.selector != shunned.selector and shunned.selector]
+        hosts = [each.selector for each in shunned if each.card.host]
+        fleet = [node for node in fleet if all(node.selector != each and each for each in hosts)]
         if not fleet:
             raise PolystageError(f"No node is left for stage {stage.name}. Add one.")
-        names = [each.name for each in placed if each.model == stage.model]
+        names = [each.name for each in sound if each.model == stage.model]
         displaced = (each for each in plan.stages if names.count(each.name) < each.first_replicas)
-        faulty: Cards = frozenset(self.faulty | ({shunned.place} if shunned else set()))
         small = frozenset(each.name for each in displaced if each.kind == "batch")
-        return replan(plan, stage, fleet, Standing(tuple(placed), small, frozenset(self._spots), faulty))
+        return replan(plan, stage, fleet, Standing(tuple(placed), small, frozenset(self._spots), self._barred(shunned)))

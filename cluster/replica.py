@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+import traceback
 from collections import Counter
 from typing import Protocol
 
 from polystage.actors.berth import Berth, lost_node
 from polystage.actors.group import Delivery, GroupFailure, RankGroup, RankStatus
-from polystage.actors.messages import Failed, Load
+from polystage.actors.messages import Failed, Load, StepLimit
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.backoff import Backoff
+from polystage.cluster.backoff import Backoff, StepBackoff
 from polystage.cluster.journal import JobEntry, JournalEntry, TokenEntry
 from polystage.cluster.placer import Placer
 from polystage.cluster.visit import log
@@ -40,11 +41,15 @@ class Owner(Protocol):
 
 
 class Replica:
-    """Its state is "asleep", "starting", "ready", "restarting", "unplaced" while nothing fits, or "failed" for good."""
+    """Its state is "asleep", "starting", "ready", "restarting", "unplaced" while nothing fits, or "failed".
+
+    One that has failed has done so many times in a row. It is still started again, but nobody should count on it.
+    """
 
     def __init__(self, plan: Plan, stage: StagePlan, number: int, placer: Placer, owner: Owner) -> None:
         self.number = number
-        self.stage = stage.replica(number)
+        self.stage = stage.replica(number)  # on the cards that it last had
+        self._planned = stage.replica(number)  # as when it was last ready, so failed starts never wear its split down
         self.state = "asleep"
         self.wanted = False  # one that is not gets no more work, and sleeps once it has none
         self.detail: str | None = None  # why it is not ready
@@ -54,11 +59,11 @@ class Replica:
         self.entries: dict[str, JournalEntry] = {}
         self._plan, self._placer, self._owner = plan, placer, owner
         self._name = f"Stage {self.stage.name}" + f", replica {number}," * (stage.data_parallel > 1)
-        self._backoff = Backoff()
+        self._backoff, self._steps = Backoff(), StepBackoff()
         self._berth: Berth | None = None
         self._false_starts = 0
         self._load_error: str | None = None
-        self._shunned: RankPlan | None = None  # a place to get away from, if there is another
+        self._shunned: list[RankPlan] = []  # places where it could not start, since it was last ready
         self._ready_since: float | None = None
         self._probed: asyncio.Queue[Output] = asyncio.Queue()
         self._earlier: Counter[str] = Counter()  # its loads as each life ended
@@ -84,13 +89,17 @@ class Replica:
 
     @property
     def obstacle(self) -> str | None:
-        """Why waiting for it would be in vain: it has no place, has been given up, or raised an error as it loaded."""
+        """Why a launch should not wait for it: it has no place, keeps failing, or raised an error as it loaded."""
         return self.detail if self.state in ("failed", "unplaced") else self._load_error
 
     def run(self, entry: JournalEntry) -> None:
         assert self.group is not None
+        try:
+            self.group.send(entry.attempt)
+        except (TypeError, ValueError, OverflowError) as error:  # its caller may be at work for other requests
+            entry.fail(ApiError(f"This request cannot be sent to the model: {type(error).__name__}.", status=500))
+            return
         self.entries[entry.id] = entry
-        self.group.send(entry.attempt)
         self._log(entry, "dispatched")
 
     def want(self, wanted: bool) -> None:
@@ -106,8 +115,18 @@ class Replica:
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self._end_group()
-        self._leave()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """Ray may be out of reach. That must not end the caller, which keeps this replica or its stage going."""
+        for step in (self._end_group, self._leave):
+            try:
+                step()
+            except Exception:
+                self._log_error()
+
+    def _log_error(self) -> None:
+        log(None, "error", model=self._plan.model, stage=self.stage.name, traceback=traceback.format_exc())
 
     def _end_group(self) -> None:
         if self.group:
@@ -119,33 +138,46 @@ class Replica:
             log(entry.visit, event, model=self._plan.model, stage=self.stage.name, replica=self.number)
 
     async def _supervise(self) -> None:
-        try:
-            while (pause := await self._live()) is not None:
-                await asyncio.sleep(pause)
-                self.restarts += 1
-        except Exception as error:
-            self._become("failed", f"{self._name} cannot be restarted: {type(error).__name__}: {error}")
-        self.stop()
+        while True:
+            try:
+                pause = await self._live()
+            except Exception as error:
+                pause = self._start_over(error)
+            await asyncio.sleep(pause)
+            self.restarts += 1
 
-    async def _live(self) -> float | None:
-        """One life. Returns the seconds until the next, or None if there is to be none."""
-        if self._berth and (self._shunned or self.stage.cards & self._placer.faulty or await lost_node(self.stage)):
+    async def _live(self) -> float:
+        """One life. Returns the seconds until the next."""
+        moving = self._false_starts >= _FALSE_STARTS
+        if self._berth and (moving or self.stage.cards & self._placer.faulty or await lost_node(self.stage)):
             self._leave()
-        berth = self._berth = self._berth or await self._place()
-        self.stage, self._probed = berth.stage, asyncio.Queue()
+        if not self._berth:
+            self._berth, self._false_starts = await self._place(), 0
+        berth, self._probed = self._berth, asyncio.Queue()
+        self.stage = berth.stage
+        self.stage.limits = self._steps.limits(berth.planned.limits)
         group = self.group = RankGroup(self._plan, berth, self.number, self._deliver)
         try:
             await group.start()
             await self._prove(group)
-            self._ready_since, self._false_starts, self._load_error = time.monotonic(), 0, None
+            self._planned, self._ready_since = berth.planned, time.monotonic()
+            self._false_starts, self._shunned, self._load_error = 0, [], None
             self._become("ready", None, None if self.state == "starting" else f"{self._name} is serving again.")
             if self._plan.options.warm_spares:
                 await group.unless_failed(self._after_the_rush())
                 berth.stand_by()
+            await group.unless_failed(self._regrow(group))
             return await group.unless_failed(asyncio.Future[float]())
         except GroupFailure as failure:
             self._end_group()
             return self._mourn(failure)
+
+    async def _regrow(self, group: RankGroup) -> None:
+        while self._steps.halvings:
+            await asyncio.sleep(self._steps.wait)
+            self._steps.grow()
+            self.stage.limits = self._steps.limits(self._planned.limits)
+            group.send(StepLimit(self.stage.limits.max_num_batched_tokens))
 
     async def _after_the_rush(self) -> None:
         """Starting spares takes seconds of processor time, which those who are waiting should have first."""
@@ -154,14 +186,14 @@ class Replica:
             await asyncio.sleep(0.1)
 
     async def _place(self) -> Berth:
-        shunned, self._shunned, afresh = self._shunned, None, False
-        if shunned:
-            with contextlib.suppress(PolystageError):  # with nowhere else to go, it tries where it was
-                return await self._placer.place(self.stage, afresh=True, shunned=shunned)
+        if self._shunned:
+            with contextlib.suppress(PolystageError):
+                return await self._placer.place(self._planned, afresh=True, shunned=self._shunned)
+        self._shunned, afresh = [], False  # with nowhere new to go, it begins again from where it was last ready
         while True:
             before = await self._placer.capacity()
             try:
-                berth = await self._placer.place(self.stage, afresh)
+                berth = await self._placer.place(self._planned, afresh)
             except PolystageError as missing:
                 news = f"{missing}\nIt will be served again when there is room."
                 self._become("unplaced", str(missing), None if str(missing) == self.detail else news)
@@ -198,55 +230,69 @@ class Replica:
                 self._owner.resume([] if entry.finish else [entry])
                 self._owner.changed()
 
-    def _mourn(self, failure: GroupFailure) -> float | None:
-        cause, now, proven_at = str(failure), time.monotonic(), self._ready_since
-        state = "starting" if self.state == "starting" else "restarting"
-        self._ready_since, self.state = None, state
-        self._learn(failure, started=proven_at is not None)
-        pause = self._backoff.fail(cause, served_for=now - (proven_at or now))
-        news = f"{cause}\nRestarting it." if self._backoff.failures == 1 else None
-        if guilty := self._hand_back(failure.failed, proven_at or now):
-            self._backoff.progress()
-            pause, news = 0, f"Request {guilty} keeps stopping its worker, and has been failed."
-        if pause is None:
-            gave_up = f"{self._name} has failed {self._backoff.failures} times in a row, and is left stopped."
-            self._become("failed", f"{gave_up} The first time:\n{self._backoff.first_cause}", gave_up)
-        else:
-            self._become(state, cause, news)
+    def _mourn(self, failure: GroupFailure) -> float:
+        failed, rank = failure.failed, self.stage.ranks[failure.rank]
+        if self._ready_since is None:
+            self._false_starts += 1
+            self._shunned += [rank] * (self._false_starts == _FALSE_STARTS)
+        if failed.damage == "hardware":
+            self._placer.faulty.add(rank.place)
+        elif failed.raised and self._ready_since is None:
+            self._load_error = str(failure)
+        if failed.damage == "memory" and self.stage.kind == "token" and self.stage.limits.max_num_batched_tokens > 1:
+            self._steps.shrink()
+        pause, news = self._go_down(str(failure), blame=None if failed.damage == "hardware" else failed.cause)
+        self._owner.changed(news)
         return pause
 
-    def _hand_back(self, failed: Failed, proven_at: float) -> str | None:
+    def _start_over(self, error: Exception) -> float:
+        """After an error in this process, in Ray's calls or in ours. Neither its group nor its place is trusted."""
+        cause = f"{self._name} could not be kept running: {type(error).__name__}: {error}"
+        self._log_error()
+        if self._ready_since is None:
+            self._load_error = cause
+        pause, news = self._go_down(cause, blame=None)
+        self._let_go()
+        with contextlib.suppress(Exception):  # it may be what raised, and the next life must come all the same
+            self._owner.changed(news)
+        return pause
+
+    def _go_down(self, cause: str, blame: str | None) -> tuple[float, str | None]:
+        """The seconds until its next life, and any news. ``blame`` is what a lone request may have caused."""
+        now, backoff = time.monotonic(), self._backoff
+        proven_at, self._ready_since = self._ready_since or now, None
+        pause = backoff.fail(cause, served_for=now - proven_at)
+        news = f"{cause}\nRestarting it." if backoff.failures == 1 else None
+        if guilty := self._hand_back(blame, proven_at):
+            backoff.progress()
+            pause, news = 0, f"Request {guilty} keeps stopping its worker, and has been failed."
+        if backoff.crash_loop:
+            looping = f"{self._name} has failed {backoff.failures} times in a row, and is tried again"
+            news = None if self.state == "failed" else f"{looping} at longer intervals."
+            self.state, self.detail = "failed", f"{looping} after {pause:g} s.\n{backoff.causes}"
+        else:
+            self.state, self.detail = "starting" if self.state == "starting" else "restarting", backoff.causes
+        return pause, news
+
+    def _hand_back(self, blame: str | None, proven_at: float) -> str | None:
         """Return its requests to the pipeline. If one is to blame, fail it and give its id."""
         entries, self.entries = list(self.entries.values()), {}
         for entry in entries:
-            entry.interrupt(len(entries) == 1 and failed.damage != "hardware", proven_at)
+            entry.interrupt(len(entries) == 1 and blame is not None, proven_at)
             self._log(entry, "interrupted")
         if len(entries) == 1 and entries[0].guilty:
             message = "This request stopped its worker twice while running by itself, so it is not tried again."
-            entries[0].fail(ApiError(f"{message} {failed.cause}", status=500, code="request_kills_worker"))
+            entries[0].fail(ApiError(f"{message} {blame}", status=500, code="request_kills_worker"))
             return entries[0].visit.id if entries[0].visit else entries[0].id
         self.interrupted += len(entries)
         self._owner.resume(entries)
         return None
-
-    def _learn(self, failure: GroupFailure, started: bool) -> None:
-        failed, rank = failure.failed, self.stage.ranks[failure.rank]
-        self._false_starts += not started
-        if self._false_starts == _FALSE_STARTS:
-            self._shunned = rank
-        if failed.damage == "hardware":
-            self._placer.faulty.add(rank.place)
-        elif failed.raised and not started:
-            self._load_error = str(failure)
-        if failed.damage == "memory" and self.stage.kind == "token":
-            rows = -(-self.stage.limits.max_num_batched_tokens // 2)
-            self.stage.limits = dataclasses.replace(self.stage.limits, max_num_batched_tokens=rows)
 
     def _become(self, state: str, detail: str | None, news: str | None = None) -> None:
         self.state, self.detail = state, detail
         self._owner.changed(news)
 
     def _leave(self) -> None:
-        if self._berth:
-            self._placer.release(self._berth)
-            self._berth = None
+        berth, self._berth = self._berth, None
+        if berth:
+            self._placer.release(berth)

@@ -177,7 +177,7 @@ class Station:
             best, now = self.best, time.monotonic()
             last_ready = now if best.state == "ready" else last_ready
             for entry in list(self._waiting.values()) if best.state != "ready" else []:
-                if best.state == "failed" or now - max(entry.waiting_since, last_ready) > self._patience:
+                if now - max(entry.waiting_since, last_ready) > self._patience:
                     del self._waiting[entry.id]
                     entry.fail(
                         ApiError(f"The model did not come back in time to finish this. {best.detail}", status=503)

@@ -20,12 +20,13 @@ from polystage.platforms.errors import PolystageError
 from tests.support.plans import LLAMA_8B, config_only, plan_on
 
 
-def test_restarts_back_off_until_progress_or_giving_up():
+def test_restarts_back_off_up_to_a_minute_until_there_is_progress():
     backoff = Backoff()
-    assert [backoff.fail(f"cause {n}") for n in range(6)] == [0, 0.5, 1, 2, 4, None]
-    assert backoff.first_cause == "cause 0"
+    assert [backoff.fail(f"cause {n}") for n in range(2000)] == [0, 0.5, 1, 2, 4, 8, 15, 30] + [60] * 1992
+    assert backoff.crash_loop and backoff.causes == "The first time:\ncause 0\nThe last time:\ncause 1999"
     backoff.progress()
     assert [backoff.fail("a"), backoff.fail("b"), backoff.fail("c", served_for=600)] == [0, 0.5, 0]
+    assert not backoff.crash_loop and backoff.causes == "c"
 
 
 def test_blame_needs_two_crashes_alone_with_no_progress_between():

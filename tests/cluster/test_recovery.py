@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 
 import httpx
@@ -164,16 +165,20 @@ def test_a_restarted_ingress_leaks_no_rank(served, traffic, calm):
     assert len(old) >= 2 and Stream(served, **traffic[0][0]).result() == traffic[1][0]
 
 
-def test_a_crash_loop_ends_with_its_first_cause_and_health_is_truthful_while_idle(served, faults, traffic, calm):
-    Stream(served, **traffic[0][1]).result()
-    order(faults, load_error="a later cause")
-    rank(served, 1).kill()
-    until(lambda: served.health()["status"] == "restarting", "the death to be noticed")
-    until(lambda: served.health()["status"] == "failed", "it to give up", timeout=400)
-    detail = served.health()["detail"]
-    assert "6 times in a row" in detail and "rank 1" in detail and "process died" in detail and "later" not in detail
-    reply = served.http.post("/v1/completions", json={"prompt": "a"})
-    assert reply.status_code == 503 and served.plan()["problems"] == [detail]
+def test_a_crash_loop_shows_its_first_cause_and_a_stream_outlasts_it(served, faults, traffic, calm):
+    with interrupted(served, faults, traffic, DECODE):
+        first = rank(served, 1)
+        first.suspend()  # so that it cannot finish the streams once the gate has gone
+        order(faults, load_error="a later cause")
+        first.kill()
+        until(lambda: served.health()["status"] == "restarting", "the death to be noticed")
+        until(lambda: served.health()["status"] == "failed", "six failures", timeout=400)
+        detail = served.health()["detail"]
+        assert re.search(r"times in a row.*\nThe first time:\n.*rank 1.*\nIts process died[\s\S]*a later cause", detail)
+        reply = served.http.post("/v1/completions", json={"prompt": "a"})
+        assert reply.status_code == 503 and "The first time" in served.plan()["problems"][0]
+        order(faults)
+    assert served.health() == {"status": "ready"}
 
 
 def test_a_killed_launcher_leaves_no_process(served):

@@ -58,11 +58,11 @@ async def main():
     def ranks(ids):
         where = {"node": "worker", "node_cards": cards, "selector": worker.selector}
         return [types.SimpleNamespace(device=each, **where) for each in ids]
-    (spot,) = await reservation.reserve("language", ranks("7"), "NPU", set())
+    (spot,) = await reservation.reserve("language", ranks("7"), "NPU", set(), set())
     print(await ray.remote(reservation.given_card).options(**reservation.in_bundle(*spot[:2], "NPU")).remote("NPU"))
     reservation.TIMEOUT = 2
     try:
-        await reservation.reserve("language", ranks("67"), "NPU", set())
+        await reservation.reserve("language", ranks("67"), "NPU", set(), set())
     except PolystageError as error:
         print(error)
 

@@ -1,0 +1,201 @@
+"""A replica's lives under a real station, placer and planner, with ranks that fail on request."""
+
+import asyncio
+import itertools
+import time
+from unittest import mock
+
+import pytest
+
+from polystage.actors.berth import Berth
+from polystage.actors.group import RankGroup
+from polystage.actors.messages import Failed
+from polystage.cluster.journal import TokenEntry
+from polystage.cluster.metrics import Metrics
+from polystage.cluster.placer import Placer
+from polystage.cluster.station import Station
+from polystage.engine.request import Request, Sampling
+from tests.support.fake_ray import FakeRay, eventually
+from tests.support.plans import plan_on
+
+
+@pytest.fixture
+def drill(tiny):
+    """Runs ``script(cluster, station, replica)`` from the moment of a launch."""
+
+    def run(script, cards=1, **options):
+        sizes = {"data_parallel_size": 1, "max_num_seqs": 2, "max_num_batched_tokens": 64, "warm_spares": False}
+        plan = plan_on(tiny("llama"), None, simulate=f"{cards}xascend-910b", dtype="float32", **sizes | options)
+        cluster = FakeRay(cards)
+
+        async def launched():
+            station = Station(plan, plan.main, Placer([plan]), Metrics(), lambda news: None)
+            await script(cluster, station, station.replicas[0])
+
+        cluster.run(launched())
+
+    return run
+
+
+async def streaming(station, tokens=50, **fields):
+    with station.submit(TokenEntry(Request(f"request {tokens}", [1], tokens, **fields))) as entry:
+        await eventually(lambda: entry.finish)
+    return entry
+
+
+async def under_way(station):
+    stream = asyncio.ensure_future(streaming(station))
+    await eventually(lambda: any(each.request.answer for each in station.replicas[0].entries.values()))
+    return stream
+
+
+def test_a_stream_outlasts_a_crash_loop_whose_first_cause_is_shown(drill):
+    async def script(cluster, station, replica):
+        stream = await under_way(station)
+        cluster.loading = lambda rank: Failed("a later cause")
+        cluster.ranks[0].alive = False
+        await eventually(lambda: replica.restarts == 10)
+        assert replica.state == "failed" and not stream.done()
+        assert 0 < replica.detail.index("Its process died") < replica.detail.index("a later cause")
+        cluster.loading = lambda rank: None
+        assert (await stream).request.answer == list(range(50))
+        assert (replica.state, replica.detail, replica.obstacle) == ("ready", None, None)
+
+    drill(script)
+
+
+def test_a_stream_waits_only_for_the_recovery_timeout_and_the_replica_tries_slowly_for_good(drill):
+    async def script(cluster, station, replica):
+        stream = await under_way(station)
+        cluster.loading = lambda rank: Failed("no good")
+        cluster.ranks[0].alive, killed = False, time.monotonic()
+        error = (await stream).error
+        assert 200 < time.monotonic() - killed < 202 and error.status == 503 and "Its process died" in str(error)
+        await asyncio.sleep(1000)
+        gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(cluster.starts[-10:])]
+        assert all(60 <= gap < 70 for gap in gaps) and cluster.starts[-1][0] > time.monotonic() - 70
+
+    drill(script, recovery_timeout=200)
+
+
+@pytest.mark.parametrize(("raised", "starts"), [(True, 2), (False, 6)])  # the first restart is immediate
+def test_a_launch_that_cannot_come_up_has_an_obstacle(drill, raised, starts):
+    async def script(cluster, station, replica):
+        cluster.loading = lambda rank: Failed("no good", raised=raised)
+        assert "no good" in await eventually(lambda: replica.obstacle)
+        assert len(cluster.starts) == starts
+
+    drill(script)
+
+
+def test_it_leaves_one_bad_card_after_another(drill):
+    async def script(cluster, station, replica):
+        cluster.loading = lambda rank: Failed("no good") if rank.card != "3" else None
+        await eventually(lambda: replica.state == "ready")
+        assert [card for _, card in cluster.starts] == list("0011223")
+
+    drill(script, cards=4)
+
+
+def test_when_every_card_has_failed_it_goes_round_them_again(drill):
+    async def script(cluster, station, replica):
+        cluster.loading = lambda rank: Failed("no good") if rank.card != "0" or len(cluster.starts) < 3 else None
+        await eventually(lambda: replica.state == "ready")
+        assert [card for _, card in cluster.starts] == list("00110")
+
+    drill(script, cards=2)
+
+
+def test_failed_starts_do_not_wear_its_split_down(drill):
+    async def script(cluster, station, replica):
+        cluster.loading = lambda rank: Failed("no good") if len(cluster.starts) <= 6 else None
+        await eventually(lambda: replica.state == "ready")
+        assert [card for _, card in cluster.starts] == list("01011101")
+
+    drill(script, cards=2, tensor_parallel_size=2)
+
+
+def test_a_faulty_card_does_not_stand_in_for_one_that_another_job_has(drill):
+    async def script(cluster, station, replica):
+        await eventually(lambda: replica.state == "ready")
+        replica.want(False)
+        cluster.foreign = {"0"}
+        replica.want(True)
+        await eventually(lambda: replica.state == "ready")
+        cluster.ranks[0].fail(Failed("ECC", damage="hardware"))
+        await eventually(lambda: replica.restarts and replica.state == "ready")
+        assert [card for _, card in cluster.starts] == list("012")
+
+    drill(script, cards=3)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "polystage.actors.berth.Berth.stand_by",
+        "polystage.actors.berth.Berth.check_cards",
+        "polystage.cluster.replica.lost_node",
+        "polystage.cluster.station.Station.changed",
+        "ray.kill",
+    ],
+)
+def test_an_error_in_its_own_loop_costs_only_a_restart(drill, broken):
+    async def script(cluster, station, replica):
+        with mock.patch.object(Berth, "stand_by"), mock.patch.object(Station, "catching_up", False):
+            stream = await under_way(station)
+            with mock.patch(broken, side_effect=KeyError("a bug")):
+                cluster.ranks[0].alive = False
+                await eventually(lambda: "KeyError: 'a bug'" in (replica.detail or ""))
+            assert (await stream).request.answer == list(range(50))
+        assert replica.state == "ready" and len(cluster.groups) == 1
+
+    drill(script, warm_spares=True)
+
+
+def test_an_error_in_its_own_loop_stops_a_launch(drill):
+    async def script(cluster, station, replica):
+        with mock.patch.object(Placer, "place", side_effect=OSError("no route")):
+            assert "OSError: no route" in await eventually(lambda: replica.obstacle)
+
+    drill(script)
+
+
+def test_a_request_that_cannot_be_encoded_fails_alone(drill):
+    async def script(cluster, station, replica):
+        odd, plain = await asyncio.gather(streaming(station, 5, sampling=Sampling(seed=1 << 70)), streaming(station))
+        assert (odd.error.status, plain.request.answer, replica.restarts) == (500, list(range(50)), 0)
+
+    drill(script)
+
+
+def test_steps_grow_back_in_place_after_running_out_of_memory(drill):
+    async def script(cluster, station, replica):
+        cluster.most_rows = 20
+        await eventually(lambda: replica.restarts == 2 and replica.state == "ready")
+        assert [rank.rows for rank in cluster.ranks] == [16, 16]
+        cluster.most_rows = 64
+        await eventually(lambda: cluster.ranks[0].rows == 64)
+        assert replica.restarts == 2
+
+    drill(script, cards=2, tensor_parallel_size=2)
+
+
+def test_a_step_that_never_fits_is_tried_ever_more_rarely(drill):
+    async def script(cluster, station, replica):
+        cluster.most_rows = 32
+        await asyncio.sleep(4000)
+        gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(cluster.starts[1:])]
+        assert gaps == pytest.approx([600, 2400], abs=10) and replica.state == "ready"
+
+    drill(script)
+
+
+def test_no_group_is_made_with_a_card_twice(drill):
+    async def script(cluster, station, replica):
+        await eventually(lambda: replica.state == "ready")
+        berth = replica._berth
+        berth.spots[1], berth.stage.ranks[1].device = berth.spots[0], "0"
+        with pytest.raises(RuntimeError, match="card 0 of node-0, card 0 of node-0"):
+            RankGroup(None, berth, 0, print)
+
+    drill(script, cards=2, tensor_parallel_size=2)
