@@ -60,7 +60,11 @@ def test_only_real_nesting_counts_however_a_body_is_cut(depth, text, size):
     ("typed", "kept", "dropped"),
     [
         ("m --enforce-eager --port 1", "m --port 1", "--enforce-eager"),
-        ("--block-size 128 --seed=1 m --no-async-scheduling", "m", "--block-size --seed --no-async-scheduling"),
+        (
+            "--block-size 128 --swap-space=1 m --no-async-scheduling",
+            "m",
+            "--block-size --swap-space --no-async-scheduling",
+        ),
         ("--port=1 --model m --max_model_len 32K", "m --port=1 --max-model-len 32768", ""),
         ("m --compilation-config.level 3 --max-model-len -1", "m", "--compilation-config"),
         ("m --quantization awq --tool-call-parser hermes --api-key k", "m", "--tool-call-parser --api-key"),

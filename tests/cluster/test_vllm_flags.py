@@ -1,0 +1,46 @@
+"""vLLM's flags that would change an answer are used or refused."""
+
+import pytest
+
+from polystage.cluster.vllm_flags import translate
+from polystage.platforms.errors import PolystageError
+
+OWN = {"--max-draft-tokens"}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":4} m',
+        'm --speculative_config={"model":"[ngram]","num_speculative_tokens":3}',
+        "--speculative-config.method ngram m --speculative-config.num-speculative-tokens=3",
+    ],
+)
+def test_ngram_speculation_is_our_own(typed):
+    assert translate(typed.split(), OWN) == (["m", "--max-draft-tokens", "3"], [])
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ('--speculative-config {"method":"eagle3","model":"e","num_speculative_tokens":3}', "eagle3.*--max-draft-t"),
+        ('--speculative-config {"model":"small/model","num_speculative_tokens":3}', "small/model is not supported"),
+        ("--speculative-config.method ngram", "needs num_speculative_tokens"),
+        ("--speculative-config {method:ngram}", "not a JSON object"),
+        ("--speculative-config.method ngram --max-draft-tokens=2", "both given"),
+        ("--seed 1024", "--seed is not supported. Send seed in each request"),
+        ("--enable-force-include-usage", "include_usage"),
+        ("--chat-template-content-format openai", "openai is not supported"),
+        ("--reasoning-parser granite", "granite is not supported"),
+        ("--structured-outputs-config.enable_in_reasoning true", "enable_in_reasoning"),
+        ('--structured-outputs-config {"reasoning_parser":"hunyuan_a13b"}', "hunyuan_a13b"),
+    ],
+)
+def test_what_would_change_answers_is_refused_with_a_remedy(typed, words):
+    with pytest.raises(PolystageError, match=words):
+        translate(typed.split(), OWN)
+
+
+def test_a_commands_own_seed_stays_and_harmless_settings_go():
+    typed = '--seed 1 --structured-outputs-config {"backend":"xgrammar","enable_in_reasoning":false} m'
+    assert translate(typed.split(), {"--seed"}) == (["--seed", "1", "m"], ["--structured-outputs-config"])
