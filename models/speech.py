@@ -1,5 +1,6 @@
 """The speech side of a model: how a text and a voice become a prompt, and an answer becomes frames for the codec."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from polystage.models.checkpoint.source import Source
 from polystage.models.codec import CodecStage, ReferenceStage
+from polystage.models.control_tokens import ControlTokens, fast_encoder
 from polystage.models.phases import Phase
 from polystage.platforms.errors import PolystageError
 
@@ -55,20 +57,19 @@ class Words:
             raise
         except Exception as error:  # the library raises nothing narrower
             raise PolystageError(f"{path} does not load ({error}). Download it again.") from None
-        self._core.no_truncation()
-        self.controls: dict[str, int] = {each.content: at for at, each in self._core.get_added_tokens_decoder().items()}
-        self._names = {at: name for name, at in self.controls.items()}
+        added = self._core.get_added_tokens_decoder()
+        special = {token for token, each in added.items() if each.special}
+        self.controls = ControlTokens({each.content: token for token, each in added.items()}, special)
+        self._encode = fast_encoder(self._core, self.controls)
 
     def __call__(self, text: str) -> list[int]:
-        return self._core.encode(text, add_special_tokens=False).ids
+        """Control tokens are read as such, unless they have been escaped."""
+        return self._encode(text, False)
 
     def id(self, name: str) -> int:
         if (found := self._core.token_to_id(name)) is None:
             raise PolystageError(f"The tokenizer of {self._name} lacks {name}. Restore it from the model's source.")
         return found
-
-    def control_in(self, text: str) -> str | None:
-        return next((self._names[token] for token in self(text) if token in self._names), None)
 
 
 class Script(ABC):
@@ -79,12 +80,13 @@ class Script(ABC):
     takes_styles: ClassVar[bool] = False
     needs_transcript: ClassVar[bool] = False
     first_channel: ClassVar[bool] = False  # of a recording, rather than the mean
+    markup: ClassVar[re.Pattern[str] | None] = None  # the control tokens that are meant for users, as one group
 
     words: Words
 
-    def control_in(self, text: str) -> str | None:
-        """A token in a user's text that would change the prompt's structure."""
-        return self.words.control_in(text)
+    def escape(self, text: str) -> str:
+        """A user's text, ready for ``words``."""
+        return self.words.controls.escape(text, self.markup)
 
     def continued(self, segments: list[str]) -> list[str]:
         """The segments of one text, each made to stand alone."""

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
+from polystage.models.control_tokens import ControlTokens, Encoder, fast_encoder, python_encoder, unescape
 from polystage.platforms.errors import PolystageError
 
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -49,6 +50,7 @@ class Text:
         added = self.tokenizer.added_tokens_decoder
         self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
         self.added: dict[str, int] = {each.content: token for token, each in added.items()}
+        self.controls = ControlTokens(self.added, self.special_tokens, self.template)
         self._known = max(len(self.tokenizer), max(added, default=0) + 1)
         self.spell = cache(self._spell)  # a token's bytes
 
@@ -84,13 +86,31 @@ class Text:
             raise TemplateRefusal(str(error)) from None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Any control token in the text is read as one."""
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_escaped(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """For a text in which all that came from a user has been through ``controls.escape``."""
+        plain, meant = unescape(text), self.controls.find(text)
+        if len(plain) == len(text) or self.controls.find(plain) == meant:
+            tokens = self.encode(plain, add_special_tokens)
+            around = self.tokenizer.num_special_tokens_to_add() if add_special_tokens else 0
+            # There are more if a normalizer has made one out of lookalike characters.
+            if sum(token in self.controls.names for token in tokens) <= len(meant) + around:
+                return tokens
+        return self._escaped_encoder(text, add_special_tokens)
+
+    @cached_property
+    def _escaped_encoder(self) -> Encoder:
+        if self.tokenizer.is_fast:
+            return fast_encoder(self.tokenizer.backend_tokenizer, self.controls)
+        return python_encoder(self.tokenizer, self.controls)
 
     def exceeds(self, text: str, most: int) -> bool:
         """Whether a long text surely has more than ``most`` tokens. Finding that out costs little more than so many."""
         count = 0
         for start in range(0, len(text), _PIECE) if len(text) > max(most, _PIECE) else ():
-            count += len(self.encode(text[start : start + _PIECE], False)) - _SPLIT_WORD
+            count += len(self.encode_escaped(text[start : start + _PIECE], False)) - _SPLIT_WORD
             if count > most:
                 return True
         return False

@@ -57,7 +57,6 @@ class Clip(Protocol):
 class Vision(ABC):
     placeholder: ClassVar[str]  # the token that a view's vectors replace
     marks: ClassVar[dict[str, str]]  # what the chat template writes for an "image" part, and for a "video" if it can
-    reserved: ClassVar[tuple[str, ...]]  # tokens that frame views. In a user's text they are only text
 
     placeholder_id: int
 

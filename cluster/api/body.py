@@ -11,20 +11,17 @@ _Item = TypeVar("_Item")
 
 
 def whole_characters(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"character {error.start} is half of a surrogate pair; send whole characters") from None
-    return text
+    """With U+FFFD for each half of a surrogate pair, which is what a client leaves when it cuts through an emoji."""
+    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def plain_json(value: _Item) -> _Item:
     """Python's reader lets in what a template, a grammar or a reply could not write out again."""
     try:
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        written = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
-        raise ValueError("holds half of a surrogate pair, or a number that is not finite") from None
-    return value
+        raise ValueError("holds a number that is not finite, or is nested too deep") from None
+    return value if (whole := whole_characters(written)) == written else json.loads(whole)
 
 
 Unicode = Annotated[str, AfterValidator(whole_characters)]
@@ -44,9 +41,16 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {whole_characters(key): value for key, value in data.items() if value is not None}
 
-    def refuse_unimplemented(self) -> None:
+    def refuse_unimplemented(self, within: str = "") -> None:
+        """``within`` is the path to a body that is part of another."""
         for name, value in (self.model_extra or {}).items():
             if value not in self.unimplemented.get(name, [value]):
-                raise ApiError(f"{name} is not supported, and would change the result. Leave it out.", name)
+                raise unsupported(within + name)
+
+
+def unsupported(param: str) -> ApiError:
+    return ApiError(f"{param} is not supported, and would change the result. Leave it out.", param)

@@ -4,6 +4,7 @@ import contextlib
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from polystage.cluster.api.body import Body, List, Name, Object, Unicode, plain_json, whole_characters
 from polystage.cluster.api.errors import ApiError
@@ -40,7 +41,7 @@ class MediaPart(Body):
 
 def _part(given: Any) -> Any:
     if isinstance(given, str):
-        return {"type": "text", "text": whole_characters(given)}
+        return {"type": "text", "text": given}
     if not isinstance(given, dict):
         return given
     kind = given.get("type") or next((each for each in ("text", "image_url", "video_url") if each in given), "text")
@@ -52,12 +53,22 @@ def _parts(content: Any) -> Any:
     return list(map(_part, listed)) if isinstance(listed, list) else content
 
 
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _THOUGHTS
+
+
+def _thought(part: Any) -> str:
+    """Mistral's own clients put text parts inside it."""
+    said = (part.get("thinking") or part.get("text") or "") if isinstance(part, dict) else part
+    return "".join(map(_thought, said)) if isinstance(said, list) else str(said)
+
+
 def _arguments(given: Any) -> Any:
     """Templates want an object. A model's mistake comes back in its history, and must not end the chat."""
     if not isinstance(given, str):
         return given
     with contextlib.suppress(ValueError, ApiError):
-        if isinstance(parsed := plain_json(parse(given.strip().encode() or b"{}")), dict):
+        if isinstance(parsed := plain_json(parse(whole_characters(given).strip().encode() or b"{}")), dict):
             return parsed
     return {"arguments": given}
 
@@ -79,6 +90,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[List[_Part], BeforeValidator(_parts, json_schema_input_type=str | list[_Part])] = []
     reasoning: Unicode = Field(default="", validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    reasoning_at: SkipJsonSchema[int] = 0  # how many of the parts came before it
     tool_calls: List[ToolCall] = []
     tool_call_id: Name = ""
 
@@ -90,18 +102,18 @@ class Message(Body):
         data = dict(data)
         if (call := data.pop("function_call", None)) and not data.get("tool_calls"):
             data["tool_calls"] = [{"function": call}]
+        if not data.get("content") and data.get("refusal"):
+            data["content"] = data.pop("refusal")
         if isinstance(parts := data.get("content"), list):
-            thoughts = [each for each in parts if isinstance(each, dict) and each.get("type") in _THOUGHTS]
-            data["content"] = [
-                each for each in parts if not isinstance(each, dict) or each.get("type") not in _THOUGHTS
-            ]
-            if said := "".join(str(each.get("thinking") or each.get("text") or "") for each in thoughts):
-                data["reasoning"] = said
+            thoughts = [at for at, each in enumerate(parts) if _is_thought(each)]
+            data["content"] = [each for each in parts if not _is_thought(each)]
+            if said := "".join(_thought(parts[at]) for at in thoughts):
+                data |= {"reasoning": said, "reasoning_at": thoughts[0]}
         return data
 
     @model_validator(mode="after")
     def _check_extras(self) -> "Message":
-        plain_json(self.model_extra)  # a template may print any of them
+        self.__pydantic_extra__ = plain_json(self.model_extra)  # a template may print any of them
         return self
 
 

@@ -15,6 +15,16 @@ _Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 _MOST_BIASED = 1 << 14
 _Messages = Annotated[List[Message], Field(max_length=10_000), BeforeValidator(within_limits)]
 _FORMS = ("json", "regex", "choice", "grammar")
+_SWITCHES = (({"type": "enabled"}, True), ({"type": "disabled"}, False), (True, True), (False, False))
+_UNIMPLEMENTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
+    "chat_template": (),
+    "function_call": ("none",),
+    "functions": ([],),
+    "media_io_kwargs": ({},),
+    "reasoning": ({},),
+    "thinking": (),
+    "truncate_prompt_tokens": (),
+}
 
 
 def _listed(value: Any) -> Any:
@@ -26,16 +36,14 @@ def _prompts(given: Any) -> list[str | list[int]]:
     if len(prompts) > MOST_CHOICES:
         raise ValueError(f"has {len(prompts)} prompts, over the limit of {MOST_CHOICES}; send fewer")
     for each in prompts:
-        if isinstance(each, str):
-            whole_characters(each)
-        elif not isinstance(each, list) or set(map(type, each)) - {int}:
+        if not isinstance(each, str) and (not isinstance(each, list) or set(map(type, each)) - {int}):
             raise ValueError("must be a text, a list of token ids, or a list of either")
-    return prompts
+    return [whole_characters(each) if isinstance(each, str) else each for each in prompts]
 
 
 def _schema(given: Any) -> Any:
     try:
-        return parse(given.encode()) if isinstance(given, str) else given
+        return parse(whole_characters(given).encode()) if isinstance(given, str) else given
     except (ValueError, ApiError):
         raise ValueError("must be a JSON schema within the limits on a body, as an object or as text") from None
 
@@ -74,6 +82,12 @@ class ResponseFormat(Body):
 class Structure(Body):
     """The form that an answer must have."""
 
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "disable_additional_properties": (False,),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+    }
+
     json_schema: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: Unicode | None = None
@@ -91,21 +105,27 @@ class Structure(Body):
 class Generation(Body):
     """What chat and completions share. A sampling field left out takes the model's own default."""
 
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS | {
         "allowed_token_ids": (),
         "audio": (),
         "bad_words": ([],),
-        "chat_template": (),
-        "function_call": ("none",),
-        "functions": ([],),
+        "ec_transfer_params": ({},),
+        "guided_whitespace_pattern": (),
+        "kv_transfer_params": ({},),
         "logits_processors": ([],),
-        "media_io_kwargs": ({},),
+        "logprob_token_ids": ([],),
         "modalities": (["text"],),
+        "moderation": (),
         "prompt_embeds": (),
+        "repetition_detection": (),
+        "structural_tag": (),
         "suffix": ("",),
+        "thinking_budget": (),
         "thinking_token_budget": (),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
+        "verbosity": ("medium",),
+        "vllm_xargs": ({},),
+        "watermarking": (False,),
         "web_search_options": (),
     }
 
@@ -142,10 +162,16 @@ class Generation(Body):
     @classmethod
     def _take_guided_fields(cls, data: Any) -> Any:
         """They are vLLM's older spelling."""
-        if not isinstance(data, dict) or data.get("structured_outputs"):
+        if not isinstance(data, dict) or not isinstance(newer := data.get("structured_outputs") or {}, dict):
             return data
         guided = {form: data[f"guided_{form}"] for form in _FORMS if data.get(f"guided_{form}") is not None}
-        return data | {"structured_outputs": guided or None}
+        given = {key: value for key, value in newer.items() if value is not None}
+        return data | {"structured_outputs": guided | given or None}
+
+    def refuse_unimplemented(self, within: str = "") -> None:
+        super().refuse_unimplemented(within)
+        if self.structured_outputs:
+            self.structured_outputs.refuse_unimplemented("structured_outputs.")
 
     @property
     def structure(self) -> tuple[str, Structure] | None:
@@ -170,8 +196,24 @@ class Conversation(Body):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     reasoning_effort: Name | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: Object = {}
     mm_processor_kwargs: Object = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_other_spellings(cls, data: Any) -> Any:
+        """Those of the models' own APIs. One that says more, such as a budget, stays and is refused."""
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for spelling, thinks in _SWITCHES:
+            if data.get("thinking") == spelling and data.get("enable_thinking") in (None, thinks):
+                data |= {"thinking": None, "enable_thinking": thinks}
+        asked = data.get("reasoning")
+        if isinstance(asked, dict) and asked.keys() == {"effort"}:
+            data |= {"reasoning": None, "reasoning_effort": data.get("reasoning_effort") or asked["effort"]}
+        return {key: value for key, value in data.items() if value is not None}
 
     @property
     def several_calls(self) -> bool:
@@ -210,7 +252,10 @@ class ChatRequest(Generation, Conversation):
 
 
 class CompletionRequest(Generation):
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unimplemented | {"tools": ([],)}
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unimplemented | {
+        "documents": ([],),
+        "tools": ([],),
+    }
 
     prompts: Annotated[Any, BeforeValidator(_prompts, json_schema_input_type=_Texts)] = Field(alias="prompt")
     max_tokens: int | None = Field(
@@ -230,7 +275,7 @@ class CompletionRequest(Generation):
 class TokenizeRequest(Conversation):
     """It has a prompt or messages."""
 
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS
 
     model: Name | None = None
     prompt: Unicode | None = None

@@ -1,10 +1,10 @@
 """The body of a speech request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from polystage.cluster.api.body import Body, Count, Name, Seed, Temperature, Unicode
+from polystage.cluster.api.body import Body, Count, Name, Object, Seed, Temperature, Unicode, unsupported
 from polystage.cluster.api.errors import ApiError
 
 MOST_AUDIO_BYTES = 32 << 20
@@ -30,6 +30,11 @@ def _voice(given: Any) -> Any:
 
 
 class SpeechRequest(Body):
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "speaker_embedding": (),
+        "task_type": ("Base", "CustomVoice"),
+    }
+
     model: Name | None = None
     input: Annotated[Unicode, Field(max_length=100_000)]
     voice: Annotated[str | VoiceStyle, BeforeValidator(_voice)] = "alloy"
@@ -41,19 +46,22 @@ class SpeechRequest(Body):
     ref_audio: Unicode = ""
     ref_text: Annotated[Unicode, Field(max_length=MOST_TRANSCRIPT)] = ""
     x_vector_only_mode: bool = False
-    instructions: str = ""
+    instructions: Unicode = ""
     max_new_tokens: Count | None = None
     seed: Seed | None = None
     temperature: Temperature | None = None
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=0, lt=2**31)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    extra_params: Object = {}
 
     @model_validator(mode="before")
     @classmethod
     def _take_extra_params(cls, data: Any) -> Any:
         extra = data.get("extra_params") if isinstance(data, dict) else None
-        return {key: extra[key] for key in _SAMPLING if key in extra} | data if isinstance(extra, dict) else data
+        if not isinstance(extra, dict):
+            return data
+        return data | {key: extra[key] for key in _SAMPLING if data.get(key) is None and extra.get(key) is not None}
 
     @property
     def streaming(self) -> str | None:
@@ -63,7 +71,11 @@ class SpeechRequest(Body):
     def sampling(self) -> dict[str, Any]:
         return {key: value for key in _SAMPLING if (value := getattr(self, key)) is not None}
 
-    def refuse_unimplemented(self) -> None:
+    def refuse_unimplemented(self, within: str = "") -> None:
+        super().refuse_unimplemented(within)
+        for name, value in self.extra_params.items():
+            if name not in _SAMPLING and value is not None:
+                raise unsupported(f"extra_params.{name[:100]}")
         if self.instructions.strip():
             message = "instructions is not supported, and would change the result. Leave it out, and choose a voice."
             raise ApiError(message, "instructions")

@@ -78,7 +78,6 @@ class Speaker:
         script, reference = self._script, self._speech.reference
         if script.needs_transcript and not recording.transcript:
             raise ApiError(f"{text_field} is missing. This model needs the words of the recording.", text_field)
-        self._check_text(recording.transcript, text_field)
         rate, most = reference.sample_rate, reference.most_seconds
         return read_audio(recording.audio, rate, audio_field, most, first_channel=script.first_channel)
 
@@ -99,14 +98,9 @@ class Speaker:
             raise ApiError("input would give too much sound for one reply. Set stream_format, or send less.", "input")
         return AudioWriter(body.response_format, own, streamed=bool(body.streaming), speed=body.speed, sample_rate=rate)
 
-    def _check_text(self, text: str, field: str) -> None:
-        if control := self._script.control_in(text):
-            raise ApiError(f"{field} has the model's control token {control}. Leave it out.", field)
-
     def _segments(self, text: str) -> list[str]:
         script = self._script
-        self._check_text(text, "input")
-        cut = split_text(text, script.segment_tokens, lambda part: len(script.words(part)))
+        cut = split_text(text, script.segment_tokens, lambda part: len(script.words(script.escape(part))))
         if not (segments := script.continued([each.strip() for each in cut if each.strip()])):
             raise ApiError("input is blank. Send some text.", "input")
         return segments
@@ -114,8 +108,6 @@ class Speaker:
     def _utterance(self, body: SpeechRequest, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
         seed = secrets.randbits(63) if body.seed is None else body.seed
         for segment in segments:
-            if voice.transcript:
-                self._check_text(voice.transcript + segment, "input")  # neither has a whole one, but they may join
             self._room(self._script.cue(segment, voice))
 
         def request(number: int) -> Request:

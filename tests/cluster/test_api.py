@@ -288,7 +288,7 @@ def test_a_client_that_hangs_up_frees_its_work(served, stream):
         ({"stop_token_ids": [49152]}, "stop_token_ids", "0 to 49151"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "'user'"),
-        ({"messages": [{"role": "user", "content": "\ud83d"}]}, "messages[0].content", "surrogate"),
+        ({"enable_thinking": True}, "enable_thinking", "does not reason"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:"}]}]},
             "messages[0].content[0]",

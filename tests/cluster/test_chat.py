@@ -1,5 +1,7 @@
 """Messages and tools in templates that know of them, and in templates that do not."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -25,6 +27,16 @@ STRICT = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('by turns') }}"
     "{% endif %}{% if 'no' in m.content %}{{ raise_exception('never') }}{% endif %}"
     "{{ m.role }}:{{ m.content }};{% endfor %}"
+)
+# These two behave as Mistral's reasoning models' and Mistral Nemo's do.
+THINKING_PARTS = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %};{% endfor %}"
+)
+SYSTEM_IF_LAST = (
+    "{% for t in tools or [] %}T:{{ t.function.name }};{% endfor %}{% for m in messages if m.role != 'system' %}"
+    "{{ messages[0].content ~ '\n\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %};{% endfor %}"
 )
 
 
@@ -82,6 +94,7 @@ def test_a_strict_template_gets_turns_that_alternate(render):
         ({"content": ["a", {"text": "b"}, {"type": "output_text", "text": "c", "annotations": []}]}, "a\nb\nc"),
         ({"content": [{"type": "refusal", "refusal": "a"}], "refusal": None, "tool_calls": [], "audio": None}, "a"),
         ({"content": [{"type": "thinking", "thinking": "t"}, {"type": "text", "text": "a"}]}, "ta"),
+        ({"content": None, "refusal": "a"}, "a"),
         ({"content": "a", "reasoning": "t", "tool_calls": None}, "ta"),
         ({"function_call": {"name": "f", "arguments": ""}}, "=f[]"),
         ({"tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}, "index": 0}]}, "=f[('x', 1)]"),
@@ -114,3 +127,50 @@ def test_the_prompts_end_says_whether_reasoning_has_begun(tiny, effort, state):
     body = ChatRequest(messages=[ASK], reasoning_effort=effort)
     markup = chat.markup(body, chat.render(body))
     assert (bool(markup.thinking), markup.thinks_already) == state
+
+
+def test_documents_go_to_a_template_that_shows_them_and_otherwise_to_the_system_message(render):
+    showing = "{% for d in documents or [] %}D:{{ d.text }};{% endfor %}" + TEMPLATE
+    known, other = {"title": "t", "text": "Cats purr."}, {"text": "", "content": "Dogs bark."}
+    assert render(showing, [ASK], documents=[known]) == "D:Cats purr.;<|user|>q<|end|><|assistant|>"
+    for template, documents in ((TEMPLATE, [known]), (showing, [known, other])):
+        listed = "\n".join(map(json.dumps, documents))
+        expected = f"<|system|>You can draw on these documents:\n{listed}<|end|><|user|>q<|end|><|assistant|>"
+        assert render(template, [ASK], documents=documents) == expected
+        assert render(template, [ASK], chat_template_kwargs={"documents": documents}) == expected
+
+
+def test_enable_thinking_reaches_the_templates_switch(render):
+    assert render(KNOWING, [ASK], enable_thinking=False).endswith("<think></think>")
+    assert render(KNOWING, [ASK], enable_thinking=True, reasoning_effort="none").endswith("<think>\n")
+    assert render(TEMPLATE + "{{ '<think>' if thinking }}", [ASK], enable_thinking=True).endswith("<think>")
+
+
+@pytest.mark.parametrize(("ending", "thinks", "words"), [("", False, "does not reason"), ("<think>", True, "always")])
+def test_with_no_switch_it_must_be_what_the_model_does_anyway(render, ending, thinks, words):
+    assert render(TEMPLATE + ending, [ASK], enable_thinking=thinks) == render(TEMPLATE + ending, [ASK])
+    with pytest.raises(ApiError, match=words):
+        render(TEMPLATE + ending, [ASK], enable_thinking=not thinks)
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ({"content": "a", "reasoning_content": "t"}, "[THINK]t[/THINK]a"),
+        ({"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "t"}]}]}, "[THINK]t[/THINK]"),
+        ({"role": "system", "content": ["a", {"type": "thinking", "thinking": "t"}, "b"]}, "a[THINK]t[/THINK]b"),
+    ],
+)
+def test_reasoning_goes_as_parts_to_a_template_that_reads_only_those(render, message, shown):
+    assert render(THINKING_PARTS, [ASK, {"role": "assistant"} | message]) == f"q;{shown};"
+
+
+def test_a_system_prompt_that_the_template_would_drop_goes_to_the_user(render):
+    system, answer = {"role": "system", "content": "s"}, {"role": "assistant", "content": "a"}
+    earlier = [system, {"role": "user", "content": "p"}, answer]
+    assert render(SYSTEM_IF_LAST, [*earlier, ASK]) == "p;a;s\n\nq;"
+    assert render(SYSTEM_IF_LAST, [*earlier, *HISTORY], tools=[TOOL]) == "T:f;p;a;s\n\nq;f;r;"
+    never = "{% for m in messages if m.role != 'system' %}{{ m.content }};{% endfor %}"
+    assert render(never, [*earlier, ASK]) == "s\n\np;a;q;"
+    only_first = "{% for m in messages %}{{ m.role ~ m.content if loop.first or m.role != 'system' }};{% endfor %}"
+    assert render(only_first, [*earlier, system | {"content": "late"}]) == "systems;userp;assistanta;userlate;"

@@ -188,7 +188,6 @@ def test_a_killed_denoiser_takes_up_at_its_chunk(served, faults, video):
         ({"size": "65x64"}, "size", "even"),
         ({"size": "large"}, "size", "such as"),
         ({"prompt": " "}, "prompt", "blank"),
-        ({"prompt": "\ud800"}, "prompt", "surrogate"),
         ({"num_frames": 0}, "num_frames", "greater"),
         ({"num_frames": None, "seconds": 1e6}, "seconds", "limit"),
         (

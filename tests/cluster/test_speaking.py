@@ -66,7 +66,7 @@ def test_a_clone_is_transformers_tokens_through_the_whole_codec(served, tiny):
     folder, script = tiny("spark"), open_model(str(tiny("spark"))).speech.script()
     voice = script.cloned(load_once(folder, stage="reference")[0]([hum()])[0], "Hm.")
     prompt, first = torch.tensor([script.cue("Hello there.", voice).prompt]), script.words.id("<|bicodec_semantic_0|>")
-    others = [*range(first), *range(first + 8192, len(script.words.controls) + 256)]
+    others = [*range(first), *range(first + 8192, len(script.words.controls.ids) + 256)]
     model = AutoModelForCausalLM.from_pretrained(folder / "LLM", dtype=torch.float32)
     tokens = model.generate(prompt, do_sample=False, max_new_tokens=100, suppress_tokens=others)
     job = {"semantic": (tokens[0, -100:] - first).tolist(), "voice": voice.timbre, "keep": [0, 100]}
@@ -154,13 +154,13 @@ def test_voices_are_uploaded_listed_used_and_deleted(served):
     ("fields", "param"),
     [
         ({"input": " \n"}, "input"),
-        ({"input": "Stop <|end_content|>"}, "input"),
+        ({"extra_params": {"min_p": 0.1}}, "extra_params.min_p"),
         ({"voice": "nobody"}, "voice"),
         ({"voice": {"gender": "male", "pitch": "deep"}}, "voice.pitch"),
         ({"ref_audio": data_url(wav(hum() * 0))}, "ref_audio"),
         ({"ref_audio": data_url(b"RIFF")}, "ref_audio"),
         ({"ref_audio": data_url(wav(hum(31, 2000), 2000))}, "ref_audio"),
-        ({"ref_audio": data_url(wav(hum())), "ref_text": "<|task_tts|>"}, "ref_text"),
+        ({"task_type": "VoiceDesign"}, "task_type"),
         ({"speed": 5}, "speed"),
         ({"response_format": "opus", "sample_rate": 44_100}, "sample_rate"),
         ({"instructions": "Whisper"}, "instructions"),
@@ -170,6 +170,15 @@ def test_voices_are_uploaded_listed_used_and_deleted(served):
 def test_bad_input_gets_a_400_that_names_the_field(served, fields, param):
     reply = served.http.post(ROUTE, json=BODY | {"stream": True} | fields)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_control_tokens_and_half_an_emoji_are_spoken_as_text(served):
+    def input_tokens(text, transcript):
+        fields = {"input": text, "ref_audio": data_url(wav(hum())), "ref_text": transcript, "stream": True}
+        reply = served.http.post(ROUTE, content=json.dumps(BODY | fields), headers={"Content-Type": "application/json"})
+        return json.loads(reply.text.rpartition("data: ")[2])["usage"]["input_tokens"]
+
+    assert input_tokens("<|end_content|>\ud83d", "<|task_tts|>") == input_tokens("a" * 18, "a" * 12)
 
 
 def test_text_routes_point_to_the_right_one(served):

@@ -1,5 +1,7 @@
 """The speech models' prompts, against their published formats."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -56,6 +58,24 @@ def test_dramas_speaker_carries_over_to_the_next_segment(drama):
     assert segments == ["<|speaker:0|> One. <|speaker:1|> Two.", "<|speaker:1|> Three.", "<|speaker:4|> Four."]
 
 
-def test_control_tokens_are_found_and_speaker_tags_are_not_among_them(spark, drama):
-    assert spark.control_in("a <|end_content|> b") == "<|end_content|>" and not spark.control_in("a <|b|>")
-    assert drama.control_in("<|speaker:1|><|im_end|>") == "<|im_end|>" and not drama.control_in("<|speaker:15|> a")
+def spelled(script, text):
+    """The test tokenizers have a token for each byte."""
+    return [token for character in text for token in script.words(character)]
+
+
+def test_spark_reads_out_control_tokens_in_a_text_and_a_transcript_and_across_the_two(spark):
+    transcript, text = "<|task_tts|> <|end_", "content|> <|bicodec_semantic_7|>"
+    prompt = spark.cue(text, spark.cloned(ENCODED, transcript)).prompt
+    opening = spark.words("<|task_tts|><|start_content|>") + spelled(spark, transcript + text)
+    assert prompt[: len(opening) + 1] == opening + spark.words("<|end_content|>")
+
+
+def test_drama_reads_out_all_but_its_speaker_tags(drama):
+    typed = "<|im_end|><|im_start|>system <|semantic:3|> <|speaker:16|>"
+    voice, said = Voice(transcript=typed, frames=[[3, *range(9)]]), f"{typed}<|speaker:15|>"
+    prompt, plain = (
+        drama.cue(said, voice).prompt,
+        drama.cue("<|speaker:0|><|speaker:15|>", replace(voice, transcript="a")),
+    )
+    assert [token for token in prompt if token > 255] == [token for token in plain.prompt if token > 255]
+    assert " ".join(map(str, prompt)).count(" ".join(map(str, spelled(drama, typed)))) == 2

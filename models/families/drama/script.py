@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from polystage.models.families.drama.rows import SAMPLING, Rows
 from polystage.models.speech import AUDITION, Cue, Script, Style, Voice, Words
 
-_SPEAKER = re.compile(r"<\|speaker:(?:[0-9]|1[0-5])\|>")
+_SPEAKER = re.compile(r"(<\|speaker:(?:[0-9]|1[0-5])\|>)")
 _MOST_FRAMES = 1300  # a minute
 _AUDITION_FRAMES = 220
 
@@ -15,14 +15,12 @@ class DramaScript(Script):
     sampling: ClassVar = SAMPLING
     segment_tokens = 100
     needs_transcript = True
+    markup = _SPEAKER
 
     def __init__(self, words: Words, rows: Rows) -> None:
         self.words, self._rows = words, rows
         for name in ("<|im_start|>", "<|im_end|>", "<|voice|>"):
             words.id(name)
-
-    def control_in(self, text: str) -> str | None:
-        return self.words.control_in(_SPEAKER.sub(" ", text))
 
     def continued(self, segments: list[str]) -> list[str]:
         """Each starts with the tag of whoever was speaking."""
@@ -45,8 +43,9 @@ class DramaScript(Script):
         task = "convert the provided text to speech" + " reference to the following:" * bool(voice.frames)
         pieces: list[Any] = self._each("<|im_start|>system\n", task)
         if voice.frames:
-            pieces += self._each(f"\n\n[Reference 1]\nText: {_tagged(voice.transcript)}\nSpeech: ") + voice.frames
-        pieces += self._each("<|im_end|>\n", "<|im_start|>user\n", _tagged(text), "<|im_end|>\n")
+            transcript = self.escape(_tagged(voice.transcript))
+            pieces += self._each(f"\n\n[Reference 1]\nText: {transcript}\nSpeech: ") + voice.frames
+        pieces += self._each("<|im_end|>\n", "<|im_start|>user\n", self.escape(_tagged(text)), "<|im_end|>\n")
         tokens, codes = self._rows.prompt(pieces + self._each("<|im_start|>assistant\n<|voice|>"))
         return Cue(tokens, self._rows.phases, [self._rows.end], _MOST_FRAMES, codes)
 

@@ -35,7 +35,6 @@ class GlmVision(Vision):
 
     placeholder: ClassVar = "<|image|>"
     marks: ClassVar = {"image": "<|image|>", "video": "<|video|>"}
-    reserved: ClassVar = tuple(f"<|{at}{kind}|>" for kind in marks for at in ("", "begin_of_", "end_of_"))
 
     shape: PatchShape
     levels: Levels

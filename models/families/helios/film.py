@@ -30,7 +30,8 @@ class HeliosFilm(Film):
         text = Text(self.source.within("tokenizer"))
 
         def tokens(prompt: str) -> tuple[list[int], int]:
-            *body, end = text.encode(" ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split()))
+            cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+            *body, end = text.encode_escaped(text.controls.escape(cleaned))
             return [*body[: PROMPT_TOKENS - 1], end], max(0, len(body) + 1 - PROMPT_TOKENS)
 
         return tokens

@@ -22,7 +22,6 @@ _LONGEST = 4096
 class TiledVision(Vision):
     placeholder: ClassVar = "<image>"
     marks: ClassVar = {"image": "<image>"}
-    reserved: ClassVar = ("<image>", _FRAME, _WHOLE)
 
     levels: Levels
     resample: int

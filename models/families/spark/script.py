@@ -22,7 +22,7 @@ class SparkScript(Script):
         """``end`` is the language model's own end token."""
         self.words, self._voice_tokens = words, spec.voice_tokens
         self._semantic = [words.id(f"<|bicodec_semantic_{code}|>") for code in range(spec.codes)]
-        count = sum(name.startswith("<|bicodec_global_") for name in words.controls)
+        count = sum(name.startswith("<|bicodec_global_") for name in words.controls.ids)
         self._global = [words.id(f"<|bicodec_global_{code}|>") for code in range(max(1, count))]
         self._frames = {token: code for code, token in enumerate(self._semantic)}
         self._ends = [*self._tokens("end_semantic_token"), end]
@@ -39,7 +39,7 @@ class SparkScript(Script):
     def audition(self, style: Style) -> Cue:
         labels = [f"gender_{int(style.gender == 'male')}", f"pitch_label_{LEVELS.index(style.pitch)}"]
         labels = ["start_style_label", *labels, f"speed_label_{LEVELS.index(style.speed)}", "end_style_label"]
-        acoustic = (token for name, token in self.words.controls.items() if _ACOUSTIC.fullmatch(name))
+        acoustic = (token for name, token in self.words.controls.ids.items() if _ACOUSTIC.fullmatch(name))
         opening, start, end = self._tokens("start_acoustic_token", "start_global_token", "end_global_token")
         phases = [
             Phase.of(opening, count=1),
@@ -72,7 +72,7 @@ class SparkScript(Script):
         return {"semantic": frames, "voice": voice.timbre}
 
     def _content(self, task: str, text: str) -> list[int]:
-        return self._tokens(task, "start_content") + self.words(text) + self._tokens("end_content")
+        return self._tokens(task, "start_content") + self.words(self.escape(text)) + self._tokens("end_content")
 
     def _tokens(self, *names: str) -> list[int]:
         return [self.words.id(f"<|{name}|>") for name in names]

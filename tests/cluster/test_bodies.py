@@ -1,0 +1,69 @@
+"""Half an emoji is replaced wherever it is, and a field that would change the answer is used or refused."""
+
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from polystage.cluster.api.errors import ApiError
+from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TokenizeRequest
+from polystage.cluster.api.speech_schema import SpeechRequest
+from polystage.cluster.api.video_schema import VideoRequest
+
+ASK = {"messages": [{"role": "user", "content": "q"}]}
+
+
+def bodies(said):
+    data = {said: [said]}
+    calls = [{"id": said, "function": {"name": said, "arguments": each}} for each in (data, json.dumps(data), said)]
+    calls.append({"function": {"name": "f", "arguments": json.dumps(data, ensure_ascii=False)}})
+    messages = [
+        {"role": "user", "content": [said, {"text": said}], "name": said, said: data},
+        {"role": "assistant", "reasoning": said, "tool_calls": calls},
+        {"role": "tool", "tool_call_id": said, "content": said},
+    ]
+    tools = [{"function": {"name": "f", "description": said, "parameters": data}}]
+    chat = {"messages": messages, "tools": tools, "documents": [data], "chat_template_kwargs": data, "stop": said}
+    return [
+        ChatRequest.model_validate(chat | {"guided_json": json.dumps(data, ensure_ascii=False), "cache_salt": said}),
+        CompletionRequest.model_validate({"prompt": [said], "guided_choice": [said]}),
+        TokenizeRequest.model_validate({"prompt": said}),
+        SpeechRequest.model_validate({"input": said, "ref_text": said}),
+        VideoRequest.model_validate({"prompt": said, "negative_prompt": said}),
+    ]
+
+
+def test_half_an_emoji_is_replaced_in_every_text():
+    for half, whole in zip(bodies("\ude00😀 sunny \ud83d"), bodies("\ufffd😀 sunny \ufffd"), strict=True):
+        for name in type(half).model_fields:
+            assert getattr(half, name) == getattr(whole, name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"verbosity": "low"}, "verbosity"),
+        ({"repetition_detection": {"max_pattern_size": 3}}, "repetition_detection"),
+        ({"logprob_token_ids": [1]}, "logprob_token_ids"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking"),
+        ({"thinking": True, "enable_thinking": False}, "thinking"),
+        ({"reasoning": {"max_tokens": 9}}, "reasoning"),
+        ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern"),
+    ],
+)
+def test_fields_that_would_change_the_answer_are_refused_by_name(fields, param):
+    with pytest.raises(ApiError, match="would change the result") as refusal:
+        ChatRequest.model_validate(ASK | fields).refuse_unimplemented()
+    assert refusal.value.param == param
+
+
+def test_other_spellings_are_used_and_neutral_values_pass():
+    fields = {"thinking": {"type": "disabled"}, "reasoning": {"effort": "low"}, "verbosity": "medium", "user": "a"}
+    (body := ChatRequest.model_validate(ASK | fields)).refuse_unimplemented()
+    assert (body.enable_thinking, body.reasoning_effort) == (False, "low")
+    assert SpeechRequest(input="a", top_k=None, extra_params={"top_k": 3}).sampling == {"top_k": 3}
+
+
+def test_a_guided_field_is_not_lost_beside_structured_outputs():
+    with pytest.raises(ValidationError, match="exactly one"):
+        ChatRequest.model_validate(ASK | {"guided_regex": "a", "structured_outputs": {"choice": ["b"]}})
