@@ -1,13 +1,40 @@
 """Scores in the three shapes that clients read them in."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from itertools import accumulate, takewhile
 from typing import Any
 
 from polystage.engine.request import MOST_ALTERNATIVES, Score
 
+_SPACES = re.compile(rb"\s{0,256}")
+_MOST_UNMATCHED = 256  # bytes
+
 
 def _alternatives(score: Score, most: int = MOST_ALTERNATIVES) -> list[tuple[int, float]]:
     return list(zip(map(int, score[2::2]), score[3::2], strict=True))[:most]
+
+
+def _characters(data: bytes) -> int:
+    """Those that begin in it."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)
+
+
+def _starts(pieces: list[bytes], text: bytes) -> Iterator[int]:
+    """Where each token is in the text that they came from. A tokenizer may add spaces, drop them, or normalise."""
+    at = unmatched = 0
+    for piece in pieces:
+        start = at
+        if not text.startswith(piece, at):
+            piece = piece.strip()
+            spaces = len(_SPACES.match(text, at)[0])  # type: ignore[index]
+            start = text.find(piece, at, at + spaces + unmatched + len(piece))
+        if start < 0:
+            yield at
+            unmatched = min(unmatched + spaces + 4 * len(piece), _MOST_UNMATCHED)
+        else:
+            yield start
+            at, unmatched = start + len(piece), 0 if piece else unmatched
 
 
 class Logprobs:
@@ -24,20 +51,29 @@ class Logprobs:
         ]
         return {"content": content}
 
-    def of_completion(
-        self, tokens: list[int], scores: list[Score], most: int, offset: int
-    ) -> tuple[dict[str, Any], int]:
-        """A prompt's first token has an empty score. Also returns the offset of whatever comes next."""
-        offsets, tops = [], list[dict[str, float] | None]()
+    def echo_offsets(self, prompt: list[int], echo: str) -> list[int]:
+        """Where each of a prompt's tokens begins in its text. A BOS that the tokenizer added takes no room."""
+        pieces, text = list(map(self._spell, prompt)), echo.encode()
+        repeats = len(list(takewhile(prompt[0].__eq__, prompt)))
+        if repeats > 1 and not text.lstrip().startswith(pieces[0].strip() * repeats) and b" " not in pieces[0]:
+            pieces[0] = b""  # the text begins with a BOS of its own
+        starts = list(_starts(pieces, text))
+        return list(accumulate(_characters(text[slice(*span)]) for span in zip([0, *starts], starts, strict=False)))
+
+    def answer_offsets(self, tokens: list[int], offset: int) -> list[int]:
+        """Where each begins if the first does at ``offset``, and then where whatever comes next does."""
+        return list(accumulate((_characters(self._spell(token)) for token in tokens), initial=offset))
+
+    def of_completion(self, tokens: list[int], scores: list[Score], most: int, offsets: list[int]) -> dict[str, Any]:
+        """A prompt's first token has an empty score."""
+        tops = list[dict[str, float] | None]()
         for token, score in zip(tokens, scores, strict=True):
-            offsets.append(offset)
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._spell(token))  # the characters that begin in it
             tops.append({} if score else None)
             for each, logprob in [*_alternatives(score, most), (token, score[0])] if score else ():
                 tops[-1].setdefault(self._name(each), logprob)  # type: ignore[union-attr]
         own = [score[0] if score else None for score in scores]
         names = list(map(self._name, tokens))
-        return {"tokens": names, "token_logprobs": own, "top_logprobs": tops, "text_offset": offsets}, offset
+        return {"tokens": names, "token_logprobs": own, "top_logprobs": tops, "text_offset": offsets}
 
     def of_prompt(self, tokens: list[int], scores: list[Score], most: int) -> list[dict[int, Any] | None]:
         def item(token: int, logprob: float, rank: float) -> tuple[int, dict[str, Any]]:

@@ -88,14 +88,15 @@ class Reply:
         return message
 
     def _completion_logprobs(self, answer: Answer, piece: Piece, first: bool) -> dict[str, Any] | None:
-        offset, most = self._written.setdefault(piece.index, 0), self._body.alternatives
+        offset, most = self._written.setdefault(piece.index, len(answer.echo)), self._body.alternatives
         if most is None:
             return None
         tokens, scores = piece.tokens, [*piece.scores]
+        *offsets, self._written[piece.index] = self._logprobs.answer_offsets(tokens, offset)
         if first and self._body.echo:
+            offsets = self._logprobs.echo_offsets(answer.request.prompt, answer.echo) + offsets
             tokens, scores = answer.request.prompt + tokens, [[], *piece.prompt_scores, *scores]
-        scored, self._written[piece.index] = self._logprobs.of_completion(tokens, scores, most, offset)
-        return scored
+        return self._logprobs.of_completion(tokens, scores, most, offsets)
 
     def _of_the_prompt(self, piece: Piece) -> dict[str, Any]:
         """vLLM puts these beside a chat's choices, and inside a completion's."""
