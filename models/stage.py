@@ -15,11 +15,12 @@ from polystage.models.batch import TokenModel
 from polystage.models.checkpoint.files import Files
 from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.source import Source
-from polystage.models.checkpoint.tensors import Stored
+from polystage.models.checkpoint.tensors import Stored, differ
 from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.scope import Scope, Site
+from polystage.platforms.errors import PolystageError
 
 _Model = TypeVar("_Model")
 # From the inputs of several jobs to the result of each. Inputs are on the host. Both are anything the wire can carry.
@@ -137,6 +138,29 @@ class TokenStage(Stage[TokenModel]):
         return None
 
     @property
+    def tied_embedding(self) -> str | None:
+        """The name of the embedding's tensor, if the config makes it the output head too."""
+        return None
+
+    def fetch(self) -> None:
+        super().fetch()
+        self._refuse_untied_head()
+
+    def check(self) -> None:
+        super().check()
+        self._refuse_untied_head()
+
+    def _refuse_untied_head(self) -> None:
+        """A tied head's own tensor is passed over, which is right only if it is a copy."""
+        table = self.table or {}
+        head = table.get("lm_head.weight")
+        if head and (name := self.tied_embedding) and name in table and differ(head, table[name]):
+            raise PolystageError(
+                f"lm_head.weight differs from {name}, though config.json ties them. "
+                "Set tie_word_embeddings to false there, so that it is used."
+            )
+
+    @property
     def caveat(self) -> str | None:
         """What its plan should say of it."""
         return None
@@ -174,6 +198,11 @@ class DecoderStage(TokenStage):
     @property
     def unused(self) -> tuple[str, ...]:
         return (r"^lm_head\.weight$",) * self.spec.tied + self.spec.unused
+
+    @property
+    def tied_embedding(self) -> str | None:
+        # Paddle's head is transposed, so it cannot be compared by rows.
+        return f"{self._prefix}.embed_tokens.weight" if self.spec.tied and not self.transposed else None
 
     @property
     def transposed(self) -> bool:

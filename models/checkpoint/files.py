@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from polystage.models.checkpoint.pickles import Pickle
 from polystage.models.checkpoint.source import Source
-from polystage.models.checkpoint.tensors import Stored, no_weights, read_table, weight_files
+from polystage.models.checkpoint.tensors import INDEX, TRANSFORMERS, Stored, no_weights, read_table, weight_files
 from polystage.platforms.errors import PolystageError
 
 
@@ -14,7 +14,15 @@ class Files:
     pickle: str = ""  # the pickled state dict that holds the tensors. Without one, the folder's safetensors do
     strip: str = ""  # a prefix that names may have in the file
     under: str = ""  # a prefix that they are given, to tell them from those of the stage's other checkpoints
-    stem: str = "model"  # how the names of its safetensors files begin
+    stem: str = TRANSFORMERS  # how the names of its safetensors files begin
+
+    @classmethod
+    def of_transformers(cls, source: Source, prefix: str = "") -> "Files":
+        """Its safetensors if it has any, or else its pickle, as transformers chooses. Names are given ``prefix``."""
+        pickle, single = "pytorch_model.bin", f"{TRANSFORMERS}.safetensors"
+        here = {name for name in (pickle, single, TRANSFORMERS + INDEX) if (source.folder / name).exists()}
+        safe = bool(here - {pickle}) if here else source.has(single)  # the hub is not asked about what was fetched
+        return cls(source, "" if safe else pickle, strip=prefix, under=prefix)
 
     def table(self) -> dict[str, Stored] | None:
         """Every tensor by name, or None if there are no weights. A pickle that is still on the hub counts as none."""

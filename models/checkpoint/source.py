@@ -2,9 +2,10 @@
 
 import fnmatch
 import json
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from polystage.platforms.errors import PolystageError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml"]
+_WEIGHT_FILES = ["*.safetensors", "*pytorch_model*.bin", "*.pth"]
 _OTHER_RUNTIMES = ["onnx/*", "original/*", "coreml/*", "openvino/*", "runs/*"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -31,15 +33,17 @@ class Source:
     @classmethod
     def open(cls, name: str, revision: str | None = None, trusted: bool = False) -> "Source":
         """Find a model, and fetch its configs and tokenizer but none of its weights."""
-        path = Path(name).expanduser()
+        path, wanted = Path(name).expanduser(), _SMALL_FILES + ["*.py"] * trusted
         if path.is_dir():
+            _refuse_dangling_links(path, wanted + _WEIGHT_FILES)
             return cls(str(path.resolve()), None, path.resolve(), trusted=trusted)
         if path.exists():
             raise PolystageError(f"{name} is a file. Give the folder that holds config.json and the weights.")
         if not _HUB_ID.fullmatch(name):
             raise PolystageError(f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name.")
         with _hub(name), _quietly():
-            folder = Path(_snapshot(name, revision, _SMALL_FILES + ["*.py"] * trusted))
+            folder = Path(_snapshot(name, revision, wanted))
+        _refuse_dangling_links(folder, wanted)  # weights that the cache has lost are downloaded again
         return cls(name, folder.name, folder, trusted=trusted)
 
     def within(self, name: str) -> "Source":
@@ -83,6 +87,13 @@ class Source:
             raise PolystageError(f"{path} is not a JSON object. Restore it from the model's source.")
         return content
 
+    def has(self, name: str) -> bool:
+        """Whether the model has such a file, here or on the hub."""
+        if (self.folder / name).exists():
+            return True
+        with _hub(self.name):
+            return bool(self.revision) and hub.file_exists(self.name, self.subfolder + name, revision=self.revision)
+
     def fetch(self, names: list[str]) -> None:
         """Download those of these files that are not here yet, showing progress. A folder has nothing to download."""
         missing = [self.subfolder + name for name in names if not (self.folder / name).exists()]
@@ -100,6 +111,32 @@ class Source:
         return {key: vars(info) for key, info in found.tensors.items()}
 
 
+def _dangling_links(folder: Path, patterns: list[str]) -> list[Path]:
+    """Links to nothing, in place of a subfolder or of a file that matches. No layout is deeper than one subfolder."""
+
+    def matches(path: Path, patterns: list[str]) -> bool:
+        return any(fnmatch.fnmatch(path.relative_to(folder).as_posix(), each) for each in patterns)
+
+    return sorted(
+        path
+        for path in (*folder.glob("[!.]*"), *folder.glob("[!.]*/*"))
+        if (matches(path, patterns) or (path.parent == folder and not path.suffix))
+        and not matches(path, _OTHER_RUNTIMES)
+        and path.is_symlink()
+        and not os.access(path, os.R_OK)
+    )
+
+
+def _refuse_dangling_links(folder: Path, patterns: list[str]) -> None:
+    """Every reader would take one for an absent file, and many files are optional."""
+    if links := _dangling_links(folder, patterns):
+        more = f", like {len(links) - 1} more" if len(links) > 1 else ""
+        raise PolystageError(
+            f"{links[0]} is a link to {links[0].readlink()}, which is missing or unreadable{more}. "
+            "Download the model again, or copy it with cp -rL, which follows links."
+        )
+
+
 def _snapshot(name: str, revision: str | None, wanted: list[str]) -> str:
     def download(revision: str | None, offline: bool = False) -> Any:
         patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": _OTHER_RUNTIMES}
@@ -107,10 +144,9 @@ def _snapshot(name: str, revision: str | None, wanted: list[str]) -> str:
 
     # A commit never changes, so a node that has it need not ask the hub. Its code may not have been fetched before.
     if revision and wanted == _SMALL_FILES and re.fullmatch(r"[0-9a-f]{40}", revision):
-        try:
-            return download(revision, offline=True)
-        except hub_errors.LocalEntryNotFoundError:
-            pass
+        with suppress(hub_errors.LocalEntryNotFoundError):
+            if not _dangling_links(Path(folder := download(revision, offline=True)), wanted):
+                return folder
     try:
         return download(revision)
     except hub_errors.EntryNotFoundError as error:

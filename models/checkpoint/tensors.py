@@ -31,7 +31,9 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 MAPPED_BYTES = 1 << 22  # the most of a file that is mapped at once; its pages count as this process's memory
-_INDEX = ".safetensors.index.json"
+INDEX = ".safetensors.index.json"
+TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"  # how each library's names for weight files begin
+_SAMPLED_ROWS = 64
 _AGAIN = "Download or copy it again."
 
 
@@ -68,31 +70,78 @@ class Stored:
         return out.view(self.dtype)
 
 
+def differ(one: Stored, other: Stored) -> bool:
+    """Whether a sample of two matrices' rows differs by more than their types explain. False until both are here."""
+    if one.shape != other.shape:
+        return True
+    if not (one.path.exists() and other.path.exists()):
+        return False
+    rows = range(0, one.shape[0], -(-one.shape[0] // _SAMPLED_ROWS))
+    first, second = (torch.cat([each.read(range(row, row + 1)) for row in rows]) for each in (one, other))
+    return not (torch.equal(first.to(second.dtype), second) or torch.equal(first, second.to(first.dtype)))
+
+
 def weight_files(source: Source, stem: str) -> list[str]:
     """The files that should hold the weights, whether or not they are here."""
-    index = source.json(name := stem + _INDEX)
-    if index is None:
-        return [f"{stem}.safetensors"]
-    files = index.get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
-        raise PolystageError(f"{source.folder / name} has no valid weight_map. {_AGAIN}")
-    return sorted(set(files.values()))
+    return _files(_weight_map(source, stem), stem)
 
 
 def read_table(source: Source, stem: str) -> dict[str, Stored] | None:
     """Every tensor by name, or None if there are configs and no weights. Nothing is downloaded."""
-    files = weight_files(source, stem)
+    weight_map, index = _weight_map(source, stem), stem + INDEX
+    files = _files(weight_map, stem)
     with ThreadPoolExecutor(8) as pool:
         tables = list(pool.map(lambda name: _read_file(source, name), files))
     if all(table is None for table in tables):
         return None
-    found: dict[str, Stored] = {}
-    for name, table in zip(files, tables, strict=True):
+    copies: dict[str, dict[str, Stored]] = {}  # of each tensor, by file
+    for file, table in zip(files, tables, strict=True):
         if table is None:
-            index = stem + _INDEX
-            raise PolystageError(f"The shard {source.folder / name} is missing, though {index} lists it. {_AGAIN}")
-        found |= table
-    return found
+            raise PolystageError(f"The shard {source.folder / file} is missing, though {index} lists it. {_AGAIN}")
+        for name, stored in table.items():
+            copies.setdefault(name, {})[file] = stored
+    return {name: _meant(name, each, weight_map.get(name), source, index) for name, each in copies.items()}
+
+
+def _weight_map(source: Source, stem: str) -> dict[str, str]:
+    """The shard of each tensor. It is empty if the weights are one file."""
+    index = source.json(name := stem + INDEX)
+    if index is None:
+        return {}
+    found = index.get("weight_map")
+    if not isinstance(found, dict) or not all(isinstance(each, str) for each in found.values()):
+        raise PolystageError(f"{source.folder / name} has no valid weight_map. {_AGAIN}")
+    return {} if _index_is_stale(source, stem, set(found.values())) else found
+
+
+def _index_is_stale(source: Source, stem: str, shards: set[str]) -> bool:
+    """Saving one file over shards can leave their index, or them too. Saving shards over one file leaves the file."""
+    single = f"{stem}.safetensors"
+    if single in shards:
+        return False
+    beside, here = (source.folder / single).exists(), [(source.folder / each).exists() for each in shards]
+    if source.revision:
+        # A repository is what its library reads: transformers looks for the one file first, diffusers for the index.
+        return stem == TRANSFORMERS and (beside if all(here) else source.has(single))
+    if beside and any(here):
+        raise PolystageError(
+            f"{source.folder} has both {single} and the shards of {stem}{INDEX}. Move the outdated weights away."
+        )
+    return beside
+
+
+def _files(weight_map: dict[str, str], stem: str) -> list[str]:
+    return sorted(set(weight_map.values())) or [f"{stem}.safetensors"]
+
+
+def _meant(name: str, copies: dict[str, Stored], listed: str | None, source: Source, index: str) -> Stored:
+    """The copy of a tensor in the shard that the index lists, or else the only one."""
+    first, *others = copies
+    if listed and listed not in copies:
+        raise PolystageError(f"{source.folder / index} puts {name} in {listed}, but it is in {first}. {_AGAIN}")
+    if not listed and others:
+        raise PolystageError(f"{name} is in both {first} and {others[0]}, and not in {source.folder / index}. {_AGAIN}")
+    return copies[listed or first]
 
 
 def no_weights(source: Source, stem: str) -> PolystageError:

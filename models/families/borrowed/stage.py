@@ -73,6 +73,13 @@ class BorrowedStage(TokenStage):
         """Old checkpoints hold their causal masks, and some hold a head that is tied."""
         return r"\.(attn|attention)\.(masked_)?bias$", r"^lm_head\.weight$"
 
+    @property
+    def tied_embedding(self) -> str | None:
+        with modules.explained(self.source):
+            module = modules.build(self.config, self.source)
+            table, head = module.get_input_embeddings().weight, getattr(module.get_output_embeddings(), "weight", None)
+        return next(name for name, each in module.named_parameters() if each is table) if head is table else None
+
     def assemble(self, scope: Scope) -> TokenModel:
         with modules.explained(self.source):
             whole = scope.site.mesh.layers is None or bool(scope.site.mesh.layers)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.tensors import DIFFUSERS
 from polystage.models.config import Config
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, CHUNK_LATENTS, SPACE, TIME, latent_size
 from polystage.models.film import Frames
@@ -18,7 +19,6 @@ from polystage.models.layers.borrowed import adopt
 from polystage.models.scope import Scope
 from polystage.models.stage import BatchModel, BatchStage, Bounds
 
-STEM = "diffusion_pytorch_model"
 _OVERLAP = 8  # latents that neighbouring tiles share, at the least
 _UNIT = 64  # latents in a unit of a job's size
 
@@ -70,7 +70,7 @@ class _Half(BatchStage):
 
     @property
     def files(self) -> tuple[Files, ...]:
-        return (Files(self.source, stem=STEM),)
+        return (Files(self.source, stem=DIFFUSERS),)
 
     def _autoencoder(self, scope: Scope, *parts: str) -> Any:
         from diffusers import AutoencoderKLWan

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.files import Files
-from polystage.models.families.helios.autoencoder import STEM
+from polystage.models.checkpoint.tensors import DIFFUSERS
 from polystage.models.families.helios.blocks import TransformerSpec
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, HISTORY, PROMPT_TOKENS, latent_size
 from polystage.models.families.helios.sampling import Chunk, Sampler, token_count
@@ -28,7 +28,7 @@ class DenoiserStage(ChunkStage):
 
     @property
     def files(self) -> tuple[Files, ...]:
-        return (Files(self.source, stem=STEM),)
+        return (Files(self.source, stem=DIFFUSERS),)
 
     @property
     def unused(self) -> tuple[str, ...]:

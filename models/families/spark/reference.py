@@ -54,9 +54,7 @@ class SparkReference(ReferenceStage):
 
     @property
     def files(self) -> tuple[Files, ...]:
-        features = self.source.within(_WAV2VEC2)
-        pickle = "" if (features.folder / "model.safetensors").exists() else "pytorch_model.bin"
-        return Files(self.source.within(FOLDER)), Files(features, pickle, strip="wav2vec2.", under="wav2vec2.")
+        return Files(self.source.within(FOLDER)), Files.of_transformers(self.source.within(_WAV2VEC2), "wav2vec2.")
 
     @property
     def unused(self) -> tuple[str, ...]:
