@@ -33,6 +33,7 @@ class Fp8:
     codes: Plain
     scales: Plain
     height: int  # the rows that share a stored scale, which may be more than share one in ``form``
+    divides: bool = False  # the stored scales are the factors' reciprocals
 
     @property
     def transposed(self) -> bool:
@@ -42,7 +43,11 @@ class Fp8:
         width = self.form.cut(columns).width
         blocks, groups = _indices(rows) // self.height, _indices(columns[::width]) // self.form.width
         scales = _pick(self.scales.read, blocks, groups).float()
-        return Packed("fp8", width, self.codes.read(rows, columns).view(torch.uint8), scales)
+        codes = self.codes.read(rows, columns).view(torch.uint8)
+        # NaN is 0xFF or 0x7F: the largest byte, unsigned or signed. No kernel decodes either.
+        if codes.numpy().max() == 0xFF or codes.view(torch.int8).numpy().max() == 0x7F:
+            raise _damaged(self.codes, "NaN")
+        return Packed("fp8", width, codes, _finite(scales.reciprocal_() if self.divides else scales, self.scales))
 
 
 @dataclass(slots=True)
@@ -70,7 +75,7 @@ class Int4:
             codes = self._unpack(self.codes.read(_words(columns), rows).T, columns)
         groups = self._groups(columns)[::width]
         scales, zeros = (_pick(read, _indices(rows), groups) for read in (self.scales.read, self._read_zeros))
-        return Packed("int4", width, codes, scales, zeros)
+        return Packed("int4", width, codes, _finite(scales, self.scales), zeros)
 
     def _groups(self, columns: range) -> Tensor:
         regular = _indices(columns) // self.form.width
@@ -96,6 +101,18 @@ class Int4:
 
 
 Encoding = Plain | Fp8 | Int4
+
+
+def _finite(scales: Tensor, origin: Plain) -> Tensor:
+    if not scales.isfinite().all():
+        raise _damaged(origin, "a scale that is not finite")
+    return scales
+
+
+def _damaged(tensor: Plain, content: str) -> PolystageError:
+    assert tensor.stored is not None
+    name, file = tensor.stored.name, tensor.stored.path.name
+    return PolystageError(f"{name} holds {content}, in {file}. Download the model again, or quantise it again.")
 
 
 def _words(codes: range) -> range:

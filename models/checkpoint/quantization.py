@@ -19,7 +19,7 @@ _INERT = re.compile(
     | model_(seqlen|name_or_path|file_base_name) | max_input_length | use_cuda_fp16 | \w*exllama\w* | backend
     | do_fuse | fuse_max_seq_len | modules_to_fuse | observer\w* | (scale|zp)_dtype | dequantize
     | iters | nsamples | seqlen | (minmax_)?lr | amp | enable_\w+_(tuning|input) | gradient_accumulate_steps
-    | low_gpu_mem_usage""",
+    | low_gpu_mem_usage | mse | weight_scale_method""",
     re.VERBOSE,
 )
 
@@ -32,6 +32,7 @@ class Quantization:
     # Patterns for the modules that are quantised and for the exceptions. Where tensors are known, they decide instead.
     modules: str = _PROJECTIONS
     exceptions: str = "^$"
+    divides: bool = False  # FP8 codes are divided by their scales
     awq: bool = False
     zero_offset: int = 0  # GPTQ's first version stores each zero less one
     act_order: bool = False  # a group's columns are scattered
@@ -43,8 +44,8 @@ class Quantization:
 def read_quantization(config: Config) -> Quantization | None:
     section = config.section("quantization_config")
     if not section.values:
-        return None
-    key = section.spelling("quant_method", "quantization")
+        return read_quantization(config.section("text_config")) if "text_config" in config else None
+    key = section.spelling("quant_method", "method", "quantization")
     if key not in section:
         raise config.refuse("quantization_config", "names no quant_method")
     found = _METHODS[section.choice(key, *_METHODS)](section)
@@ -69,8 +70,24 @@ def _pattern(section: Config, key: str, names: list[str]) -> str:
 
 
 def _exceptions(section: Config) -> str:
-    keys = ("modules_to_not_convert", "ignored_layers", "ignore")
-    return "|".join(_pattern(section, key, section.items(key, str)) for key in keys)
+    lists = {key: section.items(key, str) for key in ("modules_to_not_convert", "ignored_layers", "ignore")}
+    return "|".join(_pattern(section, key, names) for key, names in (lists | {"dynamic": _dynamic(section)}).items())
+
+
+def _dynamic(section: Config) -> list[str]:
+    """The modules that GPTQModel's rules exclude. Its other rules may not change how a module is stored."""
+    rules = section.section("dynamic")
+    for overrides in (rules.section(rule) for rule in rules.values if not rule.startswith("-:")):
+        for key, value in overrides.values.items():
+            if value != section.values.get(key) and not _INERT.fullmatch(key):
+                raise overrides.refuse(key, "polystage needs one setting for the whole model")
+    return [f"re:{rule[2:]}" for rule in rules.values if rule.startswith("-:")]
+
+
+def _modules(section: Config, usual: str = _PROJECTIONS) -> str:
+    listed = [str(name) for names in section.items("modules_in_block_to_quantize", list) for name in names]
+    modules = _pattern(section, "modules_in_block_to_quantize", listed) if listed else usual
+    return modules + "|^lm_head$" * section.flag("lm_head")
 
 
 def _block(section: Config, key: str) -> tuple[int, int]:
@@ -81,8 +98,13 @@ def _block(section: Config, key: str) -> tuple[int, int]:
 
 
 def _fp8(section: Config, modules: str = _PROJECTIONS) -> Quantization:
-    section.choice("fmt", "e4m3")
-    return Quantization("fp8", _block(section, "weight_block_size"), modules, _exceptions(section))
+    for key in ("fmt", "format", "checkpoint_format"):
+        section.choice(key, "e4m3", "float8_e4m3fn", "float8_e4m3", "fp8")
+    for key, value in {"bits": 8, "group_size": -1, "pack_dtype": "int32", "expert_dtype": "fp8"}.items():
+        section.expect(key, value)
+    section.choice("weight_scale_semantics", "inverse")  # GPTQModel's. Other writers' scales are factors
+    block, divides = _block(section, "weight_block_size"), "weight_scale_semantics" in section
+    return Quantization("fp8", block, _modules(section, modules), _exceptions(section), divides=divides)
 
 
 def _paddle(section: Config) -> Quantization:
@@ -112,6 +134,7 @@ def _compressed_tensors(section: Config) -> Quantization:
 
 def _groups_of_int4(section: Config) -> tuple[int, int]:
     section.expect(section.spelling("bits", "w_bit"), 4)
+    section.choice("pack_dtype", "int32")
     key = section.spelling("group_size", "q_group_size")
     return 1, 0 if section.get(key) == -1 else section.count(key, 128)
 
@@ -119,18 +142,12 @@ def _groups_of_int4(section: Config) -> tuple[int, int]:
 def _gptq(section: Config) -> Quantization:
     block = _groups_of_int4(section)
     version = section.choice(section.spelling("checkpoint_format", "format"), "gptq", "gptq_v2")
-    section.choice("pack_dtype", "int32")
-    rules = section.section("dynamic").values
-    if not all(rule.startswith("-:") for rule in rules):
-        raise section.refuse("dynamic", "polystage implements only its exclusions")
-    listed = [str(name) for names in section.items("modules_in_block_to_quantize", list) for name in names]
-    modules = _pattern(section, "modules_in_block_to_quantize", listed) if listed else _PROJECTIONS
     descending, static = section.flag("desc_act"), section.flag("static_groups")
     return Quantization(
         "int4",
         block,
-        modules + ("|^lm_head$" if section.flag("lm_head") else ""),
-        _exceptions(section) + "|" + _pattern(section, "dynamic", [f"re:{rule[2:]}" for rule in rules]),
+        _modules(section),
+        _exceptions(section),
         zero_offset=int(version == "gptq"),
         act_order=descending and not static and block[1] > 0,
     )
@@ -138,12 +155,12 @@ def _gptq(section: Config) -> Quantization:
 
 def _awq(section: Config) -> Quantization:
     block = _groups_of_int4(section)
-    for key in ("version", "format"):
+    for key in ("version", "format", "checkpoint_format"):
         section.choice(key, "gemm", "GEMM")
     if section.get("backend") == "llm-awq":
         raise section.refuse("backend", "polystage reads only AutoAWQ's layout")
-    section.expect("zero_point", True)
-    return Quantization("int4", block, exceptions=_exceptions(section), awq=True)
+    section.flag("zero_point")  # symmetric weights have their zeros stored too
+    return Quantization("int4", block, _modules(section), _exceptions(section), awq=True)
 
 
 _METHODS: dict[str, Callable[[Config], Quantization]] = {

@@ -134,14 +134,16 @@ class Checkpoint:
             return Fp8(form, Plain(torch.uint8, None, flip), Plain(torch.float32), height)
         name = f"{module}.quant_weight" if f"{module}.quant_weight" in self._table else f"{module}.weight"
         codes = Plain(torch.uint8, self._claim(name, (inputs, outputs) if flip else (outputs, inputs), BYTES), flip)
-        name = f"{module}.weight_scale_inv"  # a factor too, despite its name
+        name = f"{module}.weight_scale_inv"  # for most writers a factor too, despite its name
         name = name if name in self._table else f"{module}.weight_scale"
         shape = self._table[name].shape if name in self._table else None
         if not quantization.block[1] and shape in ((), (1,), (1, 1)):
-            return Fp8(form, codes, self._floats(name, shape), outputs)
-        if not quantization.block[1] and shape == (outputs,):
-            return Fp8(form, codes, self._floats(name, shape, transposed=True), 1)
-        return Fp8(form, codes, self._floats(name, (-(-outputs // height), -(-inputs // width)), flip), height)
+            scales, height = self._floats(name, shape), outputs
+        elif not quantization.block[1] and shape == (outputs,):
+            scales = self._floats(name, shape, transposed=True)
+        else:
+            scales = self._floats(name, (-(-outputs // height), -(-inputs // width)), flip)
+        return Fp8(form, codes, scales, height, quantization.divides)
 
     def _int4(self, module: str, outputs: int, inputs: int, quantization: Quantization) -> Int4:
         width, words = quantization.block[1] or inputs, -(-outputs // 8)

@@ -2,7 +2,7 @@
 
 A weight is ``(code - zero) * scale``, where a block of rows by a group of columns shares a scale and a zero.
 
-- fp8: a code is the bits of an e4m3 float, and there is no zero. The two codes for NaN read as 480 and -480.
+- fp8: a code is the bits of an e4m3 float, and there is no zero. It is never NaN: the loader refuses those.
 - int8: a code is a signed byte, and there is no zero.
 - int4: a code is 0 to 15, and a zero is a byte that counts sixteenths.
 

@@ -1,10 +1,13 @@
 """Each quantised format against transformers on the values it stands for, and what is refused."""
 
 import functools
+import json
 import shutil
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
 from polystage.models.checkpoint import conversion, tensors
 from polystage.models.registry import open_model
@@ -13,7 +16,7 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.reference import matrix
 from tests.support.engines import BACK_ENDS
 from tests.support.logits import expected_logits, logits_in_steps
-from tests.support.quantized import AWQ, GPTQ, SCHEMES, compressed, write_twins
+from tests.support.quantized import AWQ, GPTQ, SCHEMES, SPELLINGS, compressed, write_twins
 from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, rehearse
 from tests.support.tiny import edit_json, edit_tensors
 
@@ -47,6 +50,34 @@ def test_logits(twins, scheme, back_end, weights, ranks):
     assert_near(logits_of(load_ranks(folder, back_end, weights, ranks)), expected)
 
 
+@pytest.mark.parametrize("scheme", SPELLINGS)
+def test_other_writers_configs(twins, scheme):
+    folder, expected = twins(scheme)
+    assert_near(logits_of(load_ranks(folder, "reference", "packed")), expected)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "settings"),
+    [
+        ("fp8-blocks", "FineGrainedFP8Config", {}),
+        ("gptq", "GPTQConfig", {"bits": 4, "group_size": 64}),
+        ("awq", "AwqConfig", {"group_size": 64}),
+    ],
+)
+def test_the_configs_that_transformers_writes(twins, copy_of, scheme, name, settings):
+    folder = copy_of(scheme)
+    edit_json(folder / "config.json", quantization_config=getattr(transformers, name)(**settings).to_dict())
+    assert_near(logits_of(load_ranks(folder, "reference", "packed")), twins(scheme)[1])
+
+
+def test_the_settings_may_be_in_the_text_config(editable):
+    folder = editable("idefics")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"quantization_config": AWQ})
+    (folder / "model.safetensors").unlink()
+    assert open_model(str(folder)).main.packing == "int4"
+
+
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("scheme", ["fp8-blocks", "fp8-odd-blocks", "gptq", "awq"])
 def test_reading_and_decoding_in_small_pieces(twins, monkeypatch, scheme, back_end):
@@ -67,7 +98,7 @@ def test_packed_weights_lose_nothing_in_sixteen_bits(twins, scheme):
     assert_near(packed, expanded, 2e-3)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", SCHEMES | SPELLINGS)
 def test_the_configs_alone_give_the_same_sizes(twins, copy_of, scheme):
     bare = copy_of(scheme)
     (bare / "model.safetensors").unlink()
@@ -130,7 +161,14 @@ def test_tensors_decide_over_the_config(editable):
         (GPTQ | {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic"),
         (GPTQ | {"rotation": "hadamard"}, "rotation"),
         (AWQ | {"version": "gemv"}, "gemv"),
-        (AWQ | {"zero_point": False}, "zero_point"),
+        (AWQ | {"checkpoint_format": "gemv_fast"}, "gemv_fast"),
+        (AWQ | {"pack_dtype": "int16"}, "pack_dtype"),
+        (AWQ | {"dynamic": {"lm_head": {"group_size": 32}}}, "dynamic.lm_head.group_size"),
+        (GPTQ | {"desc_act": True, "dynamic": {"lm_head": {"desc_act": False}}}, "dynamic.lm_head.desc_act"),
+        (GPTQ | {"method": "qqq"}, "qqq"),
+        ({"quant_method": "fp8", "format": "float8_e4m3fnuz"}, "fnuz"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "log"}, "weight_scale_semantics"),
         (compressed(type="int"), "weights.type"),
         (compressed(num_bits=4), "num_bits"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -162,4 +200,39 @@ def test_wrong_tensors_are_refused_by_name(copy_of, scheme, name, value, named):
     folder, key = copy_of(scheme), f"model.layers.0.self_attn.o_proj.{name}"
     edit_tensors(folder, lambda tensors: tensors.pop(key) if value is None else tensors.update({key: value}))
     with pytest.raises(PolystageError, match=named):
+        load_ranks(folder, "reference", "packed")
+
+
+@pytest.mark.parametrize("weights", ["packed", "expanded", "int4"])
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize("scheme", ["fp8-blocks", "fp8-odd-blocks", "fp8-fish"])  # one for each type in a header
+def test_a_nan_code_is_refused_by_name(copy_of, scheme, code, weights):
+    folder, key = copy_of(scheme), "model.layers.0.mlp.experts.2.down_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors[key].view(torch.uint8)[-1, -1].fill_(code))
+    assert load_file(folder / "model.safetensors")[key].view(torch.float8_e4m3fn).float().isnan().sum() == 1
+    with pytest.raises(PolystageError, match=f"{key} holds NaN"):
+        load_ranks(folder, "reference", weights)
+
+
+def test_every_other_code_is_read_as_torch_reads_it(copy_of):
+    folder, module = copy_of("fp8-tensor"), "model.layers.0.self_attn.o_proj"
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    codes = codes.view(torch.uint8)[~codes.float().isnan()].repeat(91)[: 160 * 144].view(160, 144).view(codes.dtype)
+    changes = {f"{module}.weight": codes, f"{module}.weight_scale": torch.tensor(1.0)}
+    edit_tensors(folder, lambda tensors: tensors.update(changes))
+    assert torch.equal(rehearse(folder, "packed")[1].linear(module, 160, 144).read(), codes.float())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "value"),
+    [
+        ("fp8-blocks", "weight_scale_inv", torch.nan),
+        ("fp8-gptqmodel", "weight_scale_inv", 0),
+        ("awq", "scales", torch.inf),
+    ],
+)
+def test_a_scale_that_is_not_finite_is_refused_by_name(copy_of, scheme, name, value):
+    folder, key = copy_of(scheme), f"model.layers.0.self_attn.o_proj.{name}"
+    edit_tensors(folder, lambda tensors: tensors[key][-1].fill_(value))
+    with pytest.raises(PolystageError, match=f"{key} holds a scale that is not finite"):
         load_ranks(folder, "reference", "packed")

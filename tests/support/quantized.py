@@ -23,6 +23,12 @@ def fp8(weight, block=(128, 128), header=torch.float8_e4m3fn, names=("weight", "
     return dict(zip(names, stored, strict=True)), codes.float() * spread
 
 
+def divided(weight, **options):
+    """GPTQModel's FP8, whose scales are what the weights were multiplied by."""
+    tensors, values = fp8(weight, **options)
+    return tensors | {"weight_scale_inv": 1 / tensors["weight_scale_inv"]}, values
+
+
 def words(codes, order):
     """Eight columns to an int32: nibble k holds column ``order[k]``."""
     eights = codes.numpy().astype(np.uint32).reshape(len(codes), -1, 8)
@@ -56,6 +62,13 @@ def compressed(**weights):
     return config | {"ignore": ["lm_head", "re:.*o_proj"], "quantization_status": "compressed"}
 
 
+def gptqmodel(method, layout, **settings):
+    """What GPTQModel writes from 6.0 on."""
+    names = {"method": method, "quant_method": method, "format": layout, "checkpoint_format": layout}
+    fixed = {"desc_act": False, "lm_head": False, "pack_dtype": "int32", "meta": {"quantizer": ["gptqmodel:6.0.0"]}}
+    return names | fixed | {"bits": 4, "group_size": 64} | settings
+
+
 BLOCKS = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False, "desc_act": False, "damp_percent": 0.01}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
@@ -83,11 +96,32 @@ SCHEMES = {
     "gptq-act-order": (GPTQ | {"desc_act": True}, partial(int4, shuffled=True), "_proj"),
     "awq": (AWQ, partial(int4, layout="awq"), "_proj"),
 }
+# Other configs for the same layouts. They need no kernel or split that those above do not.
+SPELLINGS = {
+    "fp8-torch-name": ({"quant_method": "fp8", "fmt": "float8_e4m3fn", **BLOCKS}, fp8, "_proj"),
+    "fp8-gptqmodel": (
+        gptqmodel("fp8", "float8_e4m3fn", bits=8, group_size=-1)
+        | {"weight_scale_method": "row", "weight_scale_semantics": "inverse"},
+        partial(divided, block=(1, None), shape=(-1,)),
+        "_proj",
+    ),
+    "gptq-empty-overrides": (
+        GPTQ | {"dynamic": {"lm_head": {}, "model.language_model.embed_tokens": {}, "-:.*attn.*": {}}},
+        int4,
+        r"mlp\..*_proj",
+    ),
+    "gptq-gptqmodel": (gptqmodel("gptq", "gptq", sym=False, dynamic={"+:.*": {"bits": 4, "mse": 2}}), int4, "_proj"),
+    "awq-gptqmodel": (
+        gptqmodel("awq", "gemm", version="gemm", zero_point=False, lm_head=True, dynamic={"-:.*down_proj": {}}),
+        partial(int4, layout="awq", symmetric=True),
+        "[^n]_proj|lm_head",
+    ),
+}
 
 
 def write_twins(plain, folder, scheme):
     """Returns a quantised copy of the one-file checkpoint ``plain``, and a float32 one of exactly its values."""
-    config, encode, modules = SCHEMES[scheme]
+    config, encode, modules = (SCHEMES | SPELLINGS)[scheme]
     quantized, exact = (shutil.copytree(plain, folder / name) for name in ("quantized", "exact"))
     values = {}
 
