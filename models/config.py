@@ -11,7 +11,8 @@ from polystage.platforms.errors import PolystageError
 _REQUIRED: Any = object()
 
 # Keys that change the mathematics in some family, each with the values that change nothing. Other unknown keys are
-# training settings and notes, which published configs are full of.
+# training settings and notes, which published configs are full of. tests/models/test_config_keys.py holds that this
+# has every key that transformers acts on and a family does not read.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "alibi": (False,),
     "attention_bias": (False,),
@@ -21,11 +22,17 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_output_gate": (False,),
     "clip_qkv": (),
     "compression_config": (),
+    "configuration_files": (),
+    "default_rope_type": ("default",),
+    "default_theta": (),
     "dual_chunk_attention_config": (),
     "embedding_multiplier": (1,),
     "final_logit_softcapping": (),
+    "gguf_file": (),
     "is_causal": (True,),
+    "is_encoder_decoder": (False,),
     "kv_lora_rank": (),
+    "kv_sharing_modes": (),
     "layer_types": (),
     "layernorm_zero_centered_gamma": (False,),
     "logit_scale": (1,),
@@ -34,6 +41,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "no_rope_layers": (),
     "num_experts": (0,),
     "num_local_experts": (0,),
+    "number_of_conv_states": (1,),
     "per_layer_config": ({},),
     "quantization": (),
     "query_pre_attn_scalar": (),
@@ -44,6 +52,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "shared_expert_intermediate_size": (0,),
     "shared_intermediate_size": (0,),
     "sliding_window": (),
+    "transformers_weights": ("model.safetensors",),
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
     "use_qk_norm": (False,),

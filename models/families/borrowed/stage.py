@@ -168,6 +168,7 @@ def _miss(got: Tensor, wanted: Tensor) -> float:
 
 
 def borrowed(source: Source, config: Config) -> Model:
+    config.expect("transformers_weights", "model.safetensors")
     theirs = modules.read_config(source)
     # Those that were trained in bfloat16 often overflow float16, as Gemma does.
     dtypes = ("bfloat16", "float32") if config.dtype == torch.bfloat16 else ("bfloat16", "float16", "float32")

@@ -20,7 +20,7 @@ def glm4v(source: Source, config: Config) -> Model:
     quantization = read_quantization(config)
     # The first releases have the decoder's keys at the top.
     text = config.section("text_config") if "text_config" in config else config
-    spec = _decoder(text, config.flag("tie_word_embeddings"))
+    spec = _decoder(text, text.flag("tie_word_embeddings") or config.flag("tie_word_embeddings"))
     dtype = text.dtype if "dtype" in text or "torch_dtype" in text else config.dtype
     tower = read_tower(config.section("vision_config"), spec.hidden_size)
     vision = read_vision(source, config.count("image_token_id", 151_343, least=0), tower.shape)

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+# A video's frames are treated as pictures are, so its processor must agree on these. The values are the defaults.
+_SHARED_WITH_VIDEO = {"do_resize": True, "resample": 3, "do_rescale": True, "rescale_factor": 1 / 255}
+_SHARED_WITH_VIDEO |= {"do_normalize": True, "image_mean": list(_MEAN), "image_std": list(_STD)}
 _MOMENTS = {30: 3.0, 300: 1.0, math.inf: 0.5}  # a second, for a video of up to so many seconds
 _MOST_FRAMES = 640
 
@@ -129,9 +132,16 @@ def read_vision(source: Source, placeholder_id: int, shape: PatchShape) -> GlmVi
     config = processor_config(source, "preprocessor_config.json", "image_processor")
     video = processor_config(source, "video_preprocessor_config.json", "video_processor")
     for key, value in zip(("patch_size", "temporal_patch_size", "merge_size"), shape, strict=True):
-        if config.count(key, value) != value:
-            raise config.refuse(key, f"the tower in config.json has {value}")
+        for each in (config, video):
+            if each.count(key, value) != value:
+                raise each.refuse(key, f"the tower in config.json has {value}")
     config.expect("do_resize", True)
+    for key, default in _SHARED_WITH_VIDEO.items():
+        video.expect(key, config.get(key, default))
+    video.expect("do_sample_frames", True)
+    if whole_seconds := str(config.get("image_processor_type")).startswith("Glm4v"):
+        video.expect("fps", 2)
+        video.expect("max_duration", 300)
     size = config.section("size")
     return GlmVision(
         placeholder_id,
@@ -141,5 +151,5 @@ def read_vision(source: Source, placeholder_id: int, shape: PatchShape) -> GlmVi
         fewest_pixels=size.count("shortest_edge", 12_544),
         most_pixels=size.count("longest_edge", 11_760_000),
         most_video_pixels=video.section("size").count("longest_edge", 47_040_000),
-        whole_seconds=str(config.get("image_processor_type")).startswith("Glm4v"),
+        whole_seconds=whole_seconds,
     )

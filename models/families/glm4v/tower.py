@@ -39,19 +39,21 @@ def read_tower(config: Config, output: int) -> TowerSpec:
     config.expect("in_channels", 3)
     if config.count("out_hidden_size", 4096) != output:
         raise config.refuse("out_hidden_size", f"the decoder's hidden_size is {output}")
-    width, heads = config.count("hidden_size", 1536), config.count("num_heads", 12)
+    width = config.count("hidden_size", 1536)
+    heads = config.count(config.spelling("num_heads", "num_attention_heads"), 12)
     if width % (4 * heads):
         raise config.refuse("hidden_size", f"must give each of {heads} heads a multiple of 4 channels")
-    rope, patch = config.section("rope_parameters"), config.count("patch_size", 14)
-    rope.choice("rope_type", "axial", "default")
+    config.expect("head_dim", width // heads)
+    rope, patch = config.section(config.spelling("rope_parameters", "rope_scaling")), config.count("patch_size", 14)
+    rope.choice(rope.spelling("rope_type", "type"), "axial", "default")
     spec = TowerSpec(
         PatchShape(patch, config.count("temporal_patch_size", 2), config.count("spatial_merge_size", 2)),
-        config.count("depth", 24),
+        config.count(config.spelling("depth", "num_hidden_layers"), 24),
         width,
         heads,
         qkv_bias=config.flag("attention_bias"),
         eps=config.number("rms_norm_eps", 1e-5),
-        theta=rope.number("rope_theta", 10_000),
+        theta=rope.number("rope_theta", config.number("rope_theta", 10_000)),
         learned_side=config.count("image_size", 336, least=patch) // patch,
         output=output,
         merger_width=config.count("intermediate_size", 13_696),

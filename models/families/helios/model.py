@@ -27,6 +27,7 @@ def helios(source: Source) -> Model | None:
     sampler = Sampler.read(_config(source, "scheduler/scheduler_config.json"), index, pyramid)
     spec, latents = read_transformer(body), read_autoencoder(vae)
     words.choice("model_type", "umt5")
+    words.expect("transformers_weights", "model.safetensors")
     if words.count("d_model") != spec.text_width:
         raise words.refuse("d_model", f"the transformer's text_dim is {spec.text_width}")
     if len(latents.mean) != spec.channels:

@@ -55,6 +55,7 @@ def read_wav2vec2(source: Source, sample_rate: int, width: int) -> Wav2Vec2Spec:
     for key in ("num_attention_heads", "num_conv_pos_embedding_groups"):
         if width % config.count(key):
             raise config.refuse(key, f"must divide hidden_size, {width}")
+    config.refuse_unread()
     return Wav2Vec2Spec(
         convolutions=tuple(zip(channels, taps, strides, strict=True)),
         width=width,
