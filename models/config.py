@@ -28,7 +28,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": (),
     "embedding_multiplier": (1,),
     "final_logit_softcapping": (),
-    "gguf_file": (),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
     "kv_lora_rank": (),

@@ -1,6 +1,5 @@
 """Fitting a batch stage onto devices, each of which holds a whole replica."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
 from polystage.placement.precision import choose_dtype
 from polystage.placement.rehearsal import rehearse_call
+from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 from polystage.platforms.registry import get_platform
 
@@ -29,7 +29,7 @@ class _Needs(NamedTuple):
     limits: Limits
 
 
-@functools.lru_cache(maxsize=64)
+@cached_per_stage
 def _needs(stage: BatchStage, card: Card, dtype: str, weights: str, bounds: Bounds) -> _Needs:
     kernels = get_platform(card.platform).kernels(card)
     model, scope = stage.build(Site(torch.device("meta"), getattr(torch, dtype), kernels, weights=weights))

@@ -1,6 +1,5 @@
 """Choosing how to split a chunk stage: by tensor as far as it must be to fit, and then by sequence for speed."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
 from polystage.placement.precision import choose_dtype
 from polystage.placement.rehearsal import rehearse_call
+from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 from polystage.platforms.collectives import Group, Mesh
 from polystage.platforms.registry import get_platform
@@ -92,13 +92,13 @@ def _site(card: Card, dtype: str, weights: str, mesh: Mesh) -> Site:
     return Site(torch.device("meta"), getattr(torch, dtype), get_platform(card.platform).kernels(card), mesh, weights)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_per_stage
 def _held(stage: ChunkStage, card: Card, dtype: str, weights: str, rank: int, tensor: int) -> _Held:
     model, scope = stage.build(_site(card, dtype, weights, Mesh(Group(rank, tensor))))
     return _Held(scope.nbytes, scope.weight_format, scope.load_overhead, model.cache_bytes)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_per_stage
 def _peak(stage: ChunkStage, card: Card, dtype: str, weights: str, tensor: int, sequence: int, bounds: Bounds) -> int:
     # A layer frees all that it makes, so the peak of any number is that of one and a last one.
     mesh = Mesh(Group(0, tensor), layers=(0, 0), sequence=Group(0, sequence))

@@ -12,6 +12,7 @@ from polystage.models.batch import TokenModel
 from polystage.models.scope import LOADERS, Scope, Site
 from polystage.models.stage import TokenStage
 from polystage.placement.rehearsal import rehearse, rehearse_graphs
+from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 from polystage.platforms.collectives import Group, Mesh
 from polystage.platforms.kernels import Kernels
@@ -27,6 +28,9 @@ class Part(NamedTuple):
 
     def plus(self, other: "Part") -> "Part":
         return Part(self.weights + other.weights, self.block + other.block, self.slot + other.slot)
+
+
+_Settings = tuple[Card, str, str, int, bool]  # an estimate's fields after its stage
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,15 @@ class Estimate:
 
         Any cache that the ends have is counted with the first layer, which is always on the same rank.
         """
-        first, *rest = (_part(self, rank, (kind,)) for kind in self.stage.layer_kinds)
-        return [first.plus(_part(self, rank, ())._replace(weights=0)), *rest]
+        first, *rest = (self._part(rank, (kind,)) for kind in self.stage.layer_kinds)
+        return [first.plus(self._part(rank, ())._replace(weights=0)), *rest]
 
     def ends(self, rank: int = 0) -> Part:
         """The weights of the embedding, the output head and whatever draws codes."""
-        return Part(_part(self, rank, ()).weights)
+        return Part(self._part(rank, ()).weights)
 
     def activations(self, limits: Limits) -> int:
-        return _activations(self, limits)
+        return _activations(self.stage, self._settings, limits)
 
     @functools.cached_property
     def weight_format(self) -> str:
@@ -74,9 +78,17 @@ class Estimate:
         kernels = get_platform(self.card.platform).kernels(self.card) if fast else Kernels()
         return self.stage.build(Site(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights))
 
+    @property
+    def _settings(self) -> _Settings:
+        return self.card, self.dtype, self.weights, self.tensor_parallel, self.whole_experts
 
-@functools.lru_cache(maxsize=4096)
-def _part(estimate: Estimate, rank: int, layers: tuple[int, ...]) -> Part:
+    def _part(self, rank: int, layers: tuple[int, ...]) -> Part:
+        return _part(self.stage, self._settings, rank, layers)
+
+
+@cached_per_stage
+def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, ...]) -> Part:
+    estimate = Estimate(stage, *settings)
     model, scope = estimate.build(rank, layers, ends=not layers)
 
     def cache(blocks: int, slots: int) -> int:
@@ -85,8 +97,9 @@ def _part(estimate: Estimate, rank: int, layers: tuple[int, ...]) -> Part:
     return Part(scope.nbytes, cache(1, 0), cache(0, 1))
 
 
-@functools.lru_cache(maxsize=256)
-def _activations(estimate: Estimate, limits: Limits) -> int:
+@cached_per_stage
+def _activations(stage: TokenStage, settings: _Settings, limits: Limits) -> int:
+    estimate = Estimate(stage, *settings)
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
     layers = (estimate.kinds[-1], *estimate.kinds)
     model, scope = estimate.build(0, layers, ends=True)

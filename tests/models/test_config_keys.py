@@ -28,6 +28,7 @@ NO_EFFECT = re.compile(
     | model_type | architectures | auto_map | name_or_path | transformers_version  # which class is loaded
     | sub_configs\w* | decoder | generator | text_(encoder|config) | attribute_map  # where sections are looked for
     | ignore_keys_at_rope_validation | is_heterogeneous | num_heads | mlp_layer_types  # only validated
+    | gguf_file  # an argument of from_pretrained
     | vision_(aspect_ratio|feature_\w+)  # looked up for every model, and taken only by LLaVA's
     """,
     re.VERBOSE,
