@@ -5,14 +5,15 @@ import torch
 from transformers import AutoTokenizer
 
 from polystage.engine.request import Request
-from tests.support.engines import answers, load, make_engine
+from tests.support.engines import answers, load, make_engine, prompt
 from tests.support.logits import logits_in_steps
-from tests.support.real import QUESTIONS, TOKENS, expected_answers
-from tests.support.tiny import GRANITE, SMOL
+from tests.support.real import QUESTIONS, TOKENS, Widened, as_stored, expected_answers
+from tests.support.tiny import GRANITE, SMOL, reference
 
 
 @pytest.fixture(scope="module", params=[SMOL, GRANITE])
 def real(request):
+    expected_answers(request.param)  # first, so that transformers' copy of the weights has gone before ours comes
     return request.param, load(request.param)
 
 
@@ -31,3 +32,13 @@ def test_logits_have_the_same_bits_in_any_batch_and_under_any_chunking(real):
     whole = logits_in_steps(loaded, [first], [(30,)])
     pieces = logits_in_steps(loaded, [first, second[::-1]], [(1, 9), (11, 1), (1, 0), (16, 19), (1, 1)])
     assert torch.equal(pieces[:30], whole)
+
+
+@pytest.mark.parametrize("name", ["llama", "granite"])
+@torch.no_grad()
+def test_the_reference_that_saves_memory_equals_a_float32_copy(tiny, name):
+    tokens, model = torch.tensor([prompt(20)]), as_stored(tiny(name))
+    with Widened():
+        logits = model(tokens).logits
+    assert model.dtype == torch.bfloat16
+    torch.testing.assert_close(logits, reference(tiny(name))(tokens).logits, atol=2e-5, rtol=0)
