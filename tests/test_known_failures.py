@@ -1,25 +1,37 @@
 """Deployments that have failed on other servers, planned at real size, and served at a tiny one."""
 
-import pytest
+import functools
 
+import pytest
+import torch
+
+from polystage.models.registry import open_model
+from polystage.models.scope import Site
 from polystage.platforms.cards import GIB
 from tests.support.engines import prompt
 from tests.support.ernie import write_paddle
 from tests.support.plans import plan_on, real_config
 from tests.support.processes import Served
+from tests.support.real_sizes import CONFIGS, write_configs
 from tests.support.tiny import greedy, reference
 
 ERNIE = "ERNIE-4.5-300B-A47B-FP8-Paddle"
 ERNIE_SIZES = {"tensor_parallel_size": 4, "max_model_len": 32_768, "max_num_seqs": 32}
 
 
-def helios_on(fleet, **options):
-    plan = plan_on(real_config("Helios-Distilled"), fleet, **options)
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """A function from a model's name to a folder with its configs and no weights."""
+    return functools.cache(lambda name: write_configs(tmp_path_factory.mktemp("real"), name))
+
+
+def helios_on(real, fleet, **options):
+    plan = plan_on(real("Helios-Distilled"), fleet, **options)
     return plan, {stage.name: stage for stage in plan.stages}
 
 
-def test_helios_fits_one_910b_with_its_decoders_peak_counted():
-    plan, stages = helios_on("1xascend-910b")
+def test_helios_fits_one_910b_with_its_decoders_peak_counted(real):
+    plan, stages = helios_on(real, "1xascend-910b")
     (denoiser,), (decoder,) = stages["denoiser"].ranks, stages["decoder"].ranks
     assert plan.fits and denoiser.place == decoder.place and not stages["decoder"].tile
     assert denoiser.weights == pytest.approx(28.62e9, rel=0.005)
@@ -27,22 +39,22 @@ def test_helios_fits_one_910b_with_its_decoders_peak_counted():
     assert any(note.startswith("Stage text is on the CPU") for note in plan.notes)
 
 
-def test_helios_tiles_to_allow_1024_squared_and_splits_by_tensor_to_fit_smaller_cards():
-    plan, stages = helios_on("1xascend-910b", max_video_size="1024x1024")
+def test_helios_tiles_to_allow_1024_squared_and_splits_by_tensor_to_fit_smaller_cards(real):
+    plan, stages = helios_on(real, "1xascend-910b", max_video_size="1024x1024")
     assert plan.fits and stages["decoder"].tile == 512 and any("in tiles" in note for note in plan.notes)
-    plan, stages = helios_on("2xascend-910b-32g")
+    plan, stages = helios_on(real, "2xascend-910b-32g")
     assert plan.fits and plan.main.tensor_parallel == 2 and not stages["decoder"].ranks[0].card.host
 
 
-def test_helios_is_refused_on_one_small_card_with_a_fix_that_rounds_the_text_encoder_too():
-    plan, _ = helios_on("1xascend-910b-32g")
+def test_helios_is_refused_on_one_small_card_with_a_fix_that_rounds_the_text_encoder_too(real):
+    plan, _ = helios_on(real, "1xascend-910b-32g")
     assert "26.7 GiB of weights" in plan.problems[0] and plan.fixes[0].args == ["--quantization", "int8"]
-    plan, stages = helios_on("1xascend-910b-32g", quantization="int8")
+    plan, stages = helios_on(real, "1xascend-910b-32g", quantization="int8")
     assert plan.fits and [each.weight_format for each in stages.values()] == ["int8", "float32", "int8", "float32"]
 
 
-def test_ernie_in_fp8_fits_four_p800s():
-    plan = plan_on(real_config(ERNIE), "8xkunlun-p800", **ERNIE_SIZES)
+def test_ernie_in_fp8_fits_four_p800s(real):
+    plan = plan_on(real(ERNIE), "8xkunlun-p800", **ERNIE_SIZES)
     (stage,) = plan.stages
     assert plan.fits and (stage.dtype, stage.weight_format) == ("bfloat16", "fp8")
     assert [rank.device for rank in stage.ranks] == ["0", "1", "2", "3"]
@@ -52,22 +64,22 @@ def test_ernie_in_fp8_fits_four_p800s():
     assert any(f"holds {stage.cache_tokens:,} tokens" in note for note in plan.notes)
 
 
-def test_ernie_is_refused_expanded_on_four_with_fixes_that_lose_nothing():
-    plan = plan_on(real_config(ERNIE), "8xkunlun-p800", quantization="none", **ERNIE_SIZES)
+def test_ernie_is_refused_expanded_on_four_with_fixes_that_lose_nothing(real):
+    plan = plan_on(real(ERNIE), "8xkunlun-p800", quantization="none", **ERNIE_SIZES)
     assert "139.5 GiB of weights" in plan.problems[0]
     assert [fix.args[:2] for fix in plan.fixes[:2]] == [["--tensor-parallel-size", "8"], ["--quantization", "auto"]]
 
 
-def test_ernie_spans_two_nodes_of_910bs():
-    plan = plan_on(real_config(ERNIE), "16xascend-910b")
+def test_ernie_spans_two_nodes_of_910bs(real):
+    plan = plan_on(real(ERNIE), "16xascend-910b")
     (stage,) = plan.stages
     assert plan.fits and (stage.tensor_parallel, stage.pipeline_parallel, stage.weight_format) == (8, 2, "bfloat16")
     assert [rank.node for rank in stage.ranks] == ["node-0"] * 8 + ["node-1"] * 8
     assert sum(rank.weights for rank in stage.ranks) == pytest.approx(599.0e9, rel=0.002)
 
 
-def test_glm_fits_one_910b_with_its_tower_on_the_same_card():
-    plan = plan_on(real_config("GLM-4.6V-Flash"), "1xascend-910b")
+def test_glm_fits_one_910b_with_its_tower_on_the_same_card(real):
+    plan = plan_on(real("GLM-4.6V-Flash"), "1xascend-910b")
     (tower,), (decoder,) = (stage.ranks for stage in plan.stages)
     assert plan.fits and plan.main.limits.max_model_len == 131_072 and tower.place == decoder.place == ("node-0", "0")
     assert tower.weights + decoder.weights == pytest.approx(2 * 10_292_777_472, rel=1e-4)
@@ -77,8 +89,8 @@ def test_glm_fits_one_910b_with_its_tower_on_the_same_card():
 
 
 @pytest.mark.parametrize("asked", ["bfloat16", "float16"])
-def test_spark_runs_in_float32_on_a_t4_and_says_so(asked):
-    plan = plan_on(real_config("Spark-TTS-0.5B"), "1xnvidia-t4", dtype=asked)
+def test_spark_runs_in_float32_on_a_t4_and_says_so(real, asked):
+    plan = plan_on(real("Spark-TTS-0.5B"), "1xnvidia-t4", dtype=asked)
     assert plan.fits and {(stage.dtype, stage.ranks[0].device_name) for stage in plan.stages} == {
         ("float32", "nvidia:0")
     }
@@ -86,18 +98,28 @@ def test_spark_runs_in_float32_on_a_t4_and_says_so(asked):
     assert any("language computes in float32" in note and "fails in float16" in note for note in plan.notes)
 
 
-def test_drama_splits_over_two_910bs_with_the_codec_on_the_second():
-    plan = plan_on(real_config("drama-3"), "2xascend-910b")
+def test_drama_splits_over_two_910bs_with_the_codec_on_the_second(real):
+    plan = plan_on(real("drama-3"), "2xascend-910b")
     main = plan.main
     assert plan.fits and (main.tensor_parallel, main.expert_parallel, main.weight_format) == (2, 2, "bfloat16")
     assert [[rank.device for rank in stage.ranks] for stage in plan.stages] == [["1"], ["0", "1"], ["1"]]
     assert all(rank.headroom >= 0 for stage in plan.stages for rank in stage.ranks)
 
 
-def test_drama_fits_one_910b_with_its_experts_in_eight_bits():
-    plan = plan_on(real_config("drama-3"), "1xascend-910b")
+def test_drama_fits_one_910b_with_its_experts_in_eight_bits(real):
+    plan = plan_on(real("drama-3"), "1xascend-910b")
     assert plan.fits and plan.main.weight_format == "fp8" and plan.main.limits.max_model_len >= 8192 + 1300
     assert {rank.device_name for stage in plan.stages for rank in stage.ranks} == {"ascend:0"}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_our_configs_describe_the_published_models(real, name):
+    def described(stage):
+        size = None if stage.kind == "token" else stage.build(Site(torch.device("meta"), torch.float32))[1].nbytes
+        return stage.name, stage.declared_dtype, stage.quantization, getattr(stage, "spec", None), size
+
+    theirs, ours = (open_model(str(folder(name))).stages.values() for folder in (real_config, real))
+    assert list(map(described, ours)) == list(map(described, theirs))
 
 
 @pytest.mark.drill

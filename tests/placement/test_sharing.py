@@ -1,9 +1,10 @@
 """Several models planned on one fleet."""
 
+import math
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from polystage.cluster.launch import plan_or_problem
@@ -33,14 +34,21 @@ def cards(plan):
 
 
 @settings(max_examples=8)
-@given(st.lists(st.sampled_from(["small", "medium"]), min_size=2, max_size=4), st.integers(1, 5), st.booleans())
-def test_no_card_is_promised_twice(folder, models, count, roomy):
+@given(st.lists(st.sampled_from(["small", "medium"]), min_size=2, max_size=4), st.integers(0, 2), st.booleans())
+@example(["medium"] * 4, 0, True)
+@example(["small", "medium", "small"], 0, False)
+def test_no_card_is_promised_twice(folder, models, spare, roomy):
+    """The fleet is always enough: a large card holds any two of these, and a small card two small ones."""
+    alone = 0 if roomy else models.count("medium")
+    count = spare + alone + math.ceil((len(models) - alone) / 2)
     made = together(folder, f"{count}xascend-910b{'' if roomy else '-32g'}", *models)
-    assert made.fits or count < len(models)
-    ranks = [rank for plan in made.plans for rank in plan.main.ranks] if made.fits else []
-    claims = Counter()
+    assert made.fits, made.refusal
+    claims, users = Counter(), Counter()
+    ranks = [rank for plan in made.plans for rank in plan.main.ranks]
     for rank in ranks:
         claims[rank.place] += rank.weights + rank.cache + rank.activations + rank.card.reserve
+        users[rank.place] += 1
+    assert len(ranks) >= len(made.plans) == len(models) and (max(users.values()) > 1) == (count < len(models))
     assert all(rank.capacity - claims[rank.place] == rank.headroom >= 0 for rank in ranks)
 
 
