@@ -16,8 +16,15 @@ if TYPE_CHECKING:
 
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 # A video's frames are treated as pictures are, so its processor must agree on these. The values are the defaults.
-_SHARED_WITH_VIDEO = {"do_resize": True, "resample": 3, "do_rescale": True, "rescale_factor": 1 / 255}
-_SHARED_WITH_VIDEO |= {"do_normalize": True, "image_mean": list(_MEAN), "image_std": list(_STD)}
+_SHARED_WITH_VIDEO = {
+    "do_resize": True,
+    "resample": 3,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": list(_MEAN),
+    "image_std": list(_STD),
+}
 _MOMENTS = {30: 3.0, 300: 1.0, math.inf: 0.5}  # a second, for a video of up to so many seconds
 _MOST_FRAMES = 640
 
