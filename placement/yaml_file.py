@@ -15,6 +15,7 @@ from polystage.platforms.errors import PolystageError
 
 _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_REMEDIES = {"\t": "Indent with spaces.", "`": "Remove the code fence."}  # by the character that was met
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -37,14 +38,15 @@ class Value:
     def read(cls, path: Path) -> "Value":
         try:
             data = path.read_bytes()
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = data.decode(yaml.reader.Reader(data).encoding).lstrip("\ufeff")
             # Text pasted from a web page has these in place of spaces.
             root = yaml.compose(text.replace("\xa0", " "), yaml.SafeLoader)
         except OSError as error:
             raise PolystageError(f"Cannot read {path}: {error.strerror}.") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            remedy = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check its indentation and colons."
+            remedies = (remedy for found, remedy in _REMEDIES.items() if repr(found) in str(error.problem))
+            remedy = next(remedies, "Check its indentation and colons.")
             raise PolystageError(f"{path}, line {line}: this is not YAML ({error.problem}). {remedy}") from None
         except (yaml.YAMLError, UnicodeError):
             raise PolystageError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None

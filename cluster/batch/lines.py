@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 from collections.abc import Generator
 from pathlib import Path
 from typing import NamedTuple
@@ -26,8 +27,8 @@ def read_lines(path: Path) -> Generator[Line, None, None]:
         if path.exists() and not path.is_file():
             raise PolystageError(f"{path} is not a regular file. Save the requests to one: it is read twice.")
         with path.open("rb") as raw:
-            encoding = _encoding(raw.peek(4)[:4])
-            text = io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            text = io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
             number = ordinal = 0
             while line := text.readline(MOST_BODY + 2):
                 rest = line
@@ -38,12 +39,3 @@ def read_lines(path: Path) -> Generator[Line, None, None]:
                     yield Line(number, ordinal := ordinal + 1, line.encode(errors="surrogateescape"))
     except OSError as error:
         raise PolystageError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _encoding(start: bytes) -> str:
-    """By its mark, or else by where the zeros are in a first character that is ASCII."""
-    if start[:2] == b"\xff\xfe" or (start[:1] != b"\0" and start[1:2] == b"\0"):
-        return "utf-32-le" if start[2:] == b"\0\0" else "utf-16-le"
-    if start[:2] == b"\xfe\xff" or start[:1] == b"\0":
-        return "utf-32-be" if start[:2] == b"\0\0" else "utf-16-be"
-    return "utf-8"

@@ -43,6 +43,12 @@ def test_a_file_reads_the_same_however_it_was_saved(source, encoding, mark, endi
     assert [each[:2] for each in found] == [(2, 1), (4, 2), (5, 3), (6, 4), (7, 5)]
 
 
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_bytes_that_are_not_utf_8_reach_their_line_unchanged_and_no_other(source, mark):
+    source.write_bytes(mark + b'"caf\xe9"\n' + LINES[1].encode())
+    assert [each.data for each in read_lines(source)] == [b'"caf\xe9"', LINES[1].encode()]
+
+
 @settings(max_examples=150)
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=3), st.integers(0, 3))
 def test_cut_anywhere_and_run_again_it_has_each_line_once(tmp_path_factory, cuts, zeros):

@@ -53,6 +53,9 @@ def test_a_file(tmp_path):
     [
         FILE.encode("utf-8-sig"),
         FILE.encode("utf-16"),
+        f"\ufeff{FILE}".encode("utf-16-be"),
+        f"\ufeff{FILE}".encode("utf-8-sig"),
+        FILE.replace(" ", "\xa0").encode("utf-16"),
         FILE.replace(" ", "\xa0").encode(),
         FILE.replace("\n", " \r\n").encode(),
     ],
@@ -80,6 +83,11 @@ def test_files_as_people_save_them(tmp_path, saved):
         ("version: 1", "version: 2", "line 1: this release reads version 1 only"),
         ("version: 1\n", "", "line 1: the file lacks the key version"),
         ("    count", "\tcount", "line 4: this is not YAML"),
+        (
+            "version: 1",
+            "```yaml\nversion: 1",
+            "line 1: this is not YAML (found character '`' that cannot start any token). Remove the code fence.",
+        ),
     ],
 )
 def test_a_mistake_gets_its_line(tmp_path, old, new, message):
