@@ -18,6 +18,7 @@ from polystage.placement.plan import Plan
 class Pipeline:
     def __init__(self, plan: Plan, placer: Placer, metrics: Metrics) -> None:
         self.plan = plan
+        self.fingerprint: str | None = None  # of its model, once that has been opened
         self.news: deque[tuple[float, str]] = deque(maxlen=50)  # what the operator should hear of, and when
         self._change = asyncio.Event()
         # The main stage reserves its cards first, and the others then find theirs among them.

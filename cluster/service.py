@@ -12,6 +12,7 @@ from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.schema import CompletionRequest, TextRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
 from polystage.cluster.api.video_schema import VideoRequest
+from polystage.cluster.jobs.provenance import fingerprint_of
 from polystage.cluster.jobs.store import Job
 from polystage.cluster.metrics import Metrics
 from polystage.cluster.pipeline import Pipeline
@@ -60,6 +61,7 @@ def _intake(pipeline: Pipeline) -> "Intake | Speaker | Studio":
 
     settle_mkl()
     model = open_model(*pipeline.plan.origin)
+    pipeline.fingerprint = fingerprint_of(model, pipeline.plan.options)
     if model.speech:
         from polystage.cluster.speech.speaker import Speaker
 
@@ -130,10 +132,10 @@ class Service:
     def speaker(self) -> "Speaker":
         return cast("Speaker", self._opened(proven=True))
 
-    async def film(self, body: VideoRequest, name: str | None = None) -> Job:
+    async def film(self, body: VideoRequest, name: str | None = None, owner: contextlib.ExitStack | None = None) -> Job:
         """Check a request in full, and queue it. A job can wait for as long as a start or a restart takes."""
         self.check_prospects()
-        return await self.studio.create(body, name)
+        return await self.studio.create(body, name, owner)
 
     async def filmed(self, job: Job) -> Job:
         """Wait for it to be completed."""

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from polystage.cluster.api.errors import ApiError
@@ -23,24 +23,27 @@ def on_disk(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def transaction(path: Path, steps: Sequence[str], create: bool = False) -> Iterator[sqlite3.Connection]:
+def transaction(path: Path, steps: Mapping[int, str], create: bool = False) -> Iterator[sqlite3.Connection]:
     """It blocks. No file is made until there is something to keep.
 
-    Each of the ``steps`` takes a file from one version to the next, and an empty one is of version 0.
+    ``steps`` has, for each version that can be read, what makes it from the one before. The first begins with nothing.
     """
     with on_disk(path):
         if create:
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with contextlib.closing(sqlite3.connect(path if create or path.exists() else ":memory:", 30)) as store:
-            if (found := _version(store)) > len(steps):
-                raise ApiError(f"{path} is of version {found}, not {len(steps)}. Upgrade polystage.", status=500)
+            found, latest = _version(store), max(steps)
+            if found and found not in steps:
+                remedy = "Upgrade polystage." if found > latest else "Move it away, or give another --state-dir."
+                raise ApiError(f"{path} is of version {found}, not {latest}. {remedy}", status=500)
             store.execute("PRAGMA secure_delete = ON")  # what is deleted leaves nothing in the file
-            if found < len(steps):
+            if found < latest:
                 with store:
                     store.execute("BEGIN IMMEDIATE")  # another server may be doing the same
-                    for statement in ";".join(steps[_version(store) :]).split(";"):
+                    due = [step for version, step in steps.items() if version > _version(store)]
+                    for statement in ";".join(due).split(";"):
                         store.execute(statement)
-                    store.execute(f"PRAGMA user_version = {len(steps)}")
+                    store.execute(f"PRAGMA user_version = {latest}")
             with store:
                 yield store
 

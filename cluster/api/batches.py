@@ -51,7 +51,8 @@ def batch_routes(desk: Desk) -> APIRouter:
     @routes.get("/files/{name}/content")
     async def content(request: Request, name: str) -> Response:
         job = await asyncio.to_thread(desk.files.get, name)
-        return download(desk.open_file(job), "application/octet-stream", job.id, job.id, request.headers)
+        file = await asyncio.to_thread(desk.open_file, job)
+        return download(file, "application/octet-stream", job.id, job.id, request.headers)
 
     @routes.delete("/files/{name}")
     async def delete(name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The routes of a video model."""
 
 import asyncio
+import contextlib
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
@@ -28,11 +29,11 @@ def video_routes(services: Services) -> APIRouter:
     def shown(service: Service, job: Job) -> Response:
         return JSONResponse(service.studio.describe(job), headers={"openai-poll-after-ms": str(_POLL_MS)})
 
-    async def made(request: Request) -> tuple[Service, Job]:
+    async def made(request: Request, owner: contextlib.ExitStack | None = None) -> tuple[Service, Job]:
         services.giving("video")
         body = await _body(request)
         service = services.admit("video", body.model)
-        return service, await service.film(body)
+        return service, await service.film(body, owner=owner)
 
     async def found(name: str) -> tuple[Service, Job]:
         """With whichever model has it."""
@@ -50,13 +51,14 @@ def video_routes(services: Services) -> APIRouter:
 
     @routes.post("/sync", openapi_extra=_DESCRIBED)
     async def create_and_wait(request: Request) -> Response:
-        """The job lasts only as long as the request."""
-        service, job = await made(request)
-        try:
-            await service.filmed(job)
-            return download((await service.studio.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
-        finally:
-            await asyncio.shield(service.studio.jobs.delete(job))
+        """The job lasts only as long as the request, even if the server is killed."""
+        with contextlib.ExitStack() as owner:
+            service, job = await made(request, owner)
+            try:
+                await service.filmed(job)
+                return download((await service.studio.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
+            finally:
+                await asyncio.shield(service.studio.jobs.delete(job))
 
     @routes.get("")
     async def videos(
@@ -95,7 +97,7 @@ def video_routes(services: Services) -> APIRouter:
             if ranged and length != chunks:
                 file.close()
                 return RedirectResponse(f"content?variant=preview&chunks={length}")
-            return download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{length}", request.headers)
+            return download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{job.fingerprint}-{length}", request.headers)
         from polystage.cluster.media.mp4 import spritesheet, thumbnail
 
         draw, kind = (thumbnail, "image/webp") if variant == "thumbnail" else (spritesheet, "image/jpeg")

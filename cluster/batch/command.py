@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import IO, Any
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.batch.ledger import Ledger
-from polystage.cluster.batch.lines import Line
 from polystage.cluster.batch.runner import BatchRunner
 from polystage.cluster.in_process import run_with
-from polystage.cluster.jobs.queue import to_its_end
+from polystage.cluster.jobs.provenance import CHANGED, fingerprint_of, outdated
+from polystage.cluster.jobs.threads import to_its_end
 from polystage.cluster.launch import launched
 from polystage.cluster.services import Services
 from polystage.cluster.terminal import Terminal
-from polystage.placement.deployment import resolve
+from polystage.models.registry import open_model
+from polystage.placement.deployment import Wanted, resolve
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 
@@ -31,11 +33,11 @@ def run_batch(
     try:
         with Ledger(source, names, output) as ledger, contextlib.ExitStack() as stack:
             stack.callback(terminal.done)
-            if ledger.left:
+            if ledger.left or (ledger.fingerprints and outdated(ledger.fingerprints, map(_fingerprint, wanted))):
                 plans = stack.enter_context(launched(wanted, address, terminal))
                 for plan in (each for each in plans if each.gives == "video"):  # its jobs are no server's
                     plan.options = dataclasses.replace(plan.options, state_dir=str(media.absolute() / ".jobs"))
-                run_with(plans, terminal, lambda services: _run(services, ledger, media, terminal))
+                run_with(plans, terminal, lambda services: _run(services, ledger, output, media, terminal))
     except OSError as error:
         where = error.filename or output
         raise PolystageError(f"Cannot write to {where}: {error.strerror}. Mend that, and run this again.") from None
@@ -48,12 +50,32 @@ def _spelled_out(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
-async def _run(services: Services, ledger: Ledger, media: Path, terminal: Terminal) -> None:
-    async def shelve(line: Line, suffix: str, file: IO[bytes]) -> dict[str, Any]:
-        path = media / f"{ledger.row_id(line)}.{suffix}"
-        await to_its_end(_save, file, path)
-        return {"path": f"{media.name}/{path.name}"}
+def _fingerprint(wanted: Wanted) -> str:
+    name, options = wanted
+    return fingerprint_of(open_model(name, options.revision, options.trust_remote_code), options)
 
+
+def _start_again(ledger: Ledger, output: Path, terminal: Terminal) -> None:
+    """The rows so far move to a file beside the output, where the paths of their sound and video still hold."""
+    output = output.resolve() if output.is_symlink() else output
+    names = (output.with_stem(f"{output.stem}.superseded-{number}") for number in itertools.count(1))
+    aside, rows = next(each for each in names if not os.path.lexists(each)), ledger.total - ledger.left
+    ledger.start_again(lambda _: output.rename(aside))
+    terminal.warn(
+        f"A model now has {CHANGED} than those that made {output}, so the batch starts again. "
+        f"Its {rows:,} earlier rows are in {aside}."
+    )
+
+
+async def _run(services: Services, ledger: Ledger, output: Path, media: Path, terminal: Terminal) -> None:
+    async def shelve(name: str, file: IO[bytes]) -> dict[str, Any]:
+        await to_its_end(_save, file, media / name)
+        return {"path": f"{media.name}/{name}"}
+
+    # Not before the models have started, so that a launch that fails leaves the output as it was.
+    await asyncio.wait([each.intake for each in services.all])
+    if outdated(ledger.fingerprints, (each.pipeline.fingerprint for each in services.all)):
+        await to_its_end(_start_again, ledger, output, terminal)
     running = asyncio.create_task(BatchRunner(services, ledger, shelve, "").run())
     while not running.done():
         terminal.news(services.statuses)

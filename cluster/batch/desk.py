@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import time
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.batch.ledger import Ledger
-from polystage.cluster.batch.lines import Line
-from polystage.cluster.batch.runner import BatchRunner
-from polystage.cluster.jobs.queue import JobQueue, to_its_end
+from polystage.cluster.batch.runner import BatchRunner, drop_videos
+from polystage.cluster.jobs.provenance import CHANGED, outdated
+from polystage.cluster.jobs.queue import JobQueue
 from polystage.cluster.jobs.store import Content, Job, JobStore
+from polystage.cluster.jobs.threads import closed_on_a_thread, to_its_end
 from polystage.cluster.services import Services
 from polystage.cluster.state import on_disk
-from polystage.cluster.visit import current_visit
+from polystage.cluster.visit import current_visit, log
 
 _CONTENT, _INPUT = "content", "input.jsonl"
 _RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
@@ -23,19 +25,27 @@ _REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether it
 _RETRY = 30.0
 
 
+class _Rest(NamedTuple):
+    """Why a batch has stopped for now. It is held in memory, since the reason may be a full disk."""
+
+    reason: str
+    until: float
+
+
 class Desk:
     def __init__(self, services: Services) -> None:
         self._services = services
         plans = [each.pipeline.plan for each in services.all]
-        self.files = JobStore.of(plans, "file")
-        self.batches = JobQueue(JobStore.of(plans, "batch"), self._work, self._slots, self._hindrance)
-        self._resting: dict[str, float] = {}  # until when, by batch
+        self.files, self._videos, store = (JobStore.of(plans, kind) for kind in ("file", "video", "batch"))
+        self.batches = JobQueue(store, self._work, self._slots, self._hindrance, store.expire_unserved)
+        self._resting: dict[str, _Rest] = {}  # by batch
 
     def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
         """It blocks. Adding one under the same ``name`` again gives the first."""
         return self.files.add({"filename": filename, "purpose": purpose}, {_CONTENT: content}, None, name)
 
     def open_file(self, job: Job) -> IO[bytes]:
+        """It blocks."""
         with on_disk(self.files.folder(job)):
             return (self.files.folder(job) / _CONTENT).open("rb")
 
@@ -57,7 +67,7 @@ class Desk:
         if "cancelling_at" not in job.request:
             if job.ended:
                 raise ApiError(f"The batch is already {job.status}.", status=409, code="batch_ended")
-            await asyncio.to_thread(store.amend, job, {"cancelling_at": int(time.time())})
+            await asyncio.to_thread(store.stamp, job, "cancelling_at")
             await asyncio.shield(self._wind_up(job))
         return await self.batches.get(name)
 
@@ -69,12 +79,14 @@ class Desk:
         status = "failed" if job.error or "errors" in job.request else status
         absent = dict.fromkeys((*_RESULTS, "cancelling_at", "waiting_for", "expires_at", "expired_at", "finalizing_at"))
         counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
+        rest = None if job.ended else self._resting.get(job.id)
         return (
             {"id": job.id, "object": "batch", "status": status, "created_at": int(job.created_at), "metadata": None}
             | {"in_progress_at": job.started_at and int(job.started_at)}
             | {f"{each}_at": ended if status == each else None for each in ("completed", "failed", "cancelled")}
             | {"errors": {"object": "list", "data": [job.error]} if job.error else None}
-            | (absent | counts | job.request)
+            | (absent | counts | {"warnings": []} | job.request)
+            | ({"waiting_for": rest.reason} if rest else {})
         )
 
     def _slots(self) -> int:
@@ -82,7 +94,8 @@ class Desk:
         return _AT_ONCE * (not self._services.admission.draining and any(each.proof for each in statuses))
 
     def _hindrance(self, job: Job) -> str | None:
-        return "its next try" if time.monotonic() < self._resting.get(job.id, 0) else None
+        rest = self._resting.get(job.id)
+        return rest.reason if rest and time.monotonic() < rest.until else None
 
     async def _wind_up(self, job: Job) -> None:
         if claimed := await asyncio.to_thread(self.batches.store.claim, job):
@@ -101,29 +114,29 @@ class Desk:
                     raise
                 cause = {"code": "server_error", "message": f"{type(error).__name__}: {error}"}
                 ending["errors"] = {"object": "list", "data": [cause]}
+                await to_its_end(drop_videos, self._videos, job.id)
             await to_its_end(self._publish, job, ending)
             self._resting.pop(job.id, None)
         except ApiError as error:
-            self._resting[job.id] = time.monotonic() + _RETRY
-            with contextlib.suppress(ApiError):
+            self._resting[job.id] = _Rest(str(error), time.monotonic() + _RETRY)
+            with contextlib.suppress(ApiError):  # for the other servers
                 await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
 
     async def _see_through(self, job: Job) -> None:
         store = self.batches.store
 
-        async def shelve(line: Line, suffix: str, file: IO[bytes]) -> dict[str, Any]:
-            name = f"{ledger.row_id(line)}.{suffix}"
+        async def shelve(name: str, file: IO[bytes]) -> dict[str, Any]:
             kept = await asyncio.to_thread(self.add_file, file, name, "batch_output", f"{job.id} {name}")
             return {"file_id": kept.id}
 
         def report() -> None:
             counts = {"total": ledger.total, "completed": ledger.completed, "failed": ledger.failed}
             job.request = store.amend(job, {"request_counts": counts, "waiting_for": None}).request
+            self._resting.pop(job.id, None)
 
-        if "cancelling_at" not in job.request:
-            await asyncio.to_thread(store.check_room)
-        source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
-        with await asyncio.to_thread(Ledger, source, "", *results) as ledger:
+        async with closed_on_a_thread() as stack:
+            stack.callback(self._drop_videos_if_cancelled, job)
+            ledger = await to_its_end(self._open, job, stack)
             runner = BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"])
             running = asyncio.create_task(runner.run())
             try:
@@ -133,18 +146,46 @@ class Desk:
                     await asyncio.wait([running], timeout=_REPORT)
             finally:
                 running.cancel()
-                await asyncio.wait([running])
+                await asyncio.gather(running, return_exceptions=True)
                 await to_its_end(report)
-            if "cancelling_at" in job.request:
-                await runner.abandon()
-            else:
+            if "cancelling_at" not in job.request:
                 running.result()
 
-    def _publish(self, job: Job, ending: dict[str, Any]) -> None:
-        store = self.batches.store
+    def _open(self, job: Job, stack: contextlib.ExitStack) -> Ledger:
+        store, wanted = self.batches.store, "cancelling_at" not in job.request
+        store.begin(job)
+        if wanted:
+            store.check_room()
+        source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
+        ledger = stack.enter_context(Ledger(source, "", *results))
+        if wanted and outdated(ledger.fingerprints, (each.pipeline.fingerprint for each in self._services.all)):
+            self._start_again(job, ledger)
+        return ledger
+
+    def _start_again(self, job: Job, ledger: Ledger) -> None:
+        """The rows so far become files, which a warning names."""
+        warnings = job.request.get("warnings", [])
+        files = self._as_files(job, f"superseded-{len(warnings) + 1}_")
+        cause = f"A model now has {CHANGED} than those that began this batch, so it started again."
+        warning = f"{cause} Its earlier rows are in {' and '.join(files.values())}."
+        job.request = self.batches.store.amend(job, {"warnings": [*warnings, warning]}).request
+        ledger.start_again(Path.unlink)
+        log(current_visit(), "job started again", job=job.id, text=warning)
+
+    def _drop_videos_if_cancelled(self, job: Job) -> None:
+        if "cancelling_at" in self.batches.store.get(job.id).request:
+            drop_videos(self._videos, job.id)
+
+    def _as_files(self, job: Job, prefix: str = "") -> dict[str, str]:
+        """Their ids, by field. They are links to the batch's own, which must not be written to again."""
+        found = {}
         for field, name in _RESULTS.items():
-            with on_disk(path := store.folder(job) / name):
+            with on_disk(path := self.batches.store.folder(job) / name):
                 if path.exists() and path.stat().st_size:
-                    ending[field] = self.add_file(path, f"{job.id}_{name}", "batch_output", f"{job.id} {name}").id
-        store.amend(job, ending | {"waiting_for": None})
-        store.complete(job, None)
+                    name = prefix + name
+                    found[field] = self.add_file(path, f"{job.id}_{name}", "batch_output", f"{job.id} {name}").id
+        return found
+
+    def _publish(self, job: Job, ending: dict[str, Any]) -> None:
+        self.batches.store.amend(job, ending | self._as_files(job) | {"waiting_for": None})
+        self.batches.store.complete(job, None)

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import hashlib
 import io
+import itertools
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 from pydantic import ValidationError
@@ -21,7 +23,9 @@ from polystage.cluster.api.text import replying
 from polystage.cluster.api.video_schema import VideoRequest
 from polystage.cluster.batch.ledger import Ledger
 from polystage.cluster.batch.lines import Line, read_lines
-from polystage.cluster.jobs.store import Job
+from polystage.cluster.jobs.provenance import outdated
+from polystage.cluster.jobs.store import Job, JobStore
+from polystage.cluster.jobs.threads import closed_on_a_thread
 from polystage.cluster.service import Service
 from polystage.cluster.services import Services
 from polystage.cluster.visit import log, visiting
@@ -33,13 +37,13 @@ ENDPOINTS: dict[str, type[Body]] = {
     "/v1/videos": VideoRequest,
 }
 _GIVES = {"/v1/audio/speech": "speech", "/v1/videos": "video"}
-# Stores a line's sound or video, given a suffix. It returns the fields of the row that say where.
-Shelf = Callable[[Line, str, IO[bytes]], Awaitable[dict[str, Any]]]
+# Stores a line's sound or video under a file's name. It returns the fields of the row that say where.
+Shelf = Callable[[str, IO[bytes]], Awaitable[dict[str, Any]]]
 _Made = TypeVar("_Made")
 _STREAMING = ("stream", "stream_options", "stream_format")
 _LARGE = 1 << 16  # bytes
 _BUSY = 1.0  # seconds until a model that was full is asked again
-_SKIMMED = 64  # lines that are read before others get a turn
+_SKIMMED = 64  # the most lines that are read at a time
 
 
 class BatchRunner:
@@ -56,20 +60,20 @@ class BatchRunner:
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
         self._films: dict[int, tuple[Service, Job]] = {}  # of lines that have no row yet
         self._away: ApiError | None = None
+        self._disk = ThreadPoolExecutor(1)  # its own, so that a slow disk holds up nothing else
 
     async def run(self) -> None:
         """Lines whose model cannot answer get no row. The rest are done, and then the reason is raised as a 503."""
-        # An unnamed database moves to disk as it grows.
-        with (
-            contextlib.closing(sqlite3.connect("")) as seen,
-            contextlib.closing(read_lines(self._ledger.source)) as lines,
-        ):
+        async with closed_on_a_thread() as stack:
+            # An unnamed database moves to disk as it grows.
+            seen = stack.enter_context(contextlib.closing(sqlite3.connect("", check_same_thread=False)))
             seen.executescript("PRAGMA cache_size = -512; CREATE TABLE names (name PRIMARY KEY, line) WITHOUT ROWID")
+            lines = stack.enter_context(contextlib.closing(read_lines(self._ledger.source)))
+            stack.enter_context(self._disk)
             try:
-                for line in lines:
-                    if line.ordinal % _SKIMMED == 0:
-                        await asyncio.sleep(0)
-                    await self._take(line, seen)
+                while (found := await self._on_disk(self._skim, lines, seen)) is not None:
+                    for line, fields in found:
+                        await self._take(line, fields)
                 while self._running:
                     await self._one_ends()
             finally:
@@ -79,29 +83,35 @@ class BatchRunner:
         if self._away:
             raise self._away
 
-    async def abandon(self) -> None:
-        """After a run that was cancelled and will not be resumed: its videos would otherwise still be made."""
-        for ordinal in list(self._films):
-            await self._forget(ordinal)
+    async def _on_disk(self, work: Callable[..., _Made], *arguments: Any) -> _Made:
+        return await asyncio.wrap_future(self._disk.submit(work, *arguments))
 
-    async def _take(self, line: Line, seen: sqlite3.Connection) -> None:
-        fields: dict[str, Any] = {}
-        try:
-            fields = await _unless_small(line, _fields, line)
-            self._check(line, fields, seen)
-        except ApiError as error:
+    def _skim(self, lines: Iterator[Line], seen: sqlite3.Connection) -> list[tuple[Line, dict[str, Any]]] | None:
+        """The requests among the next few lines that have no row, or None at the end. Bad lines get theirs here."""
+        found, size = [], 0
+        for line in itertools.islice(lines, _SKIMMED):
+            fields: dict[str, Any] = {}
+            try:
+                fields = _fields(line)
+                self._check(line, fields, seen)
+            except ApiError as error:
+                if not self._ledger.has(line):
+                    name = fields.get("custom_id")
+                    self._ledger.add(line, name if isinstance(name, str) else None, None, b"", _fault(line, error))
             if not self._ledger.has(line):
-                name = fields.get("custom_id")
-                self._ledger.add(line, name if isinstance(name, str) else None, None, b"", _fault(line, error))
-            return
-        if not self._ledger.has(line):
-            with contextlib.suppress(ApiError):
-                wanted = _GIVES.get(fields["url"], "text")
-                self._asked.update(self._services.giving(wanted, str(fields["body"].get("model") or "")))
-            window = max(1, 2 * sum(each.at_once for each in self._asked))
-            while len(self._running) >= window or sum(self._running.values()) > MOST_BODY:
-                await self._one_ends()
-            self._running[asyncio.create_task(self._settle(line, fields))] = len(line.data)
+                found.append((line, fields))
+            if (size := size + len(line.data)) >= _LARGE:
+                break
+        return found if size else None
+
+    async def _take(self, line: Line, fields: dict[str, Any]) -> None:
+        with contextlib.suppress(ApiError):
+            wanted = _GIVES.get(fields["url"], "text")
+            self._asked.update(self._services.giving(wanted, str(fields["body"].get("model") or "")))
+        window = max(1, 2 * sum(each.at_once for each in self._asked))
+        while len(self._running) >= window or sum(self._running.values()) > MOST_BODY:
+            await self._one_ends()
+        self._running[asyncio.create_task(self._settle(line, fields))] = len(line.data)
 
     async def _one_ends(self) -> None:
         for task in (await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -135,14 +145,16 @@ class BatchRunner:
                     self._away = error
                     return
                 status, body, fault = error.status, compact(error.as_json()).encode(), _fault(line, error)
-            self._ledger.add(line, fields["custom_id"], status, body, fault)
+            fingerprint = self._services.named(visit.model).pipeline.fingerprint if visit.model else None
+            await self._on_disk(self._ledger.add, line, fields["custom_id"], status, body, fault, fingerprint)
             log(visit, "answered", route=fields["url"], model=visit.model, status=status)
             await self._forget(line.ordinal)
 
     async def _patiently(self, line: Line, fields: dict[str, Any]) -> bytes:
         given = {key: value for key, value in fields["body"].items() if key not in _STREAMING}
+        validate = ENDPOINTS[fields["url"]].model_validate
         try:
-            body = await _unless_small(line, ENDPOINTS[fields["url"]].model_validate, given)
+            body = validate(given) if len(line.data) < _LARGE else await asyncio.to_thread(validate, given)
         except ValidationError as error:
             raise invalid(error.errors()) from None
         while True:
@@ -165,28 +177,50 @@ class BatchRunner:
         if isinstance(body, SpeechRequest):
             service = self._services.admit("speech", body.model)
             utterance = await service.speak(body)
-            where = await self._shelf(line, body.response_format, io.BytesIO(await utterance.whole()))
+            where = await self._shelve(line, service, body.response_format, io.BytesIO(await utterance.whole()))
             clip = {"object": "audio.speech", "model": service.name, "media_type": utterance.writer.media_type}
             return compact(
                 clip | {"duration": utterance.writer.seconds, "truncated": utterance.truncated} | where
             ).encode()
         assert isinstance(body, VideoRequest)
-        # A rerun finds the job by its name, and so carries on from its last chunk.
         service = self._services.admit("video", body.model)
-        job = await service.film(body, f"{self._scope} {self._ledger.row_id(line)}")
-        self._films[line.ordinal] = service, job
-        try:
-            job = await service.filmed(job)
-        except ApiError as error:
-            if error.of_the_disk:  # the job has failed for good, but the line has not
-                await self._forget(line.ordinal)
-            raise
+        job = await self._film(line, service, body)
         with (await service.studio.content(job.id))[1] as file:
-            return compact(service.studio.describe(job) | await self._shelf(line, "mp4", file)).encode()
+            return compact(service.studio.describe(job) | await self._shelve(line, service, "mp4", file)).encode()
+
+    async def _film(self, line: Line, service: Service, body: VideoRequest) -> Job:
+        """A rerun finds the job by its name, and so carries on from its last chunk."""
+        while True:
+            job = await service.film(body, _job_name(self._scope, self._ledger.row_id(line)))
+            self._films[line.ordinal] = service, job
+            try:
+                job = await service.filmed(job)
+            except ApiError as error:
+                if error.of_the_disk:  # the job has failed for good, but the line has not
+                    await self._forget(line.ordinal)
+                raise
+            if not outdated([job.fingerprint], [service.pipeline.fingerprint]):
+                return job
+            await self._forget(line.ordinal)  # another model finished it before the line got its row
+
+    async def _shelve(self, line: Line, service: Service, suffix: str, file: IO[bytes]) -> dict[str, Any]:
+        """Under a name that no other model's result for the line has."""
+        return await self._shelf(f"{self._ledger.row_id(line)}_{service.pipeline.fingerprint}.{suffix}", file)
 
     async def _forget(self, ordinal: int) -> None:
         if found := self._films.pop(ordinal, None):
             await found[0].studio.jobs.delete(found[1])
+
+
+def drop_videos(videos: JobStore, scope: str) -> None:
+    """Of a batch that will not be carried on, since they would otherwise still be made. It blocks."""
+    for job in videos.page(None, -1, False):
+        if job.id == videos.id_of(_job_name(scope, job.request_id)):
+            videos.delete(job)
+
+
+def _job_name(scope: str, row_id: str) -> str:
+    return f"{scope} {row_id}"
 
 
 def _fields(line: Line) -> dict[str, Any]:
@@ -198,7 +232,8 @@ def _fields(line: Line) -> dict[str, Any]:
         raise ApiError("This is not UTF-8 or UTF-16. Save the file as UTF-8.", code="invalid_encoding") from None
     except ValueError as error:
         cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else "a number is too long"  # type: ignore[attr-defined]
-        raise ApiError(f"This is not JSON ({cause}). Put each request on one line.", code="invalid_json") from None
+        remedy = "Put each request on one line, with no comments, code fences or trailing commas."
+        raise ApiError(f"This is not JSON ({cause}). {remedy}", code="invalid_json") from None
     if not isinstance(fields, dict):
         raise ApiError("This is not an object. Give custom_id, method, url and body.", code="invalid_json")
     return fields
@@ -207,8 +242,3 @@ def _fields(line: Line) -> dict[str, Any]:
 def _fault(line: Line, error: ApiError) -> dict[str, Any]:
     code = error.code or error.as_json()["error"]["type"]
     return {"code": code, "message": f"Line {line.number}: {error}", "param": error.param, "line": line.number}
-
-
-async def _unless_small(line: Line, work: Callable[[Any], _Made], given: Any) -> _Made:
-    """On a thread."""
-    return work(given) if len(line.data) < _LARGE else await asyncio.to_thread(work, given)

@@ -8,24 +8,12 @@ from typing import IO, Any
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.jobs.store import Content, Job, JobStore
+from polystage.cluster.jobs.threads import to_its_end
 from polystage.cluster.visit import Visit, log, visiting
 from polystage.platforms.errors import PolystageError
 
 _TICK = 2.0  # seconds between looks at the store, where other servers may have left something
 _TRIES = 5  # of a job whose disk gives errors
-
-
-async def to_its_end(write: Callable[..., None], *arguments: Any) -> None:
-    """On a thread, which cannot be stopped. So cancelling waits for it, and a job's lock outlasts its writes."""
-    writing = asyncio.ensure_future(asyncio.to_thread(write, *arguments))
-    try:
-        await asyncio.shield(writing)
-    except asyncio.CancelledError:
-        while not writing.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([writing])
-        writing.exception()  # nobody is left to hear of it
-        raise
 
 
 class JobQueue:
@@ -35,15 +23,16 @@ class JobQueue:
         work: Callable[[Job], Awaitable[None]],
         slots: Callable[[], int],
         hindrance: Callable[[Job], str | None],
+        upkeep: Callable[[], None] = lambda: None,
     ) -> None:
-        """``work`` completes a job in the store. ``slots`` says how many may run now.
+        """``work`` begins and completes a job in the store. ``slots`` says how many may run now.
 
         A job that has a ``hindrance`` waits, for this server or another. One in the background is stopped for any other
-        that is waiting, and later carries on.
+        that is waiting, and later carries on. ``upkeep`` is called on a thread before each sweep.
         """
         self.store = store
         self.waiting = 0  # jobs that lack only a slot
-        self._work, self._slots, self._hindrance = work, slots, hindrance
+        self._work, self._slots, self._hindrance, self._upkeep = work, slots, hindrance, upkeep
         self._running: dict[str, asyncio.Task[None]] = {}
         self._unrecorded: dict[str, dict[str, str]] = {}  # the errors of jobs that the disk has no room to mark failed
         self._wake = asyncio.Event()
@@ -54,11 +43,14 @@ class JobQueue:
             while True:
                 self._wake.clear()
                 with contextlib.suppress(ApiError):  # requests meet the same trouble with the disk, and report it
+                    await asyncio.to_thread(self._upkeep)
                     await asyncio.to_thread(self.store.sweep)
                 with contextlib.suppress(ApiError):
                     await self._deal()
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), _TICK)
+                # Before Python 3.12, wait_for loses a cancellation that comes just as it is woken.
+                tick = asyncio.get_running_loop().call_later(_TICK, self._wake.set)
+                await self._wake.wait()
+                tick.cancel()
         finally:
             for task in self._running.values():
                 task.cancel()
@@ -70,8 +62,9 @@ class JobQueue:
         most_open: int,
         visit: Visit | None = None,
         name: str | None = None,
+        owner: contextlib.ExitStack | None = None,
     ) -> Job:
-        job = await asyncio.to_thread(self.store.add, request, files, most_open, name, visit)
+        job = await to_its_end(self.store.add, request, files, most_open, name, visit, owner)
         self._wake.set()
         return job
 
@@ -132,7 +125,6 @@ class JobQueue:
 
     async def _see_through(self, job: Job, tries: int = _TRIES) -> None:
         try:
-            await to_its_end(self.store.begin, job)
             await self._work(job)
         except ApiError as error:
             if error.code == "storage_error" and tries > 1:

@@ -112,4 +112,4 @@ class Voices:
                 raise ApiError(f"The voice {name[:100]} does not exist.", "name", 404)
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return transaction(self._path, [_TABLE], create)
+        return transaction(self._path, {1: _TABLE}, create)

@@ -9,8 +9,8 @@ from typing import IO, Any
 import safetensors.torch
 from torch import Tensor
 
-from polystage.cluster.jobs.queue import to_its_end
 from polystage.cluster.jobs.store import Job, JobStore
+from polystage.cluster.jobs.threads import to_its_end
 from polystage.cluster.journal import Watcher
 from polystage.cluster.media.mp4 import encode_part, join_parts
 from polystage.cluster.pipeline import Pipeline
@@ -21,6 +21,7 @@ from polystage.models.film import Film, Frames, State
 from polystage.models.stage import Stage
 
 # A job's files. Parts and states are numbered by the chunks that come before them.
+# The reference stays to the end, in case the job has to start again.
 REFERENCE, RESULT = "reference", "video.mp4"
 _PART, _STATE = "part-{}.mp4", "state-{}.safetensors"
 
@@ -94,7 +95,7 @@ class Render:
     def _keep(self, chunk: int, frames: Frames, state: State) -> None:
         tensors = safetensors.torch.save({name: each.contiguous() for name, each in state.items()})
         files = {_PART.format(chunk): encode_part(frames, self.brief.fps), _STATE.format(chunk + 1): tensors}
-        self._store.keep(self._job, chunk + 1, files, outdated=[_STATE.format(chunk), REFERENCE])
+        self._store.keep(self._job, chunk + 1, files, outdated=[_STATE.format(chunk)])
 
     def _finish(self) -> None:
         with on_disk(self._folder):

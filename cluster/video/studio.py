@@ -1,6 +1,7 @@
 """A video model's service: it takes requests as jobs, runs them, and says how they stand."""
 
 import asyncio
+import contextlib
 import dataclasses
 import io
 import tempfile
@@ -11,14 +12,17 @@ from PIL import Image
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.video_schema import MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
+from polystage.cluster.jobs.provenance import CHANGED, outdated
 from polystage.cluster.jobs.queue import JobQueue
 from polystage.cluster.jobs.store import Job, JobStore
+from polystage.cluster.jobs.threads import closed_on_a_thread, to_its_end
 from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.pipeline import Pipeline
+from polystage.cluster.state import on_disk
 from polystage.cluster.video.brief import Brief, check_shot, cut_prompts, read_brief
 from polystage.cluster.video.reference import Reference
 from polystage.cluster.video.render import REFERENCE, Render, watchable
-from polystage.cluster.visit import current_visit
+from polystage.cluster.visit import current_visit, log
 from polystage.models.film import Film, Recipe, Shot
 from polystage.platforms.cards import GIB
 
@@ -35,7 +39,9 @@ class Studio:
         self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
         self.jobs = JobQueue(JobStore.of([pipeline.plan], _KIND), self._render, self._slots, self._hindrance)
-        self.jobs.store.sweep()  # a store that cannot be read stops the launch
+        self.jobs.store.open_jobs()  # a store that cannot be read stops the launch
+        with contextlib.suppress(ApiError):  # a full one does not, or nobody could delete from it
+            self.jobs.store.sweep()
         pipeline.main.backlog = lambda: self.jobs.waiting
 
     def ask(self, prompt: str, **fields: Any) -> VideoRequest:
@@ -47,13 +53,17 @@ class Studio:
         Image.new("RGB", (1, 1)).save(picture, "PNG")
         shot = Shot(film.grid, film.grid, 1, 0, Recipe((1,) * len(film.recipe.steps), 1))
         request = Brief(question, "", shot, film.fps, "image_reference", []).as_json()
-        with tempfile.TemporaryDirectory(prefix="polystage-") as folder:
+        async with closed_on_a_thread() as stack:
+            folder = await to_its_end(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-")))
             store = JobStore(Path(folder), _KIND, [""], 60, GIB)
-            job = store.add(request, {REFERENCE: picture.getvalue()}, 1)
+            job = await to_its_end(store.add, request, {REFERENCE: picture.getvalue()}, 1)
             await Render(job, store, self._pipeline, film, self._tokens).run()
         return f"one frame of {shot.width}x{shot.height}"
 
-    async def create(self, body: VideoRequest, name: str | None = None) -> Job:
+    async def create(
+        self, body: VideoRequest, name: str | None = None, owner: contextlib.ExitStack | None = None
+    ) -> Job:
+        """``name`` and ``owner`` are as for ``JobStore.add``."""
         field, *others = [each for each in REFERENCES if getattr(body, each)] or [""]
         if others:
             raise ApiError(f"{field} and {others[0]} are both given. Send one.", others[0])
@@ -66,7 +76,7 @@ class Studio:
             files[REFERENCE] = data
         brief = dataclasses.replace(brief, warnings=brief.warnings + warnings)
         most = self._pipeline.plan.main.data_parallel + self._options.max_queued_requests
-        return await self.jobs.add(brief.as_json(), files, most, current_visit(), name)
+        return await self.jobs.add(brief.as_json(), files, most, current_visit(), name, owner)
 
     async def content(self, name: str, chunks: int = 0) -> tuple[Job, IO[bytes]]:
         """Its video. Until there is one, up to so many of its finished ``chunks`` will do."""
@@ -79,9 +89,9 @@ class Studio:
         try:
             return job, await asyncio.to_thread(watchable, job, self.jobs.store.folder(job), min(chunks, job.done))
         except ApiError:
-            if (await self.jobs.get(name)).status == job.status:
+            if (now := await self.jobs.get(name)).status == job.status and now.done >= job.done:
                 raise
-            return await self.content(name, chunks)  # it ended meanwhile, and its parts have gone
+            return await self.content(name, chunks)  # it ended or started again meanwhile, and its parts have gone
 
     def progress(self, job: Job) -> float:
         """From 0 to 1. A chunk counts half when it is denoised and half when it is stored."""
@@ -138,7 +148,21 @@ class Studio:
             return str(error)
         return self._pipeline.weakest().detail
 
+    def _begin(self, job: Job) -> Job:
+        """From its first chunk, if another model made those that it has. It blocks."""
+        store, brief, fingerprint = self.jobs.store, Brief.from_json(job.request), self._pipeline.fingerprint
+        if job.done and outdated([job.fingerprint], [fingerprint]):
+            cause = f"The model now has {CHANGED} than those that began this video"
+            with on_disk(store.folder(job)):
+                if brief.reference and not (store.folder(job) / REFERENCE).exists():  # version 2 did not keep it
+                    raise ApiError(f"{cause}, and its {brief.reference} is gone. Ask again.", code="model_changed")
+            job = store.start_again(job, {"warnings": [*brief.warnings, f"{cause}, so it started again."]}, [REFERENCE])
+            log(current_visit(), "job started again", job=job.id, text=cause)
+        store.begin(job, fingerprint)
+        return job
+
     async def _render(self, job: Job) -> None:
+        job = await to_its_end(self._begin, job)
         render = self._renders[job.id] = Render(job, self.jobs.store, self._pipeline, self._film, self._tokens)
         try:
             await render.run()

@@ -2,21 +2,28 @@
 
 import asyncio
 import errno
+import os
+import threading
 import types
+from pathlib import Path
 
 import pytest
 
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.batch import desk as desk_module
+from polystage.cluster.batch import runner
+from polystage.cluster.batch.ledger import Ledger
 from polystage.cluster.batch.lines import read_lines
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
 from tests.support.batches import line, rows
+from tests.support.desks import LocalServer, Rankless, batch, content, ended, eventually, submit
 
 
 def desk_of(folder, *names):
     plans = [Plan(name, name, None, Options(state_dir=str(folder))) for name in names]
-    models = [types.SimpleNamespace(pipeline=types.SimpleNamespace(plan=plan), proof=True) for plan in plans]
+    pipelines = [types.SimpleNamespace(plan=plan, fingerprint=None) for plan in plans]
+    models = [types.SimpleNamespace(pipeline=each, proof=True) for each in pipelines]
     admission = types.SimpleNamespace(draining=False)
     return desk_module.Desk(types.SimpleNamespace(all=models, statuses=models, admission=admission))
 
@@ -60,3 +67,76 @@ def test_a_batch_never_loses_its_results_even_to_a_server_with_other_models(
     monkeypatch.setattr(desk_module, "_RETRY", 0)
     assert asyncio.run(outcome()) == (status, names)
     assert desk_of(tmp_path, "stranger").files.page(None, 9, True) == []
+
+
+@pytest.mark.parametrize("then", ["room", "cancelled", "restarted"])
+def test_on_a_full_disk_a_batch_says_so_can_be_cancelled_and_keeps_its_rows(
+    tiny, disk, without_ranks, monkeypatch, then
+):
+    monkeypatch.setattr(Rankless, "padding", 10_000)  # so that each row takes a page of its own
+
+    def serving(gate):
+        return LocalServer(Rankless(tiny("llama"), "m", disk.folder, gate))
+
+    async def run():
+        async with (server := serving("cd")).running() as desk:
+            name = await submit(desk, [line(each, prompt=each) for each in "abcd"])
+            await eventually(lambda: batch(desk, name)["request_counts"]["completed"] == 2)
+            with disk.full():
+                server.all[0].gate = "d"
+                assert "is full" in await eventually(lambda: batch(desk, name)["waiting_for"])
+                if then == "cancelled":
+                    assert desk.describe(await desk.cancel(name))["status"] == "cancelling"
+                    async with serving("").running() as other:
+                        assert batch(other, name)["status"] == "cancelling"
+                if then == "restarted":
+                    async with serving("d").running() as other:
+                        assert "is full" in await eventually(lambda: batch(other, name)["waiting_for"])
+            if then != "cancelled":
+                await eventually(lambda: not batch(desk, name)["waiting_for"])
+        async with serving("").running() as desk:
+            found = desk.describe(await ended(desk.batches.store, name))
+        return found["status"], found["waiting_for"], set(rows(content(desk, found["output_file_id"]).decode()))
+
+    status, waiting_for, names = asyncio.run(run())
+    assert (status, waiting_for) == ("cancelled" if then == "cancelled" else "completed", None)
+    assert names - {"c"} == set("ab") if then == "cancelled" else names == set("abcd")
+
+
+def test_a_batch_that_is_cancelled_between_runs_leaves_no_videos(tiny, tmp_path, without_ranks):
+    async def run():
+        server = LocalServer(model := Rankless(tiny("helios"), "m", tmp_path, gate="0"))
+        async with server.running() as desk:
+            lines = [line(each, "/v1/videos", prompt="a", size="64x64") for each in "ab"]
+            name, _ = [await submit(desk, each, "/v1/videos") for each in (lines, lines[:1])]
+            await eventually(lambda: len(model.studio.jobs.store.open_jobs()) == 3)
+        assert desk.describe(await desk.cancel(name))["status"] == "cancelled"
+        return model.studio.jobs.store.open_jobs()
+
+    assert len(asyncio.run(run())) == 1, "the other batch's"
+
+
+def test_the_loop_never_waits_for_a_batchs_disk(tiny, tmp_path, monkeypatch, without_ranks):
+    server, threads = LocalServer(Rankless(tiny("llama"), "m", tmp_path)), {}
+
+    def watch(holder, name):
+        def watched(*given, **more):
+            threads.setdefault(name, set()).add(threading.current_thread())
+            return real(*given, **more)
+
+        real = getattr(holder, name)
+        monkeypatch.setattr(holder, name, watched)
+
+    async def run():
+        async with server.running() as desk:
+            name = await submit(desk, [line(f"r{n}", prompt="a") for n in range(200)] + ["not JSON"])
+            while not (job := await desk.batches.get(name)).ended:
+                await asyncio.sleep(0.01)
+            return desk.describe(job)["request_counts"]
+
+    for each in (watched := [(os, "fsync"), (Path, "open"), (Ledger, "add"), (runner.BatchRunner, "_check")]):
+        watch(*each)
+    assert asyncio.run(run()) == {"total": 201, "completed": 200, "failed": 1}
+    assert len(threads) == len(watched) and not [
+        name for name in threads if threading.current_thread() in threads[name]
+    ]

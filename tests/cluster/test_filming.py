@@ -3,6 +3,7 @@
 import io
 import json
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import psutil
@@ -219,14 +220,17 @@ def test_a_long_prompt_is_a_warning_and_other_routes_say_where_to_go(served):
 
 
 @pytest.mark.drill
-def test_a_job_outlives_its_server(tiny, tmp_path):
-    with serving(tiny, tmp_path, "--max-video-size", "64x64") as first:
+def test_a_job_outlives_its_server_unless_its_request_was_waiting_for_it(tiny, tmp_path):
+    with ThreadPoolExecutor(1) as pool, serving(tiny, tmp_path, "--max-video-size", "64x64") as first:
         finished = start(first.ready())
         video, (name, _), waiting = content(first, finished), held(first, tmp_path), start(first)
+        pool.submit(first.http.post, f"{ROUTE}/sync", json=BODY)
+        until(lambda: len(first.http.get(ROUTE).json()["data"]) == 4, "the job of the request that waits")
     passes = len((tmp_path / "passes").read_text())
     with serving(tiny, tmp_path, "--max-video-size", "64x64") as second:
         assert [content(second.ready(), each) for each in (finished, name, waiting)] == [video] * 3
         assert len((tmp_path / "passes").read_text()) == passes + 3 + 2 * 6 + 5 * 6  # its proof, and those two
+        assert len(second.http.get(ROUTE).json()["data"]) == len(list((tmp_path / "state/jobs").iterdir())) == 3
 
 
 @pytest.mark.drill

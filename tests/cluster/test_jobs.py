@@ -1,8 +1,12 @@
 """The job store, and the queue that runs it."""
 
 import asyncio
+import contextlib
 import os
+import shutil
 import sqlite3
+import time
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +19,7 @@ from polystage.cluster.video.brief import Brief
 from polystage.cluster.visit import Visit, current_visit
 from polystage.engine.request import Job
 from polystage.models.film import Recipe, Shot
+from tests.support.desks import LocalServer, Rankless, eventually
 
 
 def opened(folder, model="m", expiry=100, most=10_000):
@@ -70,15 +75,87 @@ def test_the_limits_refuse_more_and_keep_what_is_there(tmp_path):
     assert store.add({}, {"reference": bytes(6000)}, 9).status == "queued"
 
 
-def test_a_store_from_a_later_release_is_left_alone(tmp_path):
+@pytest.mark.parametrize(("version", "remedy"), [(4, "Upgrade"), (1, "Move it away")])
+def test_a_store_of_an_unknown_version_is_left_alone(tmp_path, version, remedy):
     opened(tmp_path).add({}, {}, 1)
     with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
-        file.execute("PRAGMA user_version = 3")
-    with pytest.raises(ApiError, match="version 3, not 2"):
+        file.execute(f"PRAGMA user_version = {version}")
+    before = (tmp_path / "jobs.sqlite").read_bytes()
+    with pytest.raises(ApiError, match=f"version {version}, not 3. {remedy}"):
         opened(tmp_path)
+    assert (tmp_path / "jobs.sqlite").read_bytes() == before
 
 
-def test_a_request_as_version_1_stores_it_still_reads():
+def test_unfinished_jobs_expire_once_no_server_has_had_their_model_for_as_long(tmp_path, monkeypatch):
+    def at(seconds, *stores):
+        monkeypatch.setattr(store_module.time, "time", lambda: start + seconds)
+        for store in stores:
+            store.expire_unserved(), store.sweep()
+        return {name for name, job in jobs.items() if (tmp_path / "jobs" / job.id).exists()}
+
+    start, stores = time.time(), {name: opened(tmp_path, name, 1000) for name in ("gone", "elsewhere", "here")}
+    jobs = {name: store.add({}, {}, 9) for name, store in stores.items()}
+    desk = JobStore(tmp_path, "batch", ["text", "here"], 100, 10_000)  # its own expiry is not theirs
+    assert at(900, desk, stores["elsewhere"]) == jobs.keys()
+    assert at(1100, desk) == {"elsewhere", "here"} and stores["gone"].open_jobs() == []
+    assert at(10**6, desk) == {"here"} and len(stores["here"].open_jobs()) == 1
+
+
+def test_a_server_expires_what_version_2_left_unserved(tmp_path, monkeypatch, tiny, without_ranks):
+    state = shutil.copytree(Path(__file__).parents[1] / "data/stored-32bb811/state", tmp_path / "state")
+    videos, start = JobStore(state, "video", ["helios"], 1, 1), time.time()
+
+    async def run():
+        async with LocalServer(Rankless(tiny("llama"), "another", state, job_expiry_hours=1)).running() as desk:
+            desk.batches.store.expire_unserved(), desk.batches.store.sweep()
+            assert len(videos.open_jobs()) == 1
+            monkeypatch.setattr(store_module.time, "time", lambda: start + 2 * 3600)
+            await eventually(lambda: not videos.open_jobs())
+
+    asyncio.run(run())
+    assert sorted(each.name.partition("_")[0] for each in (state / "jobs").iterdir()) == ["file", "video"]
+
+
+@pytest.mark.parametrize("ending", [None, "completed", "failed"])
+def test_a_job_goes_with_its_owner_and_no_other_does(tmp_path, ending):
+    store, stranger = opened(tmp_path), opened(tmp_path, "other")
+    with contextlib.ExitStack() as living:
+        with contextlib.ExitStack() as dying:
+            jobs = [store.add({}, {}, 9, owner=each) for each in (dying, living, None)]
+            for job in jobs if ending else ():
+                store.complete(job, None) if ending == "completed" else store.fail(job, "a", "b")
+            stranger.sweep()
+            assert len(store.page(None, 9, False)) == 3
+        assert store.claim(jobs[0]) is None
+        stranger.sweep()
+        assert {each.id for each in store.page(None, 9, False)} == {each.id for each in jobs[1:]}
+        assert set((tmp_path / "jobs").iterdir()) == set(map(store.folder, jobs[1:]))
+
+
+def test_a_job_is_deleted_on_a_full_disk_though_that_frees_nothing(disk):
+    store = opened(disk.folder)
+    gone, kept = (store.add({"prompt": name}, {}, 9, name=name) for name in ("secret", "kept"))
+    with disk.full():
+        store.delete(gone)
+        other = JobStore(disk.folder, "video", ["m"], 100, 10_000)
+        assert [each.id for each in other.open_jobs()] == [kept.id] and not store.folder(gone).exists()
+    store.sweep()
+    assert sorted(each.name for each in disk.folder.iterdir()) == ["jobs", "jobs.sqlite"]
+    assert b"secret" not in (disk.folder / "jobs.sqlite").read_bytes()
+    with disk.full():
+        store.delete(kept)
+    assert store.add({"again": True}, {}, 9, name="kept").request == store.get(kept.id).request == {"again": True}
+
+
+def test_a_video_model_opens_on_a_full_disk_so_that_its_jobs_can_be_deleted(disk, tiny):
+    store = opened(disk.folder)
+    store.begin(job := store.add({}, {}, 9))
+    with disk.full():
+        asyncio.run(Rankless(tiny("helios"), "m", disk.folder).studio.jobs.delete(job))
+        assert store.open_jobs() == []
+
+
+def test_a_request_as_version_2_stores_it_still_reads():
     recipe = {"steps": [2, 2, 2], "guidance": 1.0, "amplify_first_chunk": True}
     shot = {"width": 640, "height": 384, "frames": 99, "seed": 7, "recipe": recipe}
     stored = {"prompt": "a", "negative_prompt": "", "shot": shot, "fps": 24, "reference": None, "warnings": []}
@@ -125,21 +202,6 @@ def test_a_chunk_is_blamed_only_for_dying_twice_at_one_step():
     assert verdicts == [False, False, False, True]
 
 
-def test_a_store_of_version_1_opens_whole(tmp_path):
-    name = f"video_{'a' * 32}"
-    with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
-        file.executescript(f"""
-            CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, kind TEXT NOT NULL,
-                model TEXT NOT NULL, request TEXT NOT NULL, status TEXT NOT NULL DEFAULT 'queued',
-                done INTEGER NOT NULL DEFAULT 0, error TEXT, bytes INTEGER NOT NULL, created_at REAL NOT NULL,
-                started_at REAL, ended_at REAL, expires_at REAL);
-            INSERT INTO jobs (id, kind, model, request, done, bytes, created_at)
-                VALUES ('{name}', 'video', 'm', '{{"n": 1}}', 3, 18, 5);
-            PRAGMA user_version = 1""")
-    (job,) = opened(tmp_path).open_jobs()
-    assert (job.id, job.request, job.done, job.bytes, job.background) == (name, {"n": 1}, 3, 10, False)
-
-
 def test_a_background_job_gives_way_to_a_live_one_and_then_carries_on(tmp_path):
     store, turns = opened(tmp_path), []
 
@@ -161,3 +223,18 @@ def test_a_background_job_gives_way_to_a_live_one_and_then_carries_on(tmp_path):
     queue = JobQueue(store, work, lambda: 1, lambda job: None)
     asyncio.run(run())
     assert turns == [("batch", "first"), ("live", "second"), ("batch", "first")]
+
+
+def test_a_queue_stops_though_it_is_woken_as_it_is_cancelled(tmp_path):
+    async def stops(turns):
+        queue = JobQueue(opened(tmp_path), None, lambda: 0, lambda job: None)
+        running = asyncio.create_task(queue.run())
+        await eventually(lambda: queue._wake._waiters)
+        queue._wake.set()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        running.cancel()
+        await eventually(running.done)
+        return running.cancelled()
+
+    assert all(asyncio.run(stops(turns)) for turns in range(4))

@@ -1,0 +1,39 @@
+"""Which model made a piece of stored work, so that no other carries it on under the same name."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from polystage.placement.options import Options
+
+if TYPE_CHECKING:
+    from polystage.models.model import Model
+
+CHANGED = "other weights, configs or options"
+
+
+def fingerprint_of(model: "Model", options: Options) -> str:
+    """A digest of its name, a dash, and a digest of all that decides its results. It blocks.
+
+    Options count as they were asked for, so that ``auto`` is the same on any cards and in any layout.
+    """
+    from polystage.models.checkpoint.fingerprint import fingerprint  # the ingress starts without torch
+
+    asked = {name: options.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
+    settings = {
+        "stages": {name: [own.dtype, own.rounding] for name, own in asked.items()},
+        "chat_template": options.chat_template,
+        "pictures": options.picture_settings(),
+    }
+    checkpoints = (each for stage in model.stages.values() for each in stage.files)
+    name = (options.served_model_name or model.source.name).encode(errors="replace")
+    return f"{hashlib.sha256(name).hexdigest()[:8]}-{fingerprint(model.source, checkpoints, settings)}"
+
+
+def outdated(stored: Iterable[str | None], serving: Iterable[str | None]) -> bool:
+    """Whether any of the ``stored`` fingerprints is of a name that now stands for another model.
+
+    Work that has none was made before there were any, and is carried on.
+    """
+    now = {each.partition("-")[0]: each for each in serving if each}
+    return any(now.get(each.partition("-")[0], each) != each for each in stored if each)

@@ -1,0 +1,135 @@
+"""A server's desk and studios in the test's process. The store, the queues and the video model are real."""
+
+import asyncio
+import contextlib
+import json
+import time
+from types import SimpleNamespace
+
+from polystage.cluster.batch.desk import Desk
+from polystage.cluster.jobs.provenance import fingerprint_of
+from polystage.cluster.service import Service
+from polystage.cluster.visit import current_visit
+from polystage.models.registry import open_model
+from polystage.placement.options import Options
+from polystage.placement.plan import Plan
+
+
+class Rankless:
+    """A service with no ranks. It answers a line of text with its folder.
+
+    Prompts of one letter, and chunks by their numbers, wait for as long as they are among the letters of ``gate``.
+    """
+
+    film, filmed = Service.film, Service.filmed
+    at_once, padding = 1, 0
+
+    def __init__(self, folder, name, state, gate="", **options):
+        options = Options(served_model_name=name, state_dir=str(state), **options)
+        self.name, self.gate, self.asked, self._folder = name, gate, [], folder
+        self._model, ready = open_model(str(folder)), SimpleNamespace(state="ready", shown_state="ready", detail=None)
+        stages = self._model.stages.values()
+        self.gives = "video" if self._model.film else "text"
+        plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
+        self.pipeline = SimpleNamespace(
+            plan=plan,
+            fingerprint=fingerprint_of(self._model, options),
+            main=SimpleNamespace(replicas=[ready]),
+            weakest=lambda: ready,
+            stations={each.name: SimpleNamespace(value=self._station(each)) for each in stages},
+        )
+        if self._model.film:
+            from polystage.cluster.video.studio import Studio
+
+            self.studio = Studio(self.pipeline, self._model.film)
+
+    def check_prospects(self):
+        pass
+
+    async def reply(self, body):
+        await self._pass(*body.prompts)
+        return json.dumps({"by": str(self._folder), "padding": " " * self.padding}).encode()
+
+    async def _pass(self, what):
+        await eventually(lambda: str(what) not in self.gate)
+        self.asked.append(what)
+
+    def _station(self, stage):
+        async def value(inputs, watch):
+            from tests.support.filming import denoised, run_job
+
+            if stage.kind == "chunk":
+                await self._pass(inputs.number)
+            return (denoised if stage.kind == "chunk" else run_job)(stage, inputs)
+
+        return value
+
+
+class LocalServer:
+    def __init__(self, *models):
+        self.all, self.admission = list(models), SimpleNamespace(draining=False)
+        self.statuses = [SimpleNamespace(proof=True, news=[])]
+
+    def named(self, name):
+        return next(each for each in self.all if each.name == name)
+
+    def giving(self, wanted, name=None):
+        return [self.named(name)] if name else [each for each in self.all if each.gives == wanted]
+
+    def admit(self, wanted, name):
+        (model,) = self.giving(wanted, name)
+        current_visit().model = model.name
+        return model
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        """Its desk. Leaving the block stops it, with its jobs where they are."""
+        desk, before = Desk(self), asyncio.all_tasks()
+        queues = [desk.batches, *(each.studio.jobs for each in self.giving("video"))]
+        tasks = [asyncio.create_task(each.run()) for each in queues]
+        try:
+            yield desk
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(asyncio.all_tasks() - before)
+
+
+async def eventually(condition):
+    deadline = time.monotonic() + 40
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        await asyncio.sleep(0.01)
+    return value
+
+
+async def submit(desk, lines, endpoint="/v1/completions"):
+    file = await asyncio.to_thread(desk.add_file, "\n".join(lines).encode(), "in.jsonl", "batch")
+    return (await desk.create({"input_file_id": file.id, "endpoint": endpoint})).id
+
+
+def batch(desk, name):
+    return desk.describe(desk.batches.store.get(name))
+
+
+async def ended(store, name):
+    await eventually(lambda: store.get(name).ended)
+    return store.get(name)
+
+
+def content(desk, name):
+    with desk.open_file(desk.files.get(name)) as file:
+        return file.read()
+
+
+def fine_tune(folder, tensor=""):
+    """Change the values of the first tensor whose name has these words, and nothing else."""
+    from safetensors.torch import load_file, save_file
+
+    for path in sorted(folder.glob("*.safetensors")):
+        tensors = {name: each.clone() for name, each in load_file(path).items()}
+        if name := next((each for each in sorted(tensors) if tensor in each), None):
+            tensors[name] += 0.25
+            save_file(tensors, path, {"format": "pt"})
+            return folder
+    raise AssertionError(f"no tensor has {tensor} in its name")
