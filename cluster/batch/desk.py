@@ -165,7 +165,7 @@ class Desk:
     def _start_again(self, job: Job, ledger: Ledger) -> None:
         """The rows so far become files, which a warning names."""
         warnings = job.request.get("warnings", [])
-        files = self._as_files(job, f"superseded-{len(warnings) + 1}_")
+        files = self._as_files(job, "superseded_")
         cause = f"A model now has {CHANGED} than those that began this batch, so it started again."
         warning = f"{cause} Its earlier rows are in {' and '.join(files.values())}."
         job.request = self.batches.store.amend(job, {"warnings": [*warnings, warning]}).request
@@ -178,12 +178,12 @@ class Desk:
 
     def _as_files(self, job: Job, prefix: str = "") -> dict[str, str]:
         """Their ids, by field. They are links to the batch's own, which must not be written to again."""
-        found = {}
+        found, attempt = {}, job.id + " again" * len(job.request.get("warnings", []))
         for field, name in _RESULTS.items():
             with on_disk(path := self.batches.store.folder(job) / name):
                 if path.exists() and path.stat().st_size:
-                    name = prefix + name
-                    found[field] = self.add_file(path, f"{job.id}_{name}", "batch_output", f"{job.id} {name}").id
+                    filename = f"{job.id}_{prefix}{name}"
+                    found[field] = self.add_file(path, filename, "batch_output", f"{attempt} {name}").id
         return found
 
     def _publish(self, job: Job, ending: dict[str, Any]) -> None:
