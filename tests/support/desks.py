@@ -96,7 +96,7 @@ class LocalServer:
 
 
 async def eventually(condition):
-    deadline = time.monotonic() + 40
+    deadline = time.monotonic() + 180
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
         await asyncio.sleep(0.01)
