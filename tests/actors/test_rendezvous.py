@@ -27,10 +27,11 @@ def join(rank, pipe):
     peers = Peers(SimpleNamespace(stage=stage, rank=rank), get_platform("cpu"), torch.device("cpu"))
     pipe.send("up")
     mesh = peers.join("127.0.0.1", pipe.send, pipe.recv)
-    if rank == 0:
-        peers.tell("a step")
-    pipe.send((next(peers.listen()) if rank else None, mesh.tensor.all_reduce(torch.tensor([rank + 1.0])).item()))
-    pipe.recv()
+    while True:
+        if rank == 0:
+            peers.tell("a step")
+        pipe.send((next(peers.listen()) if rank else None, mesh.tensor.all_reduce(torch.tensor([rank + 1.0])).item()))
+        pipe.recv()
 
 
 def heard(pipe, patience=PATIENCE):
@@ -41,6 +42,15 @@ def heard(pipe, patience=PATIENCE):
 def listening(process):
     found = [each.laddr for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"]
     return {(str(getattr(ipaddress.ip_address(ip), "ipv4_mapped", None) or ip), port) for ip, port in found}
+
+
+def pester(addresses, stack):
+    """Each gets a connection that is reset, and others that say some junk or nothing and stay open."""
+    for address in addresses:
+        with socket.create_connection(address) as scan:
+            scan.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        for junk in JUNK:
+            stack.enter_context(socket.create_connection(address)).sendall(junk)
 
 
 @pytest.fixture
@@ -62,16 +72,17 @@ def test_strangers_neither_hold_up_nor_join_a_group_which_listens_on_its_own_add
     where = heard(to_first)
     assert listening(first) == {("127.0.0.1", where.step_port), ("127.0.0.1", where.store_port)}
     with contextlib.ExitStack() as stack:
-        for port in (where.step_port, where.store_port):
-            with socket.create_connection((where.address, port)) as scan:  # it ends with a reset
-                scan.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            for junk in JUNK:
-                stack.enter_context(socket.create_connection((where.address, port))).sendall(junk)
+        pester(listening(first), stack)
         # As another job's rank 1 would, if it were sent to this port: it leaves its address under torch's usual key.
-        visit_store(where.address, where.store_port, datetime.timedelta(seconds=PATIENCE)).set(
-            "default_pg/0//cpu//0/1", "elsewhere"
-        )
+        store = visit_store(where.address, where.store_port, datetime.timedelta(seconds=PATIENCE))
+        store.set("0//cpu//0/1", "elsewhere")
         to_second.send(where)
         assert (heard(to_first), heard(to_second)) == ((None, 3), ("a step", 3))
-    assert {ip for process in (first, second) for ip, _ in listening(process)} == {"127.0.0.1"}
-    assert ("127.0.0.1", where.step_port) not in listening(first)
+        assert store.get("0//cpu//0/1") == b"elsewhere"
+
+        still_open = listening(first) | listening(second)
+        assert {ip for ip, _ in still_open} == {"127.0.0.1"} and ("127.0.0.1", where.step_port) not in still_open
+        pester(still_open, stack)
+        for _, pipe in ranks:
+            pipe.send("again")
+        assert (heard(to_first), heard(to_second)) == ((None, 3), ("a step", 3))
