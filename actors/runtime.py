@@ -63,7 +63,8 @@ _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": Fa
 
 
 def job_environment() -> dict[str, str]:
-    return _unless_set(_JOB)
+    # Serve's proxy would dial the ingress by way of http_proxy. gRPC reads this first, and takes it to mean no proxy.
+    return _unless_set(_JOB) | {"grpc_proxy": ""}
 
 
 def private_environment(home: Path) -> dict[str, str]:

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import subprocess
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from polystage.platforms.ports import quiet_port
 START_LIMIT = 900.0  # seconds
 STOP_LIMIT = 30.0
 QUIET_SECONDS, QUIET_CORES = 2.0, 0.4
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # never by way of http_proxy
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks import peers, spark_tokenizer
-from benchmarks.launch import serving
+from benchmarks.launch import DIRECT, serving
 from polystage.models.registry import open_model
 from polystage.models.scope import Site
 from polystage.models.speech import Voice
@@ -56,7 +56,7 @@ def ours(url: str, frames: int) -> Side:
         body |= {"response_format": "pcm", "sample_rate": RATE}
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/v1/audio/speech", json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request) as reply:
+        with DIRECT.open(request) as reply:
             size, first = len(reply.read(2)), time.perf_counter()
             return (size + len(reply.read())) / 2 / RATE, first
 

@@ -11,7 +11,6 @@ import multiprocessing
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import Any
 import psutil
 
 from benchmarks import peers
-from benchmarks.launch import serving
+from benchmarks.launch import DIRECT, serving
 from polystage.platforms.cards import GIB
 from tests.support.filming import PROMPT, pipeline_of, write_helios
 
@@ -50,7 +49,7 @@ def ours(url: str, width: int, height: int, frames: int) -> tuple[float, float]:
     """The seconds until the first frames have been downloaded, and until all have."""
 
     def ask(path: str, body: Any = None) -> bytes:
-        with urllib.request.urlopen(f"{url}/v1/videos{path}", body and json.dumps(body).encode()) as reply:
+        with DIRECT.open(f"{url}/v1/videos{path}", body and json.dumps(body).encode()) as reply:
             return reply.read()
 
     began, first = time.perf_counter(), None

@@ -23,7 +23,7 @@ import transformers
 from PIL import Image
 
 from benchmarks import peers
-from benchmarks.launch import serving
+from benchmarks.launch import DIRECT, serving
 
 QUESTION = "Describe this picture."
 Side = Callable[[list[bytes]], list[float]]  # answers these pictures, and gives the time of each first token
@@ -40,7 +40,7 @@ def ours(url: str, args: argparse.Namespace) -> Side:
         body |= {"return_token_ids": True, "mm_processor_kwargs": args.settings}
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request) as reply:
+        with DIRECT.open(request) as reply:
             chunks = [(time.perf_counter(), json.loads(line[6:])) for line in reply if line.startswith(b"data: {")]
         assert sum(len(chunk["choices"][0]["token_ids"]) for _, chunk in chunks) == args.output_tokens
         return chunks[0][0]

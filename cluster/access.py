@@ -6,12 +6,43 @@ import ipaddress
 import json
 import os
 import re
+import secrets
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.folders import state_folder
 
 KEY_VARIABLES = ("POLYSTAGE_API_KEY", "VLLM_API_KEY")
+_KEY_FILE = "api-key.v1"  # one line, so that a shell can read it. The name carries the format's version
+
+
+class ApiKeys(NamedTuple):
+    """The keys that a server takes. With none, it is open."""
+
+    keys: Sequence[str] = ()
+    file: Path | None = None  # where the key is kept, if it was generated
+
+
+def api_keys(given: str | Sequence[str] | None, host: str, no_api_key: bool, state_dir: str | None) -> ApiKeys:
+    """Those ``given``, or the environment's, or a generated one if other machines can reach ``host``."""
+    given = key_from_environment() if given is None else given
+    keys = [given] if isinstance(given, str) else given or []
+    if keys and no_api_key:
+        raise PolystageError(f"--no-api-key contradicts the key in --api-key or {KEY_VARIABLES[0]}. Leave out one.")
+    if keys or no_api_key or _is_loopback(host):
+        return ApiKeys([_checked(each, "The API key", "Give another.") for each in keys])
+    file = Path(state_dir or state_folder()).absolute() / _KEY_FILE
+    return ApiKeys([_checked(_kept_key(file), f"The API key in {file}", "Delete it, and a new one is made.")], file)
+
+
+def key_from_environment() -> str | None:
+    """A secret that was made from a file often ends in a line break."""
+    return next((os.environ[name].strip() for name in KEY_VARIABLES if name in os.environ), None)
 
 
 @dataclass(frozen=True)
@@ -20,16 +51,18 @@ class Access:
 
     digests: tuple[bytes, ...] = ()
     origins: tuple[str, ...] = ()  # whose pages may call
+    generated: bool = False  # whether the server made its own key
 
     @classmethod
-    def of(cls, keys: str | Sequence[str] | None = None, origins: str | Sequence[str] | None = None) -> "Access":
-        """Without ``keys``, the environment's is taken."""
-        keys = key_from_environment() if keys is None else keys
-        keys = [keys] if isinstance(keys, str) else keys or []
-        # An empty one is most likely a variable that was not set, and must not open the server.
-        if not all(re.fullmatch(r"[!-~]+", each) for each in keys):
-            raise PolystageError("The API key is empty, or is not printable ASCII without spaces. Give another.")
-        return cls(tuple(hashlib.sha256(each.encode()).digest() for each in keys), _origins(origins or ()))
+    def of(cls, keys: ApiKeys, origins: str | Sequence[str] | None = None) -> "Access":
+        digests = tuple(hashlib.sha256(each.encode()).digest() for each in keys.keys)
+        return cls(digests, allowed_origins(origins or ()), generated=bool(keys.file))
+
+    @property
+    def refusal(self) -> str:
+        """Whoever deployed a Serve config has seen no terminal, so this says where a generated key is."""
+        where = f" The server keeps it in {_KEY_FILE} in its state folder." if self.generated else ""
+        return f"The API key is missing or wrong. Send it as Authorization: Bearer KEY.{where}"
 
     def admits(self, headers: Mapping[str, str]) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -37,22 +70,43 @@ class Access:
         matches = [hmac.compare_digest(digest, each) for each in self.digests]
         return not self.digests or (any(matches) and scheme.lower() == "bearer")
 
-    def warning(self, host: str) -> str | None:
-        try:
-            local = ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            local = host == "localhost"
-        if local or self.digests:
-            return None
-        return f"Anyone who can reach {host} can use this server. Set {KEY_VARIABLES[0]}, or give --api-key."
+    def is_foreign_page(self, headers: Mapping[str, str]) -> bool:
+        """Whether a browser sent this for a page that may not call. It posts a form without asking CORS first."""
+        foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        return foreign and not self.digests and not {"*", headers.get("origin")} & set(self.origins)
 
 
-def key_from_environment() -> str | None:
-    """A secret that was made from a file often ends in a line break."""
-    return next((os.environ[name].strip() for name in KEY_VARIABLES if name in os.environ), None)
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
-def _origins(given: str | Sequence[str]) -> tuple[str, ...]:
+def _checked(key: str, name: str, remedy: str) -> str:
+    """An empty one is most likely a variable that was not set, and must not open the server."""
+    if not re.fullmatch(r"[!-~]+", key):
+        raise PolystageError(f"{name} is empty, or is not printable ASCII without spaces. {remedy}")
+    return key
+
+
+def _kept_key(file: Path) -> str:
+    """It appears whole and for its owner's eyes only. Of servers that start together, all take the first one's."""
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft, suppress(FileExistsError):
+                print(f"sk-{secrets.token_urlsafe(32)}", file=draft, flush=True)
+                os.fsync(draft.fileno())
+                os.link(draft.name, file)
+        return file.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise PolystageError(
+            f"Cannot keep an API key in {file}: {error.strerror}. Set {KEY_VARIABLES[0]}, or move --state-dir."
+        ) from None
+
+
+def allowed_origins(given: str | Sequence[str]) -> tuple[str, ...]:
     try:
         listed = given if not isinstance(given, str) else json.loads(given) if given[0] == "[" else given.split(",")
     except ValueError:

@@ -5,11 +5,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from polystage.actors import nodes
 from polystage.actors.runtime import job_environment
-from polystage.cluster.access import Access
+from polystage.cluster.access import Access, allowed_origins, api_keys
 from polystage.cluster.ingress import Ingress, deployment
 from polystage.cluster.launch import planned
+from polystage.cluster.serve_instance import proxy_host
 from polystage.cluster.visit import log, logging_to
 from polystage.placement.deployment import Wanted, read_flags, read_models, resolve
 from polystage.placement.options import FLAGS
@@ -17,19 +20,23 @@ from polystage.placement.plan import Plan
 from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
 
-_OWN = ("model", "models", "nodes", "ingress_labels", "allowed_origins")
+_OWN = ("model", "models", "nodes", "ingress_labels", "allowed_origins", "no_api_key")
 _VACATING = 30  # seconds
 _PATIENCE = 3600  # seconds for the workers to join. Pulling a vendor's image takes many minutes
 
 
 class SelfPlanned(Ingress):
-    async def __init__(self, wanted: list[Wanted], origins: str | None, workers: int) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, wanted: list[Wanted], origins: str | None, no_api_key: bool, workers: int
+    ) -> None:
         """It returns only once the models answer, since Serve and KubeRay take that for the sign that they do."""
-        access = Access.of(None, origins)
-        await _joined(workers)
+        keys = api_keys(None, await asyncio.to_thread(proxy_host), no_api_key, wanted[0].options.state_dir)
         with logging_to(None):
+            if keys.file:
+                log(None, "api key", file=keys.file, node=ray.util.get_node_ip_address())
+            await _joined(workers)
             plans = await asyncio.to_thread(_plan, wanted)
-        self.open(plans, access)
+        self.open(plans, Access.of(keys, origins))
         for each in self.services.all:
             for note in each.status.notes:
                 log(None, "planned", model=each.name, text=note)
@@ -44,7 +51,7 @@ def build(args: dict[str, Any]) -> Any:
     # ``serve run`` gives every value as text, and a config gives YAML's types. Both are read as a file's would be.
     given = Value.of(args, "The application's args")
     keys = given.mapping((), [*_OWN, *FLAGS])
-    model, models, workers, labels, origins = (keys.pop(name, None) for name in _OWN)
+    model, models, workers, labels, origins, keyless = (keys.pop(name, None) for name in _OWN)
     if bool(model) == bool(models):
         raise given.refuse("give either model, or models as a deployment file has them.")
     options = read_flags(keys)
@@ -53,12 +60,15 @@ def build(args: dict[str, Any]) -> Any:
         raise given.refuse("simulate needs a Ray of its own. Use polystage serve.")
     listed = [] if origins is None else origins.items() if origins.is_list else [origins]
     allowed = ",".join(each.text() for each in listed) or None
-    Access.of([], allowed)
-    actor: dict[str, Any] = {"runtime_env": {"env_vars": job_environment()}}
+    allowed_origins(allowed or ())
+    # A deployment's own runtime_env takes the place of the config's, which this is running under.
+    inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    variables = job_environment() | inherited.get("env_vars", {})
+    actor: dict[str, Any] = {"runtime_env": inherited | {"env_vars": variables}}
     if labels:
         actor["label_selector"] = {key: each.text() for key, each in labels.mapping((), None).items()}
-    settings = {"graceful_shutdown_timeout_s": wanted[0].options.drain_timeout, "max_constructor_retry_count": 3}
-    return deployment(SelfPlanned, actor, **settings).bind(wanted, allowed, workers.count() if workers else 1)
+    made = deployment(SelfPlanned, actor, wanted[0].options.drain_timeout, max_constructor_retry_count=3)
+    return made.bind(wanted, allowed, bool(keyless and keyless.as_type(bool)), workers.count() if workers else 1)
 
 
 async def _joined(workers: int) -> None:

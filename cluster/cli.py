@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from polystage.actors.heap import long_lived
-from polystage.cluster.access import Access, key_from_environment
+from polystage.cluster.access import key_from_environment
 from polystage.cluster.bench import bench
 from polystage.cluster.vllm_flags import translate
 from polystage.placement.options import DEGREES, FLAGS, Options, flag
@@ -77,6 +77,9 @@ def serve(
         list[str] | None,
         typer.Option(help="A key that requests must bear; repeat it for several. Default: POLYSTAGE_API_KEY."),
     ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Let anyone in. Otherwise, beyond loopback, a key is made if need be.")
+    ] = False,
     allowed_origins: Annotated[
         str | None, typer.Option(help="Origins whose pages may call, or *. Default: none.")
     ] = None,
@@ -84,11 +87,11 @@ def serve(
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint."""
     with long_lived():
-        from polystage.cluster.server import Server
+        from polystage.cluster.server import HttpOptions, Server
         from polystage.cluster.terminal import Terminal
 
-    terminal = Terminal()
-    with Server(model, options, host, port, Access.of(api_key or None, allowed_origins), address, terminal) as server:
+    terminal, http = Terminal(), HttpOptions(host, port, api_key or None, no_api_key, allowed_origins)
+    with Server(model, options, http, address, terminal) as server:
         try:
             print(server, flush=True)
             server.wait()

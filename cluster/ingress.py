@@ -13,6 +13,8 @@ from polystage.actors.tether import until_cut
 from polystage.cluster.access import Access
 from polystage.cluster.api.app import build_app
 from polystage.cluster.batch.desk import Desk
+from polystage.cluster.drain import MARGIN
+from polystage.cluster.serve_internals import BackPressure, before_shutdown, listen_on_the_nodes_address
 from polystage.cluster.service import Status
 from polystage.cluster.services import Services
 from polystage.cluster.visit import logging_to
@@ -42,21 +44,26 @@ class Ingress:
         self.services, self._access = Services(plans), access
         self._desk = Desk(self.services)
         self._tasks = [asyncio.create_task(self._live())]
+        self._drain_timeout = plans[0].options.drain_timeout
+        listen_on_the_nodes_address()
+        before_shutdown(self.drain)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_app(self.services, self._desk, self._access)
+        app = build_app(self.services, self._desk, self._access)
+        app.add_middleware(BackPressure)
+        return app
 
     async def statuses(self, patience: int, heard: float) -> list[Status]:
         """Once there is later news than was ``heard``, or after so many seconds. Calls take time from CPU ranks."""
         for _ in range(2 * patience):
             await asyncio.sleep(0.5)
             latest = [each.pipeline.news[-1][0] for each in self.services.all if each.pipeline.news]
-            if self.services.admission.draining or max(latest, default=0) > heard:
+            if self.services.drain.begun or max(latest, default=0) > heard:
                 break
         return self.services.statuses
 
-    async def drain(self) -> None:
-        await self.services.admission.drain()
+    async def drain(self, at_once: bool = False) -> None:
+        await self.services.drain.run(0 if at_once else self._drain_timeout)
 
     async def _live(self) -> None:
         with long_lived():
@@ -65,7 +72,9 @@ class Ingress:
         await self._desk.batches.run()
 
     async def _follow(self, launcher: Launcher) -> None:
+        """``ray job stop`` kills a launcher three seconds after its SIGTERM, so the drain must go on without it."""
         await until_cut(launcher.tether)
+        await self.drain()
         self.services.stop()
         if launcher.started_serve and serve.status().applications.keys() == {APPLICATION}:
             await serve.shutdown_async()
@@ -73,7 +82,7 @@ class Ingress:
             serve.delete(APPLICATION, _blocking=False)
 
 
-def deployment(kind: type[Ingress], actor: dict[str, Any], **settings: Any) -> Any:
+def deployment(kind: type[Ingress], actor: dict[str, Any], drain_timeout: int, **settings: Any) -> Any:
     """``actor`` adds to Ray's options, and ``settings`` to Serve's."""
     return serve.deployment(
         serve.ingress()(kind),
@@ -82,6 +91,7 @@ def deployment(kind: type[Ingress], actor: dict[str, Any], **settings: Any) -> A
         health_check_period_s=3,
         health_check_timeout_s=120,
         graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=drain_timeout + MARGIN,
         ray_actor_options={"num_cpus": 0} | actor,
         logging_config=SERVE_LOGGING,
         **settings,
@@ -89,6 +99,6 @@ def deployment(kind: type[Ingress], actor: dict[str, Any], **settings: Any) -> A
 
 
 def launched_application(plans: list[Plan], access: Access, selector: dict[str, str], launcher: Launcher | None) -> Any:
-    """``selector`` picks the nodes that the ingress may run on. The launcher drains it."""
-    made = deployment(Ingress, {"label_selector": selector}, graceful_shutdown_timeout_s=5)
+    """``selector`` picks the nodes that the ingress may run on."""
+    made = deployment(Ingress, {"label_selector": selector}, plans[0].options.drain_timeout)
     return made.bind(plans, access, launcher)

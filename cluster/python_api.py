@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from polystage.cluster.access import Access
 from polystage.cluster.launch import plan_or_problem
-from polystage.cluster.server import Server
+from polystage.cluster.server import HttpOptions, Server
 from polystage.cluster.terminal import Terminal
 from polystage.placement.options import Options
 
@@ -17,6 +16,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | Sequence[str] | None = None,
+    no_api_key: bool = False,
     allowed_origins: str | Sequence[str] | None = None,
     address: str | None = None,
     quiet: bool = False,
@@ -27,8 +27,8 @@ def serve(
     It runs on the Ray that this process is connected to, or the one at ``address`` or ``RAY_ADDRESS``, or else an
     embedded one.
     """
-    access = Access.of(api_key, allowed_origins)
-    return Server(os.fspath(model), Options().insisting(**options), host, port, access, address, Terminal(quiet))
+    http = HttpOptions(host, port, api_key, no_api_key, allowed_origins)
+    return Server(os.fspath(model), Options().insisting(**options), http, address, Terminal(quiet))
 
 
 def application(args: dict[str, Any]) -> Any:

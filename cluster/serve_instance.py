@@ -1,6 +1,8 @@
 """Ray Serve itself: starting it or joining the cluster's own, putting our application at ``/``, and leaving."""
 
 import contextlib
+import http.client
+import json
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +23,8 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.ports import free_port
 
 _CLEARING = 20  # seconds
+_FIRST_REPLY = 120
+_EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and where each can be reached
 
 
 class _Running(NamedTuple):
@@ -30,9 +34,45 @@ class _Running(NamedTuple):
     leaving: bool  # it has our application, or is shutting down
 
 
+class Deployed(NamedTuple):
+    ingress: Any  # a handle
+    head: nodes.RayNode  # where the proxy listens
+    host: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        shown = self.head.address if self.host in _EVERY_INTERFACE else self.host
+        return f"http://[{shown}]:{self.port}" if ":" in shown else f"http://{shown}:{self.port}"
+
+    def get(self, path: str, key: str | None) -> Any:
+        """JSON, by the way that clients' requests take. It is asked for on the head, whose loopback it may be."""
+        address = _EVERY_INTERFACE.get(self.host, self.host), self.port
+        on_the_head: dict[str, Any] = {"num_cpus": 0, "label_selector": self.head.selector}
+
+        def fetch() -> tuple[int, bytes]:  # it travels by value, since the head may lack polystage
+            with contextlib.closing(http.client.HTTPConnection(*address, timeout=_FIRST_REPLY)) as connection:
+                connection.request("GET", path, headers={"Authorization": f"Bearer {key}"} if key else {})
+                reply = connection.getresponse()
+                return reply.status, reply.read()
+
+        try:
+            here = self.head.id == ray.get_runtime_context().get_node_id()
+            status, body = fetch() if here else ray.get(ray.remote(fetch).options(**on_the_head).remote())
+            if status == 200:
+                return json.loads(body)
+            cause = f"status {status}"
+        except (OSError, ValueError, http.client.HTTPException, RayError) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+        raise PolystageError(
+            f"The models have loaded, but {self.url} does not answer ({cause}). See the log of Ray Serve's proxy, and "
+            "if Serve was running before, check that its nodes' addresses are in no_proxy."
+        )
+
+
 @contextlib.contextmanager
-def deployed(plans: list[Plan], access: Access, host: str, port: int, shared: bool) -> Iterator[tuple[Any, str]]:
-    """A handle to the ingress, and its URL. A ``shared`` cluster is left as it was found."""
+def deployed(plans: list[Plan], access: Access, host: str, port: int, shared: bool) -> Iterator[Deployed]:
+    """A ``shared`` cluster is left as it was found."""
     head = next(node for node in nodes.alive() if "node:__internal_head__" in node.offered)
     here, running = ray.get_runtime_context().get_node_id(), room_for(host, port)
     if running:
@@ -55,8 +95,13 @@ def deployed(plans: list[Plan], access: Access, host: str, port: int, shared: bo
         except (RayError, RayServeException, RuntimeError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise PolystageError(f"Ray Serve did not start on {host}:{port}: {cause}") from None
-        shown = head.address if host in ("0.0.0.0", "::") else host
-        yield handle, f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
+        yield Deployed(handle, head, host, port)
+
+
+def proxy_host() -> str:
+    """The address that the cluster's Serve listens on."""
+    running = _running()
+    return running.host if running else "0.0.0.0"
 
 
 def room_for(host: str, port: int) -> _Running | None:

@@ -6,11 +6,14 @@ import json
 import shlex
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.request import getproxies
 
 from ray.exceptions import RayError
 
-from polystage.cluster.access import KEY_VARIABLES, Access
+from polystage.cluster.access import KEY_VARIABLES, Access, api_keys
+from polystage.cluster.drain import MARGIN
 from polystage.cluster.launch import cluster_address, launched
 from polystage.cluster.terminal import Terminal
 from polystage.placement.deployment import resolve
@@ -24,11 +27,19 @@ if TYPE_CHECKING:
 _INGRESS_RESTART = 300  # seconds
 _QUIET = 10
 _EXAMPLES: dict[str, tuple[dict[str, object], str]] = {
-    "chat/completions": ({"messages": [{"role": "user", "content": "Tell me a joke."}]}, ""),
-    "completions": ({"prompt": "Once upon a"}, ""),
-    "audio/speech": ({"input": "Hello there.", "voice": "alloy"}, " -o hello.mp3"),
-    "videos": ({"prompt": "A red train crosses a bridge at dawn.", "seconds": "4"}, ""),
+    "/v1/chat/completions": ({"messages": [{"role": "user", "content": "Tell me a joke."}]}, ""),
+    "/v1/completions": ({"prompt": "Once upon a"}, ""),
+    "/v1/audio/speech": ({"input": "Hello there.", "voice": "alloy"}, " -o hello.mp3"),
+    "/v1/videos": ({"prompt": "A red train crosses a bridge at dawn.", "seconds": "4"}, ""),
 }
+
+
+class HttpOptions(NamedTuple):
+    host: str
+    port: int
+    api_key: str | Sequence[str] | None
+    no_api_key: bool
+    allowed_origins: str | Sequence[str] | None
 
 
 class Server:
@@ -37,23 +48,23 @@ class Server:
     url: str  # such as http://127.0.0.1:8000; OpenAI clients take this with /v1 added
     model: str  # the name that requests ask for; the first, if there are several
     models: list[str]
+    api_key: str | None  # one that it takes, or None if it is open
 
     def __init__(
         self,
         model: str,
         options: Options,
-        host: str,
-        port: int,
-        access: Access,
+        http: HttpOptions,
         address: str | None,
         terminal: Terminal,
     ) -> None:
         wanted = resolve(model, options)
         options = wanted[0].options
         self._terminal, self._drain_timeout, self._open = terminal, options.drain_timeout, True
-        self._header = f' -H "Authorization: Bearer ${KEY_VARIABLES[0]}"' if access.digests else ""
-        if warning := access.warning(host):
-            terminal.warn(warning)
+        host, port = http.host, http.port
+        keys = api_keys(http.api_key, host, http.no_api_key, options.state_dir)
+        access = Access.of(keys, http.allowed_origins)
+        self.api_key, self._key_file = next(iter(keys.keys), None), keys.file
         shared = cluster_address(address, options) is not None
         if not shared:
             port = free_port(host, port)
@@ -76,23 +87,29 @@ class Server:
             importing.join()
             from polystage.cluster.serve_instance import deployed
 
-            self._ingress, self.url = stack.enter_context(deployed(plans, access, host, port, shared))
+            serving = stack.enter_context(deployed(plans, access, host, port, shared))
+            self._ingress, self.url = serving.ingress, serving.url
             self.model, self.models = plans[0].model, [each.model for each in plans]
-            while not terminal.follow(statuses := self._statuses()):
+            while not terminal.follow(self._statuses()):
                 time.sleep(0.1)
-            self._proofs = {each.model: each.proof for each in statuses if each.proof}
+            self._answering = [m for m in serving.get("/v1/cluster", self.api_key)["models"] if m["first_request"]]
+            if self._key_file:
+                terminal.warn(f"Requests need the API key in {self._key_file}, since other machines can reach {host}.")
+            stack.callback(self._drain, at_once=True)  # what is still open ends in an error, not in silence
             self._stack = stack.pop_all()
 
     def __str__(self) -> str:
         """Where it is, and for each model its first answer and a request to try."""
-        parts = [f"Serving {', '.join(self._proofs)} at {self.url}/v1, with a console at {self.url}/"]
-        for name, (question, answer, route) in self._proofs.items():
-            asking, ending = _EXAMPLES[route]
-            body = shlex.quote(json.dumps({"model": name, **asking}))
-            parts.append(f"  > {question}\n  {json.dumps(answer, ensure_ascii=False)}")
-            parts.append(
-                f"curl {self.url}/v1/{route}{self._header} -H 'Content-Type: application/json' -d {body}{ending}"
-            )
+        names = ", ".join(each["model"] for each in self._answering)
+        parts = [f"Serving {names} at {self.url}/v1, with a console at {self.url}/"]
+        key = f"$(cat {shlex.quote(str(self._key_file))})" if self._key_file else f"${KEY_VARIABLES[0]}"
+        flags = f' -H "Authorization: Bearer {key}"' if self.api_key else ""
+        flags += " --noproxy '*'" if getproxies().keys() & {"http", "all"} else ""
+        for each in self._answering:
+            (asking, ending), first = _EXAMPLES[each["route"]], each["first_request"]
+            body = shlex.quote(json.dumps({"model": each["model"], **asking}))
+            parts.append(f"  > {first['prompt']}\n  {json.dumps(first['answer'], ensure_ascii=False)}")
+            parts.append(f"curl {self.url}{each['route']}{flags} -H 'Content-Type: application/json' -d {body}{ending}")
         return "\n\n".join(parts)
 
     def wait(self) -> None:
@@ -105,8 +122,7 @@ class Server:
         with self._stack:
             if self._open:
                 self._open = False
-                with contextlib.suppress(RayError, TimeoutError):
-                    self._ingress.drain.remote().result(timeout_s=self._drain_timeout)
+                self._drain(at_once=False)
 
     def __enter__(self) -> "Server":
         return self
@@ -114,6 +130,12 @@ class Server:
     def __exit__(self, failure: object, *_: object) -> None:
         self._open &= failure is None  # Ctrl-C and errors do not wait for anyone
         self.close()
+
+    def _drain(self, at_once: bool) -> None:
+        from ray.serve.exceptions import RayServeException
+
+        with contextlib.suppress(RayError, RayServeException, TimeoutError):
+            self._ingress.drain.remote(at_once).result(timeout_s=MARGIN + (0 if at_once else self._drain_timeout))
 
     def _statuses(self, patience: int = 0) -> list["Status"]:
         """Waits for Serve to restart the ingress, if it must."""

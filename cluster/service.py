@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from polystage.cluster.video.studio import Studio
 
 _FIRST_QUESTION = "What is the capital of France?"
+_PROVE_AGAIN = 30  # seconds
 _ROUTES = {"text": "chat/completions", "speech": "audio/speech", "video": "videos"}
 
 
@@ -36,7 +37,6 @@ class Proof(NamedTuple):
 
     question: str
     answer: str
-    route: str  # under /v1
 
 
 class Status(NamedTuple):
@@ -108,7 +108,9 @@ class Service:
 
     def describe(self) -> dict[str, Any]:
         status = self.status
-        return self.pipeline.describe() | {"state": status.state, "detail": status.detail, "route": f"/v1/{self.route}"}
+        first = status.proof and {"prompt": status.proof.question, "answer": status.proof.answer}
+        live = {"state": status.state, "detail": status.detail, "route": f"/v1/{self.route}", "first_request": first}
+        return self.pipeline.describe() | live
 
     def stop(self) -> None:
         self._life.cancel()
@@ -181,15 +183,27 @@ class Service:
         if (weakest := self.pipeline.weakest(stages)).state != "ready":
             raise ApiError(f"{self.name} is {weakest.state}. {weakest.detail or 'Try again shortly.'}", status=503)
 
+    async def _prove(self, intake: "Intake | Speaker | Studio") -> None:
+        """A first request that the ranks fail is an obstacle to a launch, but a server that stays up tries again."""
+        pipeline = self.pipeline
+        while self._proof is None:
+            while pipeline.weakest().state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
+                await pipeline.next_change()
+            try:
+                self._proof, self._failure = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION)), None
+            except ApiError as error:
+                if error.status < 500:
+                    raise
+                self._failure = str(error)
+                await asyncio.sleep(_PROVE_AGAIN)
+
     async def _live(self) -> None:
         pipeline = self.pipeline
         try:
             intake = await self.intake
             if isinstance(intake.ask("a"), CompletionRequest):
                 self.route = "completions"
-            while pipeline.weakest().state != "ready" or any(each.state == "starting" for each in pipeline.replicas):
-                await pipeline.next_change()
-            self._proof = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION), self.route)
+            await self._prove(intake)
             if self.gives == "video":
                 await self.studio.jobs.run()
         except Exception as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 from polystage.cluster.admission import Admission
 from polystage.cluster.api.errors import ApiError
+from polystage.cluster.drain import Drain
 from polystage.cluster.metrics import Metrics
 from polystage.cluster.placer import Placer
 from polystage.cluster.service import Service, Status
@@ -17,6 +18,7 @@ class Services:
         placer, self.metrics = Placer(plans), Metrics()
         self.all = self.metrics.services = [Service(plan, placer, self.metrics) for plan in plans]
         self.admission = Admission(sum(each.admission.most for each in self.all))
+        self.drain = Drain()
 
     @property
     def statuses(self) -> list[Status]:
@@ -54,8 +56,6 @@ class Services:
         if (visit := current_visit()) and not visit.model:
             visit.model = service.name
             if not visit.background:
-                if refusal := service.admission.refusal():
-                    raise refusal
                 visit.held.enter_context(service.admission.counted())
         return service
 

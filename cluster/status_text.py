@@ -25,7 +25,8 @@ def fetch_status(url: str, key: str | None) -> dict[str, Any]:
         request = urllib.request.Request(f"{base}/v1/cluster")
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urllib.request.urlopen(request, timeout=30) as reply:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # http_proxy is for the outside world
+        with direct.open(request, timeout=30) as reply:
             found = json.load(reply)
     except urllib.error.HTTPError as error:
         if error.code == 401:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from polystage.cluster.api.errors import ApiError
 from polystage.platforms.errors import PolystageError
 
 BACKGROUND = 2**31  # a priority after any that a client can ask for
@@ -26,6 +27,7 @@ class Visit:
     id: str
     background: bool = False  # it gives way to live requests
     model: str = ""  # once that is known
+    aborted: ApiError | None = None  # why the server has cancelled it
     arrived: float = field(default_factory=time.monotonic)
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until it ends
 

@@ -11,14 +11,15 @@ from starlette.exceptions import HTTPException
 
 from polystage.cluster.access import Access
 from polystage.cluster.api.batches import batch_routes
-from polystage.cluster.api.errors import ApiError, Failure, invalid
-from polystage.cluster.api.guards import Guard, Refused
+from polystage.cluster.api.errors import ApiError, Failure, invalid, unexpected
+from polystage.cluster.api.guards import Guard
+from polystage.cluster.api.request_body import Refused
 from polystage.cluster.api.speech import speech_routes
 from polystage.cluster.api.text import text_routes
 from polystage.cluster.api.video import video_routes
 from polystage.cluster.batch.desk import Desk
 from polystage.cluster.console.page import page
-from polystage.cluster.service import Service
+from polystage.cluster.service import Service, Status
 from polystage.cluster.services import Services
 
 
@@ -29,15 +30,23 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = invalid(error.errors())
     elif isinstance(error, HTTPException):
         error = ApiError(f"{request.method} {request.scope['path'][:200]}: {error.detail}.", status=error.status_code)
-    if not isinstance(error, ApiError):
-        error = ApiError(f"polystage failed with {type(error).__name__}. Please report this.", status=500)
-    return error.response()
+    return (error if isinstance(error, ApiError) else unexpected(error)).response()
+
+
+def overall_state(statuses: list[Status]) -> str:
+    """Some models ready is "degraded", unless another is still on its way up for the first time."""
+    ailing = [each for each in statuses if each.state != "ready"]
+    if len(ailing) == len(statuses):
+        return ailing[0].state if ailing else "unknown"
+    if any(each.state == "starting" and not each.settled for each in ailing):
+        return "starting"
+    return "degraded" if ailing else "ready"
 
 
 def build_app(services: Services, desk: Desk, access: Access) -> FastAPI:
     # The interactive docs are off because they load scripts from elsewhere.
     app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": Failure}})
-    app.add_middleware(Guard, access=access, admission=services.admission, responses=services.metrics.responses)
+    app.add_middleware(Guard, access, services.admission, services.drain, services.metrics.responses)
     if access.origins:
         everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
@@ -73,18 +82,17 @@ def build_app(services: Services, desk: Desk, access: Access) -> FastAPI:
 
     @app.get("/health")
     async def health(request: Request, model: str | None = None) -> Response:
-        """Of one model, or else of the one that is worst off."""
+        """Of one model, or else of the server, which is worth sending requests to while any model can answer."""
         trusted = access.admits(request.headers)  # the details name models, nodes and files
         statuses = [each for each in services.statuses if model in (None, each.model)]
         if not statuses and trusted:
             services.named(str(model))
-        status = next((each for each in statuses if each.state != "ready"), None)
-        state = "draining" if services.admission.draining else status.state if status else "ready"
-        if state == "ready" and statuses:
-            return JSONResponse({"status": state})
-        body = {"status": state if statuses else "unknown"}
-        if trusted and status and status.detail:
-            body |= {"model": status.model, "detail": status.detail}
+        ailing = next((each for each in statuses if each.state != "ready"), None)
+        body = {"status": "draining" if services.drain.begun else overall_state(statuses)}
+        if trusted and ailing and ailing.detail:
+            body |= {"model": ailing.model, "detail": ailing.detail}
+        if body["status"] in ("ready", "degraded"):
+            return JSONResponse(body)
         return JSONResponse(body, 503, {"Retry-After": "5"})
 
     @app.get("/live")

@@ -10,7 +10,7 @@ from fastapi.responses import Response
 
 from polystage.cluster.api.streams import Stream
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 
 

@@ -9,7 +9,12 @@ from starlette.responses import JSONResponse
 from polystage.platforms.errors import PolystageError
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
 
 
 class Fault(BaseModel):
@@ -45,6 +50,11 @@ class ApiError(PolystageError):
         # OpenAI's clients repeat a request that got a 5xx, and this one would only do the same damage again.
         otherwise = {"X-Should-Retry": "false"} if self.status >= 500 else None
         return JSONResponse(self.as_json(), self.status, _HEADERS.get(self.status, otherwise))
+
+
+def unexpected(error: Exception) -> ApiError:
+    """Only its kind is told, since its text may hold paths or another request's data."""
+    return ApiError(f"polystage failed with {type(error).__name__}. Please report this.", status=500)
 
 
 def invalid(problems: Sequence[Any]) -> ApiError:

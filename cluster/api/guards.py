@@ -1,39 +1,33 @@
 """What a request passes before any route sees it: the key, the count of those in hand, and the limits on its body."""
 
 import asyncio
+import contextlib
 import time
 
 from prometheus_client import Counter
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polystage.cluster.access import Access
 from polystage.cluster.admission import Admission
 from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.gauge import JsonGauge
+from polystage.cluster.api.request_body import BodyReader, ByteBudget
 from polystage.cluster.console.page import page
-from polystage.cluster.visit import log, visiting
+from polystage.cluster.drain import Drain
+from polystage.cluster.visit import Visit, log, visiting
 
 PROBES = ("/health", "/live")
-MOST_BODY = 128 << 20
-_SLICE = 1 << 18
 _HUNG_UP = 499  # as nginx counts a client that left before any reply
 
 
-class Refused(HTTPException):
-    """FastAPI lets only its own kind of error out of reading a body."""
-
-    def __init__(self, error: ApiError) -> None:
-        super().__init__(error.status)
-        self.error = error
-
-
 class Guard:
-    """A request for work is counted from before its body is read until its reply has ended."""
+    """A request for work is counted from when its body has arrived until its reply has ended."""
 
-    def __init__(self, app: ASGIApp, access: Access, admission: Admission, responses: Counter) -> None:
-        self._app, self._access, self._admission, self._responses = app, access, admission, responses
+    def __init__(self, app: ASGIApp, access: Access, admission: Admission, drain: Drain, responses: Counter) -> None:
+        self._app, self._access, self._admission, self._drain = app, access, admission, drain
+        self._responses = responses
+        self._budget = ByteBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["method"] == "GET" and scope["path"] in PROBES):
@@ -49,7 +43,14 @@ class Guard:
         # Serve's proxy gives every request this header, and repeats it in the reply.
         with visiting(headers.get("x-request-id", "")) as visit:
             try:
-                await self._pass(scope, receive, noting, headers)
+                if refusal := self._refusal(scope, headers):
+                    await refusal(scope, receive, noting)
+                else:
+                    await self._app(scope, self._admitted(scope, receive, headers, visit), noting)
+            except asyncio.CancelledError:
+                if not visit.aborted or status != _HUNG_UP:
+                    raise
+                await visit.aborted.response()(scope, receive, noting)
             except Exception:
                 status = 500
                 raise
@@ -60,39 +61,31 @@ class Guard:
                     facts = {"method": scope["method"][:20], "route": route, "model": visit.model, "status": status}
                     log(visit, "answered", **facts, seconds=f"{time.monotonic() - visit.arrived:.3f}")
 
-    async def _pass(self, scope: Scope, receive: Receive, send: Send, headers: Headers) -> None:
-        if not self._access.admits(headers):
-            if scope["path"] == "/" and "text/html" in headers.get("accept", ""):
-                return await page(401)(scope, receive, send)  # it holds no data, and asks for the key
-            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-            return await ApiError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
-        if scope["method"] != "POST":
-            return await self._app(scope, receive, send)
-        if refused := self._admission.refusal():
-            return await refused.response()(scope, receive, send)
-        with self._admission.counted():
-            return await self._app(scope, _limited(receive, headers), send)
-
-
-def _limited(receive: Receive, headers: Headers) -> Receive:
-    gauge = None if headers.get("content-type", "").lower().startswith("multipart/form-data") else JsonGauge()
-    length, size = headers.get("content-length", ""), 0
-    declared = int(length[:18]) if length.isdecimal() else 0
-
-    async def limited() -> Message:
-        nonlocal size
-        message = await receive()
-        size += len(data := message.get("body", b""))
+    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
+        """What can be refused before any of its body has come."""
         try:
-            if max(size, declared) > MOST_BODY:
-                raise ApiError(f"The body is over the limit of {MOST_BODY >> 20} MiB. Send files by URL.", status=413)
-            for start in range(0, len(data), _SLICE) if gauge else ():
-                assert gauge
-                if start:
-                    await asyncio.sleep(0)
-                gauge.add(data[start : start + _SLICE])
+            if not self._access.admits(headers):
+                if scope["path"] == "/" and "text/html" in headers.get("accept", ""):
+                    return page(401)  # it holds no data, and asks for the key
+                raise ApiError(self._access.refusal, status=401, code="invalid_api_key")
+            if scope["method"] == "POST":
+                if self._access.is_foreign_page(headers):
+                    raise ApiError("Pages of this origin may not call. List it in --allowed-origins.", status=403)
+                self._drain.check()
+                self._admission.check()
         except ApiError as error:
-            raise Refused(error) from None
-        return message
+            return error.response()
+        return None
 
-    return limited
+    def _admitted(self, scope: Scope, receive: Receive, headers: Headers, visit: Visit) -> Receive:
+        """Until a body is whole its request holds no place, and a drain does not wait for it."""
+        if scope["method"] != "POST":
+            visit.held.enter_context(self._drain.tracking(visit))
+            return receive
+
+        def take_a_place() -> None:
+            self._drain.check()
+            visit.held.enter_context(self._admission.counted())
+            visit.held.enter_context(self._drain.tracking(visit))
+
+        return visit.held.enter_context(contextlib.closing(BodyReader(receive, headers, self._budget, take_a_place)))

@@ -1,7 +1,7 @@
 """Scores in the three shapes that clients read them in."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -60,9 +60,10 @@ class Logprobs:
         starts = list(_starts(pieces, text))
         return list(accumulate(_characters(text[slice(*span)]) for span in zip([0, *starts], starts, strict=False)))
 
-    def answer_offsets(self, tokens: list[int], offset: int) -> list[int]:
+    def answer_offsets(self, tokens: list[int], offset: int, skipped: Container[int]) -> list[int]:
         """Where each begins if the first does at ``offset``, and then where whatever comes next does."""
-        return list(accumulate((_characters(self._spell(token)) for token in tokens), initial=offset))
+        lengths = (0 if token in skipped else _characters(self._spell(token)) for token in tokens)
+        return list(accumulate(lengths, initial=offset))
 
     def of_completion(self, tokens: list[int], scores: list[Score], most: int, offsets: list[int]) -> dict[str, Any]:
         """A prompt's first token has an empty score."""

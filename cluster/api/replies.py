@@ -15,6 +15,7 @@ from polystage.cluster.text.choices import Answers
 
 _Made = TypeVar("_Made")
 _SLICE = 256
+_DONE = "data: [DONE]\n\n"
 
 
 class Reply:
@@ -47,20 +48,21 @@ class Reply:
                 chunk |= {"usage": self._usage() if options.continuous_usage_stats else None}
             return event(chunk | {"choices": [self._choice(piece)]}, _in_slices if piece.prompt_scores else compact)
 
-        try:
-            async with contextlib.aclosing(self._answers.pieces()) as pieces:
-                async for piece in pieces:
-                    if not piece.tokens and not piece.finish:
-                        yield KEEP_ALIVE
-                    elif piece.says or piece.index not in self._written or self._body.return_token_ids:
-                        yield await _made(write, bool(piece.prompt_scores))
-                    else:  # a call's argument may be held back for long
-                        yield KEEP_ALIVE
-            if options.include_usage:
-                yield event(self._head | {"choices": [], "usage": self._usage()})
-        except ApiError as error:
-            yield event(error.as_json())
-        yield "data: [DONE]\n\n"
+        async with contextlib.aclosing(self._answers.pieces()) as pieces:
+            async for piece in pieces:
+                if not piece.tokens and not piece.finish:
+                    yield KEEP_ALIVE
+                elif piece.says or piece.index not in self._written or self._body.return_token_ids:
+                    yield await _made(write, bool(piece.prompt_scores))
+                else:  # a call's argument may be held back for long
+                    yield KEEP_ALIVE
+        if options.include_usage:
+            yield event(self._head | {"choices": [], "usage": self._usage()})
+        yield _DONE
+
+    @staticmethod
+    def error_events(error: ApiError) -> str:
+        return event(error.as_json()) + _DONE
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
         body, answer, first = self._body, self._answers.choices[piece.index], piece.index not in self._written
@@ -92,7 +94,7 @@ class Reply:
         if most is None:
             return None
         tokens, scores = piece.tokens, [*piece.scores]
-        *offsets, self._written[piece.index] = self._logprobs.answer_offsets(tokens, offset)
+        *offsets, self._written[piece.index] = self._logprobs.answer_offsets(tokens, offset, answer.detokenizer.skipped)
         if first and self._body.echo:
             offsets = self._logprobs.echo_offsets(answer.request.prompt, answer.echo) + offsets
             tokens, scores = answer.request.prompt + tokens, [[], *piece.prompt_scores, *scores]

@@ -29,7 +29,7 @@ def speech_routes(services: Services) -> APIRouter:
         writer = utterance.writer
         headers = {"x-audio-sample-rate": str(writer.sample_rate), "x-audio-channels": "1"}
         if body.streaming == "sse":
-            return Stream(_events(utterance), headers=headers)
+            return Stream(_events(utterance), headers=headers, on_error=_error_event)
         if body.streaming:
             return Stream(_raw(utterance), writer.media_type, headers)
         audio = await utterance.whole()
@@ -77,18 +77,18 @@ async def _raw(utterance: "Utterance") -> AsyncGenerator[bytes, None]:
             if chunk:
                 yield chunk
     if utterance.overran:
-        raise ConnectionAbortedError("the model did not finish a sentence within its limit")
+        raise ApiError("The model did not finish a sentence within its limit.", status=500, code="speech_overran")
+
+
+def _error_event(error: ApiError) -> str:
+    return event({"type": "speech.audio.error"} | error.as_json())
 
 
 async def _events(utterance: "Utterance") -> AsyncGenerator[str, None]:
-    try:
-        async with contextlib.aclosing(utterance.chunks()) as chunks:
-            async for chunk in chunks:
-                delta = {"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()}
-                yield event(delta) if chunk else KEEP_ALIVE
-    except ApiError as error:
-        yield event({"type": "speech.audio.error"} | error.as_json())
-        return
+    async with contextlib.aclosing(utterance.chunks()) as chunks:
+        async for chunk in chunks:
+            delta = {"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()}
+            yield event(delta) if chunk else KEEP_ALIVE
     usage = {"input_tokens": utterance.input_tokens, "output_tokens": utterance.output_tokens}
     usage["total_tokens"] = sum(usage.values())
     ending = {"duration": utterance.writer.seconds, "truncated": utterance.truncated}

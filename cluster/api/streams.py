@@ -1,5 +1,6 @@
 """Replies that are sent as they are made."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Callable
@@ -8,21 +9,54 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from polystage.cluster.api.errors import ApiError, unexpected
+from polystage.cluster.visit import current_visit, log
+
 KEEP_ALIVE = ": keep-alive\n\n"
 
 
 class Stream(StreamingResponse):
-    """Closes its generator however the response ends, so that a client that hangs up frees its work at once."""
+    """Closes its generator however the response ends, so that a client that hangs up frees its work at once.
+
+    If it fails or is aborted, that is logged, and it ends with what ``on_error`` writes. A format that has no place
+    for an error, such as plain audio, breaks the transfer instead.
+    """
 
     def __init__(
-        self, events: AsyncGenerator[Any, None], kind: str = "text/event-stream", headers: dict[str, str] | None = None
+        self,
+        events: AsyncGenerator[Any, None],
+        kind: str = "text/event-stream",
+        headers: dict[str, str] | None = None,
+        on_error: Callable[[ApiError], str] | None = None,
     ) -> None:
         super().__init__(events, media_type=kind, headers={"Cache-Control": "no-cache"} | (headers or {}))
-        self._events = events
+        self._events, self._on_error = events, on_error
+        self._begun = False
+
+    async def stream_response(self, send: Send) -> None:
+        self._begun = True
+        await super().stream_response(send)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._events):
-            await super().__call__(scope, receive, send)
+        visit = current_visit()
+        try:
+            async with contextlib.aclosing(self._events):
+                await super().__call__(scope, receive, send)
+        except asyncio.CancelledError:
+            if not (self._begun and visit and visit.aborted):
+                raise
+            await self._end_with(visit.aborted, send)
+        except ApiError as error:
+            await self._end_with(error, send)
+        except Exception as error:
+            await self._end_with(unexpected(error), send)
+            raise  # for its traceback in Serve's log
+
+    async def _end_with(self, error: ApiError, send: Send) -> None:
+        log(current_visit(), "cut", status=error.status, code=error.code)
+        if not self._on_error:
+            raise ConnectionAbortedError(str(error))
+        await send({"type": "http.response.body", "body": self._on_error(error).encode()})
 
 
 def compact(value: Any) -> str:

@@ -27,7 +27,9 @@ def text_routes(services: Services) -> APIRouter:
 
     async def reply(body: TextRequest) -> Response:
         made = await replying(services, body)
-        return Stream(made.events()) if body.stream else Response(await made.whole(), media_type="application/json")
+        if body.stream:
+            return Stream(made.events(), on_error=made.error_events)
+        return Response(await made.whole(), media_type="application/json")
 
     @routes.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:

@@ -91,7 +91,7 @@ class Desk:
 
     def _slots(self) -> int:
         statuses = self._services.statuses
-        return _AT_ONCE * (not self._services.admission.draining and any(each.proof for each in statuses))
+        return _AT_ONCE * (not self._services.drain.begun and any(each.proof for each in statuses))
 
     def _hindrance(self, job: Job) -> str | None:
         rest = self._resting.get(job.id)

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from polystage.cluster.api.body import Body
 from polystage.cluster.api.errors import ApiError, invalid
 from polystage.cluster.api.gauge import parse
-from polystage.cluster.api.guards import MOST_BODY
+from polystage.cluster.api.request_body import MOST_BODY
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.api.speech_schema import SpeechRequest
 from polystage.cluster.api.streams import compact

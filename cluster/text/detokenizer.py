@@ -12,7 +12,7 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], skipped: Container[int], before: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._skipped = skipped
+        self.skipped = skipped
         self._window = [token for token in before[-_CONTEXT:] if token not in skipped]
         # With byte tokens, one stray continuation byte would spoil the whole run that it begins.
         while self._window and decode(self._window).startswith(_INCOMPLETE):
@@ -21,7 +21,7 @@ class Detokenizer:
         self._anchor = len(self._window)  # where the window can next be cut: the end of a whole character
 
     def add(self, token: int) -> str:
-        if token in self._skipped:
+        if token in self.skipped:
             return ""
         self._window.append(token)
         text = self._decode(self._window)

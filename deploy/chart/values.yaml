@@ -71,6 +71,7 @@ secrets:
   apiKey: ""     # with the key api-key. Without one, a key is generated into the Secret RELEASE-api-key
   rayToken: ""   # with the key auth_token. Without one, KubeRay generates a token
   hubToken: ""   # with the key token, for gated models
+noApiKey: false   # true lets in anyone who can reach the Service
 imagePullSecrets: []
 allowedOrigins: []
 env: {}   # for every pod

@@ -58,10 +58,8 @@ def test_it_talks_and_listens_on_loopback_only(served):
     connections = [each for process in alive(served.members()) for each in process.net_connections()]
     peers = {each.raddr.ip.removeprefix("::ffff:") for each in connections if each.raddr and each.raddr.port != 443}
     assert peers == {"127.0.0.1"}
-    (api,) = (
-        each.laddr for each in connections if each.status == "LISTEN" and served.url.endswith(f":{each.laddr.port}")
-    )
-    assert api.ip == "127.0.0.1"
+    listening = served.listening()
+    assert {host for host, _ in listening} == {"127.0.0.1"} and ("127.0.0.1", httpx.URL(served.url).port) in listening
 
 
 def test_rays_processes_have_a_token_and_no_reason_to_look_outside(served):

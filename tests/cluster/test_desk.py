@@ -24,8 +24,8 @@ def desk_of(folder, *names):
     plans = [Plan(name, name, None, Options(state_dir=str(folder))) for name in names]
     pipelines = [types.SimpleNamespace(plan=plan, fingerprint=None) for plan in plans]
     models = [types.SimpleNamespace(pipeline=each, proof=True) for each in pipelines]
-    admission = types.SimpleNamespace(draining=False)
-    return desk_module.Desk(types.SimpleNamespace(all=models, statuses=models, admission=admission))
+    drain = types.SimpleNamespace(begun=False)
+    return desk_module.Desk(types.SimpleNamespace(all=models, statuses=models, drain=drain))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """The key, the measure of a body, and vLLM's flags, with no server."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polystage.cluster.access import Access
+from polystage.cluster.access import KEY_VARIABLES, Access, ApiKeys, api_keys
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.gauge import JsonGauge
 from polystage.cluster.vllm_flags import translate
@@ -14,32 +15,58 @@ from polystage.platforms.errors import PolystageError
 from tests.support.processes import polystage
 
 
-def test_keys_come_from_the_flag_or_the_environment_and_are_not_kept(monkeypatch):
+@pytest.fixture(autouse=True)
+def no_key_in_the_environment(monkeypatch):
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_keys_come_from_the_flag_or_the_environment_and_are_not_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("POLYSTAGE_API_KEY", "secret\n")
-    access, headers = Access.of(), ["Bearer secret", "bearer  secret", "secret", "Basic secret", "Bearer secre", "é"]
+    access = Access.of(api_keys(None, "0.0.0.0", False, tmp_path))
+    headers = ["Bearer secret", "bearer  secret", "secret", "Basic secret", "Bearer secre", "é"]
     assert [access.admits({"authorization": each}) for each in headers] == [True, True, False, False, False, False]
-    assert "secret" not in repr(access) and not access.admits({})
-    assert Access.of(["a", "b"]).admits({"authorization": "Bearer b"}) and Access.of("a") != access
+    assert "secret" not in repr(access) and not access.admits({}) and not list(tmp_path.iterdir())
+    assert Access.of(api_keys(["a", "b"], "::", False, tmp_path)).admits({"authorization": "Bearer b"})
+    with pytest.raises(PolystageError, match="contradicts"):
+        api_keys(None, "0.0.0.0", True, tmp_path)
     monkeypatch.setenv("POLYSTAGE_API_KEY", "")
     with pytest.raises(PolystageError, match="key is empty"):
-        Access.of()
+        api_keys(None, "127.0.0.1", False, tmp_path)
 
 
-def test_an_open_server_beyond_loopback_is_warned_of():
-    hosts = ["127.0.0.1", "::1", "localhost", "0.0.0.0", "::", "head.example"]
-    assert [bool(Access().warning(host)) for host in hosts] == [False] * 3 + [True] * 3
-    assert Access.of("key").warning("0.0.0.0") is None
+def test_a_server_beyond_loopback_has_a_key_unless_told_to_have_none(tmp_path):
+    hosts = ["127.0.0.1", "::1", "localhost", "0.0.0.0", "::", "", "head.example"]
+    assert [len(api_keys(None, host, False, tmp_path).keys) for host in hosts] == [0] * 3 + [1] * 4
+    assert api_keys([], "0.0.0.0", False, tmp_path).keys and api_keys(None, "0.0.0.0", True, tmp_path) == ([], None)
+
+
+def test_a_generated_key_is_private_and_kept_for_every_later_start(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        (key,), file = first = (starts := list(pool.map(generated, [tmp_path / "state"] * 8)))[0]
+    assert starts == [first] * 8 and generated(tmp_path / "state") == first != generated(tmp_path / "other")
+    assert file.read_text() == f"{key}\n" and len(key) > 40 and list(file.parent.iterdir()) == [file]
+    assert file.stat().st_mode & 0o777 == 0o600
+    file.write_text("\n")
+    with pytest.raises(PolystageError, match=r"api-key\.v1 is empty"):
+        generated(file.parent)
+    with pytest.raises(PolystageError, match="Cannot keep an API key"):
+        generated(file)
+
+
+def generated(folder):
+    return api_keys(None, "0.0.0.0", False, folder)
 
 
 def test_origins():
     expected = ("https://a.example", "http://b.example:8")
     assert (
-        Access.of([], "https://a.example/, http://b.example:8")
-        == Access.of([], json.dumps(expected))
+        Access.of(ApiKeys(), "https://a.example/, http://b.example:8")
+        == Access.of(ApiKeys(), json.dumps(expected))
         == Access((), expected)
     )
     with pytest.raises(PolystageError, match=r"has a\.example\. Give origins"):
-        Access.of([], "a.example")
+        Access.of(ApiKeys(), "a.example")
 
 
 @given(st.integers(60, 68), st.text('[]{}"\\,: '), st.integers(1, 9))

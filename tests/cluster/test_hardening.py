@@ -3,16 +3,21 @@
 FUZZ_CASES sets how many cases each route gets.
 """
 
+import contextlib
 import json
 import os
 import re
+import resource
+import select
+import signal
+import socket
 
 import httpx
 import pytest
 
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.fuzzing import TEXT_BODIES, Bystander, Fuzzer
-from tests.support.processes import Served
+from tests.support.processes import Served, alive, polystage, until
 from tests.support.streams import Stream
 from tests.support.tiny import TEMPLATE, greedy, reference
 
@@ -28,10 +33,21 @@ def faults(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tiny, faults):
+def company_proxy():
+    """The environment of a machine behind a proxy, which none of our own traffic may go to."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        names = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"]
+        yield dict.fromkeys(names, url) | {"no_proxy": "", "NO_PROXY": ""}
+        assert select.select([proxy], [], [], 0)[0] == []
+
+
+@pytest.fixture(scope="module")
+def served(tiny, faults, company_proxy):
     (template := faults / "thinking.jinja").write_text(TEMPLATE + "{{ '<think>' if enable_thinking }}")
     flags = ["--allowed-origins", ORIGIN, "--chat-template", template, "--enforce-eager", "--max_num_seqs", 8]
-    with Served(tiny("gemma3"), *flags, env=with_faults(faults) | {"POLYSTAGE_API_KEY": KEY}) as server:
+    flags += ["--state-dir", faults / "state", "--log-file", faults / "log", "--drain-timeout", 1]
+    with Served(tiny("gemma3"), *flags, env=with_faults(faults) | company_proxy | {"POLYSTAGE_API_KEY": KEY}) as server:
         yield server.ready(KEY)
         assert KEY not in server.output and "Traceback" not in server.output
 
@@ -39,6 +55,11 @@ def served(tiny, faults):
 def test_a_borrowed_model_gives_the_tokens_of_transformers(tiny, served):
     assert served.complete([5, 6, 7], 30) == greedy(reference(tiny("gemma3")), [5, 6, 7], 30)
     assert "ignored: --enforce-eager" in served.output and "Bearer $POLYSTAGE_API_KEY" in served.output
+
+
+def test_status_and_the_curl_line_pass_the_proxy_by(served, company_proxy):
+    result = polystage("status", served.url, "--api-key", KEY, env=company_proxy)
+    assert (result.returncode, result.stderr) == (0, "") and "--noproxy '*'" in served.output
 
 
 def test_the_key_guards_every_route_but_the_probes(served):
@@ -101,6 +122,38 @@ def test_limits_bring_a_refusal_that_names_them(served):
     assert Stream(served, prompt="Hello", guided_choice=["still here"]).result()[1] == "still here"
 
 
+def sent(served, head, body=b""):
+    """A connection that has sent this, and reads nothing until it is asked to."""
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(served.url).port), timeout=120)
+    connection.sendall(f"{head}\r\nHost: here\r\nAuthorization: Bearer {KEY}\r\n\r\n".encode() + body)
+    return connection
+
+
+def test_half_sent_bodies_hold_no_place_and_are_hung_up_on(served):
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    head = "POST /v1/completions HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: 100000000"
+    with contextlib.ExitStack() as stack:
+        stalled = [stack.enter_context(sent(served, head, b'{"prompt": "')) for _ in range(1100)]
+        assert len(served.complete([5, 6, 7], 3)) == 3
+        replies = [each.makefile("rb").read() for each in stalled]
+    assert {each.split()[1] for each in replies} == {b"408"} and b"did not arrive in time" in replies[0]
+
+
+def test_slow_downloads_stay_on_the_disk(served):
+    def memory():
+        return sum(each.memory_info().rss for each in alive(served.members()))
+
+    content = os.urandom(64 << 20)
+    path = f"/v1/files/{served.client.files.create(file=('in.jsonl', content), purpose='batch').id}/content"
+    before = memory()
+    with contextlib.ExitStack() as stack:
+        slow = [stack.enter_context(sent(served, f"GET {path} HTTP/1.1\r\nConnection: close")) for _ in range(8)]
+        # By the time that two later ones have ended, these would all have been read.
+        assert served.http.get(path).content == content == served.http.get(path).content
+        assert memory() - before < 8 * len(content) / 2
+        assert slow[0].makefile("rb").read().partition(b"\r\n\r\n")[2] == content
+
+
 def test_no_request_gives_a_500_restarts_a_rank_or_changes_a_neighbour(served):
     def ask():
         return Stream(served, prompt="Hello", max_tokens=100, temperature=1, seed=1).result()
@@ -126,3 +179,14 @@ def test_a_format_and_its_scores_survive_a_killed_rank(served, faults):
     ((got,), (wanted,)) = interrupted.answers[0], expected
     assert got["text"] == wanted["text"] and re.fullmatch(f"Hello{pattern}", got["text"]) and served.settle() == [1]
     assert got["logprobs"]["token_logprobs"][1:] == pytest.approx(wanted["logprobs"]["token_logprobs"][1:], abs=1e-4)
+
+
+def test_a_drain_that_runs_out_of_time_ends_each_request_in_an_error(served, faults):
+    gate = order(faults, gate=25)
+    stream = Stream(served, prompt="Hello", max_tokens=80)
+    held_at_gate(faults, gate)
+    until(lambda: stream.tokens, "its first tokens")
+    served.process.send_signal(signal.SIGTERM)
+    stream.join(120)
+    assert (stream.status, stream.error["code"], stream.finish) == (200, "server_shutdown", None)
+    assert served.process.wait(120) == 0 and "event=cut status=503 code=server_shutdown" in (faults / "log").read_text()

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,9 +97,8 @@ def cluster():
 def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cluster, tmp_path):
     folder = editable("qwen3")
     edit_json(folder / "generation_config.json", do_sample=True, temperature=2.0, top_k=1, eos_token_id=[257, 258])
-    with Served(
-        folder, "--address", cluster.address, "--dtype", "bfloat16", "--no-warm-spares", env=cluster.env
-    ) as server:
+    flags = ["--address", cluster.address, "--dtype", "bfloat16", "--no-warm-spares"]
+    with Served(folder, *flags, "--host", "0.0.0.0", "--state-dir", tmp_path / "state", env=cluster.env) as server:
         body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 9}
 
         def content(**fields):
@@ -106,7 +106,12 @@ def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cl
                 "content"
             ]
 
-        server.ready()
+        # Beyond loopback it makes a key, and its curl line has that key.
+        assert server.ready().http.get("/v1/models").status_code == 401
+        key = Path(server.expect(r"need the API key in (\S+), ")[1])
+        assert key.parent == tmp_path / "state" and f"$(cat {key})" in server.output
+        assert key.read_text().strip() not in server.output
+        server.at(server.url, key.read_text().strip())
         # The model's own top_k of 1 applies until a request says otherwise.
         assert content() == expected_text(folder, "hi", 9) != content(top_k=0, seed=1)
         assert "float32" in server.output and server.plan()["stages"][0]["dtype"] == "float32"

@@ -32,7 +32,7 @@ def test_they_recover_after_a_character_that_was_normalised(tmp_path):
 def test_the_answer_begins_where_the_echo_ends(text, as_ids):
     prompt, answer = text.encode("the fox"), [text.tokenizer.convert_tokens_to_ids(each) for each in "!?"]
     echo = text.decode(prompt) if as_ids else "the fox"
-    choice = SimpleNamespace(echo=echo, request=SimpleNamespace(prompt=prompt))
+    choice = SimpleNamespace(echo=echo, request=SimpleNamespace(prompt=prompt), detokenizer=SimpleNamespace(skipped=()))
     answers = SimpleNamespace(spell=text.spell, id="a", created=0, choices=[choice])
     reply = Reply(CompletionRequest(prompt="a", echo=True, logprobs=0), answers, "tiny")
     scores = [[0.0, 1]] * (len(prompt) - 1)
@@ -40,3 +40,9 @@ def test_the_answer_begins_where_the_echo_ends(text, as_ids):
     second = reply._choice(Piece("?", tokens=answer[1:], scores=scores[:1]))
     offsets = first["logprobs"]["text_offset"] + second["logprobs"]["text_offset"]
     assert offsets[:2] == [0, 3 * as_ids] and offsets[-2:] == [len(echo), len(echo) + 1]
+
+
+def test_a_special_token_that_is_left_out_of_the_text_takes_no_room(text):
+    tokens = text.tokenizer.convert_tokens_to_ids(["!", "<|im_end|>", "?"])
+    offsets = Logprobs(text.spell, False).answer_offsets
+    assert offsets(tokens, 0, text.special_tokens) == [0, 1, 1, 2] and offsets(tokens, 0, ()) == [0, 1, 11, 12]

@@ -4,6 +4,7 @@ import contextlib
 import re
 import subprocess
 import threading
+from pathlib import Path
 
 import httpx
 import psutil
@@ -16,6 +17,7 @@ from tests.support.engines import prompt
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import BIN, Cluster, Endpoint, Tree, alive, clean_environment, free_port, until
 from tests.support.real import QUESTIONS, TOKENS, expected_answers
+from tests.support.streams import Stream
 from tests.support.tiny import SMOL, greedy, reference
 
 pytestmark = pytest.mark.drill
@@ -28,7 +30,7 @@ class Head:
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.port = cluster, folder, free_port()
         self.dashboard, self.agent = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-        self.own = with_faults(folder) | {"POLYSTAGE_API_KEY": KEY, "PATH": f"{BIN}:/usr/bin:/bin"}
+        self.own = with_faults(folder) | {"PATH": f"{BIN}:/usr/bin:/bin"}
         self.own |= dict.fromkeys((f"RAY_SERVE_PROXY_{each}_CHECK_TIMEOUT_S" for each in ("READY", "HEALTH")), "120")
         ports = {
             "dashboard_port": httpx.URL(self.dashboard).port,
@@ -48,10 +50,10 @@ class Head:
         with self.start(*arguments, **env) as running:
             return subprocess.CompletedProcess(arguments, running.process.wait(400), running.output)
 
-    def config(self, config):
+    def config(self, config, host="127.0.0.1"):
         """On this test's port."""
         path = self.folder / "serve.yaml"
-        where = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": self.port}}
+        where = {"proxy_location": "HeadOnly", "http_options": {"host": host, "port": self.port}}
         path.write_text(yaml.safe_dump(config | where))
         return path
 
@@ -90,6 +92,7 @@ def test_a_batch_runs_as_a_job_and_only_with_the_token(head, tiny, tmp_path):
 def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_stopped(head, tiny):
     flags = ["--port", head.port, "-dp", 2, "--min-replicas", 1, "--scale-down-delay", 1, "--max-num-seqs", 2]
     job = ["--", "polystage", "serve", tiny("llama"), *flags, "--no-warm-spares", "--hang-timeout", 300]
+    job += ["--api-key", KEY]
     with head.start("ray", "job", "submit", "--submission-id", "server", *job) as following:
         following.expect("Serving")
     served, answers, model = head.served, {}, reference(tiny("llama"))
@@ -125,19 +128,33 @@ def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_s
     until(lambda: sorted(states()) == [("asleep", 0), ("ready", 0)] and len(alive([first, second])) == 1, "one to go")
     assert served.stage()["resumed_requests"] == 0
 
+    # Ray kills the launcher three seconds after it has asked it to stop. The stream is still finished.
+    gate = order(head.folder, gate=30)
+    stream = Stream(served, prompt=prompt(10, 1), max_tokens=40, temperature=0)
+    held_at_gate(head.folder, gate)
     assert head.serves()
     assert head.run("ray", "job", "stop", "server").returncode == 0
+    assert served.health()["status"] == "draining" and stream.is_alive()
+    until(lambda: stream.keep_alives > 3, "the launcher's end to have been noticed")
+    order(head.folder)
+    assert stream.result()[0] == greedy(model, prompt(10, 1), 40)
     until(lambda: not alive([first, second]) and not head.serves(), "the server to go")
 
 
-def test_serve_run_takes_a_config(head, tiny):
+def test_serve_run_takes_a_config_and_beyond_loopback_makes_a_key(head, tiny, tmp_path):
     config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
     config["applications"][0]["args"] |= {"model": str(tiny("llama")), "max_model_len": 64, "warm_spares": False}
-    with head.start("serve", "run", "--address", head.cluster.address, head.config(config)) as running:
+    config["applications"][0]["args"]["state_dir"] = str(tmp_path)
+    with head.start("serve", "run", "--address", head.cluster.address, head.config(config, "0.0.0.0")) as running:
         with contextlib.suppress(AssertionError):  # the next one says more
             until(lambda: head.answers() or running.process.poll() is not None, "the server", 400)
         assert head.answers(), running.output + head.run("serve", "status").stdout
-        assert head.served.complete(prompt(10), 5) == greedy(reference(tiny("llama")), prompt(10), 5)
+        refused = httpx.get(f"{head.served.url}/v1/models", trust_env=False)
+        assert refused.status_code == 401 and "api-key.v1 in its state folder" in refused.text
+        logs = Path(head.cluster.private["HOME"], "session_latest/logs").glob("worker-*.err")
+        assert any(f"file={tmp_path}/api-key.v1" in each.read_text() for each in logs)
+        served = Endpoint().at(head.served.url, (tmp_path / "api-key.v1").read_text().strip())
+        assert served.complete(prompt(10), 5) == greedy(reference(tiny("llama")), prompt(10), 5)
         running.interrupt()
     until(lambda: not head.serves(), "the server to go")
 
@@ -145,7 +162,8 @@ def test_serve_run_takes_a_config(head, tiny):
 def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head):
     spec = render(DEPLOY / "examples/cpu.yaml")["RayService"]["spec"]
     config, cluster = yaml.safe_load(spec["serveConfigV2"]), spec["rayClusterConfig"]
-    config["applications"][0]["args"]["state_dir"] = str(head.folder / "state")
+    config["applications"][0]["args"] |= {"state_dir": str(head.folder / "state"), "drain_timeout": 1}
+    config["applications"][0]["runtime_env"] = {"env_vars": {"POLYSTAGE_API_KEY": KEY}}  # the chart's pod has it
     assert head.run("serve", "deploy", head.config(config)).returncode == 0
     until(lambda: re.search("status: (RUNNING|DEPLOY_FAILED)", head.run("serve", "status").stdout), "the server", 400)
     assert head.answers(), head.run("serve", "status").stdout
@@ -170,3 +188,11 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
             if name.endswith("Probe"):
                 url = here[probe["httpGet"]["port"]] + probe["httpGet"]["path"]
                 assert httpx.get(url, trust_env=False).status_code == 200, url
+
+    # When Serve removes the application, a stream that outlasts the drain is told.
+    gate = order(head.folder, gate=10)
+    stream = Stream(head.served, prompt="Once upon a", max_tokens=40)
+    held_at_gate(head.folder, gate)
+    assert head.run("serve", "deploy", head.config({"applications": []})).returncode == 0
+    stream.join(120)
+    assert (stream.status, stream.error["code"]) == (200, "server_shutdown")

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 import yaml
 
+from polystage.actors.runtime import job_environment
 from polystage.placement.deployment import read_models
 from polystage.placement.options import Options
 from polystage.placement.yaml_file import Value
@@ -122,3 +123,17 @@ def test_with_redis_the_ingress_and_its_state_leave_the_head():
 def test_a_mistake_in_the_values_is_named(setting, words):
     done = helm(DEPLOY / "examples/cpu.yaml", setting)
     assert done.returncode and words in done.stderr
+
+
+def test_a_service_has_a_key_unless_told_to_have_none():
+    guarded, keyless = (render(DEPLOY / "examples/cpu.yaml", *settings) for settings in ([], ["noApiKey=true"]))
+    assert "Secret" in guarded and "POLYSTAGE_API_KEY" in str(guarded) and "no_api_key" not in str(guarded)
+    assert "Secret" not in keyless and "POLYSTAGE_API_KEY" not in str(keyless)
+    assert yaml.safe_load(keyless["RayService"]["spec"]["serveConfigV2"])["applications"][0]["args"]["no_api_key"]
+
+
+def test_the_pods_set_up_serves_proxy_as_a_launcher_does():
+    pod = render(DEPLOY / "examples/cpu.yaml")["RayService"]["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]
+    given = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+    not_the_proxys = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "RAY_SERVE_CONTROL_LOOP_INTERVAL_S"}
+    assert {name for name, _ in job_environment().items() - given.items()} == not_the_proxys

@@ -81,6 +81,15 @@ class Tree:
             self._seen.update(self._root.children(recursive=True))
         return list(self._seen)
 
+    def listening(self):
+        """The addresses of every socket that takes connections or datagrams."""
+        found = set()
+        for process in alive(self.members()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sockets = (each for each in process.net_connections() if each.status in ("LISTEN", "NONE"))
+                found |= {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets}
+        return found
+
     def expect(self, pattern):
         def found():
             ended = self.process.poll() is not None
@@ -117,7 +126,8 @@ class Endpoint:
         self.url = url
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.http.headers.update({"Authorization": f"Bearer {key}"} if key else {})
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0)
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0, http_client=direct)
         return self
 
     def plan(self, model=None):
@@ -147,7 +157,7 @@ class Endpoint:
 
     def health(self):
         reply = self.http.get("/health")
-        assert (reply.status_code == 200) == (reply.json()["status"] == "ready")
+        assert (reply.status_code == 200) == (reply.json()["status"] in ("ready", "degraded"))
         return reply.json()
 
     def settle(self):

@@ -67,6 +67,12 @@ spec:
         {{- /* Serve's defaults kill a proxy whose cores are busy. */}}
         {{- $_ := set $env "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S" "120" }}
         {{- $_ := set $env "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S" "120" }}
+        {{- /* Over gRPC, on one loop, the proxy takes a reply no faster than its client does. */}}
+        {{- $_ := set $env "RAY_SERVE_PROXY_USE_GRPC" "1" }}
+        {{- $_ := set $env "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" "0" }}
+        {{- $_ := set $env "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH" "2147483647" }}
+        {{- /* It must not reach the ingress by way of an http_proxy in `env`. */}}
+        {{- $_ := set $env "grpc_proxy" "" }}
         {{- range $name, $value := mergeOverwrite $env $values.env }}
         - {name: {{ quote $name }}, value: {{ quote $value }}}
         {{- end }}
@@ -74,7 +80,7 @@ spec:
         - name: HF_TOKEN
           valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
         {{- end }}
-        {{- if and .ingress $serving }}
+        {{- if and .ingress $serving (not $values.noApiKey) }}
         - name: POLYSTAGE_API_KEY
           valueFrom: {secretKeyRef: {name: {{ include "polystage.apiKeySecret" .root | quote }}, key: api-key}}
         {{- end }}

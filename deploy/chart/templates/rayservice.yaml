@@ -3,6 +3,7 @@
 {{- range .Values.workers }}{{ $nodes = add $nodes .replicas }}{{ end }}
 {{- $args := dict "models" .Values.models "nodes" $nodes "state_dir" "/state" "ingress_labels" (dict "polystage/role" "ingress") }}
 {{- with .Values.allowedOrigins }}{{ $_ := set $args "allowed_origins" . }}{{ end }}
+{{- if .Values.noApiKey }}{{ $_ := set $args "no_api_key" true }}{{ end }}
 {{- $cluster := include "polystage.cluster" . }}
 {{- $before := dig "metadata" "annotations" "polystage/cluster" "" (lookup "ray.io/v1" "RayService" .Release.Namespace .Release.Name) }}
 {{- if and $before (ne $before (sha256sum $cluster)) (eq .Values.upgradeStrategy "None") }}

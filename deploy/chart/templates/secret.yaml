@@ -1,4 +1,7 @@
-{{- if not (or .Values.secrets.apiKey .Values.batch.input) }}
+{{- if and .Values.noApiKey .Values.secrets.apiKey }}
+{{- fail "noApiKey contradicts secrets.apiKey. Leave out one." }}
+{{- end }}
+{{- if not (or .Values.secrets.apiKey .Values.noApiKey .Values.batch.input) }}
 {{- $name := include "polystage.apiKeySecret" . }}
 apiVersion: v1
 kind: Secret

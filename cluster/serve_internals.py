@@ -1,0 +1,66 @@
+"""What the ingress needs of Ray Serve that its public API lacks. Written against Ray 2.60 and 2.61."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+from ray.serve._private import replica
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_LARGE = 64 << 10
+
+
+def listen_on_the_nodes_address() -> None:
+    """Once a replica's constructor has returned, Serve opens its gRPC port, on every interface."""
+    add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()  # type: ignore[attr-defined]
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)  # type: ignore[attr-defined]
+
+
+def before_shutdown(hook: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Serve tells a replica that it is to stop only once its requests have ended, and kills it if they do not."""
+    shut_down, loop = replica.Replica.perform_graceful_shutdown, asyncio.get_running_loop()
+
+    async def hooked(self: Any) -> None:
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(hook(), loop))
+        await shut_down(self)
+
+    replica.Replica.perform_graceful_shutdown = hooked  # type: ignore[method-assign]
+
+
+class BackPressure:
+    """Holds a long reply to its client's pace.
+
+    Serve's ``send`` only adds to a queue, which would come to hold all of a slow download. It serialises a message when
+    the proxy has room for it, so that is what each large part waits for.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def paced(message: Message) -> None:
+            if message.get("more_body") and len(message["body"]) >= _LARGE:
+                taken = asyncio.Event()
+                await send(_WatchedMessage(message, taken))
+                await taken.wait()
+            else:
+                await send(message)
+
+        await self._app(scope, receive, paced)
+
+
+class _WatchedMessage(dict[str, Any]):
+    """Sets ``taken`` when it is serialised, or dropped by a server that writes to the socket itself."""
+
+    def __init__(self, message: Message, taken: asyncio.Event) -> None:
+        super().__init__(message)
+        self._loop, self._taken = asyncio.get_running_loop(), taken
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._loop.call_soon_threadsafe(self._taken.set)
+        return dict, (dict(self),)
+
+    def __del__(self) -> None:
+        self._loop.call_soon_threadsafe(self._taken.set)
