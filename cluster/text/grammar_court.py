@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgpack
@@ -17,11 +16,13 @@ import ray
 
 from polystage.actors import wire
 from polystage.cluster.api.errors import ApiError
+from polystage.cluster.fair_queue import FairPool
 from polystage.cluster.text import grammar_trial
 from polystage.cluster.text.grammars import Draft, subject
 from polystage.engine.request import Grammar, Lexicon
 
 _LEAST_PATIENCE = 0.002
+_REMEMBERED = 128
 _TOO_MUCH = f"it takes over the limit of {grammar_trial.MOST_SECONDS} s, or of memory, to compile"
 _CRASHES = {1, -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL}  # exits for want of heap or stack
 
@@ -30,25 +31,30 @@ class GrammarCourt:
     def __init__(self, lexicon: Callable[[], Lexicon]) -> None:
         """Nothing is started until a grammar comes."""
         self._lexicon = functools.cache(lexicon)
-        self._threads, self._own = ThreadPoolExecutor(2), threading.local()  # each has its process
-        self._verdict = functools.lru_cache(128)(self._try)
+        self._pool, self._own = FairPool(2), threading.local()  # each thread has its process
+        self._verdicts: dict[str, dict[str, str]] = {}  # least recently used first
 
     async def accept(self, draft: Draft, choices: int) -> Grammar:
         """So many ``choices`` will follow it at once, and share the time that one may take."""
-        grammar = await asyncio.get_running_loop().run_in_executor(self._threads, self._accept, draft)
-        return dataclasses.replace(grammar, patience=max(_LEAST_PATIENCE, grammar.patience / choices))
-
-    def _accept(self, draft: Draft) -> Grammar:
-        verdict = self._verdict(draft.rules)
+        verdict = await self._verdict(draft.rules)
         if "error" in verdict and "tool" not in verdict and draft.fallback:
-            verdict = self._verdict(draft.fallback)
+            verdict = await self._verdict(draft.fallback)
         if "tool" in verdict:
             message = f"The strict tool {verdict['tool']} cannot be enforced: {verdict['error']}."
             raise ApiError(f"{message} Simplify its parameters, or leave out strict.", "tools")
         if "error" in verdict:
             message = f"{subject(draft.param, draft.strict_tools)} cannot be enforced: {verdict['error']}. Simplify it."
             raise ApiError(message, draft.param)
-        return Grammar(verdict["rules"], self._parcel)
+        grammar = Grammar(verdict["rules"], await asyncio.to_thread(lambda: self._parcel))
+        return dataclasses.replace(grammar, patience=max(_LEAST_PATIENCE, grammar.patience / choices))
+
+    async def _verdict(self, rules: str) -> dict[str, str]:
+        """One that is remembered waits for no compiler, and a short grammar goes before long ones."""
+        verdict = self._verdicts.pop(rules, None) or await self._pool.run(len(rules), lambda: self._try(rules))
+        self._verdicts[rules] = verdict
+        if len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
+        return verdict
 
     @functools.cached_property
     def _parcel(self) -> wire.Parcel:
@@ -58,6 +64,8 @@ class GrammarCourt:
 
     def _try(self, rules: str) -> dict[str, str]:
         """What this returns is remembered, so a death that may not be the grammar's doing is raised instead."""
+        if known := self._verdicts.get(rules):  # by now, from a request that was ahead of this one
+            return known
         crashes = 0
         for _ in range(2):
             process: Any = getattr(self._own, "process", None)

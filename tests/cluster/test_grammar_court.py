@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 
 import pytest
 
@@ -86,3 +87,22 @@ def test_only_a_strict_tool_is_refused_and_by_its_name(accept, signals):
     with pytest.raises(ApiError, match=r"strict tool odd cannot be enforced.*look-ahead") as caught:
         accept({"name": "loose", "parameters": odd}, strict, {"name": "odd", "parameters": odd, "strict": True})
     assert (caught.value.status, caught.value.param) == (400, "tools")
+
+
+def test_a_known_grammar_does_not_wait_for_busy_compilers(lexicon, monkeypatch):
+    release, court = threading.Event(), GrammarCourt(lambda: lexicon)
+    monkeypatch.setattr(GrammarCourt, "_parcel", lexicon)
+    monkeypatch.setattr(court, "_try", lambda rules: ("slow" not in rules or release.wait(60)) and {"rules": rules})
+
+    def accepted(pattern):
+        body = ChatRequest(messages=[{"role": "user"}], guided_regex=pattern)
+        return asyncio.ensure_future(court.accept(draft(body, None, {}), 1))
+
+    async def beside_slow_ones():
+        first = await accepted("known")
+        slow = [accepted(f"slow{number}") for number in range(4)]
+        assert await accepted("known") == first and not any(each.done() for each in slow)
+        release.set()
+        await asyncio.gather(*slow)
+
+    asyncio.run(beside_slow_ones())
