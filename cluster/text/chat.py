@@ -67,7 +67,8 @@ class Chat:
         if thinking and not already and (ending.endswith(thinking.closing) or body.continue_final_message):
             thinking = None
         schemas = {each.function.name: each.function.parameters for each in tools}
-        return Markup(self._dialect, schemas, body.several_calls, thinking, already)
+        closed = bool(self._thinking and rendered.endswith(self._thinking.closing))
+        return Markup(self._dialect, schemas, body.several_calls, thinking, already, closed)
 
     def _variables(self, body: Conversation) -> dict[str, Any]:
         for name in body.chat_template_kwargs.keys() & self._text.reserved_variables:
