@@ -16,6 +16,7 @@ MOST_IN_HAND = 512 << 20  # over all requests. Parsed and checked, they take abo
 STALL_SECONDS = 20.0
 _LEAST_RATE = 16 << 10  # bytes a second
 _UNCOUNTED = 64 << 10  # of each body: no more than its connection's own buffers hold
+_AHEAD = 16
 _SLICE = 1 << 18
 
 
@@ -41,7 +42,8 @@ class ByteBudget:
 class BodyReader:
     """An ASGI ``receive`` that raises ``Refused`` beyond a limit. Its bytes are counted until it is closed.
 
-    Only bytes that have come are counted, so a client that declares a large body and sends none holds nothing.
+    Serve takes in a body as fast as it comes, so room is claimed ahead, for one to be refused while little of it is
+    here. The claim grows with what has come, so a client that declares a large body and sends none holds nothing.
     """
 
     def __init__(self, receive: Receive, headers: Headers, budget: ByteBudget, on_complete: Callable[[], None]) -> None:
@@ -75,8 +77,8 @@ class BodyReader:
             pace = f"it fell {STALL_SECONDS:.0f} s behind {_LEAST_RATE >> 10} KiB a second"
             raise ApiError(f"The body did not arrive in time: {pace}. Send it again.", status=408) from None
         self._size += len(data := message.get("body", b""))
-        self._check_size(self._size)
-        self._hold(self._size - _UNCOUNTED)
+        self._check_size(claim := max(self._size, min(self._declared, _AHEAD * self._size)))
+        self._hold(claim - _UNCOUNTED)
         # Bytes buy time, but never more than the first allowance, so a burst does not pay for a long silence.
         self._deadline = min(self._deadline + len(data) / _LEAST_RATE, time.monotonic() + STALL_SECONDS)
         await self._measure(data)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import types
 
@@ -132,6 +133,15 @@ async def test_large_bodies_are_bounded_together_and_leave_room_for_smaller_ones
     server.go.set()
     assert sorted([await each.status() for each in large + smaller]) == [200] * 5 + [429] * 8
     assert await silent[0].give(7 * MIB).status() == 200
+
+
+@on_a_loop
+async def test_of_large_bodies_that_begin_together_most_are_refused_while_little_has_come():
+    server = Server()
+    calls = [Call(server, content_length=100 * MIB).give(7 * MIB, more=True) for _ in range(10)]
+    refused = [await each for each in itertools.islice(asyncio.as_completed([each.status() for each in calls]), 8)]
+    server.go.set()
+    assert refused == [429] * 8 and [await each.give(0).status() for each in calls].count(200) == 2
 
 
 @on_a_loop

@@ -67,7 +67,7 @@ class Rankless:
 
 class LocalServer:
     def __init__(self, *models):
-        self.all, self.admission = list(models), SimpleNamespace(draining=False)
+        self.all, self.drain = list(models), SimpleNamespace(begun=False)
         self.statuses = [SimpleNamespace(proof=True, news=[])]
 
     def named(self, name):
