@@ -1,6 +1,7 @@
 """The voices that a server has: built in, from a folder of recordings, and uploaded. A name is never a path."""
 
 import contextlib
+import json
 import sqlite3
 import time
 from pathlib import Path
@@ -63,7 +64,7 @@ def read_folder(folder: Path) -> dict[str, Recording]:
 def _transcript(path: Path) -> str:
     data = path.read_bytes()
     try:
-        return " ".join(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").split())
+        return " ".join(data.decode(json.detect_encoding(data)).split())
     except UnicodeError:
         raise PolystageError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
 
