@@ -136,21 +136,26 @@ class Service:
 
     async def film(self, body: VideoRequest, name: str | None = None, owner: contextlib.ExitStack | None = None) -> Job:
         """Check a request in full, and queue it. A job can wait for as long as a start or a restart takes."""
-        self.check_prospects()
+        if self._is_away:
+            raise self._unavailable()
         return await self.studio.create(body, name, owner)
 
     async def filmed(self, job: Job) -> Job:
-        """Wait for it to be completed."""
+        """Wait for it to be completed, and as any request in flight does, for a model that is away."""
+        last_up = time.monotonic()
         while not (job := await self.studio.jobs.get(job.id)).ended:
-            self.check_prospects()
+            if not self._is_away:
+                last_up = time.monotonic()
+            elif time.monotonic() - last_up > self.pipeline.plan.options.recovery_timeout:
+                raise self._unavailable()
             await asyncio.sleep(0.1)
         if job.error:
             raise ApiError(job.error["message"], status=500, code=job.error["code"])
         return job
 
-    def check_prospects(self) -> None:
-        if self.status.state in ("failed", "unplaced"):
-            raise self._unavailable()
+    @property
+    def _is_away(self) -> bool:
+        return self.status.state in ("failed", "unplaced")
 
     @property
     def studio(self) -> "Studio":
