@@ -41,6 +41,7 @@ class RankStatus:
     state: str = "starting"  # then "loading", "ready", and "failed" or "stopped"
     progress: Progress | None = None
     memory: int = 0  # bytes in use
+    weights: str = ""  # the fingerprint of those that it has loaded
 
 
 class GroupFailure(Exception):
@@ -213,7 +214,7 @@ class RankGroup:
                 for peer in range(1, len(self.ranks)):
                     self._actors[peer].send.remote([wire.encode(message)])
             case Loaded():
-                status.state, status.progress = "ready", None
+                status.state, status.progress, status.weights = "ready", None, message.weights
                 self.notes += [note for note in message.notes if note not in self.notes]
                 if all(each.state == "ready" for each in self.ranks):
                     self._loaded.set()

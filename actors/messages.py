@@ -74,6 +74,7 @@ JOINING = Progress("joining ranks")
 @dataclass
 class Loaded:
     notes: list[str]
+    weights: str  # their fingerprint
 
 
 @dataclass

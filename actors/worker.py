@@ -22,6 +22,7 @@ from polystage.actors.watchdog import Watchdog
 from polystage.engine.chunk_engine import follow_passes
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import follow
+from polystage.models.checkpoint.fingerprint import weights_fingerprint
 from polystage.models.registry import open_model
 from polystage.models.scope import Scope, Site
 from polystage.models.stage import BatchStage, ChunkStage, Stage
@@ -92,7 +93,8 @@ class Worker:
         plan, say = self._stage, self._outbox.put
         device, dtype = self._activate(), getattr(torch, plan.dtype)
         say(FETCHING)
-        stage = open_model(*self._assignment.origin).stages[plan.name]
+        whole = open_model(*self._assignment.origin)
+        stage = whole.stages[plan.name]
         stage.fetch()
         peers = Peers(self._assignment, self._platform, device)
         if len(plan.ranks) > 1:
@@ -107,7 +109,7 @@ class Worker:
         stage.verify(model, scope)
         work = self._work(stage, model, scope, peers, notes)
         self._loaded_on = device
-        say(Loaded(notes))
+        say(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
         return work
 
     def _activate(self) -> torch.device:

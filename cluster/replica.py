@@ -26,6 +26,8 @@ _FALSE_STARTS = 2  # lives in a row that never became ready, after which the pla
 
 
 class Owner(Protocol):
+    weights: str | None  # the fingerprint of those that the stage first ran with
+
     @property
     def catching_up(self) -> bool:
         """Whether the first request, or one that was interrupted, has yet to get anywhere."""
@@ -159,6 +161,7 @@ class Replica:
         group = self.group = RankGroup(self._plan, berth, self.number, self._deliver)
         try:
             await group.start()
+            await self._check_weights(group)
             await self._prove(group)
             self._planned, self._ready_since = berth.planned, time.monotonic()
             self._false_starts, self._shunned, self._load_error = 0, [], None
@@ -204,6 +207,17 @@ class Replica:
                 if afresh:
                     self._become("restarting", f"{self._name} has found room and is loading.")
                 return berth
+
+    async def _check_weights(self, group: RankGroup) -> None:
+        """Nodes may have different copies of a folder, and a folder may be written over while it is served."""
+        expected = self._owner.weights or group.ranks[0].weights
+        for number, rank in enumerate(group.ranks):
+            if rank.weights != expected:
+                cause = f"{self._plan.source} has other weights there than the stage's other or earlier ranks loaded."
+                remedy = "Give every node the same files. To serve new ones, start the server again."
+                group.fail(number, Failed(cause, remedy, raised=True))
+                await group.unless_failed(asyncio.Future())
+        self._owner.weights = expected
 
     async def _prove(self, group: RankGroup) -> None:
         """Ready means that a request has gone through every rank. Other kinds of stage run a job as they load."""

@@ -36,6 +36,7 @@ class Station:
         """``tell`` hears of each change, with any news for the operator."""
         self.stage = stage
         self.finished = 0
+        self.weights: str | None = None
         self.backlog: Callable[[], int] = lambda: 0  # work for it that waits somewhere else
         self._tell, self._metrics, self._patience = tell, metrics, plan.options.recovery_timeout
         self._scaler = Scaler(stage.first_replicas, stage.data_parallel, plan.options.scale_down_delay)

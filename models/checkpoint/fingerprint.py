@@ -34,24 +34,31 @@ class _Span(NamedTuple):
     size: int
 
 
-def fingerprint(source: Source, checkpoints: Iterable[Files], settings: object) -> str:
+def fingerprint(
+    source: Source, checkpoints: Iterable[Files], settings: object, patterns: tuple[str, ...] = _CONFIGS + _TOKENIZER
+) -> str:
     """``settings`` is whatever else decides the results, as JSON. It blocks, and downloads nothing.
 
     A hub model's commit stands for its files, which this node need not have.
     """
     try:
-        files = source.revision or _contents(source, list(dict.fromkeys(checkpoints)))
+        files = source.revision or _contents(source, list(dict.fromkeys(checkpoints)), patterns)
     except OSError as error:
         raise PolystageError(f"Cannot read {error.filename or source.name}: {error.strerror}.") from None
     return _digest(json.dumps([files, settings], sort_keys=True).encode())[:24]
 
 
-def _contents(source: Source, checkpoints: list[Files]) -> dict[str, str]:
+def weights_fingerprint(source: Source, checkpoints: Iterable[Files]) -> str:
+    """Of only what a rank reads."""
+    return fingerprint(source, checkpoints, None, ("config.json", "config.yaml"))
+
+
+def _contents(source: Source, checkpoints: list[Files], patterns: tuple[str, ...]) -> dict[str, str]:
     folders = {source, *map(source.within, _WEIGHTLESS), *(each.source for each in checkpoints)}
     found = {
         folder.subfolder + path.name: _digest(path.read_bytes())
         for folder in folders
-        for pattern in _CONFIGS + _TOKENIZER + ("*.py",) * source.trusted
+        for pattern in patterns + ("*.py",) * source.trusted
         for path in folder.folder.glob(pattern)
         if path.is_file() and not path.name.startswith(".")
     }

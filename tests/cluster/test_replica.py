@@ -9,7 +9,7 @@ import pytest
 
 from polystage.actors.berth import Berth
 from polystage.actors.group import RankGroup
-from polystage.actors.messages import Failed
+from polystage.actors.messages import Failed, Loaded
 from polystage.cluster.journal import TokenEntry
 from polystage.cluster.metrics import Metrics
 from polystage.cluster.placer import Placer
@@ -197,5 +197,27 @@ def test_no_group_is_made_with_a_card_twice(drill):
         berth.spots[1], berth.stage.ranks[1].device = berth.spots[0], "0"
         with pytest.raises(RuntimeError, match="card 0 of node-0, card 0 of node-0"):
             RankGroup(None, berth, 0, print)
+
+    drill(script, cards=2, tensor_parallel_size=2)
+
+
+def test_a_stream_is_never_carried_on_by_other_weights(drill):
+    async def script(cluster, station, replica):
+        stream = await under_way(station)
+        cluster.loading, cluster.ranks[0].alive = lambda rank: Loaded([], "a fine-tune"), False
+        await eventually(lambda: replica.restarts == 3)
+        assert "has other weights" in replica.detail and not stream.done()
+        cluster.loading = lambda rank: None
+        assert (await stream).request.answer == list(range(50))
+
+    drill(script)
+
+
+def test_ranks_whose_nodes_have_different_weights_do_not_serve_together(drill):
+    async def script(cluster, station, replica):
+        cluster.loading = lambda rank: Loaded([], f"copy {rank.assignment.rank}")
+        assert "rank 1, failed" in await eventually(lambda: replica.obstacle)
+        cluster.loading = lambda rank: Loaded([], "copy 1")
+        await eventually(lambda: replica.state == "ready")
 
     drill(script, cards=2, tensor_parallel_size=2)

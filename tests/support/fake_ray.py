@@ -43,7 +43,7 @@ class _Rank:
         self.assignment = wire.decode(data)
         self.rows = self.assignment.stage.limits.max_num_batched_tokens
         self._cluster.starts.append((time.monotonic(), self.card))
-        self._said.append(self._cluster.loading(self) or Loaded([]))
+        self._said.append(self._cluster.loading(self) or Loaded([], "the first weights"))
 
     async def _send(self, letters):
         for message in map(wire.decode, letters):
@@ -79,7 +79,7 @@ class FakeRay:
         self.foreign = set()  # the cards that another job holds
         self.groups = []  # the placement groups that have not been removed
         self.starts = []  # when and on which card each rank began to load
-        self.loading = lambda rank: None  # gives a ``Failed`` for a load that is not to succeed
+        self.loading = lambda rank: None  # gives what it says instead, for a load that is not to go well
         self.most_rows = float("inf")  # a rank that is allowed larger steps runs out of memory once it is ready
         self._ranks, self._ids = [], itertools.count()
 
