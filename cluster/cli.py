@@ -40,6 +40,8 @@ _SHORT = {name: (flag(name), f"-{name[0]}p") for name in DEGREES}
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command one flag for each field of ``Options``, in place of its ``options`` parameter."""
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    names = [name for name in FLAGS if name not in {each.name for each in own}]  # run's --seed is its one request's
     flags = [
         inspect.Parameter(
             each.name,
@@ -50,16 +52,15 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
                 typer.Option(*_SHORT.get(each.name, ()), help=each.metadata["help"], rich_help_panel="Deployment"),
             ],
         )
-        for each in FLAGS.values()
+        for each in map(FLAGS.__getitem__, names)
     ]
 
     @functools.wraps(command)
     def wrapper(context: typer.Context, **given: Any) -> None:
-        values = {name: given.pop(name) for name in FLAGS}
-        typed = (name for name in FLAGS if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT")
+        values = {name: given.pop(name) for name in names}
+        typed = (name for name in names if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT")
         command(**given, options=Options().insisting(**{name: values[name] for name in typed}))
 
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
     own.insert(0, inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context))
     wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in [*own, *flags]}

@@ -1,6 +1,7 @@
 """One model's running stages, and how they stand as a whole."""
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from polystage.placement.plan import Plan
 class Pipeline:
     def __init__(self, plan: Plan, placer: Placer, metrics: Metrics) -> None:
         self.plan = plan
+        self.seeds = random.Random(plan.options.seed)  # for requests that have none
         self.fingerprint: str | None = None  # of its model, once that has been opened
         self.news: deque[tuple[float, str]] = deque(maxlen=50)  # what the operator should hear of, and when
         self._change = asyncio.Event()

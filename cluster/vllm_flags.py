@@ -59,7 +59,6 @@ _REFUSED = {
     "override-generation-config": "Edit a copy of the model's generation_config.json.",
     "root-path": _PROXY,
     "rope-scaling": _CONFIG,
-    "seed": "Send seed in each request, or leave it out.",
     "ssl-certfile": _PROXY,
     "ssl-keyfile": _PROXY,
     "stage-configs-path": _STAGES,

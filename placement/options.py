@@ -29,7 +29,9 @@ _LEAST = {
     "drain_timeout": 0,
     "recovery_timeout": 0,
     "max_draft_tokens": 0,
+    "seed": 0,
 }
+_MOST = {"max_model_len": 1 << 30, "seed": 2**63 - 1} | dict.fromkeys((*DEGREES, "threads_per_rank"), 1024)
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
 
@@ -51,6 +53,7 @@ class Options:
     enable_prefix_caching: bool = _option(True, "Reuse the cache of a prompt's beginning.")
     enable_chunked_prefill: bool = _option(True, "Always on; accepted so that other servers' commands carry over.")
     enable_output_caching: bool = _option(True, "Always on: the prefix cache holds answers too.")
+    seed: int | None = _option(None, "Gives repeatable seeds, in order of arrival, to requests that have none.")
     max_draft_tokens: int | None = _option(None, "Tokens to guess ahead from the text so far. Default: 5 on the CPU.")
     tensor_parallel_size: int | None = _option(None, "Ranks that split each layer. Give no size, and all are chosen.")
     pipeline_parallel_size: int | None = _option(None, "Parts that the layers are divided into.")
@@ -108,13 +111,7 @@ class Options:
         self.picture_settings(), self.media_networks(), self.video_size
         for each in FLAGS.values():
             value, least = getattr(self, each.name), _LEAST.get(each.name, 1)
-            most = (
-                1 << 30
-                if each.name == "max_model_len"
-                else 1024
-                if each.name in (*DEGREES, "threads_per_rank")
-                else 1 << 17
-            )
+            most = _MOST.get(each.name, 1 << 17)
             if (
                 each.type in (int, int | None)
                 and value is not None

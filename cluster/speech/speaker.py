@@ -4,7 +4,6 @@ import asyncio
 import functools
 import hashlib
 import math
-import secrets
 import uuid
 import zlib
 from collections.abc import Awaitable, Callable, Hashable
@@ -106,7 +105,7 @@ class Speaker:
         return segments
 
     def _utterance(self, body: SpeechRequest, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
-        seed = secrets.randbits(63) if body.seed is None else body.seed
+        seed = self._pipeline.seeds.getrandbits(63) if body.seed is None else body.seed
         for segment in segments:
             self._room(self._script.cue(segment, voice))
 

@@ -50,7 +50,7 @@ class Intake:
         self._context = stage.limits.max_model_len
         self._vocab_size = model.language.vocab_size
         self.text = Text(model.source, plan.options.chat_template)
-        self._settings = Settings(self.text, self._vocab_size, self._context)
+        self._settings = Settings(self.text, self._vocab_size, self._context, pipeline.seeds)
         self._at_once = stage.limits.max_num_seqs * stage.data_parallel
         self._court = GrammarCourt(self._lexicon)
         vision = model.vision and model.vision.tuned(Config(plan.options.picture_settings()))

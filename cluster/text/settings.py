@@ -1,7 +1,7 @@
 """From a body's fields to the engine's requests: defaults filled in, and lengths and ids checked."""
 
 import dataclasses
-import secrets
+import random
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,8 +16,8 @@ _MOST_SCORES = 1 << 20  # of prompts' tokens and their alternatives, in one repl
 
 
 class Settings:
-    def __init__(self, text: Text, vocab_size: int, context: int) -> None:
-        self._text, self._vocab_size, self._context = text, vocab_size, context
+    def __init__(self, text: Text, vocab_size: int, context: int, seeds: random.Random) -> None:
+        self._text, self._vocab_size, self._context, self._seeds = text, vocab_size, context, seeds
 
     def requests(self, name: str, body: TextRequest, prompts: list[Prompt], constrained: bool) -> Iterator[Request]:
         """One for each choice. A ``constrained`` answer ends where its grammar does."""
@@ -96,6 +96,5 @@ class Settings:
             min_tokens=body.min_tokens,
         )
 
-    @staticmethod
-    def _seed(body: Generation, number: int) -> int:
-        return secrets.randbits(63) if body.seed is None else nth_seed(body.seed, number)
+    def _seed(self, body: Generation, number: int) -> int:
+        return self._seeds.getrandbits(63) if body.seed is None else nth_seed(body.seed, number)

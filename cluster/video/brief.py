@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +43,10 @@ class Brief:
         return {"prompt": self.prompt} | ({"negative_prompt": self.negative_prompt} if guided else {})
 
 
-def read_brief(body: VideoRequest, film: Film, largest: tuple[int, int], reference: str | None = None) -> Brief:
+def read_brief(
+    body: VideoRequest, film: Film, largest: tuple[int, int], reference: str | None = None, seed: int = 0
+) -> Brief:
+    """``seed`` is for a body that has none."""
     body.refuse_unimplemented()
     if not body.prompt.strip():
         raise ApiError("prompt is blank. Describe the video.", "prompt")
@@ -52,7 +54,7 @@ def read_brief(body: VideoRequest, film: Film, largest: tuple[int, int], referen
     frames = body.num_frames or (max(1, round(body.seconds * fps)) if body.seconds else _CHUNKS * film.chunk_frames)
     if frames > MOST_FRAMES:
         raise ApiError(f"seconds gives {frames:,} frames, over the limit of {MOST_FRAMES:,}. Ask for fewer.", "seconds")
-    shot = Shot(width, height, frames, secrets.randbits(53) if body.seed is None else body.seed, _recipe(body, film))
+    shot = Shot(width, height, frames, seed if body.seed is None else body.seed, _recipe(body, film))
     check_shot(shot, film, largest)
 
     warnings = [f"extra_params has {name[:100]!r}, which was ignored." for name in body.unused[:20]]

@@ -67,7 +67,8 @@ class Studio:
         field, *others = [each for each in REFERENCES if getattr(body, each)] or [""]
         if others:
             raise ApiError(f"{field} and {others[0]} are both given. Send one.", others[0])
-        brief, files = read_brief(body, self._film, self._options.video_size, field or None), {}
+        seed = self._pipeline.seeds.getrandbits(53)
+        brief, files = read_brief(body, self._film, self._options.video_size, field or None, seed), {}
         warnings = await asyncio.to_thread(cut_prompts, brief, self._film, self._tokens)
         if given := field and getattr(body, field):
             data = given if isinstance(given, bytes) else await self._fetcher.fetch(given, MOST_REFERENCE_BYTES, field)

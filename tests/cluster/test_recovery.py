@@ -33,6 +33,10 @@ def served(tiny, faults):
         yield server.ready()
 
 
+def test_nothing_of_a_group_of_ranks_listens_beyond_loopback(served):
+    assert {host for host, _ in served.listening()} == {"127.0.0.1"}
+
+
 @pytest.fixture(scope="module")
 def traffic(served):
     """Some requests, and what they give when nothing goes wrong."""

@@ -1,4 +1,4 @@
-"""What a service does while its ranks are away, on a clock that skips every wait."""
+"""A service over ranks that fail on request, on a clock that skips every wait."""
 
 import asyncio
 import time
@@ -9,7 +9,13 @@ import pytest
 from polystage.actors.messages import Failed
 from polystage.cluster import service as service_module
 from polystage.cluster.api.errors import ApiError
+from polystage.cluster.api.schema import CompletionRequest
+from polystage.cluster.metrics import Metrics
+from polystage.cluster.pipeline import Pipeline
+from polystage.cluster.placer import Placer
 from polystage.cluster.services import Services
+from polystage.cluster.text.intake import Intake
+from polystage.models.registry import open_model
 from tests.support.fake_ray import FakeRay, eventually
 from tests.support.plans import plan_on
 
@@ -65,3 +71,14 @@ def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_tim
 
     jobs = SimpleNamespace(get=lambda _: asyncio.sleep(0, job))
     drill(script, prove=lambda _: asyncio.sleep(0, "Paris"), jobs=jobs)
+
+
+def test_a_servers_seed_makes_requests_without_one_repeatable(tiny):
+    async def seeds(plan):
+        intake = Intake(Pipeline(plan, Placer([plan]), Metrics()), open_model(*plan.origin))
+        answers = [intake._answers(CompletionRequest(prompt="a"), {})[0] for _ in range(3)]
+        return [each.choices[0].request.sampling.seed for each in answers]
+
+    plans = [plan_on(tiny("llama"), None, simulate="1xascend-910b", seed=seed) for seed in (0, 0, None, None)]
+    first, again, *unseeded = (FakeRay(1).run(seeds(plan)) for plan in plans)
+    assert first == again and len({*first, *unseeded[0], *unseeded[1]}) == 9

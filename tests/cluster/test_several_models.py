@@ -276,7 +276,7 @@ def test_one_models_backlog_and_failure_are_its_own_and_its_requests_id_is_on_ea
     order(faults, load_error="RuntimeError: <i>no more</i>")
     psutil.Process(served.ranks(model=TEXT)[0]["pid"]).kill()
     until(lambda: "no more" in served.health().get("detail", ""), "it to fail as it loads")
-    assert served.health()["model"] == TEXT and other() == before
+    assert served.health()["model"] == TEXT and served.health()["status"] == "degraded" and other() == before
     assert [served.http.get("/health", params={"model": each}).status_code for each in (TEXT, "idefics")] == [503, 200]
     status = polystage("status", served.url, env={"POLYSTAGE_API_KEY": KEY})
     assert status.returncode == 1 and "idefics is ready, on simulated" in status.stdout and "no more" in status.stdout

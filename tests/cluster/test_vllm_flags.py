@@ -28,7 +28,6 @@ def test_ngram_speculation_is_our_own(typed):
         ("--speculative-config.method ngram", "needs num_speculative_tokens"),
         ("--speculative-config {method:ngram}", "not a JSON object"),
         ("--speculative-config.method ngram --max-draft-tokens=2", "both given"),
-        ("--seed 1024", "--seed is not supported. Send seed in each request"),
         ("--enable-force-include-usage", "include_usage"),
         ("--chat-template-content-format openai", "openai is not supported"),
         ("--reasoning-parser granite", "granite is not supported"),

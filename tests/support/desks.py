@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import time
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ class Rankless:
     """
 
     film, filmed = Service.film, Service.filmed
-    at_once, padding = 1, 0
+    at_once, padding, _is_away = 1, 0, False
 
     def __init__(self, folder, name, state, gate="", **options):
         options = Options(served_model_name=name, state_dir=str(state), **options)
@@ -33,6 +34,7 @@ class Rankless:
         plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
         self.pipeline = SimpleNamespace(
             plan=plan,
+            seeds=random.Random(0),
             fingerprint=fingerprint_of(self._model, options),
             main=SimpleNamespace(replicas=[ready]),
             weakest=lambda: ready,
@@ -42,9 +44,6 @@ class Rankless:
             from polystage.cluster.video.studio import Studio
 
             self.studio = Studio(self.pipeline, self._model.film)
-
-    def check_prospects(self):
-        pass
 
     async def reply(self, body):
         await self._pass(*body.prompts)
