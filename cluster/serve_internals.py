@@ -6,9 +6,8 @@ from typing import Any
 
 import ray
 from ray.serve._private import replica
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-_LARGE = 64 << 10
 
 
 def listen_on_the_nodes_address() -> None:
@@ -30,18 +29,23 @@ def before_shutdown(hook: Callable[[], Coroutine[Any, Any, None]]) -> None:
 
 
 class BackPressure:
-    """Holds a long reply to its client's pace.
+    """Holds a reply whose length is known, such as a file, to its client's pace.
 
     Serve's ``send`` only adds to a queue, which would come to hold all of a slow download. It serialises a message when
-    the proxy has room for it, so that is what each large part waits for.
+    the proxy has room for it, so that is what each part waits for. A stream that is still being made is left alone: it
+    holds a place, which a slow reader must not keep from others.
     """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sized = False
+
         async def paced(message: Message) -> None:
-            if message.get("more_body") and len(message["body"]) >= _LARGE:
+            nonlocal sized
+            sized = sized or "content-length" in Headers(raw=message.get("headers", []))
+            if sized and message.get("more_body"):
                 taken = asyncio.Event()
                 await send(_WatchedMessage(message, taken))
                 await taken.wait()

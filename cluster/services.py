@@ -19,6 +19,7 @@ class Services:
         self.all = self.metrics.services = [Service(plan, placer, self.metrics) for plan in plans]
         self.admission = Admission(sum(each.admission.most for each in self.all))
         self.drain = Drain()
+        self.launching = True  # until they have first settled
 
     @property
     def statuses(self) -> list[Status]:
@@ -32,6 +33,7 @@ class Services:
         """Until each model has answered or never will."""
         while not all(each.settled for each in self.statuses):
             await asyncio.sleep(0.05)
+        self.launching = False
 
     def named(self, name: str) -> Service:
         if found := next((each for each in self.all if each.name == name), None):
@@ -56,7 +58,7 @@ class Services:
         if (visit := current_visit()) and not visit.model:
             visit.model = service.name
             if not visit.background:
-                visit.held.enter_context(service.admission.counted())
+                visit.quotas.enter_context(service.admission.counted())
         return service
 
     def describe(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Visit:
     aborted: ApiError | None = None  # why the server has cancelled it
     arrived: float = field(default_factory=time.monotonic)
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until it ends
+    quotas: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until only sending its reply is left
 
 
 _current: ContextVar[Visit | None] = ContextVar("visit", default=None)
@@ -48,7 +49,7 @@ def visiting(name: str = "", background: bool = False) -> Iterator[Visit]:
     before = _current.get()
     _current.set(visit)
     try:
-        with visit.held:
+        with visit.held, visit.quotas:
             yield visit
     finally:
         _current.set(before)

@@ -22,7 +22,7 @@ _HUNG_UP = 499  # as nginx counts a client that left before any reply
 
 
 class Guard:
-    """A request for work is counted from when its body has arrived until its reply has ended."""
+    """A request for work is counted from when its body has arrived until its reply has been made."""
 
     def __init__(self, app: ASGIApp, access: Access, admission: Admission, drain: Drain, responses: Counter) -> None:
         self._app, self._access, self._admission, self._drain = app, access, admission, drain
@@ -38,6 +38,8 @@ class Guard:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
+                if "content-length" in Headers(raw=message["headers"]):
+                    visit.quotas.close()  # its work is done, however slowly the client reads
             await send(message)
 
         # Serve's proxy gives every request this header, and repeats it in the reply.
@@ -85,7 +87,7 @@ class Guard:
 
         def take_a_place() -> None:
             self._drain.check()
-            visit.held.enter_context(self._admission.counted())
+            visit.quotas.enter_context(self._admission.counted())
             visit.held.enter_context(self._drain.tracking(visit))
 
-        return visit.held.enter_context(contextlib.closing(BodyReader(receive, headers, self._budget, take_a_place)))
+        return visit.quotas.enter_context(contextlib.closing(BodyReader(receive, headers, self._budget, take_a_place)))

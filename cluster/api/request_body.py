@@ -16,7 +16,8 @@ MOST_IN_HAND = 512 << 20  # over all requests. Parsed and checked, they take abo
 STALL_SECONDS = 20.0
 _LEAST_RATE = 16 << 10  # bytes a second
 _UNCOUNTED = 64 << 10  # of each body: no more than its connection's own buffers hold
-_AHEAD = 16
+_AHEAD_SECONDS = 5  # room is claimed for so long at the pace so far
+_MOST_AHEAD = 15  # and for at most so many times what has come
 _SLICE = 1 << 18
 
 
@@ -43,7 +44,7 @@ class BodyReader:
     """An ASGI ``receive`` that raises ``Refused`` beyond a limit. Its bytes are counted until it is closed.
 
     Serve takes in a body as fast as it comes, so room is claimed ahead, for one to be refused while little of it is
-    here. The claim grows with what has come, so a client that declares a large body and sends none holds nothing.
+    here. The claim follows its pace, so a client that declares a large body and dawdles holds only what it has sent.
     """
 
     def __init__(self, receive: Receive, headers: Headers, budget: ByteBudget, on_complete: Callable[[], None]) -> None:
@@ -53,7 +54,8 @@ class BodyReader:
         length = headers.get("content-length", "")
         self._declared = int(length[:18]) if length.isdecimal() else 0
         self._size = self._held = 0
-        self._deadline = time.monotonic() + STALL_SECONDS
+        self._began = time.monotonic()
+        self._deadline = self._began + STALL_SECONDS
         self._complete = False
 
     async def __call__(self) -> Message:
@@ -77,7 +79,8 @@ class BodyReader:
             pace = f"it fell {STALL_SECONDS:.0f} s behind {_LEAST_RATE >> 10} KiB a second"
             raise ApiError(f"The body did not arrive in time: {pace}. Send it again.", status=408) from None
         self._size += len(data := message.get("body", b""))
-        self._check_size(claim := max(self._size, min(self._declared, _AHEAD * self._size)))
+        ahead = min(_MOST_AHEAD, _AHEAD_SECONDS / max(1e-3, time.monotonic() - self._began))
+        self._check_size(claim := max(self._size, min(self._declared, int((1 + ahead) * self._size))))
         self._hold(claim - _UNCOUNTED)
         # Bytes buy time, but never more than the first allowance, so a burst does not pay for a long silence.
         self._deadline = min(self._deadline + len(data) / _LEAST_RATE, time.monotonic() + STALL_SECONDS)

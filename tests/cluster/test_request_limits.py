@@ -5,20 +5,25 @@ import contextlib
 import functools
 import itertools
 import json
+import pickle
 import types
+from pathlib import Path
 
 import pytest
 from fastapi import FastAPI, Request
 from prometheus_client import Counter
+from starlette.datastructures import Headers
 
 from polystage.cluster.access import Access, ApiKeys
 from polystage.cluster.admission import Admission
 from polystage.cluster.api import request_body
 from polystage.cluster.api.app import overall_state
+from polystage.cluster.api.downloads import download
 from polystage.cluster.api.guards import Guard
 from polystage.cluster.api.replies import Reply
 from polystage.cluster.api.streams import Stream
 from polystage.cluster.drain import Drain
+from polystage.cluster.serve_internals import BackPressure
 from polystage.cluster.visit import logging_to
 
 MIB = 1 << 20
@@ -26,6 +31,14 @@ MIB = 1 << 20
 
 def on_a_loop(test):
     return functools.wraps(test)(lambda *given, **named: asyncio.run(asyncio.wait_for(test(*given, **named), 120)))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The one that bodies are timed by."""
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(request_body, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
 
 
 class Server:
@@ -38,6 +51,8 @@ class Server:
         app.add_middleware(Guard, access or Access(), Admission(places), self.drain, responses)
         app.add_exception_handler(request_body.Refused, lambda _, refused: refused.error.response())
 
+        app.add_middleware(BackPressure)
+
         async def events():
             yield "data: 1\n\n"
             await self.go.wait()
@@ -47,6 +62,8 @@ class Server:
         async def route(kind: str, request: Request):
             size = len(await request.body())
             self.working += 1
+            if kind == "file":
+                return download(Path(__file__).open("rb"), "text/plain", "a", "a", {})
             if kind != "whole":
                 return Stream(events(), on_error=Reply.error_events if kind == "events" else None)
             await self.go.wait()
@@ -92,10 +109,7 @@ async def test_only_a_whole_body_takes_a_place():
 
 
 @on_a_loop
-async def test_a_body_that_stalls_or_trickles_is_refused_and_a_steady_one_is_not(monkeypatch):
-    clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(request_body, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
-
+async def test_a_body_that_stalls_or_trickles_is_refused_and_a_steady_one_is_not(clock):
     async def seconds_lasted(sizes):
         """It is sent one of these every second."""
         began, call = clock.now, Call(server)
@@ -116,7 +130,7 @@ async def test_a_body_that_stalls_or_trickles_is_refused_and_a_steady_one_is_not
 
 
 @on_a_loop
-async def test_large_bodies_are_bounded_together_and_leave_room_for_smaller_ones(monkeypatch):
+async def test_large_bodies_are_bounded_together_and_leave_room_for_smaller_ones(monkeypatch, clock):
     monkeypatch.setattr(request_body, "MOST_IN_HAND", 32 * MIB)
     server = Server()
     silent = [Call(server, content_length=7 * MIB) for _ in range(10)]
@@ -136,12 +150,38 @@ async def test_large_bodies_are_bounded_together_and_leave_room_for_smaller_ones
 
 
 @on_a_loop
-async def test_of_large_bodies_that_begin_together_most_are_refused_while_little_has_come():
+async def test_of_large_bodies_that_begin_together_most_are_refused_while_little_has_come(clock):
     server = Server()
     calls = [Call(server, content_length=100 * MIB).give(7 * MIB, more=True) for _ in range(10)]
     refused = [await each for each in itertools.islice(asyncio.as_completed([each.status() for each in calls]), 8)]
     server.go.set()
     assert refused == [429] * 8 and [await each.give(0).status() for each in calls].count(200) == 2
+
+
+@on_a_loop
+async def test_room_that_a_body_claimed_lapses_when_it_slows_down(clock):
+    budget, parts = request_body.ByteBudget(), iter([8 * MIB, 1])
+
+    async def receive():
+        return {"type": "http.request", "body": b" " * next(parts), "more_body": True}
+
+    reader = request_body.BodyReader(receive, Headers({"content-length": str(128 * MIB)}), budget, lambda: None)
+    await reader()
+    assert budget.used > 127 * MIB
+    clock.now += 10
+    await reader()
+    assert budget.used < 12 * MIB
+
+
+@on_a_loop
+async def test_a_file_goes_at_its_readers_pace_and_holds_no_place_meanwhile():
+    (server := Server(places=1)).go.set()
+    slow = Call(server, "/file").give(1)
+    while not slow.text:
+        await asyncio.sleep(0)
+    assert await Call(server).give(1).status() == 200 and slow.sent[-1]["more_body"]
+    assert type(pickle.loads(pickle.dumps(slow.sent[-1]))) is dict  # as Serve does when its proxy has room
+    assert await slow.status() == 200 and slow.text == Path(__file__).read_text()
 
 
 @on_a_loop
