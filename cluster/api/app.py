@@ -33,14 +33,12 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return (error if isinstance(error, ApiError) else unexpected(error)).response()
 
 
-def overall_state(statuses: list[Status]) -> str:
-    """Some models ready is "degraded", unless another is still on its way up for the first time."""
+def overall_state(statuses: list[Status], launching: bool) -> str:
+    """Some models ready is "degraded", once the launch is over."""
     ailing = [each for each in statuses if each.state != "ready"]
     if len(ailing) == len(statuses):
         return ailing[0].state if ailing else "unknown"
-    if any(each.state == "starting" and not each.settled for each in ailing):
-        return "starting"
-    return "degraded" if ailing else "ready"
+    return "ready" if not ailing else "starting" if launching else "degraded"
 
 
 def build_app(services: Services, desk: Desk, access: Access) -> FastAPI:
@@ -88,7 +86,7 @@ def build_app(services: Services, desk: Desk, access: Access) -> FastAPI:
         if not statuses and trusted:
             services.named(str(model))
         ailing = next((each for each in statuses if each.state != "ready"), None)
-        body = {"status": "draining" if services.drain.begun else overall_state(statuses)}
+        body = {"status": "draining" if services.drain.begun else overall_state(statuses, services.launching)}
         if trusted and ailing and ailing.detail:
             body |= {"model": ailing.model, "detail": ailing.detail}
         if body["status"] in ("ready", "degraded"):

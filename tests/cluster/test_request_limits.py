@@ -232,17 +232,15 @@ async def test_another_sites_page_cannot_post_a_form_to_an_open_server(origins, 
 
 
 @pytest.mark.parametrize(
-    ("states", "expected"),
+    ("states", "launching", "expected"),
     [
-        ("ready ready", "ready"),
-        ("ready restarting", "degraded"),
-        ("failed ready", "degraded"),
-        ("ready starting", "starting"),
-        ("ready starting!", "degraded"),
-        ("unplaced restarting", "unplaced"),
+        ("ready ready", True, "ready"),
+        ("ready starting", True, "starting"),
+        ("ready starting", False, "degraded"),
+        ("ready restarting", False, "degraded"),
+        ("failed ready", False, "degraded"),
+        ("unplaced restarting", False, "unplaced"),
     ],
 )
-def test_one_model_being_down_leaves_the_server_healthy(states, expected):
-    """A model that is marked has met an obstacle."""
-    statuses = [types.SimpleNamespace(state=each.rstrip("!"), settled="!" in each) for each in states.split()]
-    assert overall_state(statuses) == expected
+def test_one_model_being_down_leaves_the_server_healthy(states, launching, expected):
+    assert overall_state([types.SimpleNamespace(state=each) for each in states.split()], launching) == expected
