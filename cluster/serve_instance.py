@@ -5,7 +5,7 @@ import http.client
 import json
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class _Running(NamedTuple):
     port: int
     root: str | None  # the application at /
     leaving: bool  # it has our application, or is shutting down
+    drain_seconds: float  # the longest that our application, if it is running, takes to stop
 
 
 class Deployed(NamedTuple):
@@ -104,9 +105,9 @@ def proxy_host() -> str:
     return running.host if running else "0.0.0.0"
 
 
-def room_for(host: str, port: int) -> _Running | None:
+def room_for(host: str, port: int, waiting: Callable[[], None] = lambda: None) -> _Running | None:
     """The cluster's own Serve, if it has one. Raises if our application cannot join it at this address."""
-    running = _running_for_others()
+    running = _running_for_others(waiting)
     if running and running.root:
         raise PolystageError(
             f"The Serve application {running.root} already answers at /. Stop it, or use another cluster."
@@ -128,12 +129,16 @@ def _leave(shared: bool, started_serve: bool) -> None:
         serve.delete(APPLICATION)
 
 
-def _running_for_others() -> _Running | None:
-    """The cluster's Serve, once what a killed launcher left of ours has gone."""
-    deadline = time.monotonic() + _CLEARING
+def _running_for_others(waiting: Callable[[], None]) -> _Running | None:
+    """The cluster's Serve, once what an earlier launcher left of ours has drained and gone."""
+    began, drain_seconds = time.monotonic(), 0.0
     while (running := _running()) and running.leaving and not any_launcher():
-        if time.monotonic() > deadline:  # the ingress would have seen to it, had it not been lost too
-            serve.delete(APPLICATION)
+        waiting()
+        drain_seconds = max(drain_seconds, running.drain_seconds)
+        if time.monotonic() > began + drain_seconds + _CLEARING:
+            # The ingress would have seen to it, had it not been lost too.
+            with contextlib.suppress(RayError, RayServeException, TimeoutError):
+                serve.delete(APPLICATION)
             return _running()
         time.sleep(0.2)
     return running
@@ -168,4 +173,8 @@ def _running() -> _Running | None:
         return None  # it has just shut down
     leaving = APPLICATION in details["applications"] or not details["proxies"]
     roots = (name for name, app in details["applications"].items() if app["route_prefix"] == "/")
-    return _Running(details["http_options"]["host"], details["http_options"]["port"], next(roots, None), leaving)
+    ours = details["applications"].get(APPLICATION, {})
+    deployments = ours["deployments"].values() if ours.get("status") == "RUNNING" else ()
+    drain_seconds = max((each["deployment_config"]["graceful_shutdown_timeout_s"] for each in deployments), default=0)
+    address = details["http_options"]
+    return _Running(address["host"], address["port"], next(roots, None), leaving, drain_seconds)

@@ -12,6 +12,7 @@ from urllib.request import getproxies
 
 from ray.exceptions import RayError
 
+from polystage.actors import runtime
 from polystage.cluster.access import KEY_VARIABLES, Access, api_keys
 from polystage.cluster.drain import MARGIN
 from polystage.cluster.launch import cluster_address, launched
@@ -65,29 +66,26 @@ class Server:
         keys = api_keys(http.api_key, host, http.no_api_key, options.state_dir)
         access = Access.of(keys, http.allowed_origins)
         self.api_key, self._key_file = next(iter(keys.keys), None), keys.file
-        shared = cluster_address(address, options) is not None
-        if not shared:
-            port = free_port(host, port)
         # Serve takes over a second to import, which a thread can spend while Ray starts.
         importing = threading.Thread(
             target=importlib.import_module, args=["polystage.cluster.serve_instance"], daemon=True
         )
-
-        def accepted(_: object) -> None:
-            importing.start()
-            if shared:
-                from polystage.cluster.serve_instance import room_for
-
-                room_for(host, port)
-
         with contextlib.ExitStack() as stack:
             stack.callback(terminal.done)
-            plans = stack.enter_context(launched(wanted, address, terminal, accepted))
+            if shared := cluster_address(address, options):
+                from polystage.cluster.serve_instance import room_for
+
+                # Before planning, since a server that is draining still has its cards.
+                stack.enter_context(runtime.connected(shared))
+                room_for(host, port, lambda: terminal.doing("waiting for the server before this one to drain"))
+            else:
+                port = free_port(host, port)
+            plans = stack.enter_context(launched(wanted, address, terminal, lambda _: importing.start()))
             terminal.doing("starting Ray Serve")
             importing.join()
             from polystage.cluster.serve_instance import deployed
 
-            serving = stack.enter_context(deployed(plans, access, host, port, shared))
+            serving = stack.enter_context(deployed(plans, access, host, port, bool(shared)))
             self._ingress, self.url = serving.ingress, serving.url
             self.model, self.models = plans[0].model, [each.model for each in plans]
             while not terminal.follow(self._statuses()):

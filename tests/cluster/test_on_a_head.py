@@ -136,8 +136,12 @@ def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_s
     assert head.run("ray", "job", "stop", "server").returncode == 0
     assert served.health()["status"] == "draining" and stream.is_alive()
     until(lambda: stream.keep_alives > 3, "the launcher's end to have been noticed")
-    order(head.folder)
-    assert stream.result()[0] == greedy(model, prompt(10, 1), 40)
+    with head.start("polystage", "serve", head.folder, "--address", head.cluster.address) as successor:
+        successor.expect("waiting for the server before this one")
+        assert "planning" not in successor.output
+        order(head.folder)
+        assert stream.result()[0] == greedy(model, prompt(10, 1), 40)
+        successor.expect("planning[\\s\\S]*no config.json")
     until(lambda: not alive([first, second]) and not head.serves(), "the server to go")
 
 
