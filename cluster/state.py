@@ -34,7 +34,7 @@ def transaction(path: Path, steps: Mapping[int, str], create: bool = False) -> I
         with contextlib.closing(sqlite3.connect(path if create or path.exists() else ":memory:", 30)) as store:
             found, latest = _version(store), max(steps)
             if found and found not in steps:
-                remedy = "Upgrade polystage." if found > latest else "Move it away, or give another --state-dir."
+                remedy = "Upgrade polystage." if found > latest else "Serve from it once with polystage 0.1.0."
                 raise ApiError(f"{path} is of version {found}, not {latest}. {remedy}", status=500)
             store.execute("PRAGMA secure_delete = ON")  # what is deleted leaves nothing in the file
             if found < latest:
