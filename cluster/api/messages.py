@@ -59,7 +59,7 @@ def _is_thought(part: Any) -> bool:
 
 def _thought(part: Any) -> str:
     """Mistral's own clients put text parts inside it."""
-    said = (part.get("thinking") or part.get("text") or "") if isinstance(part, dict) else part
+    said = (part.get("thinking") or part.get("reasoning") or part.get("text") or "") if isinstance(part, dict) else part
     return "".join(map(_thought, said)) if isinstance(said, list) else str(said)
 
 

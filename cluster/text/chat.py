@@ -163,9 +163,9 @@ class Chat:
         return bool(shown) and not _has_each(shown, numbers)
 
     def _shows_documents(self, variables: dict[str, Any]) -> bool:
-        """Whether it shows the longest field of each, since it may know only ``text``."""
+        """Whether it shows the main field of each, since it may know only ``text``."""
         documents = [each for each in variables["documents"] if each]
-        marked = [each | {_longest(each): _numbered(at)} for at, each in enumerate(documents)]
+        marked = [each | {_main_field(each): _numbered(at)} for at, each in enumerate(documents)]
         return _has_each(self._probe([_HELLO], **variables | {"documents": marked}), range(len(marked)))
 
     def _render(self, turns: list[Turn], variables: dict[str, Any]) -> str:
@@ -204,9 +204,12 @@ class Chat:
         on, off = (self._probe([_HELLO], add_generation_prompt=True, **each) for each in settings)
         if on != off:
             return None
-        if not self._thinking or on.rstrip().endswith(self._thinking.closing):
+        if "reasoning_effort" in self._text.template:
+            return True
+        thinking, template = self._thinking, self._text.template
+        if not thinking or not (thinking.opening in template or thinking.closing in template):
             return False
-        return self._thinking.opening in on or None
+        return False if on.rstrip().endswith(thinking.closing) else thinking.opening in on or None
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -238,8 +241,8 @@ def _has_each(rendered: str, numbers: Iterable[int]) -> bool:
     return set(map(_numbered, numbers)) <= set(re.findall(rf"{_NEEDLE}_\d+_", rendered))
 
 
-def _longest(document: dict[str, Any]) -> str:
-    return max(document, key=lambda key: len(str(document[key])))
+def _main_field(document: dict[str, Any]) -> str:
+    return "text" if document.get("text") else max(document, key=lambda key: len(str(document[key])))
 
 
 def _exchange(name: str, result: str) -> list[Turn]:

@@ -19,7 +19,8 @@ _LIMITS |= {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "
 _FIRST = {"$schema": 0, "$id": 0, "id": 0, "$anchor": 0, "$ref": 1}  # as others are kept or not, these are relied on
 
 _ESCAPE = r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[^}]*\}|\\c[A-Za-z]|\\0(?!\d)|\\."
-_PIECE = re.compile(rf"\[(?:\[:\w+:\]|\\.|[^\]\\])*\]|{_ESCAPE}|\{{\d+(?:,\d*)?\}}|[{{}}]", re.DOTALL)
+_REPEAT = r"\{ *(?:\d+ *(?:, *\d* *)?|, *\d+ *)\}"  # with the spaces and the {,n} that other dialects allow
+_PIECE = re.compile(rf"\[(?:\[:\w+:\]|\\.|[^\]\\])*\]|{_ESCAPE}|{_REPEAT}|[{{}}]", re.DOTALL)
 _IN_CLASS = re.compile(rf"\[:\w+:\]|{_ESCAPE}|[\[&~]", re.DOTALL)
 _RESPELLED = {r"\0": r"\x00", r"\<": "<", r"\>": ">", "{": r"\{", "}": r"\}", "[^]": r"[\s\S]", "[]": r"[^\s\S]"}
 _RESPELLED_IN_CLASS = _RESPELLED | {r"\b": r"\x08", "[": r"\[", "&": r"\&", "~": r"\~"}
@@ -119,6 +120,8 @@ def _respelled(pattern: str) -> str:
         return table.get(piece, piece)
 
     def outside(match: re.Match[str]) -> str:
+        if re.fullmatch(_REPEAT, match[0]):
+            return match[0].replace(" ", "").replace("{,", "{0,")
         if match[0][0] != "[" or match[0] in _RESPELLED:
             return spell(match[0], _RESPELLED)
         return "[" + _IN_CLASS.sub(lambda each: spell(each[0], _RESPELLED_IN_CLASS), match[0][1:])

@@ -131,7 +131,7 @@ def test_the_prompts_end_says_whether_reasoning_has_begun(tiny, effort, state):
 
 def test_documents_go_to_a_template_that_shows_them_and_otherwise_to_the_system_message(render):
     showing = "{% for d in documents or [] %}D:{{ d.text }};{% endfor %}" + TEMPLATE
-    known, other = {"title": "t", "text": "Cats purr."}, {"text": "", "content": "Dogs bark."}
+    known, other = {"title": "A title that is longer", "text": "Cats purr."}, {"text": "", "content": "Dogs bark."}
     assert render(showing, [ASK], documents=[known]) == "D:Cats purr.;<|user|>q<|end|><|assistant|>"
     for template, documents in ((TEMPLATE, [known]), (showing, [known, other])):
         listed = "\n".join(map(json.dumps, documents))
@@ -146,7 +146,10 @@ def test_enable_thinking_reaches_the_templates_switch(render):
     assert render(TEMPLATE + "{{ '<think>' if thinking }}", [ASK], enable_thinking=True).endswith("<think>")
 
 
-@pytest.mark.parametrize(("ending", "thinks", "words"), [("", False, "does not reason"), ("<think>", True, "always")])
+@pytest.mark.parametrize(
+    ("ending", "thinks", "words"),
+    [("", False, "does not reason"), ("<think>", True, "always"), ("{{ reasoning_effort }}", True, "always")],
+)
 def test_with_no_switch_it_must_be_what_the_model_does_anyway(render, ending, thinks, words):
     assert render(TEMPLATE + ending, [ASK], enable_thinking=thinks) == render(TEMPLATE + ending, [ASK])
     with pytest.raises(ApiError, match=words):
@@ -158,6 +161,7 @@ def test_with_no_switch_it_must_be_what_the_model_does_anyway(render, ending, th
     [
         ({"content": "a", "reasoning_content": "t"}, "[THINK]t[/THINK]a"),
         ({"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "t"}]}]}, "[THINK]t[/THINK]"),
+        ({"content": [{"type": "reasoning", "reasoning": "t"}, "a"]}, "[THINK]t[/THINK]a"),
         ({"role": "system", "content": ["a", {"type": "thinking", "thinking": "t"}, "b"]}, "a[THINK]t[/THINK]b"),
     ],
 )

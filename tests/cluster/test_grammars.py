@@ -215,6 +215,7 @@ def test_a_tool_that_is_not_strict_may_be_mistaken_or_refer_elsewhere(text, odd)
         (r"^[^\0]+$", "a0", "a\0"),
         (r"^[^[\]]{1,8}$", "ab", "a["),
         (r"^[a&&b~~]+$", "a&~", "c"),
+        (r"^\d{1, 3}a{,2}$", "12a", "1234"),
         (r"^[^]{2}$", "a]", "a"),
         (r"^{a}\<x{2}\>$", "{a}<xx>", "a"),
         (r"^\cI[\b]\\0$", "\t\b\\0", "I"),
