@@ -23,6 +23,7 @@ _BARE = ("mp3", "aac")  # frames with no container, so that tags and padding may
 _FILL = b"\x00\xff\x55\xaa "  # the bytes that such files are padded with
 _MOST_DAMAGE = 0.1  # bytes that cannot be decoded, for each that can. A join or a cut spoils a frame or two
 _MOST_BAD_PACKETS = 1000
+_RUN = 3  # junk may pass for a frame, but not for so many in a row
 
 
 def read_audio(
@@ -84,14 +85,18 @@ def _frames(data: bytes, param: str, most_seconds: float) -> Iterator[av.AudioFr
 def _decoded(container: InputContainer, data: bytes, param: str) -> Iterator[av.AudioFrame]:
     """As a player does, this passes over what is not sound, unless there is so much that the recording is spoiled."""
     bare, good, bad = container.format.name in _BARE, 0, list[int]()
+    streak = end = 0  # of frames in a row that decode, and where the last run of them ends
     for packet in container.demux(container.streams.audio[0]):
         try:
             yield from packet.decode()
-            good += _unpadded(bytes(packet)) if bare else packet.size
+            good, streak = good + (_unpadded(bytes(packet)) if bare else packet.size), streak + 1
+            end = max(end, (packet.pos or 0) + packet.size) if streak >= _RUN else end
         except av.FFmpegError:
-            bad.append(packet.size)
+            bad, streak = [*bad, packet.size], 0
         if len(bad) > _MOST_BAD_PACKETS:
             raise _unreadable(param)
+    if container.format.name == "mp3" and end:  # taggers and downloaders leave anything after the sound
+        data = data[:end]
     damage = _unpadded(data) - good if bare else sum(bad)  # bare frames that are spoiled may never become packets
     if bad and damage > _MOST_DAMAGE * good:
         raise _unreadable(param)

@@ -127,6 +127,14 @@ def test_padding_and_tags_are_passed_over_at_the_end_and_between_joined_files(co
     assert pitch_of(joined[-14_000:], 16_000) == pytest.approx(880, abs=2)
 
 
+@pytest.mark.parametrize("tail", [NOISE[:4096], NOISE, b"\x01" * 8000], ids=["junk", "much junk", "odd filler"])
+def test_anything_may_follow_an_mp3s_sound(tail):
+    sound = encoded([tone(1, 44_100)] * 2, 44_100, "mp3", "libmp3lame")
+    samples = read(sound + tail)
+    np.testing.assert_allclose(samples[:15_000], read(sound)[:15_000], atol=1e-6)
+    assert len(samples) == pytest.approx(16_000, abs=1000)
+
+
 def test_joined_mp3_files_may_differ_in_rate_and_channels():
     files = [([tone(1, 44_100)] * 2, 44_100), ([tone(1, 24_000, 880)], 24_000)]
     samples = read(b"".join(encoded(*each, "mp3", "libmp3lame") for each in files), most_seconds=3)
