@@ -19,6 +19,8 @@ from polystage.platforms.errors import PolystageError
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml"]
 _WEIGHT_FILES = ["*.safetensors", "*pytorch_model*.bin", "*.pth"]
 _OTHER_RUNTIMES = ["onnx/*", "original/*", "coreml/*", "openvino/*", "runs/*"]
+_TRAINERS = ["optimizer*", "rng_state*", "trainer_state.json"]
+_TEMPLATES = "additional_chat_templates"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -35,20 +37,30 @@ class Source:
         """Find a model, and fetch its configs and tokenizer but none of its weights."""
         path, wanted = Path(name).expanduser(), _SMALL_FILES + ["*.py"] * trusted
         if path.is_dir():
-            _refuse_dangling_links(path, wanted + _WEIGHT_FILES)
-            return cls(str(path.resolve()), None, path.resolve(), trusted=trusted)
+            return cls(str(path.resolve()), None, path.resolve(), trusted=trusted)._without_dangling_links()
         if path.exists():
             raise PolystageError(f"{name} is a file. Give the folder that holds config.json and the weights.")
         if not _HUB_ID.fullmatch(name):
             raise PolystageError(f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name.")
         with _hub(name), _quietly():
             folder = Path(_snapshot(name, revision, wanted))
-        _refuse_dangling_links(folder, wanted)  # weights that the cache has lost are downloaded again
-        return cls(name, folder.name, folder, trusted=trusted)
+        return cls(name, folder.name, folder, trusted=trusted)._without_dangling_links()
 
     def within(self, name: str) -> "Source":
         """One of its subfolders, as a source of its own. The subfolder need not exist."""
-        return replace(self, folder=self.folder / name, subfolder=f"{self.subfolder}{name}/")
+        return replace(self, folder=self.folder / name, subfolder=f"{self.subfolder}{name}/")._without_dangling_links()
+
+    def _without_dangling_links(self) -> "Source":
+        """Every reader would take one for an absent file, and many files are optional."""
+        # Weights that the hub's cache has lost are downloaded again.
+        patterns = _SMALL_FILES + ["*.py"] * self.trusted + _WEIGHT_FILES * (not self.revision)
+        if links := _dangling_links(self.folder, patterns, nested=False):
+            more = f", like {len(links) - 1} more" if len(links) > 1 else ""
+            raise PolystageError(
+                f"{links[0]} is a link to {links[0].readlink()}, which is missing or unreadable{more}. Download the "
+                "model again, or copy it with cp -rL, which follows links. If it is no part of the model, delete it."
+            )
+        return self
 
     def yaml(self, name: str) -> dict[str, Any] | None:
         """A file that holds one YAML mapping, or None if there is no such file."""
@@ -111,30 +123,17 @@ class Source:
         return {key: vars(info) for key, info in found.tensors.items()}
 
 
-def _dangling_links(folder: Path, patterns: list[str]) -> list[Path]:
-    """Links to nothing, in place of a subfolder or of a file that matches. No layout is deeper than one subfolder."""
+def _dangling_links(folder: Path, patterns: list[str], nested: bool) -> list[Path]:
+    """Links to nothing, in place of the folder, its templates or a file that matches. ``nested`` adds subfolders'."""
 
     def matches(path: Path, patterns: list[str]) -> bool:
         return any(fnmatch.fnmatch(path.relative_to(folder).as_posix(), each) for each in patterns)
 
+    files = (*folder.glob("[!.]*"), *folder.glob("[!.]*/*" if nested else f"{_TEMPLATES}/*"))
+    read = (each for each in files if matches(each, patterns) and not matches(each, _OTHER_RUNTIMES + _TRAINERS))
     return sorted(
-        path
-        for path in (*folder.glob("[!.]*"), *folder.glob("[!.]*/*"))
-        if (matches(path, patterns) or (path.parent == folder and not path.suffix))
-        and not matches(path, _OTHER_RUNTIMES)
-        and path.is_symlink()
-        and not os.access(path, os.R_OK)
+        path for path in (folder, folder / _TEMPLATES, *read) if path.is_symlink() and not os.access(path, os.R_OK)
     )
-
-
-def _refuse_dangling_links(folder: Path, patterns: list[str]) -> None:
-    """Every reader would take one for an absent file, and many files are optional."""
-    if links := _dangling_links(folder, patterns):
-        more = f", like {len(links) - 1} more" if len(links) > 1 else ""
-        raise PolystageError(
-            f"{links[0]} is a link to {links[0].readlink()}, which is missing or unreadable{more}. "
-            "Download the model again, or copy it with cp -rL, which follows links."
-        )
 
 
 def _snapshot(name: str, revision: str | None, wanted: list[str]) -> str:
@@ -145,7 +144,7 @@ def _snapshot(name: str, revision: str | None, wanted: list[str]) -> str:
     # A commit never changes, so a node that has it need not ask the hub. Its code may not have been fetched before.
     if revision and wanted == _SMALL_FILES and re.fullmatch(r"[0-9a-f]{40}", revision):
         with suppress(hub_errors.LocalEntryNotFoundError):
-            if not _dangling_links(Path(folder := download(revision, offline=True)), wanted):
+            if not _dangling_links(Path(folder := download(revision, offline=True)), wanted, nested=True):
                 return folder
     try:
         return download(revision)

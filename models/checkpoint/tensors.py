@@ -137,11 +137,12 @@ def _files(weight_map: dict[str, str], stem: str) -> list[str]:
 def _meant(name: str, copies: dict[str, Stored], listed: str | None, source: Source, index: str) -> Stored:
     """The copy of a tensor in the shard that the index lists, or else the only one."""
     first, *others = copies
-    if listed and listed not in copies:
-        raise PolystageError(f"{source.folder / index} puts {name} in {listed}, but it is in {first}. {_AGAIN}")
-    if not listed and others:
-        raise PolystageError(f"{name} is in both {first} and {others[0]}, and not in {source.folder / index}. {_AGAIN}")
-    return copies[listed or first]
+    if listed in copies:
+        return copies[listed]
+    if others:
+        cause = f"{name} is in both {first} and {others[0]}, and {source.folder / index} names neither."
+        raise PolystageError(f"{cause} Correct the index, or download the model again.")
+    return copies[first]
 
 
 def no_weights(source: Source, stem: str) -> PolystageError:

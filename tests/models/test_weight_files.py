@@ -54,14 +54,17 @@ def test_the_index_chooses_among_copies(tmp_path, shard):
     assert values(Files(Source.open(str(tmp_path))))["a"] == NEW.tolist()
 
 
-@pytest.mark.parametrize(
-    ("first", "listed", "words"),
-    [({}, {"a": "one"}, "puts a in one, but it is in two"), ({"a": OLD}, {}, "a is in both one and two")],
-)
-def test_a_copy_that_the_index_does_not_settle_is_refused(tmp_path, first, listed, words):
-    write_shards(tmp_path, "model", {"one": first | {"b": NEW}, "two": {"a": OLD}}, listed | {"b": "one", "c": "two"})
-    with pytest.raises(PolystageError, match=words):
+@pytest.mark.parametrize("listed", [{}, {"a": "three"}])
+def test_copies_that_the_index_does_not_settle_are_refused(tmp_path, listed):
+    shards = {"one": {"a": OLD, "b": NEW}, "two": {"a": OLD}, "three": {"d": NEW}}
+    write_shards(tmp_path, "model", shards, listed | {"b": "one", "c": "two"})
+    with pytest.raises(PolystageError, match="a is in both one and two"):
         Files(Source.open(str(tmp_path))).table()
+
+
+def test_an_only_copy_is_read_wherever_the_index_puts_it_as_transformers_does(tmp_path):
+    write_shards(tmp_path, "model", {"one": {"b": OLD}, "two": {"a": NEW}}, {"a": "one", "b": "two"})
+    assert values(Files(Source.open(str(tmp_path)))) == {"a": NEW.tolist(), "b": OLD.tolist()}
 
 
 def test_an_index_may_omit_a_tensor_or_list_one_that_was_dropped(tmp_path):
@@ -154,7 +157,6 @@ def test_safetensors_come_before_a_pickle(hub, saved, on_hub):
         "codec.pth",
         "additional_chat_templates",
         "additional_chat_templates/tool_use.jinja",
-        "BiCodec/config.yaml",
     ],
 )
 def test_a_dangling_link_is_refused_by_name(editable, name):
@@ -166,10 +168,19 @@ def test_a_dangling_link_is_refused_by_name(editable, name):
         open_model(str(link.parents[name.count("/")]))
 
 
+@pytest.mark.parametrize("name", ["BiCodec", "BiCodec/config.yaml", "LLM/generation_config.json"])
+def test_so_is_one_in_a_subfolder_that_the_model_reads(editable, name):
+    link = (folder := editable("spark")) / name
+    shutil.rmtree(link) if link.is_dir() else link.unlink(missing_ok=True)
+    link.symlink_to("nowhere")
+    with pytest.raises(PolystageError, match=f"{name} is a link to nowhere"):
+        open_model(str(folder))
+
+
 def test_sound_links_and_dangling_ones_that_are_no_part_of_the_model_are_accepted(tiny, tmp_path):
     for each in tiny("llama").iterdir():
         (tmp_path / each.name).symlink_to(each)
-    for name in ("README.md", "wandb/latest-run", "onnx/config.json", ".git/index.json"):
+    for name in ("LICENSE", "optimizer.pth", "logs/train.txt", "checkpoint-5/config.json", ".git/index.json"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to("nowhere")
     assert_runs_as(tmp_path, tiny("llama"))
