@@ -75,7 +75,7 @@ def test_the_limits_refuse_more_and_keep_what_is_there(tmp_path):
     assert store.add({}, {"reference": bytes(6000)}, 9).status == "queued"
 
 
-@pytest.mark.parametrize(("version", "remedy"), [(4, "Upgrade"), (1, "once with polystage 0.1.0")])
+@pytest.mark.parametrize(("version", "remedy"), [(4, "Upgrade"), (1, "Serve from it once with polystage 0.1.0")])
 def test_a_store_of_an_unknown_version_is_left_alone(tmp_path, version, remedy):
     opened(tmp_path).add({}, {}, 1)
     with sqlite3.connect(tmp_path / "jobs.sqlite") as file:

@@ -61,9 +61,9 @@ def test_a_plan_needs_no_triton_and_has_room_for_graphs_and_for_the_references(t
     monkeypatch.setattr(launch, "program", None)
     stage, limits = open_model(str(config_only(tmp_path, LLAMA_8B))).language, Limits(4096, 64, 64, 16, 1)
     sizes = estimate.Estimate(stage, H100, "bfloat16", "expanded", 1, False)
-    planned = estimate._activations.__wrapped__(sizes, limits)
+    planned = estimate._activations.__wrapped__(stage, sizes._settings, limits)
     monkeypatch.setattr(platform, "triton_kernels", lambda card: replace(triton_kernels(card), capture=None))
-    eager = estimate._activations.__wrapped__(sizes, limits)
+    eager = estimate._activations.__wrapped__(stage, sizes._settings, limits)
     # A graph holds at least the gate, the up projection and their product for 64 rows, and not a great deal more.
     assert 1 < (planned - eager) / (64 * 3 * 14_336 * 2) < 2
     assert eager >= rehearse(*sizes.build(0, (0, 0), ends=True, fast=False), limits)
