@@ -171,7 +171,10 @@ def _running() -> _Running | None:
         details = client.get_serve_details()
     except RayError:
         return None  # it has just shut down
-    leaving = APPLICATION in details["applications"] or not details["proxies"]
+    # A controller that is shutting down kills its proxies first, but goes on listing them.
+    actors = {each["name"] for each in ray.util.list_named_actors(all_namespaces=True)}
+    proxies = actors & {each["actor_name"] for each in details["proxies"].values()}
+    leaving = APPLICATION in details["applications"] or not proxies
     roots = (name for name, app in details["applications"].items() if app["route_prefix"] == "/")
     ours = details["applications"].get(APPLICATION, {})
     deployments = ours["deployments"].values() if ours.get("status") == "RUNNING" else ()
