@@ -81,3 +81,26 @@ def test_the_doctor_visits_every_node(cluster, tmp_path):
     assert report.count("Kernel matrix on the CPU: ok") == 2 and "## Node worker" in report
     assert "The same ray on every node: ok" in report and "Collectives among 2 cpu ranks: ok" in report
     assert cluster.env["RAY_AUTH_TOKEN"] not in report
+
+
+def test_a_launcher_that_is_not_on_the_head_asks_its_first_answer_from_there(cluster):
+    script = """
+import http.server, sys, threading, psutil, ray
+from polystage.actors import nodes, runtime
+from polystage.cluster.serve_instance import Deployed
+
+class Proxy(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        (caller,) = (each.pid for each in psutil.net_connections() if each.laddr == self.client_address)
+        self.wfile.write(f'HTTP/1.0 200 OK\\r\\n\\r\\n[{caller}, "{self.headers["Authorization"]}"]'.encode())
+
+proxy = http.server.HTTPServer(("127.0.0.1", 0), Proxy)
+threading.Thread(target=proxy.serve_forever, daemon=True).start()
+with runtime.connected(sys.argv[1]):
+    (other,) = (each for each in nodes.alive() if each.id != ray.get_runtime_context().get_node_id())
+    caller, key = Deployed(None, other, "0.0.0.0", proxy.server_port).get("/v1/cluster", "key")
+    print(other.id[:16] in " ".join(psutil.Process(caller).parent().cmdline()), key)
+"""
+    command = [sys.executable, "-c", script, cluster.address]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(cluster.env))
+    assert result.stdout == "True Bearer key\n", result.stderr
