@@ -81,9 +81,9 @@ def _anchored(options: Options, base: Path) -> Options:
 
 
 def _settings(keys: dict[str, Value]) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in keys.items():
-        settings[key] = value.as_type(FLAGS[key].type)
+        settings[key] = value.seed() if key == "seed" else value.as_type(FLAGS[key].type)
         try:
             Options(**{key: settings[key]})
         except PolystageError as error:

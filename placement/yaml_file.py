@@ -120,6 +120,11 @@ class Value:
             raise self.refuse(f"{self.key} must be a whole number from {least} to {most}, not {self.text()}.")
         return int(self.text())
 
+    def seed(self) -> int:
+        if not re.fullmatch(r"[0-9]{1,19}", self.text()):
+            raise self.refuse(f"{self.key} must be a whole number of up to 19 digits, not {self.text()}.")
+        return int(self.text())
+
     def ids(self) -> tuple[str, ...]:
         """A list of cards."""
         ids = [each.count(least=0) for each in self.items()]

@@ -129,11 +129,13 @@ def test_a_stages_own_share_of_a_card_is_not_charged_for_its_neighbours(folder, 
 def test_a_written_plan_plans_the_same(folder, tmp_path, fleet):
     fleet, *flags = fleet.split()
     flags += ["--hang-timeout", 7, "--mm-processor-kwargs", '{"do_image_splitting": false}', "-o", tmp_path / "a.yaml"]
+    flags += ["--seed", 2**63 - 1]
     first = json.loads(command(folder, "--fleet", fleet, "--json", *flags)[1])
     again = json.loads(command(tmp_path / "a.yaml", "--fleet", fleet, "--json", "-o", tmp_path / "b.yaml")[1])
     assert first["fits"] and (again["model"], again["stages"]) == (first["model"], first["stages"])
     assert (tmp_path / "a.yaml").read_text() == (tmp_path / "b.yaml").read_text()
     assert plan_on(tmp_path / "a.yaml", fleet).options.hang_timeout == 7
+    assert plan_on(tmp_path / "a.yaml", fleet).options.seed == 2**63 - 1
 
 
 @pytest.mark.parametrize(
