@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 from pydantic import ValidationError
 
 from polystage.cluster.api.body import Body
-from polystage.cluster.api.errors import ApiError, invalid
+from polystage.cluster.api.errors import ApiError, invalid, unexpected
 from polystage.cluster.api.gauge import parse
 from polystage.cluster.api.request_body import MOST_BODY
 from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
@@ -166,9 +166,7 @@ class BatchRunner:
             except Exception as error:
                 if isinstance(error, OSError) and error.errno:  # the shelf's disk
                     raise
-                raise ApiError(
-                    f"polystage failed with {type(error).__name__}. Please report this.", status=500
-                ) from None
+                raise unexpected(error) from None
             await asyncio.sleep(_BUSY)
 
     async def _answer(self, line: Line, body: Body) -> bytes:
