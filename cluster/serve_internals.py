@@ -44,7 +44,8 @@ class BackPressure:
 
         async def paced(message: Message) -> None:
             nonlocal sized
-            sized = sized or "content-length" in Headers(raw=message.get("headers", []))
+            if message["type"] == "http.response.start":
+                sized = "content-length" in Headers(raw=message["headers"])
             if sized and message.get("more_body"):
                 taken = asyncio.Event()
                 await send(_WatchedMessage(message, taken))
