@@ -127,6 +127,7 @@ def test_the_prompts_end_says_whether_reasoning_has_begun(tiny, effort, state):
     body = ChatRequest(messages=[ASK], reasoning_effort=effort)
     markup = chat.markup(body, chat.render(body))
     assert (bool(markup.thinking), markup.thinks_already) == state
+    assert markup.thought_already == (effort == "none")
 
 
 def test_documents_go_to_a_template_that_shows_them_and_otherwise_to_the_system_message(render):

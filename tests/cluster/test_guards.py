@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from polystage import application, serve
 from polystage.cluster.access import KEY_VARIABLES, Access, ApiKeys, api_keys
 from polystage.cluster.api.errors import ApiError
 from polystage.cluster.api.gauge import JsonGauge
@@ -39,6 +40,16 @@ def test_a_server_beyond_loopback_has_a_key_unless_told_to_have_none(tmp_path):
     hosts = ["127.0.0.1", "::1", "localhost", "0.0.0.0", "::", "", "head.example"]
     assert [len(api_keys(None, host, False, tmp_path).keys) for host in hosts] == [0] * 3 + [1] * 4
     assert api_keys([], "0.0.0.0", False, tmp_path).keys and api_keys(None, "0.0.0.0", True, tmp_path) == ([], None)
+
+
+def test_the_command_python_and_a_serve_config_can_each_ask_for_no_key(tiny):
+    result = polystage("serve", tiny("llama"), "--no-api-key", "--api-key", "key")
+    assert result.returncode == 1 and "--no-api-key contradicts" in result.stderr
+    with pytest.raises(PolystageError, match="--no-api-key contradicts"):
+        serve(tiny("llama"), no_api_key=True, api_key="key")
+    for args, expected in ({}, False), ({"no_api_key": "false"}, False), ({"no_api_key": True}, True):
+        bound = application({"model": str(tiny("llama"))} | args)._bound_deployment
+        assert bound.init_args[2] is expected
 
 
 def test_a_generated_key_is_private_and_kept_for_every_later_start(tmp_path):

@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from polystage.cluster.jobs.provenance import fingerprint_of, outdated
 from polystage.models.checkpoint.files import Files
-from polystage.models.checkpoint.fingerprint import fingerprint
+from polystage.models.checkpoint.fingerprint import fingerprint, weights_fingerprint
 from polystage.models.checkpoint.source import Source
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
 from polystage.placement.pin import Pin
 from tests.support.desks import fine_tune
+from tests.support.tiny import edit_json
 
 
 def of(folder, **options):
@@ -43,6 +44,21 @@ def test_a_copy_is_the_same_until_any_of_its_files_changes(tiny, editable, name)
         path.write_bytes(data[:start] + bytes(len(data) - start))
         assert fingerprint_of(model, options) != original, path
         path.write_bytes(data)
+
+
+def test_a_ranks_follows_its_weights_and_config_but_not_the_tokenizers_files(editable):
+    def of_rank():
+        return weights_fingerprint(source := Source.open(str(folder)), [Files(source)])
+
+    folder = editable()
+    original = of_rank()
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    edit_json(folder / "generation_config.json", top_k=3)
+    assert of_rank() == original
+    fine_tune(folder)
+    tuned = of_rank()
+    edit_json(folder / "config.json", rms_norm_eps=0.5)
+    assert len({original, tuned, of_rank()}) == 3
 
 
 def test_a_change_to_any_one_tensor_shows_and_sharding_does_not(tiny, tmp_path):
