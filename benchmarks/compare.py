@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.launch import serving
 from benchmarks.peers import Peer
 from benchmarks.table import Run, markdown
-from polystage.cluster.loadgen import Report, Workload, connect, measure
+from polystage.cluster.cli.loadgen import Report, Workload, connect, measure
 from polystage.platforms.errors import PolystageError
 
 FEWEST_REQUESTS = 4

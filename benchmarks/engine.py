@@ -8,14 +8,14 @@ import statistics
 import torch
 
 from benchmarks.limits import Machine, least_seconds, measured, seconds
-from polystage.cluster.launch import plan_or_problem
+from polystage.cluster.launch.planning import plan_or_problem
 from polystage.engine.request import Request
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
 from polystage.models.stage import DecoderStage
 from polystage.models.text import Text
+from polystage.models.weight_builder import ModelContext
 from polystage.placement.options import Options
 from polystage.platforms.cpu.kernels import KERNELS
 from polystage.platforms.cpu.platform import CpuPlatform
@@ -41,7 +41,7 @@ class Bare:
         assert isinstance(model.language, DecoderStage)
         self.stage, self.text, self._random = model.language, Text(model.source), random.Random(0)
         self.stage.fetch()
-        site = Site(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=self.plan.weights)
+        site = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=self.plan.weights)
         built, self.scope = self.stage.build(site)
         self.scope.load()
         self._runner = Runner(built, self.scope, self.plan.limits)

@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polystage.engine.request import Limits, Request
+from polystage.engine.request import EngineConfig, Request
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.registry import get_platform
 from polystage.platforms.selfcheck import Bench, checked
@@ -77,7 +77,7 @@ def read_bandwidth(device: torch.device, size: int) -> float:
     return best
 
 
-def time_transformers(load: Workload, site: Site) -> tuple[float, str]:
+def time_transformers(load: Workload, site: ModelContext) -> tuple[float, str]:
     """The throughput of its continuous batching, with its own defaults, and the attention that it chose."""
     os.environ.setdefault("HF_HUB_OFFLINE", "1")  # it would fetch attention kernels
     import transformers
@@ -102,7 +102,7 @@ def time_transformers(load: Workload, site: Site) -> tuple[float, str]:
         return load.throughput(generate), model.config._attn_implementation
 
 
-def random_engine(load: Workload, site: Site) -> tuple[TokenEngine, list[str]]:
+def random_engine(load: Workload, site: ModelContext) -> tuple[TokenEngine, list[str]]:
     """Set up as a rank would be. Returns its notes too."""
     kernels, notes = checked(site.kernels, Bench(site.device, site.dtype, site.dtype, BLOCK_SIZE))
     with tempfile.TemporaryDirectory() as folder:
@@ -115,7 +115,7 @@ def random_engine(load: Workload, site: Site) -> tuple[TokenEngine, list[str]]:
         else:
             parameter.value.fill_(1)
     length = load.prompt_tokens + load.output_tokens
-    limits = Limits(length, AT_ONCE, 2048, BLOCK_SIZE, AT_ONCE * -(-length // BLOCK_SIZE), steps_in_flight=2)
+    limits = EngineConfig(length, AT_ONCE, 2048, BLOCK_SIZE, AT_ONCE * -(-length // BLOCK_SIZE), steps_in_flight=2)
     runner = Runner(model, scope, limits)
     notes += runner.record()
     return TokenEngine(runner, limits), notes
@@ -159,12 +159,12 @@ def main(arguments: list[str] | None = None) -> int:
         if failed := subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode:
             return failed
 
-    name, site = "the CPU", Site(torch.device("cpu"), torch.float32)
+    name, site = "the CPU", ModelContext(torch.device("cpu"), torch.float32)
     if cards:
         card = cards[0].card
         name, site = (
             card.name,
-            Site(platform.activate(cards[0].id), getattr(torch, card.dtypes[0]), platform.kernels(card)),
+            ModelContext(platform.activate(cards[0].id), getattr(torch, card.dtypes[0]), platform.kernels(card)),
         )
     measured = read_bandwidth(site.device, 1 << (22 if options.tiny else 31))
     theirs, attention = time_transformers(load, site)

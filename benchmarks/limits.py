@@ -8,8 +8,8 @@ import numba
 import numpy as np
 import torch
 
-from polystage.models.scope import Scope
 from polystage.models.stage import DecoderStage
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.cpu.jit import threaded
 from polystage.platforms.cpu.memory import in_huge_pages
 from polystage.platforms.cpu.simd import F32, LANES, fma, pointer, splat, total
@@ -50,7 +50,7 @@ def measured() -> Machine:
 
 
 def least_seconds(
-    stage: DecoderStage, scope: Scope, machine: Machine, requests: int, prompt: int, answer: int
+    stage: DecoderStage, scope: WeightBuilder, machine: Machine, requests: int, prompt: int, answer: int
 ) -> float:
     """For the matrices alone: each step takes the longer of reading its weights and multiplying by them."""
     experts = stage.spec.experts

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Group, Mesh
 from polystage.platforms.cpu.platform import CPU, CpuPlatform
 from polystage.platforms.selfcheck import Bench, checked
@@ -58,7 +58,7 @@ def measure(name: str, weights: str, ranks: int, threads: int) -> None:
     platform, stage = CpuPlatform(), open_model(name).stages["language"]
     stage.fetch()
     torch.set_num_threads(threads)
-    site = Site(platform.activate("0"), torch.float32, platform.kernels(CPU), Mesh(Group(0, ranks)), weights)
+    site = ModelContext(platform.activate("0"), torch.float32, platform.kernels(CPU), Mesh(Group(0, ranks)), weights)
     _, scope = stage.build(site)
     checked(site.kernels, Bench(site.device, site.dtype, stage.stored_dtype, CPU.block_size, scope.forms))
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.placement.fleet import this_node
 from polystage.placement.options import Options
 from polystage.placement.planner import make_plan
@@ -38,18 +38,18 @@ def main() -> None:
 
     # Python, torch and the compiled kernels belong to the reserve, so they are in place before counting starts.
     device, kernels = platform.activate("0"), platform.kernels(rank.card)
-    forms = stage.build(Site(torch.device("meta"), torch.float32, kernels, weights=planned.weights))[1].forms
+    forms = stage.build(ModelContext(torch.device("meta"), torch.float32, kernels, weights=planned.weights))[1].forms
     checked(kernels, Bench(device, torch.float32, stage.stored_dtype, limits.block_size, forms))
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = resident("VmRSS")
 
-    built, scope = stage.build(Site(device, torch.float32, kernels, weights=planned.weights))
+    built, scope = stage.build(ModelContext(device, torch.float32, kernels, weights=planned.weights))
     scope.load()
     weights, load_peak = resident("VmRSS") - before, resident("VmHWM") - before
     engine = TokenEngine(Runner(built, scope, limits), limits)
     for number in range(limits.max_num_seqs):
         prompt = random.Random(number).choices(range(stage.vocab_size), k=limits.max_model_len - 16)
-        engine.add(Request(str(number), prompt, 16, Sampling(1.0, top_p=0.9, presence_penalty=0.5)))
+        engine.add(Request(str(number), prompt, 16, SamplingParams(1.0, top_p=0.9, presence_penalty=0.5)))
     while engine.busy:
         engine.step()
 

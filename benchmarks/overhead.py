@@ -13,7 +13,7 @@ import psutil
 from benchmarks import peers
 from benchmarks.engine import ANSWER, Bare
 from benchmarks.launch import serving
-from polystage.cluster.loadgen import Workload, connect, measure
+from polystage.cluster.cli.loadgen import Workload, connect, measure
 
 PROMPT = 128
 CATCH_UP = 1.0  # seconds for the timers that fell due while the server was suspended

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from polystage.engine.packing import PackedStep
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.engine.runner import Runner
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
 from polystage.models.stage import TokenStage
 from polystage.models.text import Text
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.cpu.kernels import KERNELS
 from polystage.platforms.cpu.platform import CPU, CpuPlatform
 from polystage.platforms.selfcheck import Bench, checked
@@ -32,11 +32,11 @@ def passages(text: Text, count: int) -> list[list[int]]:
 
 class Candidate:
     def __init__(self, stage: TokenStage, weights: str) -> None:
-        site = Site(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=weights)
+        site = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=weights)
         model, self.scope = stage.build(site)
         checked(KERNELS, Bench(site.device, site.dtype, stage.stored_dtype, CPU.block_size, self.scope.forms))
         self.scope.load()
-        self._runner = Runner(model, self.scope, Limits(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS))
+        self._runner = Runner(model, self.scope, EngineConfig(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS))
 
     def logits(self, tokens: list[int], start: int = 0, last_only: bool = False) -> Tensor:
         rows, one = np.arange(len(tokens)), np.ones(1, np.int64)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from polystage.actors import wire
-from polystage.actors.mailbox import Mailbox
-from polystage.actors.messages import Assignment, Failed, Loaded, Rendezvous
-from polystage.actors.worker import Worker
+from polystage.actors.protocol import wire
+from polystage.actors.protocol.messages import Assignment, Failed, Loaded, Rendezvous
+from polystage.actors.worker.message_queue import MessageQueue
+from polystage.actors.worker.worker import Worker
 from polystage.engine.request import Output, Request
 from polystage.placement.plan import Plan
 
@@ -21,7 +21,7 @@ _CONTEXT.set_forkserver_preload([__name__, "polystage.platforms.cpu.kernels"])
 _PATIENCE = 300
 
 
-class _Box(Mailbox):
+class _Box(MessageQueue):
     """A mailbox between processes."""
 
     def __init__(self) -> None:

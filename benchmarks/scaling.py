@@ -7,7 +7,7 @@ import statistics
 import time
 
 from benchmarks.ranks import running
-from polystage.cluster.launch import plan_or_problem
+from polystage.cluster.launch.planning import plan_or_problem
 from polystage.engine.request import Request
 from polystage.placement.options import Options
 

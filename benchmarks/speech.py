@@ -24,8 +24,8 @@ from safetensors.torch import save_file
 from benchmarks import peers, spark_tokenizer
 from benchmarks.launch import DIRECT, serving
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
 from polystage.models.speech import Voice
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.cpu.kernels import KERNELS
 from polystage.platforms.registry import get_platform
 from tests.support.speech_codecs import write_real_size_spark_codec
@@ -67,7 +67,7 @@ def theirs(folder: Path, frames: int) -> Side:
     speech = open_model(str(folder)).speech
     assert speech is not None
     script, voice = speech.script(), Voice(list(range(32)))
-    codec, scope = speech.codec.build(Site(get_platform("cpu").activate("0"), torch.float32, KERNELS))
+    codec, scope = speech.codec.build(ModelContext(get_platform("cpu").activate("0"), torch.float32, KERNELS))
     scope.load()
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder / "LLM", dtype=torch.float32)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.peers import Peer
-from polystage.cluster.loadgen import Percentiles, Report
+from polystage.cluster.cli.loadgen import Percentiles, Report
 
 COLUMNS = ["At once", "Server", "Tokens/s", "Range", "First token, ms", "Inter-token, ms", "polystage is"]
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from polystage.engine.request import Job, Limits
+from polystage.engine.request import EngineConfig, StageJob
 from polystage.models.stage import BatchModel
 
 _REGROW = 100  # steps after which a batch that was cut doubles again
 
 
 class BatchEngine:
-    def __init__(self, model: BatchModel, size: Callable[[Any], int], limits: Limits) -> None:
-        self.waiting: dict[str, Job] = {}
+    def __init__(self, model: BatchModel, size: Callable[[Any], int], limits: EngineConfig) -> None:
+        self.waiting: dict[str, StageJob] = {}
         self._model, self._size, self._limits = model, size, limits
         self._most, self._since_retreat = limits.max_num_seqs, 0
 
@@ -23,7 +23,7 @@ class BatchEngine:
     def busy(self) -> bool:
         return bool(self.waiting)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: StageJob) -> None:
         if (size := self._size(job.inputs)) > self._limits.max_model_len:
             raise ValueError(f"its size is {size}, and the plan allows {self._limits.max_model_len}")
         self.waiting[job.id] = job
@@ -31,7 +31,7 @@ class BatchEngine:
     def abort(self, job_id: str) -> None:
         self.waiting.pop(job_id, None)
 
-    def upcoming(self) -> tuple[list[Job], int]:
+    def upcoming(self) -> tuple[list[StageJob], int]:
         """The jobs of the next step, and their total size."""
         jobs, total = [], 0
         for job in heapq.nsmallest(self._most, self.waiting.values(), key=attrgetter("precedence")):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from polystage.engine.packing import PackedStep
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.models.batch import Batch, TokenModel
 from polystage.models.decoder import Decoder
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.kernels import Replay
 from polystage.platforms.reference.pages import Layout
 
@@ -21,7 +21,7 @@ _MOST_RUN = 16  # rows of one sequence, each of which reads the whole context fo
 _TOLERANCE = 1e-2  # of the largest value
 
 
-def recorded_sizes(model: TokenModel, site: Site, limits: Limits) -> list[int]:
+def recorded_sizes(model: TokenModel, site: ModelContext, limits: EngineConfig) -> list[int]:
     """The batch sizes that get a graph. Only the plain decoder is known to read no more of a batch than is refilled."""
     if not site.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
         return []
@@ -37,7 +37,9 @@ class Graphs:
     goes to the same experts, so padding needs no room in the cache and no mask in a kernel.
     """
 
-    def __init__(self, model: TokenModel, site: Site, limits: Limits, states: list[Any], sizes: list[int]) -> None:
+    def __init__(
+        self, model: TokenModel, site: ModelContext, limits: EngineConfig, states: list[Any], sizes: list[int]
+    ) -> None:
         self._model, self._site, self._states, self._sizes = model, site, states, sizes
         self._block_size = limits.block_size
         blocks = -(-limits.max_model_len // limits.block_size)

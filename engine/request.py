@@ -7,12 +7,12 @@ from polystage.models.phases import Phase
 
 # A token under the model's own distribution, before any sampling setting: its log-probability, its rank from 1, and
 # then the id and the log-probability of each of the likeliest tokens in turn.
-Score = list[float]
+Logprob = list[float]
 MOST_ALTERNATIVES = 20
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -47,7 +47,7 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class Lexicon:
+class TokenizerInfo:
     """What a grammar needs to know of a model's tokens."""
 
     tokenizer: bytes = field(hash=False)  # as in tokenizer.json
@@ -58,7 +58,7 @@ class Lexicon:
 @dataclass(frozen=True)
 class Grammar:
     rules: str  # in llguidance's JSON
-    lexicon: Any  # a ``Lexicon``
+    lexicon: Any  # a ``TokenizerInfo``
     patience: float = 0.05  # the seconds that it may add to a step, on average
 
 
@@ -69,7 +69,7 @@ class Request:
     id: str
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_tokens: list[int] = field(default_factory=list)
     answer: list[int] = field(default_factory=list)
     embeddings: list[Embedding] = field(default_factory=list)
@@ -87,7 +87,7 @@ class Request:
 
 
 @dataclass
-class Job:
+class StageJob:
     """Work for a batch stage or a chunk stage."""
 
     id: str
@@ -113,8 +113,8 @@ class Output:
     error: str | None = None
     codes: list[list[int]] | None = None
     cached: int = 0  # prompt tokens that came from the prefix cache
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)  # all of them, with the answer's first token
+    scores: list[Logprob] = field(default_factory=list)
+    prompt_scores: list[Logprob] = field(default_factory=list)  # all of them, with the answer's first token
 
     def follow(self, earlier: "Output") -> None:
         """Take in the one before, so that both leave as one."""
@@ -123,7 +123,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Limits:
+class EngineConfig:
     """The sizes an engine works within. The planner sets them. A batch engine's tokens are units of job size."""
 
     max_model_len: int

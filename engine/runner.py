@@ -6,11 +6,11 @@ from torch import Tensor
 
 from polystage.engine.graphs import Graphs, recorded_sizes
 from polystage.engine.packing import Choice, Ints, PackedStep
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.engine.sampler import Drawn, Sampler
 from polystage.engine.scheduler import UNREAD
 from polystage.models.batch import Batch, SlotSpec, TokenModel
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.pages import Layout, Pages
 
 _SCORED_AT_ONCE = 32  # rows of a prompt, each of whose logits are as wide as the vocabulary
@@ -22,7 +22,7 @@ class Runner:
     Neither waits for the device.
     """
 
-    def __init__(self, model: TokenModel, scope: Scope, limits: Limits) -> None:
+    def __init__(self, model: TokenModel, scope: WeightBuilder, limits: EngineConfig) -> None:
         self.model = model
         self.site = site = scope.site
         self._limits = limits

@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from polystage.engine.blocks import BlockPool
-from polystage.engine.request import Limits, Output, Request, Score
+from polystage.engine.request import EngineConfig, Logprob, Output, Request
 from polystage.engine.sequence import Precedence, Sequence, SequenceGroup
 
 UNREAD = -1  # stands for the token that the step before sampled, which only the device knows yet
@@ -44,12 +44,12 @@ class Sampled(NamedTuple):
     codes: list[list[int]] | None = None
     error: str | None = None
     refused: bool = False  # the error is the request's own doing
-    scores: list[Score] | None = None
-    prompt_scores: list[Score] | None = None
+    scores: list[Logprob] | None = None
+    prompt_scores: list[Logprob] | None = None
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, run_ahead: bool = False, drafter: Drafter | None = None) -> None:
+    def __init__(self, limits: EngineConfig, run_ahead: bool = False, drafter: Drafter | None = None) -> None:
         """With ``run_ahead``, a sequence may be scheduled before its last token has been read.
 
         A ``drafter`` guesses the next tokens. They are checked in one step, and kept where sampling agrees.

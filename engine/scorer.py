@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from polystage.engine.request import Score
+from polystage.engine.request import Logprob
 from polystage.engine.scheduler import Entry
 
 _LEAST = -9999.0  # stands for a probability of zero, which JSON cannot carry as a logarithm
@@ -39,7 +39,7 @@ class Scorer:
             self._drawn.append(self._table(self._kept, tokens[torch.tensor(self._rows).to(tokens.device)]))
             self._kept = None
 
-    def read(self) -> Iterator[tuple[list[Score], list[Score]]]:
+    def read(self) -> Iterator[tuple[list[Logprob], list[Logprob]]]:
         """For each entry, the scores of its sampled rows and of its scored ones."""
         drawn, prompts = (iter(torch.cat(each).cpu().tolist() if each else ()) for each in (self._drawn, self._prompts))
         for entry in self._step:
@@ -50,7 +50,7 @@ class Scorer:
             )
 
     def _table(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        """A ``Score`` in each row. Float32 holds any token's id exactly."""
+        """A ``Logprob`` in each row. Float32 holds any token's id exactly."""
         logprobs = logits.log_softmax(-1).nan_to_num_(_LEAST, 0, _LEAST)
         own = logprobs.gather(1, tokens[:, None])
         best = logprobs.topk(min(self._most, logits.shape[1]))
@@ -58,5 +58,5 @@ class Scorer:
         return torch.cat([own, (logprobs > own).sum(1, keepdim=True).float() + 1, alternatives], 1)
 
 
-def _take(rows: Iterator[Score], count: int, alternatives: int | None) -> list[Score]:
+def _take(rows: Iterator[Logprob], count: int, alternatives: int | None) -> list[Logprob]:
     return [] if alternatives is None else [next(rows)[: 2 + 2 * alternatives] for _ in range(count)]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from polystage.engine.lookup import Lookup
-from polystage.engine.request import Request, Score
+from polystage.engine.ngram_proposer import NgramProposer
+from polystage.engine.request import Logprob, Request
 from polystage.models.phases import Spans, allowed_at
 
 
@@ -44,7 +44,7 @@ class Sequence:
         self.stop_tokens = frozenset(request.stop_tokens)
         self.cached: int | None = None  # prompt tokens found in the prefix cache when it was first admitted
         # Those so far, while any are still to be given out. A resumed request has had them.
-        self.prompt_scores: list[Score] | None = None if request.prompt_alternatives is None or request.answer else []
+        self.prompt_scores: list[Logprob] | None = None if request.prompt_alternatives is None or request.answer else []
 
         # While it runs:
         self.blocks: list[int] = []
@@ -64,8 +64,8 @@ class Sequence:
         return set(self.request.prompt)
 
     @cached_property
-    def lookup(self) -> Lookup:
-        return Lookup()
+    def lookup(self) -> NgramProposer:
+        return NgramProposer()
 
     @cached_property
     def bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polystage.engine.guide import Guide
+from polystage.engine.grammar_matcher import GrammarMatcher
 from polystage.engine.packing import PackedStep, pack
-from polystage.engine.request import Limits, Output, Request
+from polystage.engine.request import EngineConfig, Output, Request
 from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Drafter, Entry, Sampled, Scheduler
@@ -32,7 +32,7 @@ class TokenEngine:
     def __init__(
         self,
         runner: Runner,
-        limits: Limits,
+        limits: EngineConfig,
         drafter: Drafter | None = None,
         tell_peers: Callable[[Order], None] = lambda order: None,
     ) -> None:
@@ -113,7 +113,7 @@ def guided(request: Request) -> Request:
     """The request with its grammar compiled, and followed as far as its answer goes. Any thread may do this ahead."""
     if request.grammar is None:
         return request
-    guide = Guide(request.grammar)
+    guide = GrammarMatcher(request.grammar)
     guide.forbidden(request.answer)
     return dataclasses.replace(request, grammar=None, guide=guide)
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polystage.models.checkpoint.weights import Checkpoint
-from polystage.models.scope import Scope, Site
 from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 Samples = NDArray[np.float32]  # mono, with full scale at one
@@ -49,7 +49,7 @@ class CodecStage(BatchStage):
     dtypes: tuple[str, ...] = ("float32",)
 
     @abstractmethod
-    def decoder(self, scope: Scope) -> WaveDecoder: ...
+    def decoder(self, scope: WeightBuilder) -> WaveDecoder: ...
 
     @abstractmethod
     def blank_frames(self, count: int) -> Job:
@@ -58,11 +58,11 @@ class CodecStage(BatchStage):
     @cached_property
     def context(self) -> tuple[int, int]:
         """The frames before and after a frame that its samples depend on."""
-        scope = Scope(Checkpoint(None, torch.float32), Site(torch.device("meta"), torch.float32))
+        scope = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(torch.device("meta"), torch.float32))
         frames = self.decoder(scope).source(range(1))
         return -frames[0], frames[-1]
 
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         decoder = self.decoder(scope.unrounded)
         return lambda jobs: [decoder(job, self._keep(job)) for job in jobs]
 
@@ -93,9 +93,9 @@ class ReferenceStage(BatchStage):
     dtypes: tuple[str, ...] = ("float32",)
 
     @abstractmethod
-    def encoder(self, scope: Scope) -> Callable[[Samples], dict[str, Tensor]]: ...
+    def encoder(self, scope: WeightBuilder) -> Callable[[Samples], dict[str, Tensor]]: ...
 
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         encoder = self.encoder(scope.unrounded)
         return lambda jobs: [encoder(self._samples(job)) for job in jobs]
 

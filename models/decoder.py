@@ -12,7 +12,7 @@ from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
 from polystage.models.layers.vocabulary import Vocabulary
 from polystage.models.phases import Spans
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
 
 
@@ -45,12 +45,12 @@ class DecoderSpec:
     def experts(self) -> ExpertsSpec | None:
         return next((each.feed_forward for each in self.layers if isinstance(each.feed_forward, ExpertsSpec)), None)
 
-    def norm(self, scope: Scope) -> RMSNorm:
+    def norm(self, scope: WeightBuilder) -> RMSNorm:
         return RMSNorm(scope, self.hidden_size, self.norm_eps, self.centered_norms)
 
 
 class Layer:
-    def __init__(self, spec: DecoderSpec, layer: LayerSpec, scope: Scope) -> None:
+    def __init__(self, spec: DecoderSpec, layer: LayerSpec, scope: WeightBuilder) -> None:
         hidden, inner = spec.hidden_size, layer.feed_forward
         self._scale = spec.residual_scale
         self.input_layernorm = spec.norm(scope / "input_layernorm")
@@ -84,7 +84,7 @@ class Layer:
 class Decoder(TokenModel):
     """The first ranks of a pipeline hold both ends of the model, so tied weights exist once and rank 0 can sample."""
 
-    def __init__(self, spec: DecoderSpec, scope: Scope) -> None:
+    def __init__(self, spec: DecoderSpec, scope: WeightBuilder) -> None:
         self._spec = spec
         self.axes = max(1, len(spec.rotary.sections))
         self.hidden_size, self.vocab_size, self.answers = spec.hidden_size, spec.vocab_size, spec.answers

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
-from polystage.models.film import Film
 from polystage.models.speech import Speech
-from polystage.models.stage import ChunkStage, Stage, TokenStage
+from polystage.models.stage import DiffusionStage, Stage, TokenStage
+from polystage.models.video import VideoPipeline
 from polystage.models.vision import Vision
 
 
@@ -16,16 +16,16 @@ class Model:
     stages: dict[str, Stage[Any]]  # in the order that a request goes through them
     vision: Vision | None = None
     speech: Speech | None = None
-    film: Film | None = None
+    video_pipeline: VideoPipeline | None = None
 
     @classmethod
     def of(cls, source: Source, *stages: Stage[Any], **abilities: Any) -> "Model":
         return cls(source, {stage.name: stage for stage in stages}, **abilities)
 
     @property
-    def main(self) -> TokenStage | ChunkStage:
+    def main(self) -> TokenStage | DiffusionStage:
         """The stage that is large enough to split. The parallel and batching flags are about this one."""
-        return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage | ChunkStage))
+        return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage | DiffusionStage))
 
     @property
     def language(self) -> TokenStage:

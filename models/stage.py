@@ -19,7 +19,7 @@ from polystage.models.checkpoint.tensors import Stored, differ
 from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
-from polystage.models.scope import Scope, Site
+from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 _Model = TypeVar("_Model")
@@ -52,7 +52,7 @@ class Stage(ABC, Generic[_Model]):
     tensors: str = ""  # where stages share files, a pattern for the names that are this one's
 
     @abstractmethod
-    def assemble(self, scope: Scope) -> _Model:
+    def assemble(self, scope: WeightBuilder) -> _Model:
         """Declare one rank's parameters."""
 
     @property
@@ -95,17 +95,17 @@ class Stage(ABC, Generic[_Model]):
         # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
         self.table = self._join([each.fetch() for each in self.files])
 
-    def build(self, site: Site) -> tuple[_Model, Scope]:
+    def build(self, site: ModelContext) -> tuple[_Model, WeightBuilder]:
         """One rank's modules, with their parameters allocated and not yet loaded."""
-        scope = Scope(Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed), site)
+        scope = WeightBuilder(Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed), site)
         return self.assemble(scope), scope
 
     def check(self) -> None:
         """Refuse a checkpoint with a missing, misshapen or unexpected tensor."""
-        _, scope = self.build(Site(torch.device("meta"), torch.float32))
+        _, scope = self.build(ModelContext(torch.device("meta"), torch.float32))
         scope.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused]))
 
-    def verify(self, model: _Model, scope: Scope) -> None:
+    def verify(self, model: _Model, scope: WeightBuilder) -> None:
         """Once it has loaded: refuse a model that gives wrong values, where only running it can tell."""
 
     def _join(self, tables: list[dict[str, Stored]]) -> dict[str, Stored]:
@@ -192,7 +192,7 @@ class DecoderStage(TokenStage):
     def splits_evenly(self, ranks: int) -> bool:
         return all(each.mixer.splits_evenly(ranks) for each in set(self.spec.layers))
 
-    def assemble(self, scope: Scope) -> TokenModel:
+    def assemble(self, scope: WeightBuilder) -> TokenModel:
         return Decoder(replace(self.spec, prefix=self._prefix), scope)
 
     @property
@@ -258,7 +258,7 @@ class Pass(NamedTuple):
     done: float  # the part of the chunk's work that is behind it
 
 
-class ChunkModel(Protocol):
+class DiffusionModel(Protocol):
     @property
     def cache_bytes(self) -> int:
         """The most that its layers keep between passes."""
@@ -268,7 +268,7 @@ class ChunkModel(Protocol):
 
 
 @dataclass(eq=False)
-class ChunkStage(Stage[ChunkModel]):
+class DiffusionStage(Stage[DiffusionModel]):
     """A denoiser. A job is one chunk of a video, and brings all that it needs of the chunks before.
 
     Rank 0 runs the loop on the host, and all ranks run the model for each of its passes.

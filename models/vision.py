@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -102,7 +102,7 @@ class Levels:
             mean, std = (0, 0, 0), (1, 1, 1)
         return cls(tuple(factor / each for each in std), tuple(-m / s for m, s in zip(mean, std, strict=True)))
 
-    def __call__(self, pixels: Pixels, site: Site) -> Tensor:
+    def __call__(self, pixels: Pixels, site: ModelContext) -> Tensor:
         """The bytes go to the device as they are, and are widened there."""
         scale, shift = (torch.tensor(each).to(site.device) for each in (self.scale, self.shift))
         return torch.from_numpy(pixels).to(site.device).float().mul_(scale).add_(shift).to(site.dtype)

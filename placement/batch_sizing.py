@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from polystage.engine.request import Limits
-from polystage.models.scope import Site
+from polystage.engine.request import EngineConfig
 from polystage.models.stage import BatchStage, Bounds
+from polystage.models.weight_builder import ModelContext
 from polystage.placement.layouts import Seat, Shares
 from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
@@ -26,18 +26,18 @@ class _Needs(NamedTuple):
     weight_format: str
     load_overhead: int
     activations: int
-    limits: Limits
+    limits: EngineConfig
 
 
 @cached_per_stage
 def _needs(stage: BatchStage, card: Card, dtype: str, weights: str, bounds: Bounds) -> _Needs:
     kernels = get_platform(card.platform).kernels(card)
-    model, scope = stage.build(Site(torch.device("meta"), getattr(torch, dtype), kernels, weights=weights))
+    model, scope = stage.build(ModelContext(torch.device("meta"), getattr(torch, dtype), kernels, weights=weights))
     size = stage.size(stage.blank(bounds._replace(tile=0)))
     # One job already fills a CPU, and the first result comes sooner for not waiting on the others.
     singly = card.host or not stage.batches
     count = 1 if singly else min(max(1, _FULL // size), _MOST_LARGEST)
-    limits = Limits(size, 1 if singly else _MOST_JOBS, count * size, card.block_size, blocks=0)
+    limits = EngineConfig(size, 1 if singly else _MOST_JOBS, count * size, card.block_size, blocks=0)
     peak = rehearse_call(stage.name, model, [stage.blank(bounds)] * count)
     return _Needs(scope.nbytes, scope.weight_format, scope.load_overhead, peak, limits)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from polystage.engine.request import Limits
-from polystage.models.scope import Site
-from polystage.models.stage import Bounds, ChunkStage
+from polystage.engine.request import EngineConfig
+from polystage.models.stage import Bounds, DiffusionStage
+from polystage.models.weight_builder import ModelContext
 from polystage.placement.fleet import Fleet
 from polystage.placement.layouts import Choice, Degrees, Layout, Pool, Shares, pools
 from polystage.placement.options import Options
@@ -29,7 +29,7 @@ class _Held(NamedTuple):
     cache: int
 
 
-def choose_split(stage: ChunkStage, fleet: Fleet, options: Options) -> Choice | None:
+def choose_split(stage: DiffusionStage, fleet: Fleet, options: Options) -> Choice | None:
     """None if the degrees cannot be laid out at all."""
     layouts = [each for pool in pools(fleet, options) for each in _layouts(stage, pool, options)]
     for layout in layouts:
@@ -39,7 +39,7 @@ def choose_split(stage: ChunkStage, fleet: Fleet, options: Options) -> Choice | 
     return Choice(_plan(stage, nearest, options), nearest, options, fits=False) if nearest else None
 
 
-def _layouts(stage: ChunkStage, pool: Pool, options: Options) -> list[Layout]:
+def _layouts(stage: DiffusionStage, pool: Pool, options: Options) -> list[Layout]:
     """Best first. Cards that other stages are on are left to them if the rest will do with the same tensor degree."""
     free = Pool(pool.card, [seat for seat in pool.seats if not seat.device.taken])
     named = any(options.pin.places.values())
@@ -50,7 +50,7 @@ def _layouts(stage: ChunkStage, pool: Pool, options: Options) -> list[Layout]:
     return sorted(layouts, key=lambda each: (each.crosses_nodes, each.splits_island, each.degrees.tensor))
 
 
-def _degrees(stage: ChunkStage, pool: Pool, options: Options) -> Iterator[Degrees]:
+def _degrees(stage: DiffusionStage, pool: Pool, options: Options) -> Iterator[Degrees]:
     if options.degrees is not None:
         yield Degrees(*options.degrees)
         return
@@ -60,7 +60,7 @@ def _degrees(stage: ChunkStage, pool: Pool, options: Options) -> Iterator[Degree
             yield Degrees(tensor, 1, groups // sequence, sequence)
 
 
-def _plan(stage: ChunkStage, layout: Layout, options: Options, rehearsed: bool = True) -> StagePlan:
+def _plan(stage: DiffusionStage, layout: Layout, options: Options, rehearsed: bool = True) -> StagePlan:
     card, degrees, shares = layout.card, layout.degrees, Shares(layout.seats, options)
     dtype, _ = choose_dtype(stage, card, options.dtype)
     weights, bounds = options.rounding or "expanded", Bounds(*options.video_size)
@@ -78,7 +78,7 @@ def _plan(stage: ChunkStage, layout: Layout, options: Options, rehearsed: bool =
         dtype=dtype,
         weights=weights,
         weight_format=held[0].weight_format,
-        limits=Limits(tokens, 1, tokens, card.block_size, blocks=0),
+        limits=EngineConfig(tokens, 1, tokens, card.block_size, blocks=0),
         ranks=ranks,
         resource=platform.resource,
         environment=platform.rank_environment(),
@@ -88,18 +88,22 @@ def _plan(stage: ChunkStage, layout: Layout, options: Options, rehearsed: bool =
     )
 
 
-def _site(card: Card, dtype: str, weights: str, mesh: Mesh) -> Site:
-    return Site(torch.device("meta"), getattr(torch, dtype), get_platform(card.platform).kernels(card), mesh, weights)
+def _site(card: Card, dtype: str, weights: str, mesh: Mesh) -> ModelContext:
+    return ModelContext(
+        torch.device("meta"), getattr(torch, dtype), get_platform(card.platform).kernels(card), mesh, weights
+    )
 
 
 @cached_per_stage
-def _held(stage: ChunkStage, card: Card, dtype: str, weights: str, rank: int, tensor: int) -> _Held:
+def _held(stage: DiffusionStage, card: Card, dtype: str, weights: str, rank: int, tensor: int) -> _Held:
     model, scope = stage.build(_site(card, dtype, weights, Mesh(Group(rank, tensor))))
     return _Held(scope.nbytes, scope.weight_format, scope.load_overhead, model.cache_bytes)
 
 
 @cached_per_stage
-def _peak(stage: ChunkStage, card: Card, dtype: str, weights: str, tensor: int, sequence: int, bounds: Bounds) -> int:
+def _peak(
+    stage: DiffusionStage, card: Card, dtype: str, weights: str, tensor: int, sequence: int, bounds: Bounds
+) -> int:
     # A layer frees all that it makes, so the peak of any number is that of one and a last one.
     mesh = Mesh(Group(0, tensor), layers=(0, 0), sequence=Group(0, sequence))
     return rehearse_call(stage.name, stage.build(_site(card, dtype, weights, mesh))[0], stage.blank(bounds))

@@ -19,29 +19,29 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-class Wanted(NamedTuple):
+class ModelSpec(NamedTuple):
     model: str
     options: Options
 
 
-def resolve(model: str, options: Options) -> list[Wanted]:
+def resolve(model: str, options: Options) -> list[ModelSpec]:
     """The models that a command's MODEL stands for, and their options. A flag that was given beats the file."""
     path, options = Path(model).expanduser(), _anchored(options, Path.cwd())
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
-        return [Wanted(model, options)]
+        return [ModelSpec(model, options)]
     return read_models(Value.read(path).versioned(FORMAT, "models"), options, path.parent)
 
 
-def read_models(models: Value, options: Options, folder: Path) -> list[Wanted]:
+def read_models(models: Value, options: Options, folder: Path) -> list[ModelSpec]:
     """Paths in them count from ``folder``."""
-    wanted: list[Wanted] = []
+    wanted: list[ModelSpec] = []
     for item in models.items():
         name, own = _read_model(item, options, folder)
         if any(each.options.served_model_name == own.served_model_name for each in wanted):
             raise item.refuse(f"two models are served as {own.served_model_name}. Give each a served_model_name.")
         if wanted and own.simulate != wanted[0].options.simulate:
             raise item.refuse("the models are on different fleets. Give --simulate as a flag.")
-        wanted.append(Wanted(name, own))
+        wanted.append(ModelSpec(name, own))
     return wanted
 
 
@@ -50,7 +50,7 @@ def read_flags(keys: dict[str, Value]) -> Options:
     return _anchored(Options().insisting(**_settings(keys)), Path.cwd())
 
 
-def _read_model(item: Value, options: Options, folder: Path) -> Wanted:
+def _read_model(item: Value, options: Options, folder: Path) -> ModelSpec:
     keys = item.mapping(["model"], [*FLAGS, "stages"])
     name, stages = keys.pop("model").text(), keys.pop("stages", None)
     beside = folder / Path(name).expanduser()
@@ -59,7 +59,7 @@ def _read_model(item: Value, options: Options, folder: Path) -> Wanted:
     pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.insisted})
     options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), folder.absolute())
-    return Wanted(str(beside) if beside.is_dir() else name, options)
+    return ModelSpec(str(beside) if beside.is_dir() else name, options)
 
 
 def _anchored(options: Options, base: Path) -> Options:

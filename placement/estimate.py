@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.engine.runner import Runner
 from polystage.models.batch import TokenModel
-from polystage.models.scope import LOADERS, Scope, Site
 from polystage.models.stage import TokenStage
+from polystage.models.weight_builder import LOADERS, ModelContext, WeightBuilder
 from polystage.placement.rehearsal import rehearse, rehearse_graphs
 from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
@@ -40,7 +40,7 @@ class Estimate:
     stage: TokenStage
     card: Card
     dtype: str
-    weights: str  # as ``Site.weights``
+    weights: str  # as ``ModelContext.weights``
     tensor_parallel: int
     whole_experts: bool
 
@@ -56,7 +56,7 @@ class Estimate:
         """The weights of the embedding, the output head and whatever draws codes."""
         return Part(self._part(rank, ()).weights)
 
-    def activations(self, limits: Limits) -> int:
+    def activations(self, limits: EngineConfig) -> int:
         return _activations(self.stage, self._settings, limits)
 
     @functools.cached_property
@@ -73,10 +73,14 @@ class Estimate:
         """One layer of each kind."""
         return tuple(sorted(set(self.stage.layer_kinds)))
 
-    def build(self, rank: int, layers: tuple[int, ...], ends: bool, fast: bool = True) -> tuple[TokenModel, Scope]:
+    def build(
+        self, rank: int, layers: tuple[int, ...], ends: bool, fast: bool = True
+    ) -> tuple[TokenModel, WeightBuilder]:
         mesh = Mesh(Group(rank, self.tensor_parallel), self.whole_experts, layers, first=ends)
         kernels = get_platform(self.card.platform).kernels(self.card) if fast else Kernels()
-        return self.stage.build(Site(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights))
+        return self.stage.build(
+            ModelContext(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights)
+        )
 
     @property
     def _settings(self) -> _Settings:
@@ -92,13 +96,13 @@ def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, 
     model, scope = estimate.build(rank, layers, ends=not layers)
 
     def cache(blocks: int, slots: int) -> int:
-        return Runner(model, scope, Limits(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
+        return Runner(model, scope, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
 
     return Part(scope.nbytes, cache(1, 0), cache(0, 1))
 
 
 @cached_per_stage
-def _activations(stage: TokenStage, settings: _Settings, limits: Limits) -> int:
+def _activations(stage: TokenStage, settings: _Settings, limits: EngineConfig) -> int:
     estimate = Estimate(stage, *settings)
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
     layers = (estimate.kinds[-1], *estimate.kinds)

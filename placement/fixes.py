@@ -60,8 +60,8 @@ def _moves(model: Model, fleet: Fleet, options: Options) -> Iterator[_Move]:
         yield _Move("shorten the context", {"max_model_len": None})
     if options.dtype == "float32":
         yield _Move("compute in 16 bits", {"dtype": "auto"})
-    if model.film:
-        if math.prod(options.video_size) > math.prod(trained := model.film.trained):
+    if model.video_pipeline:
+        if math.prod(options.video_size) > math.prod(trained := model.video_pipeline.trained):
             yield _Move("allow only the size that it was trained on", {"max_video_size": f"{trained[0]}x{trained[1]}"})
     elif smaller := {key: most for key, most in _SMALL_STEP.items() if (getattr(options, key) or most + 1) > most}:
         yield _Move("take smaller steps, which is slower under load", smaller)

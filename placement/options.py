@@ -31,7 +31,8 @@ _LEAST = {
     "max_draft_tokens": 0,
     "seed": 0,
 }
-_MOST = {"max_model_len": 1 << 30, "seed": 2**63 - 1} | dict.fromkeys((*DEGREES, "threads_per_rank"), 1024)
+_MOST = {"max_model_len": 1 << 30, "seed": 2**63 - 1, "api_server_count": 32}
+_MOST |= dict.fromkeys((*DEGREES, "threads_per_rank"), 1024)
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
 
@@ -66,6 +67,7 @@ class Options:
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
     simulate: str | None = _option(None, "Run on the CPU under the rules of this fleet, such as 2xascend-910b.")
     max_queued_requests: int = _option(1024, "Requests that may wait beyond those that run. Any more get a 429.")
+    api_server_count: int | None = _option(None, "Ingress replicas. Default: 2 on a cluster or on 16 cores, else 1.")
     hang_timeout: int = _option(15, "Seconds of silence, at the least, after which a rank counts as stuck.")
     recovery_timeout: int = _option(600, "Seconds that a request waits for a failed model to come back.")
     drain_timeout: int = _option(60, "Seconds that requests in flight are given to finish on SIGTERM.")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.placement.options import Options
 from polystage.platforms.cards import GIB, Card, Device
 
@@ -60,7 +60,7 @@ class StagePlan:
     dtype: str
     weights: str  # what the loader does with them: "expanded", "packed", "int8" or "int4"
     weight_format: str  # how most of them are then held
-    limits: Limits
+    limits: EngineConfig
     ranks: list[RankPlan]  # by replica, then part of the pipeline or of the sequence, then tensor rank
     resource: str | None  # Ray's name for its cards
     environment: dict[str, str]  # what a rank's process starts with
@@ -131,7 +131,7 @@ class Plan:
     source: str  # a hub id or a folder
     revision: str | None
     options: Options
-    gives: str = "text"  # or "speech" or "video"
+    task: str = "text"  # or "speech" or "video"
     stages: list[StagePlan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -158,7 +158,7 @@ class Plan:
         """The public form. It may gain keys, and never loses one."""
         return {
             "model": self.model,
-            "gives": self.gives,
+            "gives": self.task,
             "fits": self.fits,
             "simulated": self.simulated,
             "notes": list(self.notes),

@@ -7,7 +7,7 @@ from typing import Any
 
 from polystage.models.config import Config
 from polystage.models.model import Model
-from polystage.models.stage import ChunkStage, Stage, TokenStage
+from polystage.models.stage import DiffusionStage, Stage, TokenStage
 from polystage.placement.arrangement import Arrangement, arrange
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
@@ -32,7 +32,7 @@ def make_plan(
     Without ``cores``, it is left to the caller to share those among the stages.
     """
     plan = Plan(options.served_model_name or name, model.source.name, model.source.revision, options)
-    plan.gives = "speech" if model.speech else "video" if model.film else "text"
+    plan.task = "speech" if model.speech else "video" if model.video_pipeline else "text"
     if options.device != "cpu":
         plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
     check_pins(model, options)
@@ -110,7 +110,7 @@ def _reason_for_small(stage: Stage[Any], planned: StagePlan, options: Options, f
     return note
 
 
-def _reasons(stage: TokenStage | ChunkStage, choice: Choice, made: Arrangement, fleet: Fleet) -> list[str]:
+def _reasons(stage: TokenStage | DiffusionStage, choice: Choice, made: Arrangement, fleet: Fleet) -> list[str]:
     planned = made.stages[stage.name]
     options, layout = choice.options, choice.layout
     card = layout.card
@@ -173,7 +173,7 @@ def _of_tokens(stage: TokenStage, choice: Choice, chosen: bool) -> Iterator[str]
     )
 
 
-def _of_chunks(stage: ChunkStage, choice: Choice, chosen: bool) -> Iterator[str]:
+def _of_chunks(stage: DiffusionStage, choice: Choice, chosen: bool) -> Iterator[str]:
     width, height = choice.options.video_size
     if chosen:
         yield f"Stage {stage.name} is split by tensor only as far as it must be to fit, and then by sequence for speed."

@@ -3,7 +3,7 @@
 from typing import Any
 
 from polystage.models.model import Model
-from polystage.models.stage import ChunkStage, Stage, TokenStage
+from polystage.models.stage import DiffusionStage, Stage, TokenStage
 from polystage.placement.fleet import Fleet
 from polystage.placement.layouts import Degrees, pools
 from polystage.placement.options import MAIN_ONLY, Options, flag
@@ -29,7 +29,7 @@ def impossible(stage: Stage[Any], fleet: Fleet, options: Options) -> list[str]:
     problems = list(_misplaced(options.pin, fleet, options.device))
     if isinstance(stage, TokenStage):
         problems += _unsplittable(stage, options)
-    if isinstance(stage, ChunkStage):
+    if isinstance(stage, DiffusionStage):
         problems += _unsuited(stage, options)
     if not problems:
         problems += _too_few(stage.name, fleet, options)
@@ -77,7 +77,7 @@ def _unsplittable(stage: TokenStage, options: Options) -> list[str]:
     return problems
 
 
-def _unsuited(stage: ChunkStage, options: Options) -> list[str]:
+def _unsuited(stage: DiffusionStage, options: Options) -> list[str]:
     problems, degrees = [], Degrees(*options.degrees or ())
     if degrees.tensor > stage.heads:
         problems.append(f"--tensor-parallel-size is {degrees.tensor}, but the valid sizes are 1 to {stage.heads}.")

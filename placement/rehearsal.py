@@ -14,19 +14,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from polystage.engine.graphs import recorded_sizes
 from polystage.engine.packing import pack
-from polystage.engine.request import MOST_ALTERNATIVES, Limits, Request, Sampling
+from polystage.engine.request import MOST_ALTERNATIVES, EngineConfig, Request, SamplingParams
 from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Entry
 from polystage.engine.sequence import Sequence
 from polystage.engine.token_engine import suited
 from polystage.models.batch import TokenModel
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ledger import Ledger
 from polystage.platforms.reference.pages import Pages
 
-_COSTLIEST = Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, min_probability=0.1, repeat_window=1)
+_COSTLIEST = SamplingParams(
+    temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, min_probability=0.1, repeat_window=1
+)
 _NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill any attention kernel's working set
 _RESULTS: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
@@ -94,7 +96,7 @@ def _outline(value: Any) -> Any:
 
 
 @torch.no_grad()  # not inference mode, which would hide the copies made inside a product or a reshape
-def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
+def rehearse(model: TokenModel, scope: WeightBuilder, limits: EngineConfig) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
     counting, site = _Counting(), scope.site
     kernels = replace(site.kernels, pages=_attending_once(site.kernels.pages, counting))
@@ -106,7 +108,7 @@ def rehearse(model: TokenModel, scope: Scope, limits: Limits) -> int:
 
 
 @torch.no_grad()
-def rehearse_graphs(model: TokenModel, scope: Scope, limits: Limits) -> int:
+def rehearse_graphs(model: TokenModel, scope: WeightBuilder, limits: EngineConfig) -> int:
     """The bytes that recorded decode steps keep to themselves: their inputs, and the pool that they share."""
     sizes = recorded_sizes(model, scope.site, limits)
     if not sizes:
@@ -139,7 +141,7 @@ def _peak(work: Callable[[], object], failure: str, counting: _Counting) -> int:
     return counting.ledger.peak
 
 
-def _largest_step(limits: Limits, model: TokenModel) -> list[Entry]:
+def _largest_step(limits: EngineConfig, model: TokenModel) -> list[Entry]:
     """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
     longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens

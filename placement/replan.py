@@ -13,7 +13,7 @@ from polystage.placement.plan import Cards, Plan, StagePlan
 from polystage.platforms.errors import PolystageError
 
 
-class Standing(NamedTuple):
+class Occupancy(NamedTuple):
     """How the rest of a deployment stands."""
 
     placed: tuple[StagePlan, ...] = ()  # the other replicas that have a place, of every stage and model
@@ -22,7 +22,7 @@ class Standing(NamedTuple):
     faulty: Cards = frozenset()
 
 
-def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Standing) -> StagePlan:
+def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> StagePlan:
     """Where a deployment file put a stage no longer counts, since that place is what was lost."""
     model, first = open_model(*plan.origin), stage.ranks[0]
     own = frozenset(card for each in standing.placed if each.called_by(stage) == stage.name for card in each.cards)

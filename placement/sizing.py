@@ -4,7 +4,7 @@ import bisect
 import functools
 from dataclasses import dataclass
 
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.placement.estimate import Estimate, Part
 from polystage.placement.layouts import Layout, Shares
 from polystage.placement.options import Options
@@ -85,11 +85,11 @@ class Sizing:
             stream_interval=_PACED_INTERVAL if self._shares.crowded else 0.0,
         )
 
-    def _limits(self, length: int, blocks: int, kept: int | None) -> Limits:
+    def _limits(self, length: int, blocks: int, kept: int | None) -> EngineConfig:
         card, parts = self.layout.card, self.layout.degrees.pipeline
         asked = self.options.max_draft_tokens
-        guesses = _GUESSES * card.host if asked is None else min(asked, Limits.spare_rows - 1)
-        return Limits(
+        guesses = _GUESSES * card.host if asked is None else min(asked, EngineConfig.spare_rows - 1)
+        return EngineConfig(
             max_model_len=length,
             max_num_seqs=self.sequences,
             max_num_batched_tokens=min(
@@ -102,7 +102,7 @@ class Sizing:
             # A card computes while the host schedules; a CPU has nothing to overlap.
             steps_in_flight=parts if parts > 1 or card.host else 2,
             guesses=guesses,
-            spare_rows=1 + guesses if card.host else Limits.spare_rows,
+            spare_rows=1 + guesses if card.host else EngineConfig.spare_rows,
         )
 
     @functools.cached_property

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
-    from polystage.cluster.python_api import application, plan, run, serve
-    from polystage.cluster.server import Server
+    from polystage.cluster.launch.python_api import application, plan, run, serve
+    from polystage.cluster.launch.server import Server
 
 __all__ = ["PolystageError", "Server", "application", "plan", "run", "serve"]
 
@@ -20,5 +20,5 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 def __getattr__(name: str) -> Any:
     # Imported on first use: they bring in Ray, which the engine's users and --help do without.
     if name in __all__:
-        return getattr(importlib.import_module("polystage.cluster.python_api"), name)
+        return getattr(importlib.import_module("polystage.cluster.launch.python_api"), name)
     raise AttributeError(f"module 'polystage' has no attribute {name!r}")

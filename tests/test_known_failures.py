@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.cards import GIB
 from tests.support.engines import prompt
 from tests.support.ernie import write_paddle
@@ -115,7 +115,9 @@ def test_drama_fits_one_910b_with_its_experts_in_eight_bits(real):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_our_configs_describe_the_published_models(real, name):
     def described(stage):
-        size = None if stage.kind == "token" else stage.build(Site(torch.device("meta"), torch.float32))[1].nbytes
+        size = (
+            None if stage.kind == "token" else stage.build(ModelContext(torch.device("meta"), torch.float32))[1].nbytes
+        )
         return stage.name, stage.declared_dtype, stage.quantization, getattr(stage, "spec", None), size
 
     theirs, ours = (open_model(str(folder(name))).stages.values() for folder in (real_config, real))

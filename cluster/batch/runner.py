@@ -12,23 +12,23 @@ from typing import IO, Any, TypeVar
 
 from pydantic import ValidationError
 
-from polystage.cluster.api.body import Body
-from polystage.cluster.api.errors import ApiError, invalid, unexpected
-from polystage.cluster.api.gauge import parse
-from polystage.cluster.api.request_body import MOST_BODY
-from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TextRequest
-from polystage.cluster.api.speech_schema import SpeechRequest
-from polystage.cluster.api.streams import compact
-from polystage.cluster.api.text import replying
-from polystage.cluster.api.video_schema import VideoRequest
-from polystage.cluster.batch.ledger import Ledger
 from polystage.cluster.batch.lines import Line, read_lines
-from polystage.cluster.jobs.provenance import outdated
-from polystage.cluster.jobs.store import Job, JobStore
-from polystage.cluster.jobs.threads import closed_on_a_thread
-from polystage.cluster.service import Service
-from polystage.cluster.services import Services
-from polystage.cluster.visit import log, visiting
+from polystage.cluster.batch.output import BatchOutput
+from polystage.cluster.core.errors import ApiError, invalid, unexpected
+from polystage.cluster.core.request_context import log, request_context
+from polystage.cluster.frontend.frontend import Frontend
+from polystage.cluster.frontend.served_model import ServedModel
+from polystage.cluster.http.request_body import MOST_BODY
+from polystage.cluster.http.routes.generate import replying
+from polystage.cluster.http.streams import compact
+from polystage.cluster.protocols.json_limits import parse
+from polystage.cluster.protocols.openai.body import Body
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TextRequest
+from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
+from polystage.cluster.protocols.openai.video_schema import VideoRequest
+from polystage.cluster.storage.job_store import Job, JobStore
+from polystage.cluster.storage.provenance import outdated
+from polystage.cluster.storage.threads import closed_on_a_thread
 
 ENDPOINTS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatRequest,
@@ -47,7 +47,7 @@ _SKIMMED = 64  # the most lines that are read at a time
 
 
 class BatchRunner:
-    def __init__(self, services: Services, ledger: Ledger, shelf: Shelf, scope: str, endpoint: str = "") -> None:
+    def __init__(self, services: Frontend, ledger: BatchOutput, shelf: Shelf, scope: str, endpoint: str = "") -> None:
         """``scope`` keeps its videos' jobs apart from another batch's. Lines must be for ``endpoint``, if given."""
         self._services, self._ledger, self._shelf, self._scope, self._endpoint = (
             services,
@@ -56,9 +56,9 @@ class BatchRunner:
             scope,
             endpoint,
         )
-        self._asked: set[Service] = set()  # the models that lines have been for
+        self._asked: set[ServedModel] = set()  # the models that lines have been for
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
-        self._films: dict[int, tuple[Service, Job]] = {}  # of lines that have no row yet
+        self._films: dict[int, tuple[ServedModel, Job]] = {}  # of lines that have no row yet
         self._away: ApiError | None = None
         self._disk = ThreadPoolExecutor(1)  # its own, so that a slow disk holds up nothing else
 
@@ -135,7 +135,7 @@ class BatchRunner:
             raise ApiError("body must be an object, as it would be sent to that url.", "body", code="invalid_body")
 
     async def _settle(self, line: Line, fields: dict[str, Any]) -> None:
-        with visiting(self._ledger.row_id(line), background=True) as visit:
+        with request_context(self._ledger.row_id(line), background=True) as context:
             try:
                 status, body, fault = 200, await self._patiently(line, fields), None
             except ApiError as error:
@@ -145,9 +145,9 @@ class BatchRunner:
                     self._away = error
                     return
                 status, body, fault = error.status, compact(error.as_json()).encode(), _fault(line, error)
-            fingerprint = self._services.named(visit.model).pipeline.fingerprint if visit.model else None
+            fingerprint = self._services.named(context.model).pipeline.fingerprint if context.model else None
             await self._on_disk(self._ledger.add, line, fields["custom_id"], status, body, fault, fingerprint)
-            log(visit, "answered", route=fields["url"], model=visit.model, status=status)
+            log(context, "answered", route=fields["url"], model=context.model, status=status)
             await self._forget(line.ordinal)
 
     async def _patiently(self, line: Line, fields: dict[str, Any]) -> bytes:
@@ -186,10 +186,10 @@ class BatchRunner:
         with (await service.studio.content(job.id))[1] as file:
             return compact(service.studio.describe(job) | await self._shelve(line, service, "mp4", file)).encode()
 
-    async def _film(self, line: Line, service: Service, body: VideoRequest) -> Job:
+    async def _film(self, line: Line, service: ServedModel, body: VideoRequest) -> Job:
         """A rerun finds the job by its name, and so carries on from its last chunk."""
         while True:
-            job = await service.film(body, _job_name(self._scope, self._ledger.row_id(line)))
+            job = await service.video_pipeline(body, _job_name(self._scope, self._ledger.row_id(line)))
             self._films[line.ordinal] = service, job
             try:
                 job = await service.filmed(job)
@@ -201,7 +201,7 @@ class BatchRunner:
                 return job
             await self._forget(line.ordinal)  # another model finished it before the line got its row
 
-    async def _shelve(self, line: Line, service: Service, suffix: str, file: IO[bytes]) -> dict[str, Any]:
+    async def _shelve(self, line: Line, service: ServedModel, suffix: str, file: IO[bytes]) -> dict[str, Any]:
         """Under a name that no other model's result for the line has."""
         return await self._shelf(f"{self._ledger.row_id(line)}_{service.pipeline.fingerprint}.{suffix}", file)
 

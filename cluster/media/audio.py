@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media.audio_tags import without_tags
 from polystage.models.codec import Samples
 

@@ -7,7 +7,7 @@ import av
 import av.filter
 import numpy as np
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 from polystage.models.codec import Samples
 
 SLOWEST, FASTEST = 0.25, 4.0

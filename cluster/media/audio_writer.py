@@ -11,7 +11,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media.audio_filters import Retimer
 from polystage.models.codec import Samples
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import aiohttp
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.fair_queue import FairPool
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.fair_queue import FairPool
 from polystage.placement.options import Options
 from polystage.placement.plan import size_text
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 
 MOST_PIXELS = 64_000_000
 MOST_ASPECT = 200

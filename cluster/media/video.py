@@ -9,7 +9,7 @@ from typing import Any
 import av
 from PIL import Image
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media.pictures import MOST_PIXELS, check_shape
 
 MOST_DECODED = 250_000_000_000  # pixels in all frames: an hour of 1080p

@@ -19,7 +19,7 @@ _FRAGMENTATION = 1.6  # the allocator does not reuse freed memory perfectly
 
 
 class Conversion:
-    """For the ``parts`` of one matrix or stack, which all have the same columns. ``mode`` is as ``Site.weights``."""
+    """For the ``parts`` of one matrix or stack, all with the same columns. ``mode`` is as ``ModelContext.weights``."""
 
     def __init__(self, parts: list[Weight], mode: str, dtype: torch.dtype) -> None:
         forms = {part.encoding.form: part for part in parts}

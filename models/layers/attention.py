@@ -8,7 +8,7 @@ from polystage.models.batch import Batch
 from polystage.models.checkpoint.weights import Weight
 from polystage.models.layers.heads import GroupedHeads, channels
 from polystage.models.layers.norm import RMSNorm
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.pages import PageSpec
 from polystage.platforms.reference.rowwise import Rotation
 
@@ -28,7 +28,7 @@ class AttentionSpec(GroupedHeads):
 class Attention:
     output_name = "o_proj"
 
-    def __init__(self, spec: AttentionSpec, scope: Scope, hidden: int) -> None:
+    def __init__(self, spec: AttentionSpec, scope: WeightBuilder, hidden: int) -> None:
         self._spec, self._kernels, self._group = spec, scope.site.kernels, scope.site.mesh.tensor
         size = spec.head_size
         queries, keys = spec.share(self._group)
@@ -50,7 +50,7 @@ class Attention:
             scope.uses("gate")
         self._pages = scope.state(PageSpec(len(keys), size))
 
-    def inward(self, scope: Scope, hidden: int, queries: range, keys: range) -> list[Weight]:
+    def inward(self, scope: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
         """The weights of these heads' queries, keys, values and any gates, in that order."""
         whole = scope.linears(self._widths, hidden, fused=("qkv_proj",))
         return [whole[n].narrow(rows=run) for n, run in self._runs(queries, keys)]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.matrix import Matrix
 
 _SMALL_TABLE = 128  # rows; such a one holds biases rather than tokens, and stays exact
@@ -15,7 +15,7 @@ _SMALL_TABLE = 128  # rows; such a one holds biases rather than tokens, and stay
 class _Held:
     """Stands in for the weight of a linear layer or a table, which so has our kernels and can be quantised."""
 
-    def __init__(self, matrix: Matrix, shape: torch.Size, scope: Scope) -> None:
+    def __init__(self, matrix: Matrix, shape: torch.Size, scope: WeightBuilder) -> None:
         self.matrix, self.shape, self.dtype, self.device = matrix, shape, scope.site.dtype, scope.site.device
 
     @classmethod
@@ -34,7 +34,7 @@ class _Held:
         return held.matrix(rows, bias).unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
-def adopt(module: nn.Module, scope: Scope, adopted: dict[nn.Parameter, Any] | None = None) -> None:
+def adopt(module: nn.Module, scope: WeightBuilder, adopted: dict[nn.Parameter, Any] | None = None) -> None:
     """Give a module whose parameters are on the meta device the checkpoint's tensors of the same names.
 
     A parameter that several modules share is read under its first name.
@@ -59,7 +59,7 @@ def adopt(module: nn.Module, scope: Scope, adopted: dict[nn.Parameter, Any] | No
         adopt(child, scope / name, adopted)
 
 
-def _matrix(module: nn.Module, shape: torch.Size, scope: Scope) -> _Held | None:
+def _matrix(module: nn.Module, shape: torch.Size, scope: WeightBuilder) -> _Held | None:
     if isinstance(module, nn.Linear):
         return _Held(scope.matrix(scope.linear("", *shape)), shape, scope)
     if type(module).__name__ == "Conv1D":  # GPT-2's linear layer

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polystage.models.layers.timeline import Layer, Reach
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 Reader = Callable[[], Tensor]
 
@@ -25,13 +25,13 @@ _TILE = len(_POINTS) + 2 - _TAPS
 _WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than the products
 
 
-def reader(scope: Scope, name: str, *shape: int) -> Reader:
+def reader(scope: WeightBuilder, name: str, *shape: int) -> Reader:
     """Claim a tensor now, and read it as float32 later."""
     weight = scope.weight(name, *shape)
     return lambda: weight.read().float().view(shape)
 
 
-def kernel_reader(scope: Scope, *shape: int, normed: bool, axis: int = 0) -> Reader:
+def kernel_reader(scope: WeightBuilder, *shape: int, normed: bool, axis: int = 0) -> Reader:
     """The same for a module's weight. A ``normed`` one is a direction, and a gain for each index of ``axis``."""
     if not normed:
         return reader(scope, "weight", *shape)
@@ -59,7 +59,9 @@ class Convolutions:
     normed: bool = False
     module: str = ""  # where a convolution's tensors are one level down, the name of that level
 
-    def __call__(self, scope: Scope, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1) -> Layer:
+    def __call__(
+        self, scope: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1
+    ) -> Layer:
         reach = self._reach((taps - 1) * dilation + 1, stride)
         weight, bias = self._claim(scope, outputs, (outputs, inputs, taps))
         exact = scope.site.kernels.matrix.exact  # Winograd's way magnifies rounding
@@ -69,20 +71,20 @@ class Convolutions:
             return _Narrowing(scope, weight, bias, inputs, taps, dilation, reach)
         return Direct(scope, weight, bias, inputs, taps, dilation, reach)
 
-    def transposed(self, scope: Scope, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+    def transposed(self, scope: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
         spare = taps - stride
         left = 0 if self.causal else spare // 2
         weight, bias = self._claim(scope, outputs, (inputs, outputs, taps))
         return _Transposed(scope, weight, bias, inputs, Reach(taps, left, spare - left, stride, transposed=True))
 
-    def depthwise(self, scope: Scope, channels: int, taps: int) -> Layer:
+    def depthwise(self, scope: WeightBuilder, channels: int, taps: int) -> Layer:
         return _Depthwise(scope, *self._claim(scope, channels, (channels, 1, taps)), self._reach(taps, 1))
 
     def _reach(self, span: int, stride: int) -> Reach:
         right = 0 if self.causal else (span - stride) // 2
         return Reach(span, span - stride - right, right, stride)
 
-    def _claim(self, scope: Scope, outputs: int, shape: tuple[int, int, int]) -> tuple[Reader, Tensor]:
+    def _claim(self, scope: WeightBuilder, outputs: int, shape: tuple[int, int, int]) -> tuple[Reader, Tensor]:
         scope = scope / self.module if self.module else scope
         return kernel_reader(scope, *shape, normed=self.normed), scope.tensor("bias", outputs)
 
@@ -91,7 +93,7 @@ class Direct:
     """One product with the patches."""
 
     def __init__(
-        self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+        self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
     ) -> None:
         (self.weight,) = scope.derived_matrices(1, len(bias), taps * inputs, lambda: [weight().mT.flatten(1)])
         self.bias, self.reach, self.width = bias, reach, max(len(bias), taps * inputs)
@@ -105,7 +107,7 @@ class _Narrowing:
     """With few outputs, it is cheaper to multiply by every tap first and shift the results."""
 
     def __init__(
-        self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+        self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
     ) -> None:
         rows = taps * len(bias)
         (self.weight,) = scope.derived_matrices(1, rows, inputs, lambda: [weight().permute(2, 0, 1).flatten(0, 1)])
@@ -126,7 +128,9 @@ class _Winograd:
     A dilated convolution is several plain ones interleaved, so a tile is six rows of each of them.
     """
 
-    def __init__(self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach) -> None:
+    def __init__(
+        self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach
+    ) -> None:
         spread, taps, gather = _transforms()
 
         def transformed() -> Iterator[Tensor]:
@@ -165,7 +169,7 @@ def _transforms() -> list[np.ndarray]:
 class _Transposed:
     """Each input times all the taps, then overlapped and added."""
 
-    def __init__(self, scope: Scope, weight: Reader, bias: Tensor, inputs: int, reach: Reach) -> None:
+    def __init__(self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, reach: Reach) -> None:
         rows = reach.span * len(bias)
         (self.weight,) = scope.derived_matrices(1, rows, inputs, lambda: [weight().mT.flatten(1).T])
         self.bias, self.reach, self.width = bias, reach, rows
@@ -179,7 +183,7 @@ class _Transposed:
 
 
 class _Depthwise:
-    def __init__(self, scope: Scope, weight: Reader, bias: Tensor, reach: Reach) -> None:
+    def __init__(self, scope: WeightBuilder, weight: Reader, bias: Tensor, reach: Reach) -> None:
         self.weight = scope.derived((reach.span, len(bias)), lambda: weight()[:, 0].T)
         self.bias, self.reach, self.width = bias, reach, len(bias)
 

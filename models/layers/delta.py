@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polystage.models.batch import Batch, SlotSpec
 from polystage.models.layers.heads import GroupedHeads, channels
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.delta import DeltaShape, DeltaWeights
 from polystage.platforms.reference.rowwise import Rotation
 
@@ -23,7 +23,7 @@ class DeltaSpec(GroupedHeads):
 
 
 class GatedDelta:
-    def __init__(self, spec: DeltaSpec, scope: Scope, hidden: int) -> None:
+    def __init__(self, spec: DeltaSpec, scope: WeightBuilder, hidden: int) -> None:
         self._group, wide = scope.site.mesh.tensor, torch.float32
         heads, keys = spec.share(self._group)
         key_width, value_width = spec.kv_heads * spec.key_size, spec.heads * spec.value_size

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 _PAIRS_AT_ONCE = 1 << 26  # of a query and a key, over all heads. A card may have no kernel that avoids storing them
 
@@ -16,7 +16,7 @@ class Linear:
     """
 
     def __init__(
-        self, scope: Scope, outputs: dict[str, int], *inputs: int, bias: bool = True, mine: range | None = None
+        self, scope: WeightBuilder, outputs: dict[str, int], *inputs: int, bias: bool = True, mine: range | None = None
     ) -> None:
         weights = (
             scope.linear(name, rows, *inputs) if len(inputs) == 1 else scope.flat(f"{name}.weight", rows, *inputs)
@@ -33,7 +33,7 @@ class Linear:
 class SummedLinear:
     """A layer of which each tensor-parallel rank has some of the inputs."""
 
-    def __init__(self, scope: Scope, name: str, outputs: int, inputs: int, mine: range) -> None:
+    def __init__(self, scope: WeightBuilder, name: str, outputs: int, inputs: int, mine: range) -> None:
         self._group = scope.site.mesh.tensor
         self.weight = scope.matrix(scope.linear(name, outputs, inputs).narrow(columns=mine))
         self.bias = scope.vector(scope.weight(f"{name}.bias", outputs)) if self._group.rank == 0 else None
@@ -43,7 +43,7 @@ class SummedLinear:
 
 
 class LayerNorm:
-    def __init__(self, scope: Scope, width: int, eps: float) -> None:
+    def __init__(self, scope: WeightBuilder, width: int, eps: float) -> None:
         self.weight, self.bias = (scope.vector(scope.weight(name, width)) for name in ("weight", "bias"))
         self._eps = eps
 

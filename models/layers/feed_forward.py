@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.weights import Weight
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
 _NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -37,14 +37,16 @@ class ExpertsSpec:
         return ranks <= min(self.experts if whole_experts else self.width, self.shared_width or ranks)
 
 
-def _projections(scope: Scope, hidden: int, width: int, names: tuple[str, str, str] = _NAMES) -> list[Weight]:
+def _projections(scope: WeightBuilder, hidden: int, width: int, names: tuple[str, str, str] = _NAMES) -> list[Weight]:
     """Gate, up and down."""
     inward = scope.linears(dict.fromkeys(names[:2], width), hidden, fused=("gate_up_proj", "up_gate_proj"))
     return [*inward, scope.linear(names[2], hidden, width)]
 
 
 class Dense:
-    def __init__(self, spec: DenseSpec, scope: Scope, hidden: int, names: tuple[str, str, str] = _NAMES) -> None:
+    def __init__(
+        self, spec: DenseSpec, scope: WeightBuilder, hidden: int, names: tuple[str, str, str] = _NAMES
+    ) -> None:
         self._group = scope.site.mesh.tensor
         mine = self._group.share(spec.width, _UNIT)
         gate, up, down = _projections(scope, hidden, spec.width, names)
@@ -68,7 +70,7 @@ class Dense:
 class Experts:
     """Every rank routes every row. It holds a slice of each expert, or some experts whole; one sum joins either."""
 
-    def __init__(self, spec: ExpertsSpec, scope: Scope, hidden: int) -> None:
+    def __init__(self, spec: ExpertsSpec, scope: WeightBuilder, hidden: int) -> None:
         mesh = scope.site.mesh
         self._spec, self._kernels, self._group = spec, scope.site.kernels, mesh.tensor
         experts = mesh.tensor.share(spec.experts) if mesh.whole_experts else range(spec.experts)
@@ -108,7 +110,7 @@ class Experts:
 _STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
 
 
-def _expert(scope: Scope, spec: ExpertsSpec, hidden: int, expert: int) -> list[Weight]:
+def _expert(scope: WeightBuilder, spec: ExpertsSpec, hidden: int, expert: int) -> list[Weight]:
     """Gate, up and down, from a module per expert or from two tensors that stack them all."""
     name, width = scope.find(*_STACKED), spec.width
     if name is None:

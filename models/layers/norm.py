@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 
 class RMSNorm:
-    def __init__(self, scope: Scope, width: int, eps: float, centered: bool = False) -> None:
+    def __init__(self, scope: WeightBuilder, width: int, eps: float, centered: bool = False) -> None:
         """A ``centered`` one scales by one plus its weight, a sum that sixteen bits would round."""
         self.weight = scope.vector(
             scope.weight("weight", width), dtype=torch.float32 if centered else None, plus=centered

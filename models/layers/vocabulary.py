@@ -5,11 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polystage.models.phases import Spans
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 
 class Vocabulary:
-    def __init__(self, scope: Scope, size: int, hidden: int, head: bool = False, held: range | None = None) -> None:
+    def __init__(
+        self, scope: WeightBuilder, size: int, hidden: int, head: bool = False, held: range | None = None
+    ) -> None:
         """A ``head`` is stored as the checkpoint stores its linear layers. Only the tokens in ``held`` are loaded."""
         group = self._group = scope.site.mesh.tensor
         held = held or range(size)

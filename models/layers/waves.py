@@ -11,7 +11,7 @@ from torch import Tensor
 from polystage.models.layers.convolution import Convolutions, kernel_reader, reader
 from polystage.models.layers.encoder import Linear
 from polystage.models.layers.timeline import Layer, Step, followed, preceded
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 CONVNEXT_EPS = 1e-6
 _PROJECTIONS = Convolutions(normed=True)
@@ -20,7 +20,7 @@ _PROJECTIONS = Convolutions(normed=True)
 class Snake:
     """``x + sin(alpha * x) ** 2 / alpha``."""
 
-    def __init__(self, scope: Scope, channels: int) -> None:
+    def __init__(self, scope: WeightBuilder, channels: int) -> None:
         alpha = reader(scope, "alpha", 1, channels, 1)
         self.alpha = scope.derived((channels,), lambda: alpha().flatten())
         self._inverse = scope.derived((channels,), lambda: 1 / (alpha().flatten() + 1e-9))
@@ -31,7 +31,7 @@ class Snake:
 
 
 class ResidualUnit:
-    def __init__(self, scope: Scope, convolutions: Convolutions, channels: int, dilation: int) -> None:
+    def __init__(self, scope: WeightBuilder, convolutions: Convolutions, channels: int, dilation: int) -> None:
         block = scope / "block"
         self.wide = preceded(Snake(block / 0, channels), convolutions(block / 1, channels, channels, 7, 1, dilation))
         self.mix = preceded(Snake(block / 2, channels), convolutions(block / 3, channels, channels, 1))
@@ -42,7 +42,7 @@ class ResidualUnit:
         return y.add_(x.narrow(0, self.reach.left, len(y)))
 
 
-def residual_units(scope: Scope, first: int, convolutions: Convolutions, channels: int) -> list[Layer]:
+def residual_units(scope: WeightBuilder, first: int, convolutions: Convolutions, channels: int) -> list[Layer]:
     """Three of growing dilation, numbered from ``first``."""
     return [ResidualUnit(scope / (first + number), convolutions, channels, 3**number) for number in range(3)]
 
@@ -50,7 +50,7 @@ def residual_units(scope: Scope, first: int, convolutions: Convolutions, channel
 class ConvNeXt:
     """A block without its norm, which may depend on the job."""
 
-    def __init__(self, scope: Scope, convolutions: Convolutions, width: int, inner: int) -> None:
+    def __init__(self, scope: WeightBuilder, convolutions: Convolutions, width: int, inner: int) -> None:
         self.dwconv = convolutions.depthwise(scope / "dwconv", width, 7)
         self.pwconv1, self.pwconv2 = Linear(scope, {"pwconv1": inner}, width), Linear(scope, {"pwconv2": width}, inner)
         self.gamma = scope.tensor("gamma", width)
@@ -76,7 +76,7 @@ class GeneratorSpec:
         return math.prod(self.strides)
 
 
-def wave_generator(scope: Scope, convolutions: Convolutions, spec: GeneratorSpec) -> list[Layer]:
+def wave_generator(scope: WeightBuilder, convolutions: Convolutions, spec: GeneratorSpec) -> list[Layer]:
     """From frames to [samples, 1]."""
     channels, last = spec.channels, len(spec.strides) + 1
     layers = [convolutions(scope / 0, spec.inputs, channels, 7)]
@@ -93,7 +93,7 @@ def wave_generator(scope: Scope, convolutions: Convolutions, spec: GeneratorSpec
 class CodeVectors:
     """From ids to the rows of a narrow codebook, widened by the module called ``projection``."""
 
-    def __init__(self, scope: Scope, projection: str, size: int, narrow: int, width: int) -> None:
+    def __init__(self, scope: WeightBuilder, projection: str, size: int, narrow: int, width: int) -> None:
         self.codebook = scope.tensor("codebook.weight", size, narrow)
         self.projection = _PROJECTIONS(scope / projection, narrow, width, 1)
 
@@ -104,7 +104,7 @@ class CodeVectors:
 class NearestCodes:
     """The way back: the id whose row has the greatest cosine with each narrowed vector."""
 
-    def __init__(self, scope: Scope, projection: str, size: int, narrow: int, width: int) -> None:
+    def __init__(self, scope: WeightBuilder, projection: str, size: int, narrow: int, width: int) -> None:
         rows = kernel_reader(scope / "codebook", size, narrow, normed=False)
         (self.codebook,) = scope.derived_matrices(1, size, narrow, lambda: [F.normalize(rows())])
         self.projection = _PROJECTIONS(scope / projection, width, narrow, 1)

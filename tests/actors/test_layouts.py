@@ -3,18 +3,18 @@
 import pytest
 
 from benchmarks.ranks import running
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from tests.support.engines import answers, load_once, make_engine, prompt
 from tests.support.plans import hosts, plan_on
 from tests.support.real import TOKENS, expected_answers
 from tests.support.tiny import GRANITE, SMOL, greedy, reference
 
-SAMPLED = Sampling(temperature=0.9, top_p=0.9, seed=3)
+SAMPLED = SamplingParams(temperature=0.9, top_p=0.9, seed=3)
 REQUESTS = [
     Request("short", prompt(3), 20),
     Request("long", prompt(90, 1), 12),
     Request("sampled", prompt(40, 2), 20, SAMPLED),
-    Request("penalised", prompt(20, 3), 20, Sampling(repetition_penalty=1.4)),
+    Request("penalised", prompt(20, 3), 20, SamplingParams(repetition_penalty=1.4)),
 ]
 
 

@@ -6,14 +6,15 @@ import threading
 import pytest
 import torch
 
-from polystage.actors import rank, wire
-from polystage.actors.messages import Abort
+from polystage.actors.protocol import wire
+from polystage.actors.protocol.messages import Abort
+from polystage.actors.worker import rank
 from polystage.engine import token_engine
-from polystage.engine.request import Embedding, Grammar, Lexicon, Request
+from polystage.engine.request import Embedding, Grammar, Request, TokenizerInfo
 
-STORE = {"picture": wire.encode(torch.ones(2, 3)), "lexicon": wire.encode(Lexicon(b"", 1, (0,)))}
-PICTURE = {"embeddings": [Embedding(0, wire.Parcel("picture", 0), b"")]}
-FORMAT = {"grammar": Grammar("", wire.Parcel("lexicon", 0))}
+STORE = {"picture": wire.encode(torch.ones(2, 3)), "lexicon": wire.encode(TokenizerInfo(b"", 1, (0,)))}
+PICTURE = {"embeddings": [Embedding(0, wire.PayloadRef("picture", 0), b"")]}
+FORMAT = {"grammar": Grammar("", wire.PayloadRef("lexicon", 0))}
 
 
 @pytest.fixture
@@ -38,8 +39,8 @@ def compiles(monkeypatch):
 
 
 def send(actor, name, group="", **fields):
-    parcels = []
-    actor.send_with_parcels(name, wire.encode(Request(name, [1, 1], 1, group=group, **fields), parcels), parcels)
+    payloads = []
+    actor.send_with_payloads(name, wire.encode(Request(name, [1, 1], 1, group=group, **fields), payloads), payloads)
 
 
 def arrivals(actor, count):

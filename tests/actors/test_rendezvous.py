@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from polystage.actors.rendezvous import Peers
+from polystage.actors.worker.rendezvous import Peers
 from polystage.platforms.network import visit_store
 from polystage.platforms.registry import get_platform
 

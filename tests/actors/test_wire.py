@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 import torch
 
-from polystage.actors import wire
-from polystage.engine.request import Embedding, Output, Request, Sampling
+from polystage.actors.protocol import wire
+from polystage.engine.request import Embedding, Output, Request, SamplingParams
 from polystage.placement.fleet import this_node
 
 
 def test_records_come_back_equal():
-    sent = [Request("a", [1, 2], 3, Sampling(0.5, seed=2**64 - 1)), Output("a", [4], "stop"), this_node()]
+    sent = [Request("a", [1, 2], 3, SamplingParams(0.5, seed=2**64 - 1)), Output("a", [4], "stop"), this_node()]
     assert wire.decode(wire.encode(sent)) == sent
 
 
@@ -28,7 +28,7 @@ def test_arrays_come_back_writable():
     assert received.tolist() == [[0, 3], [1, 4], [2, 5]] and received.flags.writeable
 
 
-@pytest.mark.parametrize("name", ["builtins:dict", "polystage.actors.wire:encode"])
+@pytest.mark.parametrize("name", ["builtins:dict", "polystage.actors.protocol.wire:encode"])
 def test_nothing_but_our_dataclasses_is_built(name):
     with pytest.raises(TypeError, match="no wire format"):
         wire.decode(msgpack.packb(msgpack.ExtType(0, msgpack.packb([name]))))

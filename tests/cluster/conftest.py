@@ -15,7 +15,7 @@ def without_ranks(monkeypatch):
         return SimpleNamespace(whole=lambda: services.admit("text", body.model).reply(body))
 
     monkeypatch.setattr("polystage.cluster.batch.runner.replying", replying)
-    for name in ("jobs.queue._TICK", "batch.desk._REPORT", "batch.desk._RETRY"):
+    for name in ("storage.job_queue._TICK", "batch.service._REPORT", "batch.service._RETRY"):
         monkeypatch.setattr(f"polystage.cluster.{name}", 0.02)
 
 

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from polystage.cluster.text.argument_types import ArgumentType
+from polystage.cluster.tasks.generate.argument_types import ArgumentType
 
 DEFS = {"level": {"enum": ["1", "2", "3"]}, "a/b c": {"type": "string"}, "named": {"$anchor": "n", "type": "string"}}
 DEFS |= {"tree": {"anyOf": [{"type": "string"}, {"type": "array", "items": {"$ref": "#/$defs/tree"}}]}}

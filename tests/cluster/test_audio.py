@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media.audio import read_audio
 from polystage.cluster.media.audio_filters import Retimer
 from polystage.cluster.media.audio_writer import FORMATS, AudioWriter

@@ -51,11 +51,12 @@ def test_killed_and_run_again_it_does_each_line_once(tiny, tmp_path):
     found, model = rows(output.read_text()), reference(tiny("llama"))
     assert output.read_text().startswith("".join(kept)) and len(found) == 25
     assert [tokens_of(found[f"r{n}"]) for n in range(20)] == [greedy(model, prompt(5 + n), 4) for n in range(20)]
-    chat, clip, film = (found[name]["response"]["body"] for name in ("chat", "clip", "film"))
+    chat, clip, video_pipeline = (found[name]["response"]["body"] for name in ("chat", "clip", "film"))
     assert chat["choices"][0]["message"]["content"] == expected_text(tiny("llama"), "Hi", 5)
     assert len(samples_of((tmp_path / clip["path"]).read_bytes())) == pytest.approx(clip["duration"] * 16_000, abs=1)
     assert (
-        av.open(tmp_path / film["path"]).streams.video[0].frames == 100 and len(list(tmp_path.glob("out-files/*"))) == 2
+        av.open(tmp_path / video_pipeline["path"]).streams.video[0].frames == 100
+        and len(list(tmp_path.glob("out-files/*"))) == 2
     )
     assert (tmp_path / "log").read_text().count("event=left model=helios stage=denoiser") <= 2, "of its four chunks"
     assert found[None]["error"]["line"] == 5 and found["stranger"]["response"]["status_code"] == 404

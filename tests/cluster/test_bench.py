@@ -9,8 +9,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from polystage.cluster.bench import bench, render
-from polystage.cluster.loadgen import Answer, Endpoint, Percentiles, Workload, connect, measure, summarize
+from polystage.cluster.cli.bench import bench, render
+from polystage.cluster.cli.loadgen import Answer, Endpoint, Percentiles, Workload, connect, measure, summarize
 from polystage.platforms.errors import PolystageError
 
 TEMPLATE_TOKENS = 11
@@ -308,5 +308,5 @@ def test_percentiles_are_observed_values():
 @pytest.mark.parametrize(("module", "allowed"), [("bench", []), ("loadgen", ["aiohttp"])])
 def test_nothing_heavy_is_imported(module, allowed):
     heavy = ["aiohttp", "ray", "torch", "transformers"]
-    code = f"import sys, polystage.cluster.{module}; print(*(name for name in {heavy} if name in sys.modules))"
+    code = f"import sys, polystage.cluster.cli.{module}; print(*(name for name in {heavy} if name in sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == allowed

@@ -5,10 +5,10 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest, CompletionRequest, TokenizeRequest
-from polystage.cluster.api.speech_schema import SpeechRequest
-from polystage.cluster.api.video_schema import VideoRequest
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TokenizeRequest
+from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
+from polystage.cluster.protocols.openai.video_schema import VideoRequest
 
 ASK = {"messages": [{"role": "user", "content": "q"}]}
 

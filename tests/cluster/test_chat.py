@@ -5,10 +5,10 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest
-from polystage.cluster.text import dialects
-from polystage.cluster.text.chat import Chat
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest
+from polystage.cluster.tasks.generate import tool_formats
+from polystage.cluster.tasks.generate.chat_template import Chat
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.tiny import GRANITE, TEMPLATE
@@ -69,7 +69,7 @@ def test_granites_own_template_with_the_calls_that_it_would_drop():
     spelled = [ASK, {"role": "assistant", "content": '<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]'}, RESULT]
     theirs = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
     assert chat.render(body) == theirs(spelled, [TOOL], tokenize=False, add_generation_prompt=True)
-    assert chat.markup(body, "").dialect is dialects.GRANITE
+    assert chat.markup(body, "").dialect is tool_formats.GRANITE
 
 
 def test_a_template_with_one_place_for_the_system_still_gets_calls_as_calls(render):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from polystage.cluster.text.detokenizer import Detokenizer, StopMatcher
+from polystage.cluster.tasks.generate.detokenizer import Detokenizer, StopMatcher
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.tiny import SMOL

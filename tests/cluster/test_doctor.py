@@ -1,6 +1,6 @@
 import pytest
 
-from polystage.cluster.doctor import Patient, Report, examine
+from polystage.cluster.cli.doctor import Patient, Report, examine
 from tests.support.faults import with_faults
 from tests.support.processes import polystage
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polystage.cluster.fair_queue import FairPool, VirtualClock, Window
-from polystage.cluster.visit import visiting
+from polystage.cluster.core.fair_queue import FairPool, VirtualClock, Window
+from polystage.cluster.core.request_context import request_context
 
 
 def serve_one(clock, tickets):
@@ -62,7 +62,7 @@ def test_a_thread_goes_to_a_small_request_after_one_call_and_to_background_work_
 
     async def request(pool, name, cost, count):
         with (
-            visiting(background=name == "background"),
+            request_context(background=name == "background"),
             pool.running(cost, [functools.partial(call, name)] * count) as tasks,
         ):
             await asyncio.gather(*tasks)

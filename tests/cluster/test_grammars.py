@@ -7,13 +7,13 @@ import re
 import jsonschema
 import pytest
 
-from polystage.cluster.api.schema import ChatRequest
-from polystage.cluster.text import dialects
-from polystage.cluster.text.grammar_trial import _verdict
-from polystage.cluster.text.grammars import draft
-from polystage.cluster.text.reader import Markup, Reader
-from polystage.engine.guide import Guide
-from polystage.engine.request import Grammar, Lexicon, Request, Sampling
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest
+from polystage.cluster.tasks.generate import tool_formats
+from polystage.cluster.tasks.generate.grammar_compiler import _verdict
+from polystage.cluster.tasks.generate.grammars import draft
+from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser
+from polystage.engine.grammar_matcher import GrammarMatcher
+from polystage.engine.request import Grammar, Request, SamplingParams, TokenizerInfo
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.engines import answers, drain, load_once, make_engine, prompt
@@ -23,7 +23,7 @@ SIZE = {"$defs": {"size": {"enum": ["S", "大"]}}, "type": "object", "additional
 SIZE |= {"properties": {"size": {"$ref": "#/$defs/size"}, "n": {"type": "integer", "minimum": 7, "maximum": 120}}}
 SIZE |= {"required": ["size", "n"]}
 TOOLS = [{"function": {"name": "order", "parameters": SIZE, "strict": True}}, {"function": {"name": "now"}}]
-THINKING = dialects.Thinking("<think>", "</think>")
+THINKING = tool_formats.Thinking("<think>", "</think>")
 
 
 @pytest.fixture(scope="module", params=["marks are text", "marks are tokens"])
@@ -35,18 +35,18 @@ def text(request, tmp_path_factory):
 
 
 def grammar_for(text, markup=None, **fields):
-    lexicon = Lexicon(text.description(), VOCAB, tuple(text.end_tokens))
+    lexicon = TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
     verdict = _verdict(draft(ChatRequest(messages=[{"role": "user"}], **fields), markup, text.added).rules, lexicon)
     return Grammar(verdict["rules"], lexicon)
 
 
 def requests_for(text, grammar, count=4):
-    sampled = (Sampling(temperature=3.0, seed=seed) for seed in range(count))
+    sampled = (SamplingParams(temperature=3.0, seed=seed) for seed in range(count))
     return [Request(str(s.seed), prompt(20, s.seed), 105, s, text.end_tokens, grammar=grammar) for s in sampled]
 
 
 def allows(text, grammar, written):
-    guide, tokens = Guide(grammar), [*text.encode(written, False), *text.end_tokens]
+    guide, tokens = GrammarMatcher(grammar), [*text.encode(written, False), *text.end_tokens]
     return not any(guide.forbidden(tokens[:at])[token] for at, token in enumerate(tokens))
 
 
@@ -89,17 +89,17 @@ def test_a_grammar_that_fails_on_the_way_fails_only_its_request(tiny, text):
 
 @pytest.mark.parametrize("name", ["HERMES", "GRANITE", "MISTRAL", "MISTRAL_ARGS", "LLAMA"])
 def test_a_forced_call_is_read_as_one_with_valid_arguments(tiny, text, name):
-    markup = Markup(getattr(dialects, name), {"order": SIZE, "now": {}}, several=False)
+    markup = Markup(getattr(tool_formats, name), {"order": SIZE, "now": {}}, several=False)
     grammar = grammar_for(text, markup, tools=TOOLS, tool_choice={"function": {"name": "order"}})
     for tokens in answers(make_engine(load_once(tiny("llama"))), *requests_for(text, grammar, 2)):
-        said = Reader(markup).add(text.decode(tokens[:-1]), True)
+        said = OutputParser(markup).add(text.decode(tokens[:-1]), True)
         assert (said.text, [each.name for each in said.calls]) == ("", ["order"])
         jsonschema.validate(json.loads(said.calls[0].arguments), SIZE)
 
 
 def test_what_each_choice_of_tools_allows(text):
-    markup = Markup(dialects.HERMES, {"order": SIZE, "now": {}}, thinking=THINKING)
-    right, wrong = (dialects.HERMES.write([("now", {}), ("order", {"size": "S", "n": n})]) for n in (8, 1))
+    markup = Markup(tool_formats.HERMES, {"order": SIZE, "now": {}}, thinking=THINKING)
+    right, wrong = (tool_formats.HERMES.write([("now", {}), ("order", {"size": "S", "n": n})]) for n in (8, 1))
     answers = [right, wrong, f"<think>Hm.</think>\n\n{right}", "Hello.", "{}", f"Sure.\n{right}", f"Sure.\n{wrong}"]
     cases = {
         "required": ({"tool_choice": "required"}, [True, False, True, False, False, False, False]),
@@ -112,7 +112,7 @@ def test_what_each_choice_of_tools_allows(text):
     assert draft(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]), markup, text.added) is None
 
 
-@pytest.mark.parametrize("dialect", [dialects.GRANITE, dialects.LLAMA])
+@pytest.mark.parametrize("dialect", [tool_formats.GRANITE, tool_formats.LLAMA])
 def test_a_strict_tool_leaves_other_json_free_where_calls_have_no_mark(text, dialect):
     grammar = grammar_for(text, Markup(dialect, {"order": SIZE}), tools=TOOLS)
     right, wrong = (dialect.write([("order", {"size": "S", "n": n})]).removeprefix(dialect.marks[0]) for n in (8, 1))
@@ -130,13 +130,13 @@ def test_what_cannot_be_enforced_is_refused_only_if_it_is_strict(text):
 
 
 def test_a_grammar_that_takes_too_long_to_follow_is_given_up(text):
-    guide = Guide(dataclasses.replace(grammar_for(text, guided_regex="a+"), patience=-1.0))
+    guide = GrammarMatcher(dataclasses.replace(grammar_for(text, guided_regex="a+"), patience=-1.0))
     guide.forbidden([]), guide.forbidden(text.encode("a"))
     assert "too long" in guide.error
 
 
 def test_reasoning_that_the_prompt_opened_is_free_and_must_close(text):
-    grammar = grammar_for(text, Markup(dialects.HERMES, {}, True, THINKING, True), guided_choice=["yes"])
+    grammar = grammar_for(text, Markup(tool_formats.HERMES, {}, True, THINKING, True), guided_choice=["yes"])
     answers = ["a < b\n</think>\n\nyes", "yes", "</think>\n\nno"]
     assert [allows(text, grammar, each) for each in answers] == [True, False, False]
 
@@ -144,9 +144,9 @@ def test_reasoning_that_the_prompt_opened_is_free_and_must_close(text):
 @pytest.mark.parametrize("already", [True, False])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_in_the_reasoning_keeps_to_its_schema(text, choice, already):
-    markup = Markup(dialects.HERMES, {"order": SIZE}, True, THINKING, already)
+    markup = Markup(tool_formats.HERMES, {"order": SIZE}, True, THINKING, already)
     grammar, thought = grammar_for(text, markup, tools=TOOLS, tool_choice=choice), "<think>" * (not already) + "Hm.\n"
-    right, wrong = (dialects.HERMES.write([("order", {"size": "S", "n": n})]) for n in (8, 1))
+    right, wrong = (tool_formats.HERMES.write([("order", {"size": "S", "n": n})]) for n in (8, 1))
     answers = [right, f"</think>\n\n{right}", wrong, f"{wrong}</think>\n\n", f"{wrong}</think>\n\n{right}"]
     assert [allows(text, grammar, thought + each) for each in answers] == [True, True, False, False, False]
 
@@ -154,8 +154,8 @@ def test_a_call_in_the_reasoning_keeps_to_its_schema(text, choice, already):
 def takes(text, parameters, strict=False):
     """Whether a forced call to a tool may have such arguments."""
     tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
-    grammar = grammar_for(text, Markup(dialects.HERMES, {"f": parameters}), tools=tools, tool_choice="required")
-    return lambda arguments: allows(text, grammar, dialects.HERMES.write([("f", arguments)]))
+    grammar = grammar_for(text, Markup(tool_formats.HERMES, {"f": parameters}), tools=tools, tool_choice="required")
+    return lambda arguments: allows(text, grammar, tool_formats.HERMES.write([("f", arguments)]))
 
 
 DOUBLE = 1.7976931348623157e308

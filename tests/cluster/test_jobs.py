@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.jobs import store as store_module
-from polystage.cluster.jobs.queue import JobQueue
-from polystage.cluster.jobs.store import JobStore
-from polystage.cluster.journal import JobEntry
-from polystage.cluster.video.brief import Brief
-from polystage.cluster.visit import Visit, current_visit
-from polystage.engine.request import Job
-from polystage.models.film import Recipe, Shot
+from polystage.cluster.client.journal import JobEntry
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.request_context import RequestContext, current_request
+from polystage.cluster.storage import job_store as store_module
+from polystage.cluster.storage.job_queue import JobQueue
+from polystage.cluster.storage.job_store import JobStore
+from polystage.cluster.tasks.video.job_params import Brief
+from polystage.engine.request import StageJob
+from polystage.models.video import Recipe, VideoParams
 from tests.support.desks import LocalServer, Rankless, eventually
 
 
@@ -159,13 +159,15 @@ def test_a_request_as_version_2_stores_it_still_reads():
     recipe = {"steps": [2, 2, 2], "guidance": 1.0, "amplify_first_chunk": True}
     shot = {"width": 640, "height": 384, "frames": 99, "seed": 7, "recipe": recipe}
     stored = {"prompt": "a", "negative_prompt": "", "shot": shot, "fps": 24, "reference": None, "warnings": []}
-    assert Brief.from_json(stored) == Brief("a", "", Shot(640, 384, 99, 7, Recipe((2, 2, 2), 1, True)), 24, None, [])
+    assert Brief.from_json(stored) == Brief(
+        "a", "", VideoParams(640, 384, 99, 7, Recipe((2, 2, 2), 1, True)), 24, None, []
+    )
 
 
 def test_jobs_wait_out_what_may_pass_and_a_failure_shows_even_if_it_cannot_be_stored(tmp_path, monkeypatch):
     store, troubles = opened(tmp_path), [ApiError("away", status=503), ApiError("locked", code="storage_error")]
     troubles.append(ApiError("full", status=507, code="disk_full"))
-    monkeypatch.setattr("polystage.cluster.jobs.queue._TICK", 0.01)
+    monkeypatch.setattr("polystage.cluster.storage.job_queue._TICK", 0.01)
 
     def no_room(*_):
         raise ApiError("full", status=507)
@@ -194,7 +196,7 @@ def test_jobs_wait_out_what_may_pass_and_a_failure_shows_even_if_it_cannot_be_st
 
 
 def test_a_chunk_is_blamed_only_for_dying_twice_at_one_step():
-    entry, verdicts = JobEntry(Job("chunk", None)), []
+    entry, verdicts = JobEntry(StageJob("chunk", None)), []
     for done in (0.5, 0.25, 0.75, 0.75):
         entry.stepped(done)
         entry.interrupt(alone=True, proven_at=float("inf"))
@@ -206,14 +208,14 @@ def test_a_background_job_gives_way_to_a_live_one_and_then_carries_on(tmp_path):
     store, turns = opened(tmp_path), []
 
     async def work(job):
-        turns.append((job.request["n"], current_visit().id))
+        turns.append((job.request["n"], current_request().id))
         if len(turns) == 1:
-            await queue.add({"n": "live"}, {}, 9, Visit("second"))
+            await queue.add({"n": "live"}, {}, 9, RequestContext("second"))
             await asyncio.Future()
         store.complete(job, None)
 
     async def run():
-        first = await queue.add({"n": "batch"}, {}, 9, Visit("first", background=True), name="line 1")
+        first = await queue.add({"n": "batch"}, {}, 9, RequestContext("first", background=True), name="line 1")
         assert (await queue.add({}, {}, 9, name="line 1")).id == first.id
         running = asyncio.create_task(queue.run())
         while not (await queue.get(first.id)).ended:

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from polystage.cluster.api.logprobs import Logprobs
-from polystage.cluster.api.replies import Reply
-from polystage.cluster.api.schema import CompletionRequest
-from polystage.cluster.text.answer import Piece
+from polystage.cluster.protocols.openai.generate_schema import CompletionRequest
+from polystage.cluster.protocols.openai.logprobs import Logprobs
+from polystage.cluster.protocols.openai.replies import Reply
+from polystage.cluster.tasks.generate.output_processor import Delta
 from tests.support.vocabularies import read_text, write_tokenizer
 
 
@@ -36,8 +36,8 @@ def test_the_answer_begins_where_the_echo_ends(text, as_ids):
     answers = SimpleNamespace(spell=text.spell, id="a", created=0, choices=[choice])
     reply = Reply(CompletionRequest(prompt="a", echo=True, logprobs=0), answers, "tiny")
     scores = [[0.0, 1]] * (len(prompt) - 1)
-    first = reply._choice(Piece("!", tokens=answer[:1], scores=scores[:1], prompt_scores=scores))
-    second = reply._choice(Piece("?", tokens=answer[1:], scores=scores[:1]))
+    first = reply._choice(Delta("!", tokens=answer[:1], scores=scores[:1], prompt_scores=scores))
+    second = reply._choice(Delta("?", tokens=answer[1:], scores=scores[:1]))
     offsets = first["logprobs"]["text_offset"] + second["logprobs"]["text_offset"]
     assert offsets[:2] == [0, 3 * as_ids] and offsets[-2:] == [len(echo), len(echo) + 1]
 

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from polystage.cluster.api.errors import ApiError
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media import fetch, video
 from polystage.cluster.media.pictures import read_picture
 from polystage.cluster.media.video import Video

@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.text import media_reader
-from polystage.cluster.text.media_reader import MediaReader
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest
+from polystage.cluster.tasks.generate import media_reader
+from polystage.cluster.tasks.generate.media_reader import MediaReader
 from polystage.models.vision import Shown
 from polystage.placement.options import Options
 from tests.support.seeing import chat, data_url, movie, picture

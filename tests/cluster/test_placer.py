@@ -7,10 +7,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from polystage.actors.messages import Failed
-from polystage.cluster.metrics import Metrics
-from polystage.cluster.pipeline import Pipeline
-from polystage.cluster.placer import Placer
+from polystage.actors.protocol.messages import Failed
+from polystage.actors.supervisor.placer import Placer
+from polystage.cluster.client.metrics import Metrics
+from polystage.cluster.client.pipeline import Pipeline
 from polystage.placement import replan
 from tests.support.fake_ray import FakeRay, eventually
 from tests.support.plans import plan_on
@@ -80,9 +80,9 @@ def test_ranks_share_a_card_only_if_they_were_planned_to(plans, name, foreign, e
 
     def check(replicas):
         moved.update({each: replanned[each._task] for each in replicas if each._task in replanned})
-        placed = [each for each in replicas if each._berth]
+        placed = [each for each in replicas if each._allocation]
         for replica in placed:
-            spots = replica._berth.spots if replica.stage.cards else []
+            spots = replica._allocation.spots if replica.stage.cards else []
             assert len({spot.card for spot in spots}) == len(spots) == len(replica.stage.cards)
             assert all(spot.placement in cluster.groups and spot.card not in cluster.foreign for spot in spots)
             assert "could not be kept running" not in (replica.detail or "")

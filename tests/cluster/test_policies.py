@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polystage.actors import watchdog
-from polystage.cluster.backoff import Backoff
-from polystage.cluster.journal import TokenEntry
-from polystage.cluster.scaler import Scaler
+from polystage.actors.supervisor.autoscaler import Autoscaler
+from polystage.actors.supervisor.backoff import Backoff
+from polystage.actors.worker import watchdog
+from polystage.cluster.client.journal import TokenEntry
 from polystage.engine.request import Output, Request
 from polystage.placement.fleet import read_fleet
-from polystage.placement.replan import Standing, replan
+from polystage.placement.replan import Occupancy, replan
 from polystage.platforms.errors import PolystageError
 from tests.support.plans import LLAMA_8B, config_only, plan_on
 
@@ -89,22 +89,22 @@ def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):
 def test_a_replica_does_not_move_to_cards_of_another_dtype(tmp_path):
     plan = plan_on(config_only(tmp_path, LLAMA_8B), "1xnvidia-a100", max_model_len=4096)
     with pytest.raises(PolystageError, match="bfloat16"):
-        replan(plan, plan.stages[0], read_fleet("4xnvidia-t4"), Standing())
+        replan(plan, plan.stages[0], read_fleet("4xnvidia-t4"), Occupancy())
 
 
 def test_a_replica_is_split_anew_only_if_it_must_be(tmp_path):
     plan = plan_on(config_only(tmp_path, LLAMA_8B), "8xnvidia-t4", tensor_parallel_size=4, max_model_len=4096)
     stage, (_, second) = plan.stages[0].replica(0), read_fleet("8xnvidia-t4")
-    moved = replan(plan, stage, [second], Standing())
+    moved = replan(plan, stage, [second], Occupancy())
     assert (moved.tensor_parallel, {rank.node for rank in moved.ranks}) == (4, {"node-1"})
     other = dataclasses.replace(moved, ranks=moved.ranks[:1])
-    shrunk = replan(plan, stage, [second], Standing(placed=(other,), faulty={("node-1", "2")}))
+    shrunk = replan(plan, stage, [second], Occupancy(placed=(other,), faulty={("node-1", "2")}))
     assert [rank.device for rank in shrunk.ranks] == ["1", "3"] and shrunk.limits.max_model_len == 4096
 
 
 @given(st.lists(st.integers(0, 6), max_size=60), st.integers(1, 3), st.integers(0, 3), st.integers(1, 9))
 def test_replicas_come_for_a_need_that_lasts_and_go_only_after_the_delay(needs, least, extra, delay):
-    scaler, before = Scaler(least, least + extra, delay), least
+    scaler, before = Autoscaler(least, least + extra, delay), least
     for now, need in enumerate(needs):
         count = scaler.see(need, 100 + now)
         lasting = min(needs[now - 2 : now + 1]) if now >= 2 else 0

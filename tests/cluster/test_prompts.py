@@ -9,11 +9,11 @@ import torch
 import transformers
 from transformers.video_utils import VideoMetadata
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest
+from polystage.cluster.core.errors import ApiError
 from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.text.media_reader import MediaReader
-from polystage.cluster.text.prompts import Prompts
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest
+from polystage.cluster.tasks.generate.media_reader import MediaReader
+from polystage.cluster.tasks.generate.prompts import Prompts
 from polystage.engine.request import Embedding, Request
 from polystage.models.registry import open_model
 from polystage.models.text import Text

@@ -13,10 +13,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from polystage.cluster.batch import command
+from polystage.cluster.cli import batch as command
+from polystage.cluster.launch.terminal import Terminal
 from polystage.cluster.media.mp4 import encode_part
-from polystage.cluster.terminal import Terminal
-from polystage.cluster.video.brief import Brief
+from polystage.cluster.tasks.video.job_params import Brief
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
@@ -43,7 +43,7 @@ async def video_of(model, job):
 
 async def half_made(model, **fields):
     async with LocalServer(model).running():
-        job = await model.film(model.studio.ask(PROMPT, **FILM | fields))
+        job = await model.video_pipeline(model.studio.ask(PROMPT, **FILM | fields))
         await eventually(lambda: model.studio.jobs.store.get(job.id).done)
     return job
 
@@ -65,7 +65,7 @@ def test_a_video_carries_on_with_a_copy_and_starts_again_with_a_fine_tune(tiny, 
         async with LocalServer(model := Rankless(folder, "m", tmp_path)).running():
             video, warnings = await video_of(model, job)
             assert (model.asked, len(warnings)) == (([0, 1], 1) if tuned else ([1], 0))
-            fresh = await model.film(model.studio.ask(PROMPT, image_reference=picture, **FILM))
+            fresh = await model.video_pipeline(model.studio.ask(PROMPT, image_reference=picture, **FILM))
             assert await video_of(model, fresh) == (video, [])
 
     asyncio.run(run())
@@ -141,7 +141,7 @@ def run_batch(tmp_path, monkeypatch, capsys):
         def launched(*_):
             if not fits:
                 raise PolystageError("It does not fit.")
-            yield [SimpleNamespace(gives="text")]
+            yield [SimpleNamespace(task="text")]
 
         async def whole(work):
             model.intake = asyncio.create_task(asyncio.sleep(0))
@@ -216,9 +216,12 @@ def test_a_store_of_version_2_opens_whole_and_its_work_carries_on(tiny, tmp_path
     assert found["request_counts"] == {"total": 4, "completed": 3, "failed": 1}
     assert content(desk, found["input_file_id"]) == (STORED / "requests.jsonl").read_bytes().strip()
     assert content(desk, found["output_file_id"]).startswith(begun.read_bytes())
-    film, stored = (
-        open_model(str(tiny("helios"))).film,
+    video_pipeline, stored = (
+        open_model(str(tiny("helios"))).video_pipeline,
         safetensors.torch.load_file(part.with_name("state-1.safetensors")),
     )
-    rest = run_job(film.decoder, film.decoding(shot, denoised(film.denoiser, film.denoising(shot, stored, 1)), 1))
+    rest = run_job(
+        video_pipeline.decoder,
+        video_pipeline.decoding(shot, denoised(video_pipeline.denoiser, video_pipeline.denoising(shot, stored, 1)), 1),
+    )
     assert torch.equal(frames, torch.cat([played(part.read_bytes()), played(encode_part(rest.numpy(), 24))]))

@@ -14,17 +14,17 @@ from fastapi import FastAPI, Request
 from prometheus_client import Counter
 from starlette.datastructures import Headers
 
-from polystage.cluster.access import Access, ApiKeys
-from polystage.cluster.admission import Admission
-from polystage.cluster.api import request_body
-from polystage.cluster.api.app import overall_state
-from polystage.cluster.api.downloads import download
-from polystage.cluster.api.guards import Guard
-from polystage.cluster.api.replies import Reply
-from polystage.cluster.api.streams import Stream
-from polystage.cluster.drain import Drain
-from polystage.cluster.serve_internals import BackPressure
-from polystage.cluster.visit import logging_to
+from polystage.cluster.core.request_context import logging_to
+from polystage.cluster.frontend.admission import Admission
+from polystage.cluster.frontend.drain import Drain
+from polystage.cluster.http import request_body
+from polystage.cluster.http.access import Access, ApiKeys
+from polystage.cluster.http.app import overall_state
+from polystage.cluster.http.downloads import download
+from polystage.cluster.http.middleware import Guard
+from polystage.cluster.http.streams import Stream
+from polystage.cluster.launch.serve_internals import BackPressure
+from polystage.cluster.protocols.openai.replies import Reply
 
 MIB = 1 << 20
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from polystage.cluster.router import Router
+from polystage.cluster.client.router import Router
 from tests.support.engines import prompt
 
 IDLE = {0: 0, 1: 0, 2: 0}

@@ -49,7 +49,9 @@ def test_the_real_granite_across_two_nodes(cluster):
 def test_cards_come_from_ray_by_id_and_a_shortfall_gives_the_counts(cluster):
     script = """
 import asyncio, sys, types, ray
-from polystage.actors import nodes, reservation, runtime
+from polystage.actors.ray_env import nodes
+from polystage.actors.supervisor import reservation
+from polystage.actors.ray_env import runtime
 from polystage.platforms.errors import PolystageError
 
 async def main():
@@ -86,8 +88,9 @@ def test_the_doctor_visits_every_node(cluster, tmp_path):
 def test_a_launcher_that_is_not_on_the_head_asks_its_first_answer_from_there(cluster):
     script = """
 import http.server, sys, threading, psutil, ray
-from polystage.actors import nodes, runtime
-from polystage.cluster.serve_instance import Deployed
+from polystage.actors.ray_env import nodes
+from polystage.actors.ray_env import runtime
+from polystage.cluster.launch.serve_instance import Deployed
 
 class Proxy(http.server.BaseHTTPRequestHandler):
     def do_GET(self):

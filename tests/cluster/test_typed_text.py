@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.api.schema import ChatRequest
-from polystage.cluster.text.prompts import Prompts
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.protocols.openai.generate_schema import ChatRequest
+from polystage.cluster.tasks.generate.prompts import Prompts
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.plans import SHARED

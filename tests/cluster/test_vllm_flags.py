@@ -2,7 +2,7 @@
 
 import pytest
 
-from polystage.cluster.vllm_flags import translate
+from polystage.cluster.cli.vllm_flags import translate
 from polystage.platforms.errors import PolystageError
 
 OWN = {"--max-draft-tokens"}

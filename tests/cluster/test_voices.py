@@ -5,8 +5,8 @@ import sqlite3
 
 import pytest
 
-from polystage.cluster.api.errors import ApiError
-from polystage.cluster.speech.voices import Recording, Voices
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.tasks.speech.voices import Recording, Voices
 from polystage.platforms.errors import PolystageError
 
 SAID = Recording(b"sound", "Said.")

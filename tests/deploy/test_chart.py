@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 import yaml
 
-from polystage.actors.runtime import job_environment
+from polystage.actors.ray_env.runtime import job_environment
 from polystage.placement.deployment import read_models
 from polystage.placement.options import Options
 from polystage.placement.yaml_file import Value

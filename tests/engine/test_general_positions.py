@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from polystage.models.batch import SlotSpec, TokenModel
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.registry import open_model
-from polystage.models.scope import Scope, Site
+from polystage.models.weight_builder import ModelContext, WeightBuilder
 from tests.support.engines import CPU, answers, drain, kernels_of, make_engine, prompt
 from tests.support.tiny import SIZES, reference
 
@@ -20,7 +20,7 @@ def test_three_rotary_axes_match_qwen2_vl(tiny):
     folder = tiny("qwen2", use_sliding_window=False)
     stage, text = open_model(str(folder)).stages["language"], reference(folder)
     stage.spec = dataclasses.replace(stage.spec, rotary=dataclasses.replace(stage.spec.rotary, sections=(2, 3, 3)))
-    model, scope = stage.build(Site(CPU, torch.float32, kernels_of("cpu")))
+    model, scope = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu")))
     scope.load()
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
     config = transformers.Qwen2VLTextConfig(**SIZES, rope_scaling=rope, rope_theta=10_000.0, rms_norm_eps=1e-6)
@@ -80,10 +80,11 @@ class Recurrent(TokenModel):
 
 @pytest.mark.parametrize("limits", [{}, {"blocks": 4, "max_num_batched_tokens": 9, "steps_in_flight": 2}], ids=str)
 def test_state_and_codes_survive_packing_chunking_and_preemption(limits):
-    scope = Scope(Checkpoint(None, torch.float32), Site(CPU, torch.float32))
+    scope = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(CPU, torch.float32))
     loaded = Recurrent(scope), scope
     requests = [
-        Request(str(n), prompt(40), 40, Sampling(1.0, seed=n), codes=[[n, at] for at in range(40)]) for n in (1, 2, 3)
+        Request(str(n), prompt(40), 40, SamplingParams(1.0, seed=n), codes=[[n, at] for at in range(40)])
+        for n in (1, 2, 3)
     ]
     engine = make_engine(loaded, drafter=lambda sequence: [1], **limits)
     outputs = drain(engine, *requests)

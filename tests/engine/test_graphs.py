@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.pages import Pages
 from polystage.platforms.selfcheck import Bench, checked
@@ -56,7 +56,7 @@ def taping(tapes):
 
 def recorded(folder, kernels, **limits):
     stage = open_model(str(folder)).stages["language"]
-    model, scope = stage.build(Site(CPU, torch.float32, kernels))
+    model, scope = stage.build(ModelContext(CPU, torch.float32, kernels))
     scope.load()
     runner = Runner(model, scope, small_limits(**limits))
     for state in runner._states:
@@ -68,7 +68,9 @@ def recorded(folder, kernels, **limits):
 def requests():
     """They end one by one, so that every batch size from seven down occurs, and most cross the end of a block."""
     lengths = (30, 3, 61, 1, 17, 28, 9)
-    return [Request(str(n), prompt(length, n), 4 + 2 * n, Sampling(temperature=0)) for n, length in enumerate(lengths)]
+    return [
+        Request(str(n), prompt(length, n), 4 + 2 * n, SamplingParams(temperature=0)) for n, length in enumerate(lengths)
+    ]
 
 
 def eager_answers(folder):

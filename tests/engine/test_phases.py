@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from polystage.actors import wire
-from polystage.engine.request import Request, Sampling
+from polystage.actors.protocol import wire
+from polystage.engine.request import Request, SamplingParams
 from polystage.models.phases import Phase, Span, allowed_at, spans_of
 from polystage.models.registry import open_model
 from polystage.platforms.reference.matrix import Matrix
@@ -46,7 +46,7 @@ def assert_best_legal(model, request, answer):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("limits", [{}, {"steps_in_flight": 3, "blocks": 4, "max_num_batched_tokens": 16}], ids=str)
 def test_each_token_is_the_best_legal_one(tiny, back_end, limits):
-    penalized = Request("penalized", prompt(12), 20, Sampling(frequency_penalty=2.0), phases=PHASES)
+    penalized = Request("penalized", prompt(12), 20, SamplingParams(frequency_penalty=2.0), phases=PHASES)
     requests, model = [*REQUESTS, PLAIN, penalized], reference(tiny("qwen2"))
     given = answers(make_engine(load_once(tiny("qwen2"), back_end), lambda sequence: [4], **limits), *requests)
     for request, answer in zip(requests, given, strict=True):
@@ -56,7 +56,7 @@ def test_each_token_is_the_best_legal_one(tiny, back_end, limits):
 
 def test_draws_do_not_depend_on_the_batch_the_ranks_or_a_resume(tiny):
     requests = [
-        dataclasses.replace(each, sampling=Sampling(3.0, top_p=0.95, seed=n)) for n, each in enumerate(REQUESTS)
+        dataclasses.replace(each, sampling=SamplingParams(3.0, top_p=0.95, seed=n)) for n, each in enumerate(REQUESTS)
     ]
     engine = make_engine(load_once(tiny("qwen2")))
     alone = [answers(engine, each)[0] for each in requests]

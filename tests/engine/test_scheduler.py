@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polystage.engine.blocks import BlockPool
-from polystage.engine.request import Limits, Request
+from polystage.engine.request import EngineConfig, Request
 from polystage.engine.scheduler import UNREAD, Sampled, Scheduler
 
 STOP = 0
@@ -65,7 +65,7 @@ def guesser(rng):
 @st.composite
 def any_limits(draw):
     size = draw(st.sampled_from([1, 2, 5]))
-    return Limits(
+    return EngineConfig(
         max_model_len=24,
         max_num_seqs=draw(st.integers(1, 6)),
         max_num_batched_tokens=draw(st.integers(1, 30)),
@@ -160,7 +160,7 @@ def test_a_long_request_is_not_starved_by_an_endless_stream_of_later_ones(limits
 
 
 def test_pressure_preempts_the_youngest():
-    harness = Harness(Limits(24, 4, 64, 2, 12))
+    harness = Harness(EngineConfig(24, 4, 64, 2, 12))
     for name in "ab":
         harness.scheduler.add(Request(name, [ord(name)] * 4, 20))
     while not harness.scheduler.preemptions:
@@ -169,7 +169,7 @@ def test_pressure_preempts_the_youngest():
 
 
 def test_a_repeated_prompt_is_computed_only_from_its_last_block():
-    harness = Harness(Limits(24, 4, 64, 4, 12))
+    harness = Harness(EngineConfig(24, 4, 64, 4, 12))
     harness.scheduler.add(Request("first", list(range(1, 13)), 1))
     harness.drain()
     harness.scheduler.add(Request("second", list(range(1, 13)), 1))
@@ -190,12 +190,12 @@ def test_idle_prefixes_beyond_those_kept_take_no_more_memory():
 @pytest.mark.parametrize("request_", [Request("a", [], 1), Request("a", [1] * 20, 5), Request("a", [1], 1, answer=[2])])
 def test_a_request_that_cannot_run_is_refused(request_):
     with pytest.raises(ValueError, match="room to answer"):
-        Scheduler(Limits(24, 4, 64, 4, 12)).add(request_)
+        Scheduler(EngineConfig(24, 4, 64, 4, 12)).add(request_)
 
 
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 2, "blocks": 40}, {"max_num_seqs": 8, "blocks": 12}], ids=str)
 def test_a_request_of_higher_priority_takes_the_place_of_those_that_run(scarce):
-    harness = Harness(Limits(max_model_len=24, max_num_batched_tokens=30, block_size=2, **scarce))
+    harness = Harness(EngineConfig(max_model_len=24, max_num_batched_tokens=30, block_size=2, **scarce))
     requests = [Request(name, [n + 1] * 8, 16) for n, name in enumerate("abc")]
     for request in requests:
         harness.scheduler.add(request)
@@ -209,7 +209,7 @@ def test_a_request_of_higher_priority_takes_the_place_of_those_that_run(scarce):
 
 
 def roomy(places, **changes):
-    return Limits(
+    return EngineConfig(
         **{"max_model_len": 400, "max_num_batched_tokens": 64, "block_size": 4, "blocks": 2000} | changes,
         max_num_seqs=places,
     )

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from tests.support.engines import BACK_ENDS, answers, drain, load_once, make_engine, prompt
 from tests.support.logits import check_scores
 from tests.support.tiny import reference
@@ -20,7 +20,7 @@ SCHEDULES = {
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_scores_are_the_models_own_whatever_the_sampling_and_the_cache(tiny, back_end, schedule):
-    engine, hot = make_engine(load_once(tiny("llama"), back_end), **SCHEDULES[schedule]), Sampling(1.5, 5, seed=1)
+    engine, hot = make_engine(load_once(tiny("llama"), back_end), **SCHEDULES[schedule]), SamplingParams(1.5, 5, seed=1)
     drain(engine, Request("cached", prompt(70), 1))
     requests = [
         Request("a", prompt(70), 30, dataclasses.replace(hot, bias={7: 3}), alternatives=3, prompt_alternatives=0),
@@ -50,7 +50,7 @@ def test_a_bias_and_a_least_length(tiny):
         logits[list(bias)] += torch.tensor(list(bias.values()))
         logits[5] -= torch.inf if count < 12 else 0
         tokens.append(int(logits.argmax()))
-    request = Request("a", prompt(10), 40, Sampling(bias=bias, min_tokens=12), stop_tokens=[5])
+    request = Request("a", prompt(10), 40, SamplingParams(bias=bias, min_tokens=12), stop_tokens=[5])
     assert answers(make_engine(load_once(tiny("llama")), steps_in_flight=2), request) == [tokens[10:]]
     assert tokens[-1] == 5 and 9 in tokens[10:]
 

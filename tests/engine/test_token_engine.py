@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from polystage.engine.request import Embedding, Request, Sampling
+from polystage.engine.request import Embedding, Request, SamplingParams
 from polystage.engine.sampler import uniform
 from tests.support.engines import BACK_ENDS, answers, drain, load, load_once, make_engine, prompt
 from tests.support.tiny import edit_tensors, greedy, reference
@@ -20,10 +20,10 @@ SCHEDULES = {
     "running ahead": {"blocks": 5, "steps_in_flight": 2},
 }
 SAMPLINGS = [
-    Sampling(temperature=1.0, seed=1),
-    Sampling(temperature=0.8, top_k=20, top_p=0.9, seed=-2),
-    Sampling(temperature=1.2, min_p=0.05, repetition_penalty=1.3, frequency_penalty=0.4, seed=2**63),
-    Sampling(),
+    SamplingParams(temperature=1.0, seed=1),
+    SamplingParams(temperature=0.8, top_k=20, top_p=0.9, seed=-2),
+    SamplingParams(temperature=1.2, min_p=0.05, repetition_penalty=1.3, frequency_penalty=0.4, seed=2**63),
+    SamplingParams(),
 ]
 
 
@@ -73,7 +73,9 @@ def test_right_guesses_save_steps_and_wrong_ones_change_nothing(granite, one_by_
 
 
 def test_seeds_differ_and_draws_are_uniform(granite):
-    first, second = answers(make_engine(granite), *(Request(str(n), [1], 20, Sampling(1.0, seed=n)) for n in (1, 2)))
+    first, second = answers(
+        make_engine(granite), *(Request(str(n), [1], 20, SamplingParams(1.0, seed=n)) for n in (1, 2))
+    )
     assert first != second
     tenths = Counter(int(uniform(seed, position) * 10) for seed in range(100) for position in range(100))
     assert sorted(tenths) == list(range(10)) and all(900 < count < 1100 for count in tenths.values())
@@ -90,7 +92,7 @@ def test_penalties(tiny, granite, penalties):
             for token, count in Counter(tokens[30:]).items():
                 logits[token] -= presence + frequency * count
             tokens.append(int(logits.argmax()))
-    sampling = Sampling(repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency)
+    sampling = SamplingParams(repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency)
     assert answers(make_engine(granite), Request("a", prompt(30), 40, sampling)) == [tokens[30:]]
     assert tokens[30:] != greedy(model, prompt(30), 40)
 
@@ -113,7 +115,7 @@ def test_the_prefix_cache_reports_its_hits(granite):
 def test_logits_that_are_not_finite_fail_one_request_only(tiny, editable, back_end):
     folder = editable("qwen3-moe")
     edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][262].fill_(torch.inf))
-    engine, sampling = make_engine(load(folder, back_end), blocks=4), Sampling(temperature=1.0, top_p=0.9)
+    engine, sampling = make_engine(load(folder, back_end), blocks=4), SamplingParams(temperature=1.0, top_p=0.9)
     good = Request("good", prompt(9), 12)
     outputs = drain(engine, Request("bad", [*prompt(20), 262, 1], 12, sampling), good)
     (failed,) = outputs["bad"]

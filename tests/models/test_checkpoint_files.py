@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from polystage.models.checkpoint.files import Files
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.families.llama import llama
-from polystage.models.scope import Site
 from polystage.models.stage import DecoderStage
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import CPU, answers, load, make_engine, prompt
 
@@ -63,9 +63,9 @@ def test_a_decoder_loads_from_a_subfolder(tiny, tmp_path):
     stage = DecoderStage("language", source, config.dtype, None, llama(config))
     stage.check()
     stage.fetch()
-    model, scope = stage.build(Site(CPU, torch.float32))
+    model, scope = stage.build(ModelContext(CPU, torch.float32))
     scope.load()
-    request = Request("a", prompt(9), 4, Sampling(temperature=0))
+    request = Request("a", prompt(9), 4, SamplingParams(temperature=0))
     assert answers(make_engine((model, scope)), request) == answers(
         make_engine(load(tiny("llama"), "reference")), request
     )

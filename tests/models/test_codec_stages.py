@@ -13,8 +13,8 @@ from polystage.models.families.drama import codec as drama_codec
 from polystage.models.families.drama import codec_encoder as drama_reference
 from polystage.models.families.spark import codec as spark_codec
 from polystage.models.families.spark import reference as spark_reference
-from polystage.models.scope import Site
 from polystage.models.stage import Bounds
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.errors import PolystageError
 from tests.support import speech_codecs as codecs
 from tests.support.engines import kernels_of
@@ -59,7 +59,7 @@ def write_hollow(path, shapes):
 def test_the_published_tensors_are_those_that_the_configs_alone_predict(tmp_path, name):
     if name.startswith("spark"):
         codecs.copy_spark_configs(tmp_path, real_config("Spark-TTS-0.5B"))
-    source, site = Source.open(str(tmp_path)), Site(META, torch.float32)
+    source, site = Source.open(str(tmp_path)), ModelContext(META, torch.float32)
     bare = STAGES[name](source)
     assert bare.table is None
     if name.startswith("spark"):
@@ -101,7 +101,7 @@ def test_the_context_is_exactly_the_frames_that_matter(source, name, monkeypatch
 )
 def test_the_largest_job_runs_without_values(source, name, shapes):
     stage = STAGES[name](source)
-    model, scope = stage.build(Site(META, torch.float32, kernels_of("cpu"), weights="int4"))
+    model, scope = stage.build(ModelContext(META, torch.float32, kernels_of("cpu"), weights="int4"))
     (result,) = model([stage.blank(Bounds())])
     assert [each.shape for each in (result.values() if isinstance(result, dict) else [result])] == shapes
     assert {each.stored for each in scope.forms} == {torch.float32}
@@ -115,7 +115,7 @@ def test_a_card_gives_the_cpus_results(source):
             from polystage.models.checkpoint.source import Source
             from polystage.models.families.drama import codec as a, codec_encoder as b
             from polystage.models.families.spark import codec as c, reference as d
-            from polystage.models.scope import Site
+            from polystage.models.weight_builder import Site
             from polystage.platforms.kernels import Kernels
 
             misses, samples = [], np.random.default_rng(0).uniform(-1, 1, 5000).astype(np.float32)

@@ -75,5 +75,5 @@ def test_a_megabyte_with_control_tokens_throughout(pair):
 
 
 def test_helios_has_one_end_token_whatever_its_prompt(tiny):
-    tokens, _ = open_model(str(tiny("helios"))).film.tokenizer()("a </s> red &lt;pad&gt; boat")
+    tokens, _ = open_model(str(tiny("helios"))).video_pipeline.tokenizer()("a </s> red &lt;pad&gt; boat")
     assert [token for token in tokens if token != 2] == [3, 4, 7, 1]  # the brackets are unknown words

@@ -10,7 +10,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.layers import timeline
 from polystage.models.layers.convolution import Convolutions
-from polystage.models.scope import Scope, Site
+from polystage.models.weight_builder import ModelContext, WeightBuilder
 from tests.support.engines import BACK_ENDS, CPU, kernels_of
 from tests.support.speech_codecs import drawn
 
@@ -35,7 +35,10 @@ def test_any_rows_are_torchs(tmp_path, monkeypatch, back_end, causal, kind, inpu
     v, g, bias = drawn("v", shape), drawn("g", (shape[0], 1, 1)), drawn("bias", [outputs])
     save_file({"weight_v": v, "weight_g": g, "bias": bias}, tmp_path / "model.safetensors")
     checkpoint = Checkpoint(Files(Source.open(str(tmp_path))).table(), torch.float32)
-    scope, make = Scope(checkpoint, Site(CPU, torch.float32, kernels_of(back_end))), Convolutions(causal, normed=True)
+    scope, make = (
+        WeightBuilder(checkpoint, ModelContext(CPU, torch.float32, kernels_of(back_end))),
+        Convolutions(causal, normed=True),
+    )
     x, spare = drawn("x", (2002, inputs)), (taps - 1) * dilation + 1 - stride
     weight, left = (g * v / v.norm(dim=(1, 2), keepdim=True)).double(), spare if causal else spare // 2
     if kind == "transposed":

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from polystage.engine.packing import Choice
-from polystage.engine.request import Limits, Request, Sampling
+from polystage.engine.request import EngineConfig, Request, SamplingParams
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Entry
 from polystage.engine.sequence import Sequence
 from polystage.models.checkpoint.tensors import Stored
 from polystage.models.families.drama.rows import SAMPLING
 from polystage.models.phases import spans_of
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.placement import rehearsal
 from polystage.placement.estimate import Estimate
 from polystage.placement.precision import choose_dtype
@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
 
 def load(stage, back_end="cpu", weights="packed", dtype=torch.float32):
     stage.check()
-    model, scope = stage.build(Site(CPU, dtype, kernels_of(back_end), weights=weights))
+    model, scope = stage.build(ModelContext(CPU, dtype, kernels_of(back_end), weights=weights))
     scope.load()
     return model, scope
 
@@ -54,7 +54,9 @@ def loaded(folder):
 
 def request_for(prompt, count, answer=(), name="a", **sampling):
     tokens, codes = [row[0] for row in (*prompt, *answer)], [row[1:] for row in (*prompt, *answer)]
-    return Request(name, tokens[: len(prompt)], count, Sampling(**sampling), answer=tokens[len(prompt) :], codes=codes)
+    return Request(
+        name, tokens[: len(prompt)], count, SamplingParams(**sampling), answer=tokens[len(prompt) :], codes=codes
+    )
 
 
 def rows_of(engine, *requests):
@@ -125,7 +127,9 @@ def test_only_the_codecs_codes_are_drawn_and_the_end_is_not_a_frame(folder):
     stage = token_stage(folder, [2] + [5] * 9)
     rows, engine = stage.rows, make_engine(load(stage))
     assert rows.prompt([7, [1, 2] * 5]) == ([7, 321], [[0] * 10, [1, 2] * 5])
-    requests = [Request(str(n), [n], 12, Sampling(50.0, seed=n), [rows.end], phases=rows.phases) for n in range(12)]
+    requests = [
+        Request(str(n), [n], 12, SamplingParams(50.0, seed=n), [rows.end], phases=rows.phases) for n in range(12)
+    ]
     answers = rows_of(engine, *requests)
     frames = [rows.frames([row[0] for row in answer], [row[1:] for row in answer]) for answer in answers]
     assert all(frames) and [answer[-1] for answer in answers] == [[300] + [0] * 10] * 12
@@ -137,7 +141,7 @@ def test_only_the_codecs_codes_are_drawn_and_the_end_is_not_a_frame(folder):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_the_sampler_drops_the_unlikely_and_turns_a_repeat_into_the_best(back_end):
     def drawn(probabilities, answer, first_of):
-        requests = (Request("", [13], 99, Sampling(seed=n, **SAMPLING), answer=answer) for n in range(400))
+        requests = (Request("", [13], 99, SamplingParams(seed=n, **SAMPLING), answer=answer) for n in range(400))
         step = [Entry(Sequence(each, 32), 0, len(answer), [0], 1) for each in requests]
         logits = torch.tensor(probabilities).log().repeat(400, 1)
         return set(first_of(Sampler(step, kernels_of(back_end)), logits).values.tolist())
@@ -211,8 +215,8 @@ def test_the_real_config_alone_gives_the_real_sizes():
 
 def test_a_rehearsal_charges_the_towers_layers_as_if_each_had_run(folder, monkeypatch):
     def peak():
-        model, scope = token_stage(folder).build(Site(torch.device("meta"), torch.bfloat16))
-        return rehearsal.rehearse(model, scope, Limits(4096, 2, 64, 16, 1))
+        model, scope = token_stage(folder).build(ModelContext(torch.device("meta"), torch.bfloat16))
+        return rehearsal.rehearse(model, scope, EngineConfig(4096, 2, 64, 16, 1))
 
     peak()  # a process's first rehearsal counts one small tensor fewer, so it is not compared
     quick = peak()

@@ -13,7 +13,7 @@ from polystage.models.families.drama import codec_encoder, codec_transformer
 from polystage.models.families.drama.codec import codec_stage
 from polystage.models.families.drama.codec_encoder import reference_stage
 from polystage.models.families.drama.codec_settings import read_codec
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.errors import PolystageError
 from tests.support.plans import real_config
 from tests.support.speech_codecs import DRAMA_DATA, loaded, window, write_drama_codec
@@ -72,7 +72,7 @@ def test_windows_give_the_whole_clip_if_they_know_where_they_are(source, decode)
     stage, job, cuts = codec_stage(source), clip(48), [0, 1, 7, 30, 31, 48]
     jobs = [window(stage, job, first, stop) for first, stop in itertools.pairwise(cuts)]
     # In float32, how Winograd's convolutions round depends on where a window begins.
-    exact, scope = stage.build(Site(torch.device("cpu"), torch.float64))
+    exact, scope = stage.build(ModelContext(torch.device("cpu"), torch.float64))
     scope.load()
     whole = exact([job])[0]
     close(torch.cat(exact(jobs)), whole, atol=1e-6)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from polystage.cluster.jobs.provenance import fingerprint_of, outdated
+from polystage.cluster.storage.provenance import fingerprint_of, outdated
 from polystage.models.checkpoint.files import Files
 from polystage.models.checkpoint.fingerprint import fingerprint, weights_fingerprint
 from polystage.models.checkpoint.source import Source

@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from polystage.engine.chunk_engine import ChunkEngine
-from polystage.engine.request import Job, Output, Stepped
+from polystage.engine.diffusion_engine import DiffusionEngine
+from polystage.engine.request import Output, StageJob, Stepped
 from polystage.models.families.helios.autoencoder import _in_tiles
 from polystage.models.families.helios.sampling import patch_noise
-from polystage.models.film import Recipe, Shot
 from polystage.models.registry import open_model
+from polystage.models.video import Recipe, VideoParams
 from polystage.platforms.errors import PolystageError
 from tests.support.filming import (
     PROMPT,
@@ -29,9 +29,9 @@ from tests.support.thread_ranks import assert_near
 
 # Base has an odd number of patches each way. Diffusers fails on Mid at 64 by 64.
 SHOTS = {
-    "base": Shot(80, 48, 40, 1, Recipe((3,), 5)),
-    "mid": Shot(192, 128, 35, 2, Recipe((4, 2, 1), 3)),
-    "distilled": Shot(128, 64, 100, 3, Recipe((2, 2, 2), 1, amplify_first_chunk=True)),
+    "base": VideoParams(80, 48, 40, 1, Recipe((3,), 5)),
+    "mid": VideoParams(192, 128, 35, 2, Recipe((4, 2, 1), 3)),
+    "distilled": VideoParams(128, 64, 100, 3, Recipe((2, 2, 2), 1, amplify_first_chunk=True)),
 }
 
 
@@ -53,19 +53,22 @@ def test_frames_match_diffusers(tiny, variant, mode):
 
 
 def test_any_size_is_the_middle_of_the_canvas_and_a_long_prompt_is_cut_as_diffusers_cuts_it(tiny):
-    folder, shot = tiny("helios"), Shot(70, 30, 6, 0, Recipe((1, 1, 1), 1))
+    folder, shot = tiny("helios"), VideoParams(70, 30, 6, 0, Recipe((1, 1, 1), 1))
     prompt = "a &amp;amp; blue \n boat " * 200
     theirs = reference_frames(folder, shot, prompt)[:, 17:47, 29:99]
     assert_same_frames(our_frames(folder, shot, [prompt], back_end="reference"), theirs)
-    assert open_model(str(folder)).film.tokenizer()(prompt)[1] == 801 - 512
+    assert open_model(str(folder)).video_pipeline.tokenizer()(prompt)[1] == 801 - 512
 
 
 @pytest.fixture(scope="module")
 def chunk(tiny):
     """The denoiser, a job whose token counts divide by nothing much, and its result on one rank."""
-    film, shot = open_model(str(tiny("helios"))).film, Shot(64, 64, 33, 5, Recipe((2, 1, 1), 2))
-    job = film.denoising(shot, opening(film, shot, reference=moving(33)), 0)
-    return film.denoiser, job, denoised(film.denoiser, job)
+    video_pipeline, shot = (
+        open_model(str(tiny("helios"))).video_pipeline,
+        VideoParams(64, 64, 33, 5, Recipe((2, 1, 1), 2)),
+    )
+    job = video_pipeline.denoising(shot, opening(video_pipeline, shot, reference=moving(33)), 0)
+    return video_pipeline.denoiser, job, denoised(video_pipeline.denoiser, job)
 
 
 @pytest.mark.parametrize(("tensor", "sequence"), [(2, 1), (3, 1), (1, 2), (1, 5), (2, 2), (1, 11)])
@@ -77,7 +80,7 @@ def test_ranks_match_one_rank(chunk, tensor, sequence):
 def test_int8_stays_close_in_the_denoiser_and_the_text_encoder(tiny, chunk):
     stage, job, whole = chunk
     folder, tokens = tiny("helios"), [3, 4, 6, 1]
-    rows = run_job(open_model(str(folder)).film.text, tokens, weights="int8")
+    rows = run_job(open_model(str(folder)).video_pipeline.text, tokens, weights="int8")
     theirs = pipeline_of(folder).text_encoder(torch.tensor([tokens])).last_hidden_state[0].detach()
     for rounded, exact in (denoised(stage, job, 2, weights="int8"), whole), (rows, theirs):
         assert 1e-5 < (rounded - exact).norm() / exact.norm() < 0.1
@@ -105,13 +108,22 @@ def test_tiles_join_exactly_where_the_work_is_local_and_are_never_too_large(heig
 
 @torch.inference_mode()
 def test_tiles_stray_no_further_from_the_whole_than_diffusers_own(tiny):
-    film, shot = open_model(str(tiny("helios"))).film, Shot(448, 320, 1, 0, Recipe((1, 1, 1), 1))
+    video_pipeline, shot = (
+        open_model(str(tiny("helios"))).video_pipeline,
+        VideoParams(448, 320, 1, 0, Recipe((1, 1, 1), 1)),
+    )
     latents, frames = torch.randn(16, 1, 40, 56, generator=torch.Generator().manual_seed(0)), moving(1, 448, 320)
     vae, pixels = pipeline_of(tiny("helios")).vae, torch.from_numpy(frames).permute(3, 0, 1, 2) / 127.5 - 1
-    decoded = vae.tiled_decode((latents * film.latents.deviation + film.latents.mean)[None]).sample[0]
+    decoded = vae.tiled_decode((latents * video_pipeline.latents.deviation + video_pipeline.latents.mean)[None]).sample[
+        0
+    ]
     for stage, job, theirs in (
-        (film.decoder, film.decoding(shot, latents, 0), ((decoded + 1) * 127.5).round().permute(1, 2, 3, 0)),
-        (film.encoder, film.encoding(frames), vae.tiled_encode(pixels[None])[0]),
+        (
+            video_pipeline.decoder,
+            video_pipeline.decoding(shot, latents, 0),
+            ((decoded + 1) * 127.5).round().permute(1, 2, 3, 0),
+        ),
+        (video_pipeline.encoder, video_pipeline.encoding(frames), vae.tiled_encode(pixels[None])[0]),
     ):
         whole, tiled = (run_job(stage, job, tile=tile).float() for tile in (0, 256))
         assert 0 < (tiled - whole).square().mean() <= (theirs - whole).square().mean()
@@ -119,10 +131,10 @@ def test_tiles_stray_no_further_from_the_whole_than_diffusers_own(tiny):
 
 def test_a_job_stops_at_any_step_and_one_that_overflows_fails_alone(chunk):
     stage, job, whole = chunk
-    engine = ChunkEngine(loaded(stage), stage.denoise, lambda step: None)
+    engine = DiffusionEngine(loaded(stage), stage.denoise, lambda step: None)
     scene = type(job.scene)([each * float("inf") for each in job.scene.prompts], job.scene.memory)
     for name, inputs in ("stopped", job), ("overflows", type(job)(scene, job.recipe, 0, 0)), ("sound", job):
-        engine.add(Job(name, inputs))
+        engine.add(StageJob(name, inputs))
     assert engine.step().id == "stopped"
     engine.abort("stopped")
     failure, *steps, (name, result) = (engine.step() for _ in range(5))
@@ -159,4 +171,4 @@ def test_a_text_encoder_that_claims_to_be_untied_still_uses_its_shared_table(tin
     for file in config.parent.glob("*.safetensors"):
         save_file({name: each for name, each in load_file(file).items() if "embed_tokens" not in name}, file)
     theirs = pipeline_of(tiny("helios")).text_encoder(torch.tensor([[3, 7, 1]])).last_hidden_state[0]
-    assert_near(run_job(open_model(str(folder)).film.text, [3, 7, 1]), theirs.detach())
+    assert_near(run_job(open_model(str(folder)).video_pipeline.text, [3, 7, 1]), theirs.detach())

@@ -8,7 +8,7 @@ import torch
 
 from polystage.models.checkpoint.rounding import round_to
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec
 from polystage.platforms.reference.packing import Packed, Packing
@@ -139,6 +139,6 @@ def test_a_card_is_loaded_from_the_calling_thread(tiny):
             threads.add(threading.current_thread())
             super().write(*arguments)
 
-    site = Site(torch.device("meta"), torch.float16, Kernels(matrix=Watched), weights="int8")
+    site = ModelContext(torch.device("meta"), torch.float16, Kernels(matrix=Watched), weights="int8")
     open_model(str(tiny("llama"))).stages["language"].build(site)[1].load()
     assert threads == {threading.current_thread()}

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from polystage.cluster.launch import plan_or_problem
+from polystage.cluster.launch.planning import plan_or_problem
 from polystage.placement.options import Options
 from tests.support.plans import LLAMA_8B, LLAMA_70B, command, config_only
 

@@ -25,7 +25,7 @@ def test_a_replan_keeps_none_of_the_stages_that_it_opened(tiny, monkeypatch, nam
         return model
 
     monkeypatch.setattr(replan, "open_model", open_watched)
-    found = [replan.replan(plan, each, read_fleet("1xascend-910b"), replan.Standing()) for each in plan.stages[:3]]
+    found = [replan.replan(plan, each, read_fleet("1xascend-910b"), replan.Occupancy()) for each in plan.stages[:3]]
     gc.collect()
     assert found and opened and [each().name for each in opened if each()] == []
 

@@ -13,7 +13,7 @@ from polystage.models.registry import open_model
 from polystage.placement.fleet import read_fleet
 from polystage.placement.options import Options
 from polystage.placement.planner import make_plan
-from polystage.placement.replan import Standing, replan
+from polystage.placement.replan import Occupancy, replan
 from polystage.platforms.cards import GIB
 from tests.support.plans import command, config_only, hosts, plan_on, with_flags
 
@@ -89,8 +89,8 @@ def test_no_card_is_overfilled_by_the_stages_together_and_every_fix_fits(folder,
 def test_stages_that_lose_their_card_both_find_room_on_the_next(folder, first):
     fleet = with_room("1xascend-910b+1xascend-910b", 9, 9)
     plan = plan_on(folder, fleet[:1])
-    one = replan(plan, plan.stages[first], fleet[1:], Standing(displaced={"vision"}))
-    other = replan(plan, plan.stages[1 - first], fleet[1:], Standing((one,)))
+    one = replan(plan, plan.stages[first], fleet[1:], Occupancy(displaced={"vision"}))
+    other = replan(plan, plan.stages[1 - first], fleet[1:], Occupancy((one,)))
     assert one.cards == other.cards == {("node-1", "0")}
     assert one.ranks[0].claim + other.ranks[0].claim <= fleet[1].cards[0].capacity
 

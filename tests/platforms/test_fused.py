@@ -188,7 +188,7 @@ from polystage.engine.request import Limits, Request
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import Site
 from polystage.platforms.collectives import Mesh
 from tests.support.engines import answers
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from polystage.platforms.cards import GIB, Device
 from polystage.platforms.cpu.platform import CPU
 from polystage.platforms.errors import PolystageError
@@ -233,7 +233,7 @@ def test_every_kind_of_wait_for_the_card_is_counted(on, inference):
 _ENGINE = """
 from polystage.engine.request import Request, Sampling
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import Site
 from tests.support.engines import answers, make_engine
 
 stage = open_model({folder!r}).stages["language"]
@@ -246,7 +246,7 @@ engine = make_engine((model, scope), steps_in_flight=2, max_num_batched_tokens=2
 
 @pytest.mark.parametrize(("name", "model"), [*itertools.product(VENDORS, ["qwen3", "qwen3-moe"]), (KUNLUN, "qwen3.5")])
 def test_the_engine_gives_the_tokens_of_transformers(on, tiny, name, model):
-    sampling = Sampling(0.9, top_k=20, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.4, seed=5)
+    sampling = SamplingParams(0.9, top_k=20, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.4, seed=5)
     requests = [Request("a", prompt(30), 8), Request("b", prompt(5, 1), 8), Request("c", prompt(9, 2), 8, sampling)]
     expected = [greedy(reference(tiny(model)), each.prompt, 8) for each in requests[:2]]
     # Transformers draws differently, so the sampled request is compared with the engine on the host.
@@ -275,7 +275,7 @@ def test_a_frame_of_drama_waits_for_the_card_once(on, tmp_path):
     reads = on(ASCEND)(f"""
         from polystage.engine.request import Request, Sampling
         from polystage.models.families.drama.rows import SAMPLING
-        from polystage.models.scope import Site
+        from polystage.models.weight_builder import Site
         from tests.support.drama import token_stage
         from tests.support.engines import make_engine
 

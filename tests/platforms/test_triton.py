@@ -10,7 +10,7 @@ from polystage.engine.request import Request
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms import registry
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import launch, matrix, pages
@@ -58,7 +58,7 @@ def device(monkeypatch):
 @pytest.fixture(params=list(CASES), ids=lambda case: f"{case[0].name}-{case[1]}")
 def site(request, device):
     card, dtype = request.param
-    return Site(device, getattr(torch, dtype), kernels_of(card))
+    return ModelContext(device, getattr(torch, dtype), kernels_of(card))
 
 
 def both(site, *shape):
@@ -237,7 +237,7 @@ def test_a_model_with_recorded_steps_gives_the_references_answers(device, tmp_pa
     stage = open_model(str(write_model(tmp_path, name, num_hidden_layers=2 if FOUND else 1))).stages["language"]
     fast, limits, results = kernels_of(CARDS[0]), small_limits(max_num_seqs=4, block_size=16, steps_in_flight=2), []
     for place, kernels in ((device, fast), (CPU, REFERENCE)):
-        model, scope = stage.build(Site(place, torch.float32, kernels, weights=weights))
+        model, scope = stage.build(ModelContext(place, torch.float32, kernels, weights=weights))
         scope.load()
         runner = Runner(model, scope, limits)
         assert runner.record() == []

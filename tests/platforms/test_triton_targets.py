@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from benchmarks import gpu
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.placement import estimate
 from polystage.placement.rehearsal import rehearse
 from polystage.platforms.nvidia import launch, platform
@@ -59,7 +59,7 @@ def test_the_programs_compile_and_fit_in_shared_memory(tmp_path, capability, wor
 def test_a_plan_needs_no_triton_and_has_room_for_graphs_and_for_the_references(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(launch, "program", None)
-    stage, limits = open_model(str(config_only(tmp_path, LLAMA_8B))).language, Limits(4096, 64, 64, 16, 1)
+    stage, limits = open_model(str(config_only(tmp_path, LLAMA_8B))).language, EngineConfig(4096, 64, 64, 16, 1)
     sizes = estimate.Estimate(stage, H100, "bfloat16", "expanded", 1, False)
     planned = estimate._activations.__wrapped__(stage, sizes._settings, limits)
     monkeypatch.setattr(platform, "triton_kernels", lambda card: replace(triton_kernels(card), capture=None))
@@ -70,7 +70,9 @@ def test_a_plan_needs_no_triton_and_has_room_for_graphs_and_for_the_references(t
 
 
 def test_the_benchmark_counts_the_bytes_that_the_real_modules_hold(tmp_path):
-    _, scope = open_model(str(config_only(tmp_path, LLAMA_8B))).language.build(Site(torch.device("meta"), torch.half))
+    _, scope = open_model(str(config_only(tmp_path, LLAMA_8B))).language.build(
+        ModelContext(torch.device("meta"), torch.half)
+    )
     _, *read = (each.value.nbytes for each in scope.parameters if isinstance(each.value, Matrix))
     position = sum(2 * each.kv_heads * each.head_size * 2 for each in scope.states)
     assert gpu.Workload(gpu.FULL, 100, 20, 1).step_bytes(torch.half) == sum(read) + 110 * position

@@ -7,10 +7,10 @@ import random
 import time
 from types import SimpleNamespace
 
-from polystage.cluster.batch.desk import Desk
-from polystage.cluster.jobs.provenance import fingerprint_of
-from polystage.cluster.service import Service
-from polystage.cluster.visit import current_visit
+from polystage.cluster.batch.service import BatchService
+from polystage.cluster.core.request_context import current_request
+from polystage.cluster.frontend.served_model import ServedModel
+from polystage.cluster.storage.provenance import fingerprint_of
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
@@ -22,7 +22,7 @@ class Rankless:
     Prompts of one letter, and chunks by their numbers, wait for as long as they are among the letters of ``gate``.
     """
 
-    film, filmed = Service.film, Service.filmed
+    video_pipeline, filmed = ServedModel.video_pipeline, ServedModel.filmed
     at_once, padding, _is_away = 1, 0, False
 
     def __init__(self, folder, name, state, gate="", **options):
@@ -30,7 +30,7 @@ class Rankless:
         self.name, self.gate, self.asked, self._folder = name, gate, [], folder
         self._model, ready = open_model(str(folder)), SimpleNamespace(state="ready", shown_state="ready", detail=None)
         stages = self._model.stages.values()
-        self.gives = "video" if self._model.film else "text"
+        self.task = "video" if self._model.video_pipeline else "text"
         plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
         self.pipeline = SimpleNamespace(
             plan=plan,
@@ -38,12 +38,12 @@ class Rankless:
             fingerprint=fingerprint_of(self._model, options),
             main=SimpleNamespace(replicas=[ready]),
             weakest=lambda: ready,
-            stations={each.name: SimpleNamespace(value=self._station(each)) for each in stages},
+            stages={each.name: SimpleNamespace(value=self._station(each)) for each in stages},
         )
-        if self._model.film:
-            from polystage.cluster.video.studio import Studio
+        if self._model.video_pipeline:
+            from polystage.cluster.tasks.video.service import VideoService
 
-            self.studio = Studio(self.pipeline, self._model.film)
+            self.studio = VideoService(self.pipeline, self._model.video_pipeline)
 
     async def reply(self, body):
         await self._pass(*body.prompts)
@@ -73,17 +73,17 @@ class LocalServer:
         return next(each for each in self.all if each.name == name)
 
     def giving(self, wanted, name=None):
-        return [self.named(name)] if name else [each for each in self.all if each.gives == wanted]
+        return [self.named(name)] if name else [each for each in self.all if each.task == wanted]
 
     def admit(self, wanted, name):
         (model,) = self.giving(wanted, name)
-        current_visit().model = model.name
+        current_request().model = model.name
         return model
 
     @contextlib.asynccontextmanager
     async def running(self):
         """Its desk. Leaving the block stops it, with its jobs where they are."""
-        desk, before = Desk(self), asyncio.all_tasks()
+        desk, before = BatchService(self), asyncio.all_tasks()
         queues = [desk.batches, *(each.studio.jobs for each in self.giving("video"))]
         tasks = [asyncio.create_task(each.run()) for each in queues]
         try:

@@ -5,11 +5,11 @@ import random
 
 import torch
 
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.kernels import Kernels
 
 CPU = torch.device("cpu")
@@ -28,7 +28,7 @@ def load(name, back_end="cpu", dtype=torch.float32, stage="language", trusted=Fa
     stage = open_model(str(name), trusted=trusted).stages[stage]
     stage.check()
     stage.fetch()
-    model, scope = stage.build(Site(CPU, dtype, kernels_of(back_end)))
+    model, scope = stage.build(ModelContext(CPU, dtype, kernels_of(back_end)))
     scope.load()
     stage.verify(model, scope)
     return model, scope
@@ -39,7 +39,7 @@ load_once = functools.cache(load)
 
 def small_limits(**limits):
     defaults = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 64, "block_size": 32, "blocks": 32}
-    return Limits(**defaults | limits)
+    return EngineConfig(**defaults | limits)
 
 
 def make_engine(loaded, drafter=None, **limits):

@@ -13,10 +13,11 @@ import pytest
 import ray
 from ray.exceptions import RayActorError
 
-from polystage.actors import nodes, reservation, wire
-from polystage.actors.berth import Berth
-from polystage.actors.messages import Abort, Failed, Loaded, StepLimit
-from polystage.cluster import placer
+from polystage.actors.protocol import wire
+from polystage.actors.protocol.messages import Abort, Failed, Loaded, StepLimit
+from polystage.actors.ray_env import nodes
+from polystage.actors.supervisor import placer, reservation
+from polystage.actors.supervisor.allocation import Allocation
 from polystage.engine.request import Output, Request
 from polystage.placement.fleet import NODE_LABEL
 
@@ -115,7 +116,7 @@ class FakeRay:
             patch.setattr(reservation, "_cards", self._identify)
             for module in (reservation, placer):
                 patch.setattr(module, "remove_placement_group", self.groups.remove)
-            patch.setattr(Berth, "_spawn", lambda berth, rank: self._spawn(berth.spots[rank]))
+            patch.setattr(Allocation, "_spawn", lambda allocation, rank: self._spawn(allocation.spots[rank]))
             patch.setattr(ray, "kill", lambda rank: setattr(rank, "alive", False))
             try:
                 return loop.run_until_complete(work)

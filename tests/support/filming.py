@@ -13,12 +13,12 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
-from polystage.actors import wire
-from polystage.engine.chunk_engine import ChunkEngine, follow_passes
-from polystage.engine.request import Job, Stepped
+from polystage.actors.protocol import wire
+from polystage.engine.diffusion_engine import DiffusionEngine, follow_passes
+from polystage.engine.request import StageJob, Stepped
 from polystage.models.families.helios.sampling import draws
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Mesh
 from tests.support.engines import CPU, kernels_of
 from tests.support.thread_ranks import thread_groups
@@ -91,7 +91,7 @@ def reference_frames(folder, shot, prompt=PROMPT, **inputs):
     else:
         inputs |= {"pyramid_num_inference_steps_list": list(recipe.steps)}
         inputs |= {"is_amplify_first_chunk": recipe.amplify_first_chunk}
-    width, height = open_model(str(folder)).film.canvas(shot.width, shot.height)
+    width, height = open_model(str(folder)).video_pipeline.canvas(shot.width, shot.height)
     inputs |= {"width": width, "height": height, "guidance_scale": recipe.guidance, "generator": generator}
     # It drops up to three frames from the end of its last chunk.
     frames = pipeline(prompt, num_frames=shot.frames + 3, **inputs).frames[0][: shot.frames]
@@ -115,7 +115,7 @@ def played(data):
 
 
 def loaded(stage, back_end="cpu", mesh=None, weights="expanded", tile=0):
-    model, scope = stage.build(Site(CPU, torch.float32, kernels_of(back_end), mesh or Mesh(), weights, tile))
+    model, scope = stage.build(ModelContext(CPU, torch.float32, kernels_of(back_end), mesh or Mesh(), weights, tile))
     scope.load()
     return model
 
@@ -136,8 +136,8 @@ def denoised(stage, inputs, tensor=1, sequence=1, **how):
         for inbox in inboxes:
             inbox.put(message)
 
-    engine = ChunkEngine(first, stage.denoise, lambda step: tell(wire.encode(step.order)))
-    engine.add(Job("chunk", wire.decode(wire.encode(inputs))))
+    engine = DiffusionEngine(first, stage.denoise, lambda step: tell(wire.encode(step.order)))
+    engine.add(StageJob("chunk", wire.decode(wire.encode(inputs))))
     with ThreadPoolExecutor(len(meshes)) as pool:
         followers = pool.map(follow_passes, others, (map(wire.decode, iter(each.get, b"")) for each in inboxes))
         try:
@@ -149,19 +149,21 @@ def denoised(stage, inputs, tensor=1, sequence=1, **how):
     return result[1]
 
 
-def opening(film, shot, prompts=(PROMPT, ""), reference=None, **how):
-    tokens = film.tokenizer()
-    rows = [run_job(film.text, tokens(each)[0], **how) for each in prompts[: 1 + (shot.recipe.guidance > 1)]]
-    runs = [] if reference is None else film.quoted(len(reference))
-    return film.opening(shot, rows, [run_job(film.encoder, film.encoding(reference[run]), **how) for run in runs])
+def opening(video_pipeline, shot, prompts=(PROMPT, ""), reference=None, **how):
+    tokens = video_pipeline.tokenizer()
+    rows = [run_job(video_pipeline.text, tokens(each)[0], **how) for each in prompts[: 1 + (shot.recipe.guidance > 1)]]
+    runs = [] if reference is None else video_pipeline.quoted(len(reference))
+    return video_pipeline.opening(
+        shot, rows, [run_job(video_pipeline.encoder, video_pipeline.encoding(reference[run]), **how) for run in runs]
+    )
 
 
 def our_frames(folder, shot, prompts=(PROMPT, ""), reference=None, **how):
     """The stages, one after another in this process."""
-    film = open_model(str(folder)).film
-    state, frames = opening(film, shot, prompts, reference, **how), []
-    for chunk in range(film.chunks(shot)):
-        latents = denoised(film.denoiser, film.denoising(shot, state, chunk), **how)
-        frames.append(run_job(film.decoder, film.decoding(shot, latents, chunk), **how))
-        state = film.after(state, latents)
+    video_pipeline = open_model(str(folder)).video_pipeline
+    state, frames = opening(video_pipeline, shot, prompts, reference, **how), []
+    for chunk in range(video_pipeline.chunks(shot)):
+        latents = denoised(video_pipeline.denoiser, video_pipeline.denoising(shot, state, chunk), **how)
+        frames.append(run_job(video_pipeline.decoder, video_pipeline.decoding(shot, latents, chunk), **how))
+        state = video_pipeline.after(state, latents)
     return torch.cat(frames)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from polystage.engine.packing import PackedStep
-from polystage.engine.request import Limits
+from polystage.engine.request import EngineConfig
 from polystage.engine.runner import Runner
 from tests.support.tiny import reference
 
@@ -14,7 +14,7 @@ def logits_in_steps(loaded, prompts, steps):
     """``steps`` gives, for each step, how many rows each prompt has in it."""
     per_sequence = -(-max(map(len, prompts)) // 32)
     blocks = per_sequence * len(prompts)
-    runner = Runner(*loaded, Limits(32 * per_sequence, len(prompts), 4096, 32, blocks))
+    runner = Runner(*loaded, EngineConfig(32 * per_sequence, len(prompts), 4096, 32, blocks))
     tables = np.random.default_rng(0).permutation(blocks).reshape(len(prompts), -1)
     starts, results = np.zeros(len(prompts), np.int64), [[] for _ in prompts]
     for counts in map(np.array, steps):

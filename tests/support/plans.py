@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from polystage.cluster.cli import app
-from polystage.cluster.launch import plan_or_problem
+from polystage.cluster.cli.main import app
+from polystage.cluster.launch.planning import plan_or_problem
 from polystage.models.registry import open_model
 from polystage.placement.fleet import Node
 from polystage.placement.options import Options

@@ -17,7 +17,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from polystage.actors.runtime import private_environment
+from polystage.actors.ray_env.runtime import private_environment
 from polystage.platforms import ports
 
 BIN = Path(sys.executable).parent

@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import save_file
 
 from polystage.models.checkpoint.weights import Checkpoint
-from polystage.models.scope import Scope, Site
+from polystage.models.weight_builder import ModelContext, WeightBuilder
 from tests.support.engines import CPU, kernels_of
 
 SPARK_DATA, DRAMA_DATA = (Path(__file__).parents[1] / "data" / name for name in ("spark-bicodec", "drama-3"))
@@ -140,7 +140,9 @@ def write_drama_codec(folder):
 
 def loaded(stage, back_end="cpu", part=None):
     """The stage's model, or what its method ``part`` declares."""
-    scope = Scope(Checkpoint(stage.table, torch.float32), Site(CPU, torch.float32, kernels_of(back_end)))
+    scope = WeightBuilder(
+        Checkpoint(stage.table, torch.float32), ModelContext(CPU, torch.float32, kernels_of(back_end))
+    )
     model = (part or stage.assemble)(scope)
     scope.load()
     return model

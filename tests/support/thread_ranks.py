@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from polystage.actors import wire
+from polystage.actors.protocol import wire
 from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine, follow
 from polystage.models.registry import open_model
-from polystage.models.scope import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Group, Mesh
 from tests.support.engines import CPU, kernels_of, prompt, small_limits
 from tests.support.logits import logits_in_steps
@@ -67,7 +67,7 @@ def engine_on_ranks(stage, tensor=1, bounds=None, whole_experts=False, weights="
         for rank, group in enumerate(thread_groups(tensor)):
             place = range(bounds[part], bounds[part + 1]), part == 0, part == parts - 1
             mesh = Mesh(group, whole_experts, *place, links[part - 1][rank], links[part][rank])
-            model, scope = stage.build(Site(CPU, torch.float32, kernels_of("cpu"), mesh, weights))
+            model, scope = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu"), mesh, weights))
             scope.load()
             runners.append(Runner(model, scope, limits))
     inboxes = [queue.SimpleQueue() for _ in runners[1:]]
@@ -90,7 +90,7 @@ def load_ranks(folder, back_end, weights, ranks=1, whole_experts=False, dtype=to
     stage = open_model(str(folder)).stages["language"]
     stage.check()
     meshes = [Mesh(group, whole_experts) for group in thread_groups(ranks)]
-    loaded = [stage.build(Site(CPU, dtype, kernels_of(back_end), mesh, weights)) for mesh in meshes]
+    loaded = [stage.build(ModelContext(CPU, dtype, kernels_of(back_end), mesh, weights)) for mesh in meshes]
     for _, scope in loaded:
         scope.load()
     return loaded
@@ -110,5 +110,5 @@ def assert_near(actual, expected, tolerance=5e-5):
 def rehearse(folder, weights, back_end="reference", mesh=None):
     """One rank's declarations, on the meta device."""
     dtype = torch.float32 if back_end == "cpu" else torch.bfloat16
-    site = Site(torch.device("meta"), dtype, kernels_of(back_end), mesh or Mesh(), weights)
+    site = ModelContext(torch.device("meta"), dtype, kernels_of(back_end), mesh or Mesh(), weights)
     return open_model(str(folder)).stages["language"].build(site)

@@ -19,8 +19,8 @@ from polystage.models.families.borrowed import modules
 from polystage.models.families.borrowed.model import Borrowed
 from polystage.models.layers.borrowed import adopt
 from polystage.models.model import Model
-from polystage.models.scope import Scope, Site
 from polystage.models.stage import TokenStage
+from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.reference.pages import Layout, PageSpec
 
 # Settings of attention that ours implements, or that change nothing.
@@ -80,14 +80,14 @@ class BorrowedStage(TokenStage):
             table, head = module.get_input_embeddings().weight, getattr(module.get_output_embeddings(), "weight", None)
         return next(name for name, each in module.named_parameters() if each is table) if head is table else None
 
-    def assemble(self, scope: Scope) -> TokenModel:
+    def assemble(self, scope: WeightBuilder) -> TokenModel:
         with modules.explained(self.source):
             whole = scope.site.mesh.layers is None or bool(scope.site.mesh.layers)
             for spec in self._outline.pages if whole else ():
                 scope.state(spec)
             return self._adopted(scope if whole else self._nowhere())
 
-    def verify(self, model: TokenModel, scope: Scope) -> None:
+    def verify(self, model: TokenModel, scope: WeightBuilder) -> None:
         """Two sequences, packed together and cut into steps, must give the logits that each does alone and eagerly."""
         assert isinstance(model, Borrowed)
         site, steps = scope.site, np.array(_STEPS)
@@ -109,13 +109,13 @@ class BorrowedStage(TokenStage):
             why = f"batched in {site.dtype}, its logits differ from its own eager ones by {max(misses):.1%}"
             raise modules.unsupported(self.source, why.replace("torch.", ""))
 
-    def _adopted(self, scope: Scope) -> Borrowed:
+    def _adopted(self, scope: WeightBuilder) -> Borrowed:
         module = modules.build(self.config, self.source)
         adopt(module, scope)
         return Borrowed(module)
 
-    def _nowhere(self) -> Scope:
-        return Scope(Checkpoint(None, self.declared_dtype), Site(torch.device("meta"), torch.float32))
+    def _nowhere(self) -> WeightBuilder:
+        return WeightBuilder(Checkpoint(None, self.declared_dtype), ModelContext(torch.device("meta"), torch.float32))
 
     @cached_property
     def _outline(self) -> _Outline:
@@ -155,7 +155,7 @@ class BorrowedStage(TokenStage):
         return {prefix * (bare and not name.startswith("lm_head.")) + name: each for name, each in table.items()}
 
 
-def _batch(prompts: list[Tensor], layout: Layout, states: list[Any], site: Site) -> Batch:
+def _batch(prompts: list[Tensor], layout: Layout, states: list[Any], site: ModelContext) -> Batch:
     runs = [torch.arange(start, start + count) for start, count in zip(layout.starts, layout.counts, strict=True)]
     tokens = torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).to(site.device)
     index = site.kernels.pages.index(layout, _BLOCK, site.device)

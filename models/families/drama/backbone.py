@@ -17,8 +17,8 @@ from polystage.models.families import qwen3_5
 from polystage.models.families.drama.rows import Rows
 from polystage.models.families.drama.tower import Tower, TowerSpec, declare_table, read_tower
 from polystage.models.layers.attention import AttentionSpec
-from polystage.models.scope import Scope
 from polystage.models.stage import DecoderStage
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 _RESIDUAL_CODES = 1024  # in each of the published codec's codebooks but the first
@@ -29,7 +29,7 @@ class DramaStage(DecoderStage):
     tower: TowerSpec
     rows: Rows
 
-    def assemble(self, scope: Scope) -> TokenModel:
+    def assemble(self, scope: WeightBuilder) -> TokenModel:
         return Drama(self.spec, self.tower, self.rows, scope)
 
 
@@ -73,7 +73,7 @@ def _read_rows(config: Config, vocab_size: int, tower: TowerSpec, sizes: Sequenc
 class Drama(Decoder):
     """The tower is one of the model's ends: it runs on the ranks that sample."""
 
-    def __init__(self, spec: DecoderSpec, tower: TowerSpec, rows: Rows, scope: Scope) -> None:
+    def __init__(self, spec: DecoderSpec, tower: TowerSpec, rows: Rows, scope: WeightBuilder) -> None:
         super().__init__(spec, scope)
         self.code_width, self.code_values = tower.codebooks, tower.entries
         self.recurrent = True  # the tower's pages depend on the row after their own, so they could not be shared either

@@ -14,17 +14,17 @@ from polystage.models.families.drama.codec_transformer import WindowedTransforme
 from polystage.models.layers import timeline
 from polystage.models.layers.encoder import LayerNorm
 from polystage.models.layers.waves import CONVNEXT_EPS, CodeVectors, ConvNeXt, wave_generator
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 _ENCODER = r"^(encoder|quantizer\.(downsample|pre_module|(semantic_)?quantizer\.quantizers\.\d+\.in_proj))\."
 
 
-def convnext(scope: Scope, width: int) -> timeline.Layer:
+def convnext(scope: WeightBuilder, width: int) -> timeline.Layer:
     return ConvNeXt(scope, PLAIN, width, 4 * width).layer(LayerNorm(scope / "norm", width, CONVNEXT_EPS))
 
 
-def code_vectors(spec: CodecSpec, quantizer: Scope) -> list[CodeVectors]:
+def code_vectors(spec: CodecSpec, quantizer: WeightBuilder) -> list[CodeVectors]:
     return [
         CodeVectors(quantizer / name, "out_proj", size, spec.code_width, spec.width)
         for name, size in spec.codebooks.items()
@@ -32,7 +32,7 @@ def code_vectors(spec: CodecSpec, quantizer: Scope) -> list[CodeVectors]:
 
 
 class CodeDecoder:
-    def __init__(self, spec: CodecSpec, scope: Scope) -> None:
+    def __init__(self, spec: CodecSpec, scope: WeightBuilder) -> None:
         self._spec, self._device = spec, scope.site.device
         quantizer, width = scope / "quantizer", spec.width
         self.codebooks = code_vectors(spec, quantizer)
@@ -84,7 +84,7 @@ class DramaCodec(CodecStage):
     def unused(self) -> tuple[str, ...]:
         return BUFFERS, _ENCODER
 
-    def decoder(self, scope: Scope) -> CodeDecoder:
+    def decoder(self, scope: WeightBuilder) -> CodeDecoder:
         return CodeDecoder(self.spec, scope)
 
     def blank_frames(self, count: int) -> Job:

@@ -17,14 +17,14 @@ from polystage.models.families.drama.codec_settings import BUFFERS, NORMED, PLAI
 from polystage.models.families.drama.codec_transformer import WindowedTransformer
 from polystage.models.layers.timeline import Layer, preceded, run
 from polystage.models.layers.waves import NearestCodes, Snake, residual_units
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 _DECODER = r"^(decoder|quantizer\.(upsample|post_module))\."
 _INPUTS_AT_ONCE = 1 << 18  # the first layers are as long as the recording and many channels wide
 
 
 class CodeEncoder:
-    def __init__(self, spec: CodecSpec, scope: Scope) -> None:
+    def __init__(self, spec: CodecSpec, scope: WeightBuilder) -> None:
         self._hop, self._device = spec.hop, scope.site.device
         encoder, quantizer, channels = scope / "encoder.block", scope / "quantizer", spec.encoder_channels
         self.steps: list[Callable[[Tensor], Tensor]] = []
@@ -86,7 +86,7 @@ class DramaReference(ReferenceStage):
     def unused(self) -> tuple[str, ...]:
         return BUFFERS, _DECODER
 
-    def encoder(self, scope: Scope) -> CodeEncoder:
+    def encoder(self, scope: WeightBuilder) -> CodeEncoder:
         return CodeEncoder(self.spec, scope)
 
 

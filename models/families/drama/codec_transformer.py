@@ -7,14 +7,14 @@ from torch import Tensor
 from polystage.models.families.drama.codec_settings import TransformerSpec
 from polystage.models.layers.encoder import Linear
 from polystage.models.layers.norm import RMSNorm
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
 
 _QUERIES = 128  # that attend at once
 
 
 class _Layer:
-    def __init__(self, spec: TransformerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
         self._spec, self._kernels = spec, scope.site.kernels
         width, heads, feed_forward = spec.width, spec.heads * spec.head_size, scope / "feed_forward"
         self.attention_norm = RMSNorm(scope / "attention_norm", width, spec.eps)
@@ -43,7 +43,7 @@ class _Layer:
 
 
 class WindowedTransformer:
-    def __init__(self, spec: TransformerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
         self._spec = spec
         self.layers = [_Layer(spec, scope / "layers" / number) for number in range(spec.layers)]
         self.norm = RMSNorm(scope / "norm", spec.width, spec.eps)

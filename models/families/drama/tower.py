@@ -17,7 +17,7 @@ from polystage.models.layers.feed_forward import Dense, DenseSpec
 from polystage.models.layers.heads import channels
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec, plain_frequencies
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.rowwise import Rotation
 
@@ -81,14 +81,14 @@ def read_tower(config: Config, hidden: int, heads: AttentionSpec, context: int) 
     return spec
 
 
-def declare_table(scope: Scope, rows: int, hidden: int) -> Matrix:
+def declare_table(scope: WeightBuilder, rows: int, hidden: int) -> Matrix:
     return scope.matrix(scope.weight("weight", rows, hidden), weights="expanded")
 
 
 class _Attention(Attention):
     output_name = "wo"
 
-    def inward(self, scope: Scope, hidden: int, queries: range, keys: range) -> list[Weight]:
+    def inward(self, scope: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
         """``wqkv`` has all the queries, all the gates, the keys and the values."""
         size = self._spec.head_size
         wide, narrow = self._spec.heads * size, self._spec.kv_heads * size
@@ -98,10 +98,10 @@ class _Attention(Attention):
 
 
 class _Layer:
-    def __init__(self, spec: TowerSpec, scope: Scope, table: str) -> None:
+    def __init__(self, spec: TowerSpec, scope: WeightBuilder, table: str) -> None:
         hidden, inner = spec.hidden_size, scope / "transformer_layer"
 
-        def norm(scope: Scope) -> RMSNorm:
+        def norm(scope: WeightBuilder) -> RMSNorm:
             return RMSNorm(scope, hidden, spec.norm_eps, centered=True)
 
         self.embedding = declare_table(scope / table, spec.entries, hidden)
@@ -120,7 +120,7 @@ class _Layer:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, scope: Scope, sizes: tuple[int, ...]) -> None:
+    def __init__(self, spec: TowerSpec, scope: WeightBuilder, sizes: tuple[int, ...]) -> None:
         """``sizes`` counts each codebook's valid codes. The heads hold no others."""
         shared, residual = scope / "audio_decoder_mtp_shared", scope / "audio_decoder_mtp"
         self.shared = [_Layer(spec, shared / "layers" / n, "semantic_embedding") for n in range(spec.shared_layers)]

@@ -14,9 +14,9 @@ from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
 from polystage.models.layers.feed_forward import Dense, DenseSpec
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
-from polystage.models.scope import Scope
 from polystage.models.stage import BatchModel, BatchStage, Bounds
 from polystage.models.vision import Levels, Pixels
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
 
 
@@ -63,7 +63,7 @@ def read_tower(config: Config, output: int) -> TowerSpec:
 
 
 class _Block:
-    def __init__(self, spec: TowerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TowerSpec, scope: WeightBuilder) -> None:
         width, self._heads, self._kernels = spec.width, spec.heads, scope.site.kernels
         self.norm1, self.norm2 = (RMSNorm(scope / name, width, spec.eps) for name in ("norm1", "norm2"))
         self.qkv = Linear(scope / "attn", {"qkv": 3 * width}, width, bias=spec.qkv_bias)
@@ -79,7 +79,7 @@ class _Block:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, levels: Levels, scope: Scope) -> None:
+    def __init__(self, spec: TowerSpec, levels: Levels, scope: WeightBuilder) -> None:
         self._spec, self._levels, self._site = spec, levels, scope.site
         (side, frames, merge), width, output = spec.shape, spec.width, spec.output
         self.patch_embed = Linear(scope / "patch_embed", {"proj": width}, 3, frames, side, side)
@@ -138,7 +138,7 @@ class TowerStage(BatchStage):
     spec: TowerSpec
     vision: GlmVision
 
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         return Tower(self.spec, self.vision.levels, scope / "model.visual")
 
     def size(self, inputs: Pixels) -> int:

@@ -14,10 +14,10 @@ from polystage.models.checkpoint.files import Files
 from polystage.models.checkpoint.tensors import DIFFUSERS
 from polystage.models.config import Config
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, CHUNK_LATENTS, SPACE, TIME, latent_size
-from polystage.models.film import Frames
 from polystage.models.layers.borrowed import adopt
-from polystage.models.scope import Scope
 from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.video import Frames
+from polystage.models.weight_builder import WeightBuilder
 
 _OVERLAP = 8  # latents that neighbouring tiles share, at the least
 _UNIT = 64  # latents in a unit of a job's size
@@ -72,7 +72,7 @@ class _Half(BatchStage):
     def files(self) -> tuple[Files, ...]:
         return (Files(self.source, stem=DIFFUSERS),)
 
-    def _autoencoder(self, scope: Scope, *parts: str) -> Any:
+    def _autoencoder(self, scope: WeightBuilder, *parts: str) -> Any:
         from diffusers import AutoencoderKLWan
 
         with torch.device("meta"):
@@ -89,7 +89,7 @@ class _Half(BatchStage):
 
 
 class EncoderStage(_Half):
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         vae = self._autoencoder(scope, "encoder", "quant_conv")
 
         def encode(job: Encoding) -> Tensor:
@@ -112,7 +112,7 @@ class EncoderStage(_Half):
 
 
 class DecoderStage(_Half):
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         vae = self._autoencoder(scope, "decoder", "post_quant_conv")
 
         def one(latents: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from polystage.models.families.helios.tokens import Deal
 from polystage.models.layers.encoder import Linear, SummedLinear, attend
 from polystage.models.layers.heads import channels
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
 
 _PAIRS_AT_ONCE = 1 << 28  # fewer would leave a card idle, since a video has ten thousand keys or more
@@ -52,7 +52,7 @@ class Words(NamedTuple):
 
 
 class _Attention:
-    def __init__(self, spec: TransformerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
         self._spec, self._site, self._group = spec, scope.site, scope.site.mesh.tensor
         hidden, mine = spec.hidden, channels(self._group.share(spec.heads), spec.head_size)
         self.to_q, self.to_k, self.to_v = (Linear(scope, {f"to_{each}": hidden}, hidden, mine=mine) for each in "qkv")
@@ -80,7 +80,7 @@ class _Attention:
 
 
 class Block:
-    def __init__(self, spec: TransformerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
         self._spec, self._site = spec, scope.site
         hidden, mine = spec.hidden, scope.site.mesh.tensor.share(spec.ffn_width, 32)
         self.attn1, self.attn2 = _Attention(spec, scope / "attn1"), _Attention(spec, scope / "attn2")

@@ -12,18 +12,18 @@ from polystage.models.families.helios.blocks import TransformerSpec
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, HISTORY, PROMPT_TOKENS, latent_size
 from polystage.models.families.helios.sampling import Chunk, Sampler, token_count
 from polystage.models.families.helios.transformer import Order, Scene, Transformer
-from polystage.models.film import Recipe
-from polystage.models.scope import Scope
-from polystage.models.stage import Bounds, ChunkModel, ChunkStage, Pass
+from polystage.models.stage import Bounds, DiffusionModel, DiffusionStage, Pass
+from polystage.models.video import Recipe
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 
 @dataclass(eq=False)
-class DenoiserStage(ChunkStage):
+class DenoiserStage(DiffusionStage):
     spec: TransformerSpec
     sampler: Sampler
 
-    def assemble(self, scope: Scope) -> ChunkModel:
+    def assemble(self, scope: WeightBuilder) -> DiffusionModel:
         return Transformer(self.spec, scope)
 
     @property

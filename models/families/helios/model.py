@@ -5,13 +5,13 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.families.helios.autoencoder import DecoderStage, EncoderStage, read_autoencoder
 from polystage.models.families.helios.denoiser import DenoiserStage
-from polystage.models.families.helios.film import HeliosFilm
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, GRID, PROMPT_TOKENS
+from polystage.models.families.helios.pipeline import HeliosFilm
 from polystage.models.families.helios.sampling import Sampler
 from polystage.models.families.helios.text import TextStage
 from polystage.models.families.helios.transformer import read_transformer
-from polystage.models.film import Recipe
 from polystage.models.model import Model
+from polystage.models.video import Recipe
 from polystage.platforms.errors import PolystageError
 
 _WIDE_RANGE = ("bfloat16", "float32")  # T5 overflows in float16, and the denoiser is not known to survive it
@@ -44,7 +44,7 @@ def helios(source: Source) -> Model | None:
     encoder = EncoderStage("encoder", *common, tensors=r"encoder\.|quant_conv\.")
     decoder = DecoderStage("decoder", *common, tensors=r"decoder\.|post_quant_conv\.")
     steps = 2 if sampler.distilled else 20 if pyramid else 50
-    film = HeliosFilm(
+    video_pipeline = HeliosFilm(
         text,
         encoder,
         denoiser,
@@ -59,7 +59,7 @@ def helios(source: Source) -> Model | None:
         source=source,
         latents=latents,
     )
-    return Model.of(source, text, encoder, denoiser, decoder, film=film)
+    return Model.of(source, text, encoder, denoiser, decoder, video_pipeline=video_pipeline)
 
 
 def _config(source: Source, name: str) -> Config:

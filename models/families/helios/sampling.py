@@ -14,8 +14,8 @@ from torch import Tensor
 from polystage.models.config import Config
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, MEMORIES, PATCH
 from polystage.models.families.helios.transformer import Order, Scene
-from polystage.models.film import Recipe
 from polystage.models.stage import Pass
+from polystage.models.video import Recipe
 from polystage.platforms.errors import PolystageError
 
 _STILL_STEPS = 2  # with zero-star guidance, the first steps have no flow

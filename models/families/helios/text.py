@@ -8,8 +8,8 @@ from torch import Tensor
 
 from polystage.models.families.helios.geometry import PROMPT_TOKENS
 from polystage.models.layers.borrowed import adopt
-from polystage.models.scope import Scope
 from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.weight_builder import WeightBuilder
 
 
 @dataclass(eq=False)
@@ -18,7 +18,7 @@ class TextStage(BatchStage):
 
     config: dict[str, Any]
 
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         from transformers import UMT5Config, UMT5EncoderModel
 
         config = UMT5Config(**{key: value for key, value in self.config.items() if key != "quantization_config"})

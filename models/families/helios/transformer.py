@@ -13,7 +13,7 @@ from polystage.models.families.helios.blocks import Block, Moment, TransformerSp
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, HISTORY, MEMORIES, PATCH, PROMPT_TOKENS
 from polystage.models.families.helios.tokens import Deal, patches, share, turns, unpatched
 from polystage.models.layers.encoder import Linear
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
 
 _FIXED = {
@@ -69,7 +69,7 @@ def read_transformer(config: Config) -> TransformerSpec:
 class _Conditions:
     """The embeddings of the timestep and the prompt."""
 
-    def __init__(self, spec: TransformerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
         hidden, self._site = spec.hidden, scope.site
         wide = replace(scope, site=replace(scope.site, dtype=torch.float32))
         self._frequencies = torch.exp(-math.log(10_000) * torch.arange(half := spec.time_width // 2) / half)
@@ -95,7 +95,7 @@ class _Conditions:
 
 
 class Transformer:
-    def __init__(self, spec: TransformerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
         self._spec, self._site, self._group = spec, scope.site, scope.site.mesh.sequence
         ends, hidden, layers = scope.unrounded, spec.hidden, scope.site.mesh.layers
         coarseness = {"embedding": 1} | {name: each for name, (each, _) in MEMORIES.items()}

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from polystage.models.config import Config
 from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
-from polystage.models.scope import Scope
 from polystage.models.stage import BatchModel, BatchStage, Bounds
 from polystage.models.vision import Levels, Pixels
+from polystage.models.weight_builder import WeightBuilder
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def read_tower(whole: Config, output: int) -> TowerSpec:
 
 
 class _Layer:
-    def __init__(self, spec: TowerSpec, scope: Scope) -> None:
+    def __init__(self, spec: TowerSpec, scope: WeightBuilder) -> None:
         self._spec, width = spec, spec.width
         self.layer_norm1, self.layer_norm2 = (LayerNorm(scope / f"layer_norm{n}", width, spec.eps) for n in (1, 2))
         self.qkv_proj = Linear(scope / "self_attn", dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width)
@@ -76,7 +76,7 @@ class _Layer:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, levels: Levels, scope: Scope) -> None:
+    def __init__(self, spec: TowerSpec, levels: Levels, scope: WeightBuilder) -> None:
         self._spec, self._levels, self._site = spec, levels, scope.site
         body, width = scope / "vision_model", spec.width
         self.patch_embedding = Linear(body / "embeddings", {"patch_embedding": width}, 3, spec.patch, spec.patch)
@@ -103,7 +103,7 @@ class TowerStage(BatchStage):
     spec: TowerSpec
     levels: Levels
 
-    def assemble(self, scope: Scope) -> BatchModel:
+    def assemble(self, scope: WeightBuilder) -> BatchModel:
         return Tower(self.spec, self.levels, scope / "model")
 
     def size(self, inputs: Pixels) -> int:

@@ -14,7 +14,7 @@ from polystage.models.layers import timeline
 from polystage.models.layers.convolution import Convolutions
 from polystage.models.layers.encoder import Linear
 from polystage.models.layers.waves import CodeVectors, wave_generator
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 _ENCODER = (
@@ -23,7 +23,7 @@ _ENCODER = (
 
 
 class Detokenizer:
-    def __init__(self, spec: BiCodecSpec, scope: Scope) -> None:
+    def __init__(self, spec: BiCodecSpec, scope: WeightBuilder) -> None:
         self._spec, self._device = spec, scope.site.device
         speaker, prenet = scope / "speaker_encoder", scope / "prenet"
         self.quantizer = CodeVectors(scope / "quantizer", "out_project", spec.codes, spec.code_width, spec.width)
@@ -81,7 +81,7 @@ class SparkCodec(CodecStage):
     def unused(self) -> tuple[str, ...]:
         return (*UNUSED, _ENCODER)
 
-    def decoder(self, scope: Scope) -> Detokenizer:
+    def decoder(self, scope: WeightBuilder) -> Detokenizer:
         return Detokenizer(self.spec, scope)
 
     def blank_frames(self, count: int) -> Job:

@@ -17,14 +17,14 @@ from polystage.models.families.spark.wav2vec2 import Wav2Vec2, Wav2Vec2Spec, rea
 from polystage.models.layers.encoder import Linear
 from polystage.models.layers.timeline import Step, run
 from polystage.models.layers.waves import NearestCodes
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 _WAV2VEC2 = "wav2vec2-large-xlsr-53"
 _DECODER = r"^(decoder|prenet|quantizer\.out_project|speaker_encoder\.(project|quantizer\.project_out))\."
 
 
 class Tokenizer:
-    def __init__(self, spec: BiCodecSpec, features: Wav2Vec2Spec, scope: Scope) -> None:
+    def __init__(self, spec: BiCodecSpec, features: Wav2Vec2Spec, scope: WeightBuilder) -> None:
         self._spec, self._device = spec, scope.site.device
         self.wav2vec2 = Wav2Vec2(features, scope / "wav2vec2")
         self.encoder = [
@@ -60,7 +60,7 @@ class SparkReference(ReferenceStage):
     def unused(self) -> tuple[str, ...]:
         return (*UNUSED, _DECODER, rf"^wav2vec2\.{self.features.unused}")
 
-    def encoder(self, scope: Scope) -> Tokenizer:
+    def encoder(self, scope: WeightBuilder) -> Tokenizer:
         return Tokenizer(self.spec, self.features, scope)
 
 

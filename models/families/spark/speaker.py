@@ -10,7 +10,7 @@ from polystage.models.families.spark.settings import DIGITS, LEVELS, BiCodecSpec
 from polystage.models.layers.convolution import Convolutions, reader
 from polystage.models.layers.encoder import Linear
 from polystage.models.layers.timeline import run
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 # No config has these sizes.
 _CHANNELS, _GROUPS, _SQUEEZED, _DILATIONS = 512, 8, 128, (2, 3, 4)
@@ -21,7 +21,9 @@ _PLAIN = Convolutions()
 class _Unit:
     """A convolution, ReLU, and then batch norm."""
 
-    def __init__(self, conv: Scope, norm: Scope, inputs: int, outputs: int, taps: int, dilation: int = 1) -> None:
+    def __init__(
+        self, conv: WeightBuilder, norm: WeightBuilder, inputs: int, outputs: int, taps: int, dilation: int = 1
+    ) -> None:
         self.conv = _PLAIN(conv, inputs, outputs, taps, 1, dilation)
         names = ("weight", "bias", "running_mean", "running_var")
         weight, bias, mean, variance = (reader(norm, name, outputs) for name in names)
@@ -37,7 +39,7 @@ class _Unit:
 
 
 class _Block:
-    def __init__(self, scope: Scope, dilation: int) -> None:
+    def __init__(self, scope: WeightBuilder, dilation: int) -> None:
         self.first, self.last = (_Unit(scope / n / "conv", scope / n / "bn", _CHANNELS, _CHANNELS, 1) for n in (0, 2))
         group = _CHANNELS // _GROUPS
         self.res2 = [
@@ -55,7 +57,7 @@ class _Block:
 
 
 class _PerceiverLayer:
-    def __init__(self, scope: Scope, width: int) -> None:
+    def __init__(self, scope: WeightBuilder, width: int) -> None:
         heads, inner = _HEADS * _HEAD_SIZE, width * 8 // 3
         self.to_q = Linear(scope / 0, {"to_q": heads}, width, bias=False)
         self.to_kv = Linear(scope / 0, {"to_kv": 2 * heads}, width, bias=False)
@@ -71,7 +73,7 @@ class _PerceiverLayer:
 
 
 class SpeakerEncoder:
-    def __init__(self, spec: BiCodecSpec, scope: Scope) -> None:
+    def __init__(self, spec: BiCodecSpec, scope: WeightBuilder) -> None:
         ecapa, perceiver = scope / "speaker_encoder", scope / "perceiver_sampler"
         width, joined = spec.voice_width, len(_DILATIONS) * _CHANNELS
         self.layer1 = _Unit(ecapa / "layer1.conv", ecapa / "layer1.bn", spec.mel.bands, _CHANNELS, 5)

@@ -11,13 +11,13 @@ from polystage.models.layers.convolution import Convolutions
 from polystage.models.layers.encoder import LayerNorm, Linear
 from polystage.models.layers.timeline import Layer, Step, followed, preceded
 from polystage.models.layers.waves import CONVNEXT_EPS, ConvNeXt
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 
 _PLAIN = Convolutions()
 
 
 class _Stack:
-    def __init__(self, scope: Scope, spec: VocosSpec, inputs: int, depth: int) -> None:
+    def __init__(self, scope: WeightBuilder, spec: VocosSpec, inputs: int, depth: int) -> None:
         self.embed = _PLAIN(scope / "embed", inputs, spec.width, 7)
         self.convnext = [ConvNeXt(scope / "convnext" / n, _PLAIN, spec.width, spec.inner) for n in range(depth)]
         self.final_layer_norm = LayerNorm(scope / "final_layer_norm", spec.width, CONVNEXT_EPS)
@@ -28,12 +28,12 @@ class _Stack:
         return [followed(self.embed, norms[0]), *blocks, Step(self.final_layer_norm)]
 
 
-def vocos(scope: Scope, spec: VocosSpec, inputs: int, depth: int) -> list[Layer]:
+def vocos(scope: WeightBuilder, spec: VocosSpec, inputs: int, depth: int) -> list[Layer]:
     stack = _Stack(scope, spec, inputs, depth)
     return stack.layers([LayerNorm(scope / name, spec.width, CONVNEXT_EPS) for name in stack.norm_names])
 
 
-def resamplers(scope: Scope, spec: VocosSpec) -> list[Layer]:
+def resamplers(scope: WeightBuilder, spec: VocosSpec) -> list[Layer]:
     """At a ratio of one, each of a resampler's three paths passes its input on, and they are added."""
     layers: list[Layer] = []
     for number in range(spec.resamplers):
@@ -45,7 +45,7 @@ def resamplers(scope: Scope, spec: VocosSpec) -> list[Layer]:
 class ConditionedVocos:
     """Its norms' weights and biases are linear in the speaker vector."""
 
-    def __init__(self, scope: Scope, spec: VocosSpec, condition: int) -> None:
+    def __init__(self, scope: WeightBuilder, spec: VocosSpec, condition: int) -> None:
         self._stack, self._width = _Stack(scope, spec, spec.width, spec.layers), spec.width
         names = [f"{name}.{part}" for name in self._stack.norm_names for part in ("scale", "shift")]
         self.styles = Linear(scope, dict.fromkeys(names, spec.width), condition)

@@ -12,7 +12,7 @@ from polystage.models.config import Config
 from polystage.models.layers.convolution import Direct, kernel_reader, patches
 from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
 from polystage.models.layers.timeline import Layer, Reach, Step, followed, run
-from polystage.models.scope import Scope
+from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 AVERAGED = (11, 14, 16)  # hidden states, each counted by the layers before it
@@ -75,7 +75,7 @@ def _config(source: Source, name: str) -> Config:
     return Config(values, file=source.subfolder + name)
 
 
-def _feature_layer(scope: Scope, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+def _feature_layer(scope: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
     weight = kernel_reader(scope / "conv", outputs, inputs, taps, normed=False)
     conv = Direct(scope, weight, scope.tensor("conv.bias", outputs), inputs, taps, 1, Reach(taps, stride=stride))
     norm = LayerNorm(scope / "layer_norm", outputs, 1e-5)
@@ -85,7 +85,7 @@ def _feature_layer(scope: Scope, inputs: int, outputs: int, taps: int, stride: i
 class _Positions:
     """Adds a grouped convolution of its input to it."""
 
-    def __init__(self, spec: Wav2Vec2Spec, scope: Scope) -> None:
+    def __init__(self, spec: Wav2Vec2Spec, scope: WeightBuilder) -> None:
         taps, self._group = spec.position_taps, spec.width // spec.position_groups
         weight = kernel_reader(scope, spec.width, self._group, taps, normed=True, axis=2)
 
@@ -103,7 +103,7 @@ class _Positions:
 
 
 class _Layer:
-    def __init__(self, spec: Wav2Vec2Spec, scope: Scope) -> None:
+    def __init__(self, spec: Wav2Vec2Spec, scope: WeightBuilder) -> None:
         self._heads, width = spec.heads, spec.width
         self.layer_norm = LayerNorm(scope / "layer_norm", width, spec.eps)
         self.qkv_proj = Linear(scope / "attention", dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width)
@@ -119,7 +119,7 @@ class _Layer:
 
 
 class Wav2Vec2:
-    def __init__(self, spec: Wav2Vec2Spec, scope: Scope) -> None:
+    def __init__(self, spec: Wav2Vec2Spec, scope: WeightBuilder) -> None:
         self._spec, self._device = spec, scope.site.device
         self.front: list[Layer] = []
         channels = 1

@@ -51,7 +51,7 @@ def break_jobs(module):
 
 
 def break_chunks(module):
-    step = module.ChunkEngine.step
+    step = module.DiffusionEngine.step
 
     def faulty(self):
         with Path(os.environ["FAULTS"]).with_name("passes").open("a") as passes:
@@ -60,7 +60,7 @@ def break_chunks(module):
             hold(now)
         return step(self)
 
-    module.ChunkEngine.step = faulty
+    module.DiffusionEngine.step = faulty
 
 
 def break_runner(module):
@@ -84,7 +84,7 @@ def break_runner(module):
 
 
 def break_loading(module):
-    load = module.Scope.load
+    load = module.WeightBuilder.load
 
     def faulty(self, *arguments):
         now = orders()
@@ -94,15 +94,15 @@ def break_loading(module):
             raise RuntimeError(now["load_error"])
         load(self, *arguments)
 
-    module.Scope.load = faulty
+    module.WeightBuilder.load = faulty
 
 
 PATCHES = {
     "polystage.platforms.cpu.kernels": break_kernels,
     "polystage.engine.runner": break_runner,
     "polystage.engine.batch_engine": break_jobs,
-    "polystage.engine.chunk_engine": break_chunks,
-    "polystage.models.scope": break_loading,
+    "polystage.engine.diffusion_engine": break_chunks,
+    "polystage.models.weight_builder": break_loading,
 }
 
 

@@ -1,0 +1,1 @@
+"""What ranks, the supervisor and ingresses say to each other."""

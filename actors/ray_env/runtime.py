@@ -1,0 +1,209 @@
+"""Connecting to a Ray cluster, or starting a private one that talks to nothing outside this machine."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import site
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node as RayNode
+from ray._private.parameter import RayParams
+
+from polystage.actors.ray_env import reaper
+from polystage.placement.fleet import Fleet, Node
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.folders import cache_folder
+from polystage.platforms.registry import get_platform
+
+# For every process that our job starts, Serve's controller and proxy among them.
+_JOB = {
+    # On a busy machine the defaults kill the proxy before it has started, or while ranks hold every core.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+    # Each hop between threads costs time on every streamed chunk.
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    # A message holds all that a reply has ready, and one over the default of 4 MiB would cut the reply off.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+}
+_EMBEDDED = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    # Workers started in advance lack the job's environment, and would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",
+    # Ranks on the CPU wait for their slowest thread, so whatever wakes up beside them stalls them all. Nobody reads
+    # this Ray's statistics, and it has no dashboard.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_debug_dump_period_milliseconds": "0",
+}
+# Ray's autoscaler, its forwarding of logs, and the dashboard's process, which starts even when it is off. An embedded
+# Ray has no use for them, they take seconds of processor time, and ``ray.init`` has no setting against them.
+_NOT_STARTED: dict[str, Any] = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT)
+_QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+
+
+def job_environment() -> dict[str, str]:
+    # Serve's proxy would dial the ingress by way of http_proxy. gRPC reads this first, and takes it to mean no proxy.
+    return _unless_set(_JOB) | {"grpc_proxy": ""}
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray's own processes contact nothing outside. ``home`` is a folder for their use."""
+    # Without this file in its home folder, Ray asks the cloud metadata addresses whose machine it is on.
+    marker = home / "ray_bootstrap_config.yaml"
+    if not marker.exists():
+        home.mkdir(parents=True, exist_ok=True)
+        marker.write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # a head that `ray start` began would still report that reports are off
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # use 127.0.0.1, rather than find an address by way of public DNS
+    }
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    if "://" in address:
+        raise PolystageError(f"{address} is not a head's address. Give its host:port, such as HOST:6379, or auto.")
+    try:
+        with _hushed(), _errors_held():
+            ray.init(address, runtime_env={"env_vars": job_environment()}, **_QUIET)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise PolystageError(
+            f"Could not join the Ray cluster at {address}: {cause}\n"
+            "Run this on one of its nodes, with its token in RAY_AUTH_TOKEN."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def embedded(fleet: Fleet) -> Iterator[None]:
+    """A Ray on this machine alone, with a node for each of the fleet's. None of its processes outlives the block."""
+    job = job_environment() | {"HOME": str(Path.home())}
+    # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    if "RAY_AUTH_MODE" not in os.environ:
+        os.environ["RAY_AUTH_MODE"] = "token"
+        # Ray 2.60 read its variables when it was imported.
+        ray._raylet.Config.initialize("")  # type: ignore[attr-defined]
+    others = set(psutil.Process().children())
+    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    daemons = None
+    try:
+        with _environment(_unless_set(_EMBEDDED) | private_environment(cache_folder() / "ray-home")), _hushed():
+            with _as_node(fleet[0]) as settings, mock.patch.multiple(RayNode, **_NOT_STARTED):
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **settings, **_QUIET)
+            for node in fleet[1:]:
+                _add_node(node)
+        daemons = set(psutil.Process().children()) - others
+        with reaper.watching(daemons):
+            yield
+    finally:
+        _end(set(psutil.Process().children()) - others if daemons is None else daemons)
+        ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+@contextlib.contextmanager
+def _as_node(node: Node) -> Iterator[dict[str, Any]]:
+    """The settings and environment under which Ray offers exactly this node's cards. It cannot detect them all."""
+    resources, mask = {}, {}
+    if node.cards:
+        platform = get_platform(node.cards[0].card.platform)
+        resources = {platform.resource: len(node.cards)}
+        mask = {platform.mask: ",".join(each.id for each in node.cards)} if platform.mask else {}
+    with _environment(mask):
+        yield {"num_gpus": resources.pop("GPU", 0), "resources": resources, "labels": node.selector}
+
+
+def _add_node(node: Node) -> None:
+    with _as_node(node) as settings:
+        settings |= {"gcs_address": ray.get_runtime_context().gcs_address, "node_ip_address": "127.0.0.1"}
+        settings |= {
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": 0,
+            "include_log_monitor": False,
+        }
+        parameters = RayParams(object_store_memory=256 << 20, **settings)
+        RayNode(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def _end(daemons: set[psutil.Process]) -> None:
+    processes = reaper.with_descendants(daemons)
+    try:
+        ray.shutdown()
+    finally:
+        reaper.end(processes)
+
+
+def _unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _errors_held() -> Iterator[None]:
+    """Standard error is passed on after the block, unless it fails. Ray's C++ writes there whatever its log level."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+        held.seek(0)
+        real.write(held.read())
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    # Ray would print a paragraph for each rank that dies, on standard output, and has no setting against it.
+    with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages", lambda *_: None):
+        warnings.simplefilter("ignore")
+        yield
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would exit without draining
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)

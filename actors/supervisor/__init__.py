@@ -1,0 +1,1 @@
+"""The supervisor actor, which places, watches and replaces a deployment's ranks."""

@@ -1,0 +1,1 @@
+"""One rank: its Ray actor, and the thread that runs its engine."""

@@ -1,0 +1,150 @@
+"""What rank 0 does for as long as it lives: take in messages, run a step, and hand out what came of it."""
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from polystage.actors.protocol import wire
+from polystage.actors.protocol.messages import Abort, JobResult, Load, StepLimit
+from polystage.actors.worker.core_lock import CoreLock
+from polystage.actors.worker.message_queue import MessageQueue
+from polystage.actors.worker.output_batcher import OutputBatcher
+from polystage.actors.worker.watchdog import Watchdog, step_cost
+from polystage.engine.batch_engine import BatchEngine
+from polystage.engine.diffusion_engine import DiffusionEngine
+from polystage.engine.request import EngineConfig, Output
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import Order, TokenEngine
+from polystage.models.stage import BatchModel, DiffusionModel, DiffusionStage, Pass
+
+
+class Loop(ABC):
+    engine: TokenEngine | BatchEngine | DiffusionEngine
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+
+    def run(
+        self, inbox: MessageQueue, outbox: MessageQueue, turns: CoreLock, recoverable: Callable[[BaseException], bool]
+    ) -> None:
+        while True:
+            messages = inbox.take(0 if self.engine.busy else None)
+            turns.take()
+            for message in messages + inbox.take(0):
+                self._take(message, outbox)
+            self._watchdog.begin()
+            try:
+                due = self._step()
+            except (RuntimeError, MemoryError) as error:
+                if not recoverable(error) or not self.engine.retreat():
+                    raise
+                due = []
+            finally:
+                self._watchdog.end()
+            if due or not self.engine.busy:
+                outbox.put(self._load(), *due)
+            turns.offer(self.engine.busy)
+
+    def _take(self, message: Any, outbox: MessageQueue) -> None:
+        if isinstance(message, Abort):
+            self.engine.abort(message.id)
+            return
+        try:
+            self.engine.add(message)
+        except ValueError as error:
+            outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
+
+    @abstractmethod
+    def _step(self) -> list[Any]:
+        """The messages that should leave now."""
+
+    @abstractmethod
+    def _load(self) -> Load: ...
+
+
+class TokenLoop(Loop):
+    engine: TokenEngine
+
+    def __init__(
+        self,
+        watchdog: Watchdog,
+        runner: Runner,
+        limits: EngineConfig,
+        interval: float,
+        tell_peers: Callable[[Order], None],
+    ) -> None:
+        super().__init__(watchdog)
+
+        def tell(order: Order) -> None:
+            if order is not None:
+                watchdog.expect(step_cost(order))
+            tell_peers(order)
+
+        self.engine, self._pacer = TokenEngine(runner, limits, tell_peers=tell), OutputBatcher(interval)
+
+    def _take(self, message: Any, outbox: MessageQueue) -> None:
+        if isinstance(message, StepLimit):
+            scheduler = self.engine.scheduler  # its steps grow towards its limit by themselves
+            scheduler.limits = dataclasses.replace(scheduler.limits, max_num_batched_tokens=message.rows)
+            return
+        if isinstance(message, Abort):
+            self._pacer.forget(message.id)
+        super()._take(message, outbox)
+
+    def _step(self) -> list[Any]:
+        return self._pacer.add(self.engine.step(), time.monotonic())
+
+    def _load(self) -> Load:
+        scheduler = self.engine.scheduler
+        used = scheduler.pool.size - scheduler.pool.available
+        return Load(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            used,
+            scheduler.preemptions,
+            scheduler.guessed,
+            scheduler.kept,
+        )
+
+
+class BatchLoop(Loop):
+    engine: BatchEngine
+
+    def __init__(self, watchdog: Watchdog, model: BatchModel, size: Callable[[Any], int], limits: EngineConfig) -> None:
+        super().__init__(watchdog)
+        # Encoding reads the results back from the device, so it is part of the step, and can fail as a step does.
+        self.engine = BatchEngine(lambda inputs: [wire.encode(each) for each in model(inputs)], size, limits)
+
+    def _step(self) -> list[Any]:
+        if size := self.engine.upcoming()[1]:
+            self._watchdog.expect(size * (1 + size / 1024))  # attention within a job grows with its square
+        return [JobResult(*each) for each in self.engine.step().items()]
+
+    def _load(self) -> Load:
+        return Load(waiting=len(self.engine.waiting))
+
+
+class DiffusionLoop(Loop):
+    engine: DiffusionEngine
+
+    def __init__(
+        self, watchdog: Watchdog, model: DiffusionModel, stage: DiffusionStage, tell_peers: Callable[[Any], None]
+    ) -> None:
+        super().__init__(watchdog)
+
+        def tell(upcoming: Pass) -> None:
+            watchdog.expect(upcoming.cost)
+            tell_peers(upcoming.order)
+
+        self.engine = DiffusionEngine(model, stage.denoise, tell)
+
+    def _step(self) -> list[Any]:
+        if not self.engine.busy:
+            return []
+        outcome = self.engine.step()
+        return [JobResult(outcome[0], wire.encode(outcome[1])) if isinstance(outcome, tuple) else outcome]
+
+    def _load(self) -> Load:
+        return Load(running=int(self.engine.busy), waiting=max(0, len(self.engine.waiting) - 1))

@@ -1,0 +1,151 @@
+"""Joining the ranks of one replica: process groups for tensors, and sockets on which rank 0 sends each step."""
+
+import contextlib
+import datetime
+import hashlib
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from polystage.actors.protocol import wire
+from polystage.actors.protocol.messages import Assignment, Rendezvous
+from polystage.platforms.base import Platform
+from polystage.platforms.collectives import Group, Link, Mesh
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.network import host_store, interface_of, time_out_reads, visit_store
+from polystage.platforms.ports import listen
+
+# The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
+_TIMEOUT = datetime.timedelta(hours=2, minutes=5)
+_HANDSHAKE = 60  # seconds of silence, after which a caller that has yet to prove itself is dropped
+
+
+class Peers:
+    """A rank's connections to the rest of its replica. A lone rank has none."""
+
+    def __init__(self, assignment: Assignment, platform: Platform, device: torch.device) -> None:
+        self._stage, self._platform, self._device = assignment.stage, platform, device
+        self.rank = assignment.rank
+        self._connections: list[Connection] = []
+
+    def join(self, address: str, announce: Callable[[Rendezvous], None], hear: Callable[[], Rendezvous]) -> Mesh:
+        """Rank 0 announces where to meet, and the others hear of it. ``address`` is this node's."""
+        size = len(self._stage.ranks)
+        if size == 1:
+            return Mesh()
+        for name, value in self._platform.collective_environment(address, interface_of(address)).items():
+            os.environ.setdefault(name, value)
+        store = self._host(address, announce) if self.rank == 0 else self._visit(hear())
+        dist.init_process_group(self._platform.backend, store=store, rank=self.rank, world_size=size, timeout=_TIMEOUT)
+        mesh = self._mesh()
+        self._probe(mesh)
+        return mesh
+
+    def tell(self, message: Any) -> None:
+        if self._connections:
+            data = wire.encode(message)
+            for connection in self._connections:
+                connection.send_bytes(data)
+
+    def listen(self) -> Iterator[Any]:
+        while True:
+            yield wire.decode(self._connections[0].recv_bytes())
+
+    def _host(self, address: str, announce: Callable[[Rendezvous], None]) -> dist.Store:
+        # Both listen on this node's address alone, at ports that the system picks.
+        store, key = host_store(address, 0, _TIMEOUT), secrets.token_bytes(32)
+        with listen(address) as listener:
+            announce(Rendezvous(address, store.port, listener.getsockname()[1], key))
+            self._connections = _admit(listener, key, len(self._stage.ranks) - 1)
+        return _private(store, key)
+
+    def _visit(self, where: Rendezvous) -> dist.Store:
+        try:
+            dialled = socket.create_connection((where.address, where.step_port))
+        except OSError as error:
+            raise PolystageError(
+                f"It cannot reach rank 0 at {where.address}:{where.step_port} ({error.strerror}). "
+                "Ranks need every port open between their nodes."
+            ) from None
+        self._connections = [_authenticated(dialled, where.key, answer_challenge, deliver_challenge)]
+        return _private(visit_store(where.address, where.store_port, _TIMEOUT), where.key)
+
+    def _mesh(self) -> Mesh:
+        """Every rank must create every group, in the same order."""
+        stage, size = self._stage, len(self._stage.ranks)
+        width, ranks, upstream, downstream = stage.tensor_parallel, stage.ranks, None, None
+        tensor = self._group([range(first, first + width) for first in range(0, size, width)])
+        if stage.kind == "chunk":
+            return Mesh(tensor, sequence=self._group([range(first, size, width) for first in range(width)]))
+        for sender in range(size if width < size else 0):
+            receiver = (sender + width) % size
+            link = Link(dist.new_group([sender, receiver], _TIMEOUT), sender)
+            upstream = link if self.rank == receiver else upstream
+            downstream = link if self.rank == sender else downstream
+        layers, whole = range(*ranks[self.rank].layers), stage.expert_parallel > 1
+        return Mesh(tensor, whole, layers, self.rank < width, self.rank >= size - width, upstream, downstream)
+
+    def _group(self, sets: list[range]) -> Group:
+        """A group for each of these sets of ranks. Returns this rank's."""
+        ranks, mine = self._stage.ranks, Group()
+        for members in sets if len(sets[0]) > 1 else []:
+            handle = dist.group.WORLD if len(sets) == 1 else dist.new_group(list(members), _TIMEOUT)
+            if self.rank in members:
+                mine = self._platform.group(handle, one_host=len({ranks[each].node for each in members}) == 1)
+        return mine
+
+    def _probe(self, mesh: Mesh) -> None:
+        """Use every path once, before any weight is loaded."""
+        group, dtype = mesh.tensor, getattr(torch, self._stage.dtype)
+        sound = all(each.probe(dtype, self._device) for each in (group, mesh.sequence))
+        mine = torch.full((8,), group.rank + 1.0).to(dtype).to(self._device)
+        if mesh.upstream and mesh.downstream:
+            if mesh.first:
+                mesh.downstream.send(mine)
+            arrived = mesh.upstream.receive((8,), dtype, self._device)
+            if not mesh.first:
+                mesh.downstream.send(arrived)
+            sound &= float(arrived.cpu()[0]) == group.rank + 1
+        if not sound:
+            raise PolystageError(
+                f"A test collective over {self._platform.backend} gave a wrong result. Run polystage doctor."
+            )
+
+
+def _admit(listener: socket.socket, key: bytes, count: int) -> list[Connection]:
+    """The first ``count`` callers that know the key. Each is challenged on its own thread, so none holds up another."""
+    peers: list[Connection] = []
+
+    def challenge(caller: socket.socket) -> None:
+        with contextlib.suppress(AuthenticationError, EOFError, OSError):  # a stranger, or a port scan
+            peers.append(_authenticated(caller, key, deliver_challenge, answer_challenge))
+
+    listener.settimeout(0.02)
+    while len(peers) < count:
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            threading.Thread(target=challenge, args=(listener.accept()[0],), daemon=True).start()
+    return peers
+
+
+def _authenticated(raw: socket.socket, key: bytes, *proofs: Callable[[Connection, bytes], None]) -> Connection:
+    with raw:
+        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = Connection(os.dup(raw.fileno()))
+        time_out_reads(raw, _HANDSHAKE)
+        for prove in proofs:
+            prove(connection, key)
+        time_out_reads(raw, 0)
+    return connection
+
+
+def _private(store: dist.Store, key: bytes) -> dist.Store:
+    """Whatever else finds the store, such as another job's ranks, reads and writes other keys than this group's."""
+    return dist.PrefixStore(hashlib.sha256(key).hexdigest()[:32], store)

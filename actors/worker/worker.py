@@ -1,0 +1,176 @@
+"""What a rank's working thread does: set up its device, load its weights, then run steps for as long as it lives."""
+
+import functools
+import os
+import re
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from polystage.actors.protocol import wire
+from polystage.actors.protocol.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress, Usage
+from polystage.actors.ray_env.gc_freeze import long_lived
+from polystage.actors.worker.core_lock import CoreLock
+from polystage.actors.worker.loops import BatchLoop, DiffusionLoop, Loop, TokenLoop
+from polystage.actors.worker.message_queue import MessageQueue
+from polystage.actors.worker.rendezvous import Peers
+from polystage.actors.worker.watchdog import Watchdog
+from polystage.engine.diffusion_engine import follow_passes
+from polystage.engine.runner import Runner
+from polystage.engine.token_engine import follow
+from polystage.models.checkpoint.fingerprint import weights_fingerprint
+from polystage.models.registry import open_model
+from polystage.models.stage import BatchStage, DiffusionStage, Stage
+from polystage.models.weight_builder import ModelContext, WeightBuilder
+from polystage.placement.plan import size_text
+from polystage.platforms.base import Damage
+from polystage.platforms.cards import Card
+from polystage.platforms.cpu.mkl import settle_mkl
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.folders import cache_folder
+from polystage.platforms.registry import get_platform
+from polystage.platforms.selfcheck import Bench, checked
+
+_VACATING = 30.0  # seconds for the rank before this one to give its card's memory back
+_METERING = 2.0  # seconds
+_LOGS_KEPT = 2000  # the newest. A rank that keeps failing would otherwise fill the disk
+_CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+
+def warm(card: Card) -> None:
+    """Import the kernels for this kind of card. A host's can be run too, which loads their machine code."""
+    kernels = get_platform(card.platform).kernels(card)
+    if card.host:
+        torch.set_num_threads(1)
+        checked(kernels, Bench(torch.device("cpu"), torch.float32, torch.bfloat16, card.block_size))
+
+
+class Worker:
+    def __init__(
+        self, assignment: Assignment, address: str, folder: Path, inbox: MessageQueue, outbox: MessageQueue
+    ) -> None:
+        """``address`` is its node's, and ``folder`` is one that the ranks on that node share."""
+        self._assignment = assignment
+        self._stage = assignment.stage
+        self._rank = assignment.stage.ranks[assignment.rank]
+        self._address = address
+        self._folder = folder
+        self._inbox = inbox
+        self._outbox = outbox
+        self._platform = get_platform(self._rank.card.platform)
+        self.watchdog = Watchdog(assignment.hang_timeout, self._stage.limits.steps_in_flight)
+        self._loaded_on: torch.device | None = None
+        self._metered = 0.0
+
+    def run(self) -> None:
+        try:
+            with long_lived():
+                work = self._load()
+            work()
+        except BaseException as error:
+            self._outbox.put(self._explain(error))
+
+    def usage(self) -> list[Usage]:
+        """A reading, if one is due."""
+        if self._loaded_on is None or time.monotonic() < self._metered + _METERING:
+            return []
+        self._metered = time.monotonic()
+        return [Usage(self._platform.used_memory(self._loaded_on))]
+
+    def _explain(self, error: BaseException) -> Failed:
+        if isinstance(error, PolystageError):
+            return Failed(str(error), log=self._log_traceback(), raised=True)
+        damage, remedy = self._platform.diagnose(error)
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        cut_off = isinstance(error, EOFError | ConnectionError) or bool(_CUT_OFF.search(str(error)))
+        remedy = remedy or "Run polystage doctor, and report this with its output."
+        return Failed(cause, remedy, self._log_traceback(), damage.value, raised=not cut_off, cut_off=cut_off)
+
+    def _load(self) -> Callable[[], None]:
+        """Returns what it is to do from then on."""
+        plan, say = self._stage, self._outbox.put
+        device, dtype = self._activate(), getattr(torch, plan.dtype)
+        say(FETCHING)
+        whole = open_model(*self._assignment.origin)
+        stage = whole.stages[plan.name]
+        stage.fetch()
+        peers = Peers(self._assignment, self._platform, device)
+        if len(plan.ranks) > 1:
+            say(JOINING)
+        mesh = peers.join(self._address, announce=say, hear=lambda: self._inbox.take(None)[0])
+        say(Progress("preparing kernels"))
+        fast = self._platform.kernels(self._rank.card)
+        _, outline = stage.build(ModelContext(torch.device("meta"), dtype, fast, mesh, plan.weights))
+        kernels, notes = checked(fast, Bench(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms))
+        model, scope = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
+        scope.load(lambda fraction: say(Progress("loading weights", fraction)))
+        stage.verify(model, scope)
+        work = self._work(stage, model, scope, peers, notes)
+        self._loaded_on = device
+        say(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
+        return work
+
+    def _activate(self) -> torch.device:
+        rank = self._rank
+        if self._assignment.simulated and not rank.card.host:
+            from polystage.platforms.simulator import simulate
+
+            simulate(rank.node_cards)
+        settle_mkl()
+        device = self._platform.activate(rank.device)
+        torch.set_num_threads(rank.threads)
+        deadline = time.monotonic() + _VACATING
+        while not rank.card.host and (free := self._platform.free_memory(device)) < rank.peak:
+            if time.monotonic() > deadline:
+                raise PolystageError(
+                    f"It needs {size_text(rank.peak)}, but the card now has only {size_text(free)} free. "
+                    "Stop the other program that is using it, or start again to plan around it."
+                )
+            time.sleep(0.2)
+        return device
+
+    def _work(
+        self, stage: Stage[Any], model: Any, scope: WeightBuilder, peers: Peers, notes: list[str]
+    ) -> Callable[[], None]:
+        plan = self._stage
+        loop: Loop
+        turns = CoreLock(self._folder / plan.turns if plan.turns and peers.rank == 0 else None)
+        if isinstance(stage, BatchStage):
+            self._outbox.put(Progress("running a first job"))
+            with torch.inference_mode():
+                wire.encode(model([stage.blank(None)]))
+            loop = BatchLoop(self.watchdog, model, stage.size, plan.limits)
+        elif isinstance(stage, DiffusionStage):
+            self._outbox.put(Progress("running a first job"))
+            follow_passes(model, [stage.blank(None)])
+            if peers.rank:
+                return functools.partial(follow_passes, model, peers.listen())
+            stage.prepare()
+            loop = DiffusionLoop(self.watchdog, model, stage, peers.tell)
+        else:
+            runner = Runner(model, scope, plan.limits)
+            notes += runner.record()
+            if peers.rank:
+                return functools.partial(follow, runner, peers.listen())
+            loop = TokenLoop(self.watchdog, runner, plan.limits, plan.stream_interval, peers.tell)
+        return functools.partial(loop.run, self._inbox, self._outbox, turns, self._recoverable)
+
+    def _recoverable(self, error: BaseException) -> bool:
+        """Only a lone rank can retry in place: its peers would have gone on into the next collective."""
+        return len(self._stage.ranks) == 1 and self._platform.diagnose(error).damage is Damage.MEMORY
+
+    def _log_traceback(self) -> str | None:
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._stage.name}-rank{self._assignment.rank}-{os.getpid()}.log"
+        path = cache_folder() / "logs" / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(traceback.format_exc())
+            for old in sorted(path.parent.glob("*-rank*.log"))[:-_LOGS_KEPT]:
+                old.unlink(missing_ok=True)
+        except OSError:
+            return None
+        return str(path)

@@ -1,0 +1,191 @@
+"""A server's files and batches. Both are jobs in the store; a file is one that ended as it was made."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from polystage.cluster.batch.output import BatchOutput
+from polystage.cluster.batch.runner import BatchRunner, drop_videos
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.request_context import current_request, log
+from polystage.cluster.frontend.frontend import Frontend
+from polystage.cluster.storage.database import on_disk
+from polystage.cluster.storage.job_queue import JobQueue
+from polystage.cluster.storage.job_store import Content, Job, JobStore
+from polystage.cluster.storage.provenance import CHANGED, outdated
+from polystage.cluster.storage.threads import closed_on_a_thread, to_its_end
+
+_CONTENT, _INPUT = "content", "input.jsonl"
+_RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
+_AT_ONCE = 4
+_MOST_OPEN = 1024
+_REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether it is cancelled
+_RETRY = 30.0
+
+
+class _Rest(NamedTuple):
+    """Why a batch has stopped for now. It is held in memory, since the reason may be a full disk."""
+
+    reason: str
+    until: float
+
+
+class BatchService:
+    def __init__(self, services: Frontend) -> None:
+        self._services = services
+        plans = [each.pipeline.plan for each in services.all]
+        self.files, self._videos, store = (JobStore.of(plans, kind) for kind in ("file", "video", "batch"))
+        self.batches = JobQueue(store, self._work, self._slots, self._hindrance, store.expire_unserved)
+        self._resting: dict[str, _Rest] = {}  # by batch
+
+    def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
+        """It blocks. Adding one under the same ``name`` again gives the first."""
+        return self.files.add({"filename": filename, "purpose": purpose}, {_CONTENT: content}, None, name)
+
+    def open_file(self, job: Job) -> IO[bytes]:
+        """It blocks."""
+        with on_disk(self.files.folder(job)):
+            return (self.files.folder(job) / _CONTENT).open("rb")
+
+    def describe_file(self, job: Job) -> dict[str, Any]:
+        times = {"created_at": int(job.created_at), "expires_at": job.expires_at and int(job.expires_at)}
+        return {"id": job.id, "object": "file", "status": "processed", "bytes": job.bytes} | job.request | times
+
+    async def create(self, request: dict[str, Any]) -> Job:
+        """It keeps its input, whatever becomes of the file."""
+        file = await asyncio.to_thread(self.files.get, request["input_file_id"])
+        if file.request["purpose"] != "batch":
+            raise ApiError(f"{file.id} is a batch's output. Give a file with the purpose batch.", "input_file_id")
+        files: dict[str, Content] = {_INPUT: self.files.folder(file) / _CONTENT}
+        return await self.batches.add(request, files, _MOST_OPEN, current_request())
+
+    async def cancel(self, name: str) -> Job:
+        """What is done so far is kept. Whichever server is running it sees the mark."""
+        store, job = self.batches.store, await self.batches.get(name)
+        if "cancelling_at" not in job.request:
+            if job.ended:
+                raise ApiError(f"The batch is already {job.status}.", status=409, code="batch_ended")
+            await asyncio.to_thread(store.stamp, job, "cancelling_at")
+            await asyncio.shield(self._wind_up(job))
+        return await self.batches.get(name)
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        cancelled, ended = "cancelling_at" in job.request, job.ended_at and int(job.ended_at)
+        status = {"queued": "in_progress" if job.started_at else "validating"}.get(job.status, job.status)
+        if cancelled:
+            status = "cancelled" if job.ended else "cancelling"
+        status = "failed" if job.error or "errors" in job.request else status
+        absent = dict.fromkeys((*_RESULTS, "cancelling_at", "waiting_for", "expires_at", "expired_at", "finalizing_at"))
+        counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
+        rest = None if job.ended else self._resting.get(job.id)
+        return (
+            {"id": job.id, "object": "batch", "status": status, "created_at": int(job.created_at), "metadata": None}
+            | {"in_progress_at": job.started_at and int(job.started_at)}
+            | {f"{each}_at": ended if status == each else None for each in ("completed", "failed", "cancelled")}
+            | {"errors": {"object": "list", "data": [job.error]} if job.error else None}
+            | (absent | counts | {"warnings": []} | job.request)
+            | ({"waiting_for": rest.reason} if rest else {})
+        )
+
+    def _slots(self) -> int:
+        statuses = self._services.statuses
+        return _AT_ONCE * (not self._services.drain.begun and any(each.proof for each in statuses))
+
+    def _hindrance(self, job: Job) -> str | None:
+        rest = self._resting.get(job.id)
+        return rest.reason if rest and time.monotonic() < rest.until else None
+
+    async def _wind_up(self, job: Job) -> None:
+        if claimed := await asyncio.to_thread(self.batches.store.claim, job):
+            with claimed[1]:
+                await self._work(claimed[0])
+
+    async def _work(self, job: Job) -> None:
+        """It never raises: a job that fails loses its files. A batch waits for its model or its disk instead."""
+        store, ending = self.batches.store, dict[str, Any]()
+        try:
+            try:
+                with on_disk(store.folder(job)):
+                    await self._see_through(job)
+            except Exception as error:
+                if isinstance(error, ApiError) and (error.status == 503 or error.of_the_disk):
+                    raise
+                cause = {"code": "server_error", "message": f"{type(error).__name__}: {error}"}
+                ending["errors"] = {"object": "list", "data": [cause]}
+                await to_its_end(drop_videos, self._videos, job.id)
+            await to_its_end(self._publish, job, ending)
+            self._resting.pop(job.id, None)
+        except ApiError as error:
+            self._resting[job.id] = _Rest(str(error), time.monotonic() + _RETRY)
+            with contextlib.suppress(ApiError):  # for the other servers
+                await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
+
+    async def _see_through(self, job: Job) -> None:
+        store = self.batches.store
+
+        async def shelve(name: str, file: IO[bytes]) -> dict[str, Any]:
+            kept = await asyncio.to_thread(self.add_file, file, name, "batch_output", f"{job.id} {name}")
+            return {"file_id": kept.id}
+
+        def report() -> None:
+            counts = {"total": ledger.total, "completed": ledger.completed, "failed": ledger.failed}
+            job.request = store.amend(job, {"request_counts": counts, "waiting_for": None}).request
+            self._resting.pop(job.id, None)
+
+        async with closed_on_a_thread() as stack:
+            stack.callback(self._drop_videos_if_cancelled, job)
+            ledger = await to_its_end(self._open, job, stack)
+            runner = BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"])
+            running = asyncio.create_task(runner.run())
+            try:
+                while not running.done() and "cancelling_at" not in job.request:
+                    await to_its_end(report)
+                    await asyncio.to_thread(store.check_room)
+                    await asyncio.wait([running], timeout=_REPORT)
+            finally:
+                running.cancel()
+                await asyncio.gather(running, return_exceptions=True)
+                await to_its_end(report)
+            if "cancelling_at" not in job.request:
+                running.result()
+
+    def _open(self, job: Job, stack: contextlib.ExitStack) -> BatchOutput:
+        store, wanted = self.batches.store, "cancelling_at" not in job.request
+        store.begin(job)
+        if wanted:
+            store.check_room()
+        source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
+        ledger = stack.enter_context(BatchOutput(source, "", *results))
+        if wanted and outdated(ledger.fingerprints, (each.pipeline.fingerprint for each in self._services.all)):
+            self._start_again(job, ledger)
+        return ledger
+
+    def _start_again(self, job: Job, ledger: BatchOutput) -> None:
+        """The rows so far become files, which a warning names."""
+        warnings = job.request.get("warnings", [])
+        files = self._as_files(job, "superseded_")
+        cause = f"A model now has {CHANGED} than those that began this batch, so it started again."
+        warning = f"{cause} Its earlier rows are in {' and '.join(files.values())}."
+        job.request = self.batches.store.amend(job, {"warnings": [*warnings, warning]}).request
+        ledger.start_again(Path.unlink)
+        log(current_request(), "job started again", job=job.id, text=warning)
+
+    def _drop_videos_if_cancelled(self, job: Job) -> None:
+        if "cancelling_at" in self.batches.store.get(job.id).request:
+            drop_videos(self._videos, job.id)
+
+    def _as_files(self, job: Job, prefix: str = "") -> dict[str, str]:
+        """Their ids, by field. They are links to the batch's own, which must not be written to again."""
+        found, attempt = {}, job.id + " again" * len(job.request.get("warnings", []))
+        for field, name in _RESULTS.items():
+            with on_disk(path := self.batches.store.folder(job) / name):
+                if path.exists() and path.stat().st_size:
+                    filename = f"{job.id}_{prefix}{name}"
+                    found[field] = self.add_file(path, filename, "batch_output", f"{attempt} {name}").id
+        return found
+
+    def _publish(self, job: Job, ending: dict[str, Any]) -> None:
+        self.batches.store.amend(job, ending | self._as_files(job) | {"waiting_for": None})
+        self.batches.store.complete(job, None)

@@ -1,0 +1,180 @@
+"""Checking every node's software, cards, kernels and collectives, and reporting it in Markdown.
+
+The checks themselves run in other processes, so a machine on which torch does not load still gets its report.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from polystage.placement.plan import size_text
+
+_TIMEOUT = 300
+_LEAST_FREE = 2 << 30  # a fuller card is left alone: a context on it could fail whatever runs there
+_SAME_EVERYWHERE = ("python", "ray", "polystage")
+
+Job = dict[str, Any]
+Result = tuple[list[dict[str, Any]], str | None]  # a check's findings, and how it failed if it did
+
+
+def run_check(job: Job) -> Result:
+    command = [sys.executable, "-m", "polystage.platforms.checkup", json.dumps(job)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            output, errors = process.communicate(timeout=_TIMEOUT)
+            code = process.returncode
+            failure = (
+                f"died of {signal.Signals(-code).name}"
+                if code < 0
+                else errors.strip().rpartition("\n")[2]
+                if code
+                else None
+            )
+        except subprocess.TimeoutExpired:
+            process.kill()
+            output, failure = process.communicate()[0], f"did not finish in {_TIMEOUT} s"
+    return [json.loads(line[8:]) for line in output.splitlines() if line.startswith("finding ")], failure
+
+
+@dataclass
+class Patient:
+    """One node."""
+
+    name: str
+    address: str
+    run: Callable[[Job], Result] = run_check
+    simulated: list[dict[str, Any]] = field(default_factory=list)  # its cards, if they are not real
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def check(self, check: str, **job: Any) -> Result:
+        return self.run({"check": check, "address": self.address, "simulated": self.simulated, **job})
+
+    @property
+    def devices(self) -> list[dict[str, Any]]:
+        """Its cards, then its CPU."""
+        return [*self.simulated, self.facts["devices"][-1]] if self.simulated else self.facts["devices"]
+
+    @property
+    def usable(self) -> list[dict[str, Any]]:
+        return [each for each in self.devices if each["card"]["host"] or each["capacity"] >= _LEAST_FREE]
+
+
+class Report:
+    def __init__(self, show: Callable[[str], object]) -> None:
+        self.lines: list[str] = []
+        self.problems = 0
+        self._show = show
+
+    def add(self, line: str) -> None:
+        self.lines.append(line)
+        self._show(line)
+
+    def verdict(self, subject: str, fault: str | None) -> None:
+        self.problems += fault is not None
+        self.add(f"- {subject}: ok" if fault is None else f"- **{subject}: FAILED**, {fault}")
+
+
+def examine(patients: list[Patient], report: Report) -> None:
+    report.add("# polystage doctor")
+    if any(each.simulated for each in patients):
+        report.add("\nThe cards are simulated. This says nothing about real ones.")
+    for patient in patients:
+        report.add(f"\n## Node {patient.name}\n")
+        findings, failure = patient.check("describe")
+        if failure:
+            report.verdict("Starting polystage", failure)
+            continue
+        patient.facts = findings[0]
+        _describe(patient, report)
+        for device in {each["card"]["name"]: each for each in reversed(patient.usable)}.values():
+            for name, fault in _kernels(patient, device):
+                report.verdict(f"Kernel {name} on {_label(device)}", fault)
+
+    patients = [each for each in patients if each.facts]
+    report.add("\n## Together\n")
+    for name in _SAME_EVERYWHERE if len(patients) > 1 else ():
+        found = {each.name: each.facts["versions"][name] for each in patients}
+        differing = ", ".join(f"{node} has {version}" for node, version in found.items())
+        report.verdict(
+            f"The same {name} on every node", f"{differing}. Install one." if len(set(found.values())) > 1 else None
+        )
+    for platform in dict.fromkeys(device["card"]["platform"] for each in patients for device in each.usable):
+        ranks = [
+            (each, device) for each in patients for device in each.usable if device["card"]["platform"] == platform
+        ]
+        ranks *= 2 if len(ranks) == 1 and platform == "cpu" else 1
+        report.verdict(f"Collectives among {len(ranks)} {platform} rank{'s' * (len(ranks) > 1)}", _collective(ranks))
+    report.add(f"\n{report.problems or 'No'} problem{'s' * (report.problems != 1)} found.")
+
+
+def _describe(patient: Patient, report: Report) -> None:
+    facts = patient.facts
+    report.add(f"- {facts['system']}")
+    report.add("- " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
+    for name, value in facts["variables"].items():
+        report.add(f"- `{name}={value}`")
+    for device in patient.devices:
+        total = "" if device["card"]["host"] else f" of {size_text(device['card']['memory'])}"
+        skipped = "" if device in patient.usable else ", too little to test it"
+        report.add(f"- {_label(device)}: {size_text(device['capacity'])}{total} free{skipped}")
+    for mismatch in facts["mismatches"] or [None]:
+        report.verdict("Versions and settings agree", mismatch)
+
+
+def _label(device: dict[str, Any]) -> str:
+    return "the CPU" if device["card"]["host"] else f"card {device['id']} ({device['card']['name']})"
+
+
+def _kernels(patient: Patient, device: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """A kernel that kills its process is reported, and a new process takes the rest."""
+    names = list(patient.facts["kernels"])
+    while names:
+        findings, failure = patient.check("kernels", device=device, kernels=names)
+        for finding in findings:
+            yield names.pop(0), finding["fault"]
+        if names:
+            yield names.pop(0), failure or "gave no result"
+
+
+def _collective(ranks: list[tuple[Patient, dict[str, Any]]]) -> str | None:
+    job = {"size": len(ranks), "store": [ranks[0][0].address, ranks[0][0].facts["free_port"]], "timeout": _TIMEOUT // 2}
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        results = pool.map(
+            lambda n: ranks[n][0].check("collective", device=ranks[n][1], rank=n, **job), range(len(ranks))
+        )
+    faults: dict[str, str] = {}
+    for (patient, device), (findings, failure) in zip(ranks, results, strict=True):
+        if fault := findings[0]["fault"] if findings else failure or "gave no result":
+            faults.setdefault(fault, f"on {patient.name}, {_label(device)}")
+    return "; ".join(f"{where}: {fault}" for fault, where in faults.items()) or None
+
+
+@contextlib.contextmanager
+def patients_of(address: str | None, simulate: str | None) -> Iterator[list[Patient]]:
+    """A simulated fleet's nodes, or a cluster's, or else this machine."""
+    if simulate:
+        from polystage.placement.fleet import read_fleet
+
+        cards = {node.name: [dataclasses.asdict(each) for each in node.cards] for node in read_fleet(simulate)}
+        yield [Patient(name, "127.0.0.1", simulated=own) for name, own in cards.items()]
+    elif address:
+        from polystage.actors.ray_env import nodes, runtime
+
+        def run_on(node: nodes.RayNode, job: Job) -> Result:
+            try:
+                return node.call(run_check, job, timeout=_TIMEOUT + 60)
+            except nodes.NodeFailure as failure:
+                return [], f"the node {failure}"
+
+        with runtime.connected(address):
+            yield [Patient(each.name, each.address, functools.partial(run_on, each)) for each in nodes.alive()]
+    else:
+        yield [Patient("local", "127.0.0.1")]

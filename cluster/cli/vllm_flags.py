@@ -1,0 +1,161 @@
+"""Letting a command line that was written for vLLM carry over.
+
+A flag that polystage lacks is dropped if answers are the same without it, and refused by name if they are not.
+"""
+
+import json
+import re
+from collections.abc import Container
+from typing import Any
+
+from polystage.platforms.errors import PolystageError
+
+_HARMLESS_SWITCHES = """
+    async-scheduling disable-cascade-attn disable-custom-all-reduce disable-fastapi-docs disable-log-requests
+    disable-log-stats disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-eplb
+    enable-log-requests enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-sleep-mode
+    enforce-eager omni
+""".split()  # noqa: SIM905
+_HARMLESS = """
+    additional-config all2all-backend api-key attention-backend block-size
+    compilation-config cpu-offload-gb cuda-graph-sizes cudagraph-capture-sizes data-parallel-backend
+    distributed-executor-backend guided-decoding-backend limit-mm-per-prompt long-prefill-token-threshold max-log-len
+    max-logprobs max-parallel-loading-workers max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb
+    mm-processor-cache-type num-scheduler-steps scheduling-policy stage-init-timeout swap-space uvicorn-log-level
+""".split()  # noqa: SIM905
+_PARSERS = "hermes qwen3 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json ernie45 deepseek_r1"
+# Harmless with these values only.
+_HARMLESS_IF = {
+    "chat-template-content-format": "auto string",
+    "config-format": "auto hf",
+    "generation-config": "auto",
+    "kv-cache-dtype": "auto",
+    "load-format": "auto safetensors",
+    "model-impl": "auto",
+    "reasoning-parser": _PARSERS,
+    "runner": "auto generate",
+    "task": "auto generate",
+    "tokenizer-mode": "auto",
+    "tool-call-parser": f"{_PARSERS} granite",
+}
+_MERGE = "Merge the adapter into the checkpoint."
+_PROXY = "Put a proxy in front for that."
+_STAGES = "Give a deployment YAML as MODEL."
+_CONFIG = "Edit a copy of the model's config.json."
+_REFUSED = {
+    "config": "Give its settings as flags, or a deployment YAML as MODEL.",
+    "data-parallel-address": "Join the nodes in a Ray cluster, and give --address.",
+    "data-parallel-size-local": "Join the nodes in a Ray cluster, and give --address.",
+    "default-chat-template-kwargs": "Send chat_template_kwargs in each request.",
+    "deploy-config": _STAGES,
+    "download-dir": "Set HF_HOME.",
+    "enable-force-include-usage": 'Send "stream_options": {"include_usage": true} in each request.',
+    "enable-lora": _MERGE,
+    "headless": _STAGES,
+    "hf-overrides": _CONFIG,
+    "kv-transfer-config": "Leave it out.",
+    "lora-modules": _MERGE,
+    "middleware": _PROXY,
+    "override-generation-config": "Edit a copy of the model's generation_config.json.",
+    "root-path": _PROXY,
+    "rope-scaling": _CONFIG,
+    "ssl-certfile": _PROXY,
+    "ssl-keyfile": _PROXY,
+    "stage-configs-path": _STAGES,
+    "stage-id": _STAGES,
+    "tokenizer": "Put the tokenizer in the model's folder.",
+}
+# Their values are JSON objects, which may also be given a key at a time: --speculative-config.method ngram
+_OBJECTS = ("speculative-config", "structured-outputs-config")
+_HARMLESS_IN_STRUCTURED = ("backend", "disable_any_whitespace", "disable_fallback")
+_NGRAM = ("ngram", "ngram_gpu", "[ngram]")
+_READ_FROM_FILES = re.compile(r"(awq|gptq)(_marlin)?|compressed-tensors")
+_SIZES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
+
+
+def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[str]]:
+    """A command's arguments in our spelling, and the flags that were dropped. ``own`` are the command's flags."""
+    kept: list[str] = []
+    dropped: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    rest = list(words)
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        if not (match := re.fullmatch(r"--([a-z][\w-]*)(\.[^=]*)?(?:=(.*))?", word, re.DOTALL)):
+            kept.append(word)
+            continue
+        name, attached = match[1].replace("_", "-"), match[3]
+        value = attached if attached is not None else rest[0] if rest else ""
+        if name == "model":
+            kept.insert(0, value)
+        elif name in _OBJECTS:
+            objects.setdefault(name, {}).update(_object(name, match[2], value))
+        elif respelled := _respelled(name, value):
+            kept += respelled[1:]
+        elif f"--{name}" in own or not _drops(name, value):
+            kept.append(f"--{name}{word[2 + len(name) :]}")
+            continue
+        else:
+            dropped.append(f"--{name}")
+        if attached is None and name.removeprefix("no-") not in _HARMLESS_SWITCHES:
+            del rest[:1]
+    if "speculative-config" in objects:
+        if any(word.partition("=")[0] == "--max-draft-tokens" for word in kept):
+            raise PolystageError("--speculative-config and --max-draft-tokens are both given. Leave out the first.")
+        kept += ["--max-draft-tokens", _draft_tokens(objects["speculative-config"])]
+    if "structured-outputs-config" in objects:
+        _check_structured_outputs(objects["structured-outputs-config"])
+        dropped.append("--structured-outputs-config")
+    return kept + rest, list(dict.fromkeys(dropped))
+
+
+def _object(name: str, path: str | None, value: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        parsed = value
+    if path:
+        return {path[1:].replace("-", "_"): parsed}
+    if not isinstance(parsed, dict):
+        raise PolystageError(f"--{name} is not a JSON object. Check its quotes.")
+    return parsed
+
+
+def _draft_tokens(config: dict[str, Any]) -> str:
+    """Its other keys tune the guesses, and no guess is kept that sampling would not have drawn."""
+    if (method := config.get("method") or config.get("model")) not in _NGRAM:
+        raise PolystageError(
+            f"--speculative-config with {method or 'no method'} is not supported. Leave it out, or give the method "
+            "ngram or --max-draft-tokens, which guess from the text so far."
+        )
+    if type(count := config.get("num_speculative_tokens")) is not int or count < 1:
+        raise PolystageError("--speculative-config needs num_speculative_tokens. Give a whole number from 1 up.")
+    return str(count)
+
+
+def _check_structured_outputs(config: dict[str, Any]) -> None:
+    for key, value in config.items():
+        if key == "reasoning_parser" and value:
+            _drops("reasoning-parser", str(value))
+        elif value and key not in _HARMLESS_IN_STRUCTURED:
+            raise PolystageError(f"--structured-outputs-config with {key} is not supported. Leave that out.")
+
+
+def _respelled(name: str, value: str) -> list[str] | None:
+    """The flag's name, and then the words that take its place."""
+    if name == "quantization" and _READ_FROM_FILES.fullmatch(value):
+        return [name]
+    if name == "max-model-len" and value in ("auto", "-1"):
+        return [name]
+    size = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kKmM])", value)
+    if name in ("max-model-len", "max-num-batched-tokens") and size:
+        return [name, f"--{name}", str(int(float(size[1]) * _SIZES[size[2]]))]
+    return None
+
+
+def _drops(name: str, value: str) -> bool:
+    if name in _REFUSED:
+        raise PolystageError(f"--{name} is not supported. {_REFUSED[name]}")
+    if name in _HARMLESS_IF and value not in (allowed := _HARMLESS_IF[name].split()):
+        raise PolystageError(f"--{name} {value} is not supported. Leave it out, or give one of {', '.join(allowed)}.")
+    return name in _HARMLESS or name in _HARMLESS_IF or name.removeprefix("no-") in _HARMLESS_SWITCHES

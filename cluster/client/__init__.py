@@ -1,0 +1,1 @@
+"""Sending work to ranks, and sending it again when they fail."""

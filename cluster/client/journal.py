@@ -1,0 +1,166 @@
+"""The record of work in flight in one stage: what was asked, and what has come of it so far."""
+
+import asyncio
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from polystage.actors.protocol.messages import Lost
+from polystage.actors.protocol.wire import PayloadRef
+from polystage.actors.supervisor.rank_group import Result
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.request_context import current_priority, current_request
+from polystage.engine.request import Logprob, Output, Request, StageJob
+
+Watcher = Callable[[float], None]  # hears what part of a job is done
+
+
+class JournalEntry(ABC):
+    def __init__(self, entry_id: str) -> None:
+        self.id = entry_id
+        self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its parcels must be made again
+        self.error: ApiError | None = None
+        self.verdict: str | None = None  # how its reader found it to end, which a stop string may bring forward
+        self.context = current_request()
+        self.precedence = current_priority(), 0.0  # as ``StageJob.precedence``
+        self.group = entry_id  # as ``Request.group``
+        self.entered = self.waiting_since = time.monotonic()
+        # Since it last made progress: the workers that have died under it, and those of them that it had to itself.
+        self._crashes = self._alone = 0
+        self._news = asyncio.Event()
+
+    @property
+    def outcome(self) -> str:
+        return self.verdict or self.finish or "abandoned"
+
+    @property
+    def interrupted(self) -> bool:
+        return self._crashes > 0
+
+    @property
+    def suspect(self) -> bool:
+        """Whether it must run by itself until it makes progress. One crash says nothing about those it caught."""
+        return self._crashes >= 2
+
+    @property
+    def guilty(self) -> bool:
+        return self._alone >= 2
+
+    @property
+    def prefix(self) -> list[int]:
+        """What a replica may have cached for it."""
+        return []
+
+    @property
+    @abstractmethod
+    def attempt(self) -> Request | StageJob:
+        """What to send to a replica."""
+
+    def record(self, delivery: Output | Result | Lost) -> None:
+        if isinstance(delivery, Lost):
+            self.finish = "lost"
+        elif isinstance(delivery, Output) and delivery.error:
+            self.fail(ApiError(delivery.error, status=400 if delivery.finish == "refused" else 500))
+        else:
+            self.finish = self._advance(delivery)
+            self._crashes = self._alone = 0
+        self._news.set()
+
+    @abstractmethod
+    def _advance(self, delivery: Output | Result) -> str | None:
+        """Returns how it finished, if it has."""
+
+    def interrupt(self, alone: bool, proven_at: float) -> None:
+        """Its worker has died. That worker last proved itself at ``proven_at``, on the monotonic clock.
+
+        One that has not done so since this request's previous crash may have been lost with the same node.
+        """
+        self._alone += alone and (self._crashes == 0 or proven_at >= self.waiting_since)
+        self._crashes, self.waiting_since = self._crashes + 1, time.monotonic()
+
+    def fail(self, error: ApiError) -> None:
+        self.finish, self.error = "error", error
+        self._news.set()
+
+
+class TokenEntry(JournalEntry):
+    """The request's ``answer`` grows as tokens arrive, so sending it again resumes it."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.id)
+        self.request = request
+        request.priority = current_priority() or request.priority
+        self.precedence, self.group = (request.priority, 0.0), request.group or request.id
+        self.heard_at: tuple[float, float] | None = None  # its first tokens, and its latest
+        self.cached = 0
+        self.scores: list[Logprob] = []  # of the tokens that this entry has added
+        self.prompt_scores: list[Logprob] = []
+
+    @property
+    def prefix(self) -> list[int]:
+        return self.request.prompt
+
+    @property
+    def attempt(self) -> Request:
+        """A suspect asks for one token only, so that it has the replica only that long."""
+        request = self.request
+        return dataclasses.replace(request, max_tokens=len(request.answer) + 1) if self.suspect else request
+
+    def _advance(self, delivery: Output | Result) -> str | None:
+        assert isinstance(delivery, Output)
+        request = self.request
+        if not request.answer:
+            self.cached, self.prompt_scores = delivery.cached, delivery.prompt_scores
+        request.answer += delivery.tokens
+        self.scores += delivery.scores
+        if request.codes is not None:
+            request.codes += delivery.codes or []
+        cut_short = delivery.finish == "length" and len(request.answer) < request.max_tokens
+        return None if cut_short else delivery.finish
+
+    async def after(self, count: int, patience: float) -> list[int]:
+        """The tokens after the first ``count``, once there are any, it has finished or ``patience`` has run out."""
+        if len(self.request.answer) <= count and self.finish is None:
+            self._news.clear()
+            timer = asyncio.get_running_loop().call_later(patience, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
+        return self.request.answer[count:]
+
+
+class JobEntry(JournalEntry):
+    def __init__(self, job: StageJob, watch: Watcher | None = None) -> None:
+        super().__init__(job.id)
+        self._job, self._watch, self.precedence = job, watch, job.precedence
+        self._reached = self._died_at = 0.0
+        self._payload: PayloadRef | None = None
+
+    @property
+    def attempt(self) -> StageJob:
+        return self._job
+
+    def stepped(self, done: float) -> None:
+        self._reached = done
+        if self._watch:
+            self._watch(done)
+
+    def interrupt(self, alone: bool, proven_at: float) -> None:
+        """A job of many steps is blamed only for dying at the same one."""
+        if self._reached != self._died_at:
+            self._crashes = self._alone = 0
+        self._died_at, self._reached = self._reached, 0.0
+        super().interrupt(alone, proven_at)
+
+    def _advance(self, delivery: Output | Result) -> str:
+        assert isinstance(delivery, Result)
+        self._payload = delivery.payload
+        return "done"
+
+    async def result(self) -> PayloadRef:
+        await self._news.wait()
+        if self._payload is None:
+            raise self.error or ApiError("An earlier stage's result was lost with its node. Try again.", status=503)
+        return self._payload

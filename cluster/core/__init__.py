@@ -1,0 +1,1 @@
+"""Errors, the request context and queueing, which every layer uses."""

@@ -1,0 +1,1 @@
+"""The served models of one ingress, admission and draining."""

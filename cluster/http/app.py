@@ -1,0 +1,100 @@
+"""The application: its guards, its errors, and the routes that every model has."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse, Response
+from prometheus_client.exposition import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from polystage.cluster.batch.service import BatchService
+from polystage.cluster.core.errors import ApiError, Failure, invalid, unexpected
+from polystage.cluster.frontend.frontend import Frontend
+from polystage.cluster.frontend.served_model import ServedModel, Status
+from polystage.cluster.http.access import Access
+from polystage.cluster.http.console.page import page
+from polystage.cluster.http.middleware import Guard
+from polystage.cluster.http.request_body import Refused
+from polystage.cluster.http.routes.batches import batch_routes
+from polystage.cluster.http.routes.generate import text_routes
+from polystage.cluster.http.routes.speech import speech_routes
+from polystage.cluster.http.routes.video import video_routes
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refused):
+        error = error.error
+    elif isinstance(error, RequestValidationError):
+        error = invalid(error.errors())
+    elif isinstance(error, HTTPException):
+        error = ApiError(f"{request.method} {request.scope['path'][:200]}: {error.detail}.", status=error.status_code)
+    return (error if isinstance(error, ApiError) else unexpected(error)).response()
+
+
+def overall_state(statuses: list[Status], launching: bool) -> str:
+    """Some models ready is "degraded", once the launch is over."""
+    ailing = [each for each in statuses if each.state != "ready"]
+    if len(ailing) == len(statuses):
+        return ailing[0].state if ailing else "unknown"
+    return "ready" if not ailing else "starting" if launching else "degraded"
+
+
+def build_app(services: Frontend, desk: BatchService, access: Access) -> FastAPI:
+    # The interactive docs are off because they load scripts from elsewhere.
+    app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": Failure}})
+    app.add_middleware(Guard, access, services.admission, services.drain, services.metrics.responses)
+    if access.origins:
+        everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
+    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+    for routes in (text_routes, speech_routes, video_routes):
+        app.include_router(routes(services))
+    app.include_router(batch_routes(desk))
+
+    def model_card(service: ServedModel) -> dict[str, Any]:
+        card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "polystage"}
+        return card | {"max_model_len": service.max_model_len}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": list(map(model_card, services.all))}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        return model_card(services.named(name))
+
+    @app.get("/v1/cluster")
+    async def cluster() -> dict[str, Any]:
+        return services.describe()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(services.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def console() -> Response:
+        return page(200)
+
+    @app.get("/health")
+    async def health(request: Request, model: str | None = None) -> Response:
+        """Of one model, or else of the server, which is worth sending requests to while any model can answer."""
+        trusted = access.admits(request.headers)  # the details name models, nodes and files
+        statuses = [each for each in services.statuses if model in (None, each.model)]
+        if not statuses and trusted:
+            services.named(str(model))
+        ailing = next((each for each in statuses if each.state != "ready"), None)
+        body = {"status": "draining" if services.drain.begun else overall_state(statuses, services.launching)}
+        if trusted and ailing and ailing.detail:
+            body |= {"model": ailing.model, "detail": ailing.detail}
+        if body["status"] in ("ready", "degraded"):
+            return JSONResponse(body)
+        return JSONResponse(body, 503, {"Retry-After": "5"})
+
+    @app.get("/live")
+    async def live() -> dict[str, str]:
+        return {"status": "live"}
+
+    return app

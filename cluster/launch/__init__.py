@@ -1,0 +1,1 @@
+"""Starting a deployment, on Ray Serve or in the caller's process."""

@@ -1,0 +1,40 @@
+"""Running models in the caller's own process, for the length of one piece of work."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from polystage.cluster.core.request_context import logging_to
+from polystage.cluster.frontend.frontend import Frontend
+from polystage.cluster.launch.terminal import Terminal
+from polystage.placement.plan import Plan
+
+_Result = TypeVar("_Result")
+
+
+def run_with(plans: list[Plan], terminal: Terminal, work: Callable[[Frontend], Awaitable[_Result]]) -> _Result:
+    async def whole() -> _Result:
+        services = Frontend(plans)
+        try:
+            while not terminal.follow(services.statuses):
+                await asyncio.sleep(0.05)
+            return await work(services)
+        finally:
+            # The loop is about to close, and would complain of tasks that have not yet seen their cancellation.
+            services.stop()
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+    with contextlib.ExitStack() as stack:
+        if plans[0].options.log_file:
+            stack.enter_context(logging_to(plans[0].options.log_file))
+        # On a thread of its own, since the caller's may already run a loop, as in a notebook.
+        loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+        task = loop.create_task(whole())
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        stack.callback(lambda: loop.call_soon_threadsafe(task.cancel))
+        return thread.submit(loop.run_until_complete, task).result()

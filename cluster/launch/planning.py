@@ -1,0 +1,128 @@
+"""The steps that every command takes before its models run: find the fleet, plan, fetch, and bring Ray up."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from polystage.cluster.core.request_context import logging_to
+from polystage.cluster.launch.terminal import Terminal
+from polystage.models.model import Model
+from polystage.models.registry import open_model
+from polystage.placement.deployment import ModelSpec, resolve
+from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_node
+from polystage.placement.options import Options
+from polystage.placement.plan import Plan
+from polystage.placement.plan_text import headline, refusal
+from polystage.placement.sharing import Member, plan_together
+from polystage.platforms.errors import PolystageError
+
+
+class Planned(NamedTuple):
+    plans: list[Plan]
+    models: list[Model]
+    fleet: Fleet
+
+    @property
+    def fits(self) -> bool:
+        return all(plan.fits for plan in self.plans)
+
+    @property
+    def refusal(self) -> str:
+        named = len(self.plans) > 1
+        return "\n\n".join(f"{plan.model}: " * named + refusal(plan) for plan in self.plans if not plan.fits)
+
+    def as_json(self) -> dict[str, object]:
+        plans = [plan.as_json() for plan in self.plans]
+        return {"fits": self.fits, "models": plans} if len(self.models) > 1 else plans[0]
+
+
+def cluster_address(address: str | None, options: Options) -> str | None:
+    """The Ray cluster to use, or None for an embedded one."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if options.simulate:
+            raise PolystageError("A simulation needs a Ray of its own, but this process has one. Shut that down first.")
+        return "auto"
+    address = None if options.simulate else address or os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
+@contextlib.contextmanager
+def planned(wanted: list[ModelSpec], address: str | None, described: str | None = None) -> Iterator[Planned]:
+    """Plans for the ``described`` fleet, the simulated one, the cluster at ``address`` or this machine.
+
+    Only a cluster involves Ray, which stays connected for as long as the block lasts.
+    """
+    options = wanted[0].options
+    if sum(map(bool, (described, options.simulate, address))) > 1:
+        raise PolystageError("--fleet, --simulate and --address each say where to run. Give only one of them.")
+    with contextlib.ExitStack() as stack:
+        notes, flag = [], None
+        if described:
+            fleet, flag = read_fleet(described), ("--fleet", described)
+        elif options.simulate:
+            fleet, flag = on_this_machine(read_fleet(options.simulate)), ("--simulate", options.simulate)
+            notes = [f"The devices are simulated: this runs on the CPU, under the rules of {options.simulate}."]
+        elif address := cluster_address(address, options):
+            from polystage.actors.ray_env import runtime, survey
+
+            stack.enter_context(runtime.connected(address))
+            fleet, notes = survey.survey()
+        else:
+            fleet = [this_node()]
+        members = [Member(name, open_model(name, own.revision, own.trust_remote_code), own) for name, own in wanted]
+        plans = plan_together(members, fleet, flag)
+        for plan in plans:
+            plan.notes[:0] = notes
+        yield Planned(plans, [each.model for each in members], fleet)
+
+
+def plan_or_problem(name: str, options: Options, address: str | None, described: str | None) -> Planned:
+    """A plan in every case: what is wrong with the models' files or the fleet is among its problems."""
+    try:
+        with planned(resolve(name, options), address, described) as made:
+            return made
+    except PolystageError as error:
+        plan = Plan(options.served_model_name or name, name, options.revision, options, problems=[str(error)])
+        return Planned([plan], [], [])
+
+
+@contextlib.contextmanager
+def launched(
+    wanted: list[ModelSpec],
+    address: str | None,
+    terminal: Terminal,
+    accepted: Callable[[list[Model]], None] = lambda models: None,
+) -> Iterator[list[Plan]]:
+    """Plans that fit, and a Ray to run them on.
+
+    ``accepted`` runs as soon as they fit, before anything is downloaded or an embedded Ray starts.
+    """
+    from polystage.actors.ray_env import runtime
+
+    with contextlib.ExitStack() as stack:
+        terminal.doing("planning")
+        shared = cluster_address(address, wanted[0].options)
+        plans, models, fleet = made = stack.enter_context(planned(wanted, address))
+        if not made.fits:
+            raise PolystageError(made.refusal)
+        if plans[0].simulated:
+            from polystage.platforms.simulator import check
+
+            for cards in filter(None, (node.cards for node in fleet)):
+                check(cards)
+        if path := plans[0].options.log_file:
+            with logging_to(path):  # found wanting now, rather than once the models have loaded
+                pass
+        accepted(models)
+        here = {node.name for node in fleet if node.local}
+        for plan, model in zip(plans, models, strict=True):
+            for stage in (each for each in plan.stages if any(rank.node in here for rank in each.ranks)):
+                terminal.done()  # the download draws its own bars
+                model.stages[stage.name].fetch()
+            terminal.notes([f"{plan.model}:"] * (len(plans) > 1) + [*map(headline, plan.stages), *plan.notes])
+        if not shared:
+            terminal.doing("starting Ray")
+            stack.enter_context(runtime.embedded(fleet))
+        yield plans

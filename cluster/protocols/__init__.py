@@ -1,0 +1,1 @@
+"""Adapters between clients' schemas and the tasks' own inputs and outputs."""

@@ -1,1 +1,0 @@
-"""Serving a speech model: voices, and a text on its way to sound."""

@@ -1,0 +1,1 @@
+"""The state folder: work that outlives its request, and the server."""

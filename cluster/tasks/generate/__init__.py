@@ -1,0 +1,1 @@
+"""Generating text, from text, pictures and video."""

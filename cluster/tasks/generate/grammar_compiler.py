@@ -1,0 +1,67 @@
+"""A process that compiles grammars to see whether they can be. One that takes too long, or too much, ends it."""
+
+import json
+import resource
+import signal
+import sys
+from typing import Any
+
+import msgpack
+import psutil
+
+from polystage.cluster.tasks.generate.json_schemas import complaint, for_llguidance, relaxed
+from polystage.engine.grammar_matcher import GrammarMatcher
+from polystage.engine.request import Grammar, TokenizerInfo
+
+MOST_SECONDS = 3  # of processor time, so that a busy machine refuses no more than an idle one
+_MOST_BYTES = 2 << 30
+
+
+def _verdict(rules: str, lexicon: TokenizerInfo) -> dict[str, str]:
+    """The finished "rules", or an "error", with the "tool" at fault if that is known."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        given = json.loads(rules)["grammars"]
+        parts = [{key: value for key, value in each.items() if key not in ("strict", "tool")} for each in given]
+        schemas = [(asked, part) for asked, part in zip(given, parts, strict=True) if "json_schema" in part]
+        for part in parts:
+            if "gbnf" in part:
+                part["lark_grammar"] = any_to_lark(part.pop("gbnf"))
+        for asked, part in schemas:
+            part["json_schema"] = for_llguidance(asked["json_schema"], asked["strict"])
+        if "rules" in (verdict := _tried(parts, lexicon)) or not schemas:
+            return verdict
+        for asked, part in schemas:
+            if (error := complaint(part["json_schema"])) and not asked["strict"]:
+                part["json_schema"] = relaxed(asked["json_schema"], of_tool="tool" in asked)
+            elif error and "tool" in asked:
+                return {"error": " ".join(error.split())[:300], "tool": asked["tool"]}
+        return _tried(parts, lexicon)
+    except Exception as error:  # the converter raises no kind of its own
+        return {"error": str(error).strip().partition("\n")[0][:300] or "it cannot be read"}
+
+
+def _tried(parts: list[dict[str, Any]], lexicon: TokenizerInfo) -> dict[str, str]:
+    guide = GrammarMatcher(Grammar(rules := json.dumps({"grammars": parts}), lexicon))
+    guide.forbidden([])
+    return {"error": guide.error} if guide.error else {"rules": rules}
+
+
+def main() -> None:
+    """It reads a lexicon and then drafts, in msgpack, and writes a line of JSON for each draft."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
+    messages = msgpack.Unpacker(open(0, "rb", buffering=0), max_buffer_size=1 << 30)  # noqa: SIM115
+    tokenizer, size, ends = next(messages)
+    lexicon = TokenizerInfo(tokenizer, size, tuple(ends))
+    _verdict(json.dumps({"grammars": [{"json_schema": {}, "strict": True}]}), lexicon)
+    room = psutil.Process().memory_info().vms + _MOST_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    print(flush=True)
+    for rules in messages:
+        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+        verdict = _verdict(rules, lexicon)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        sys.stdout.write(json.dumps(verdict) + "\n")
+        sys.stdout.flush()

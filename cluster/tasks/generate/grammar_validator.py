@@ -1,0 +1,104 @@
+"""Trying each new grammar in another process, so that one which hangs or crashes its compiler harms nothing."""
+
+import asyncio
+import dataclasses
+import functools
+import json
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import ray
+
+from polystage.actors.protocol import wire
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.fair_queue import FairPool
+from polystage.cluster.tasks.generate import grammar_compiler
+from polystage.cluster.tasks.generate.grammars import Draft, subject
+from polystage.engine.request import Grammar, TokenizerInfo
+
+_LEAST_PATIENCE = 0.002
+_REMEMBERED = 128
+_TOO_MUCH = f"it takes over the limit of {grammar_compiler.MOST_SECONDS} s, or of memory, to compile"
+_CRASHES = {1, -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL}  # exits for want of heap or stack
+
+
+class GrammarValidator:
+    def __init__(self, lexicon: Callable[[], TokenizerInfo]) -> None:
+        """Nothing is started until a grammar comes."""
+        self._lexicon = functools.cache(lexicon)
+        self._pool, self._own = FairPool(2), threading.local()  # each thread has its process
+        self._verdicts: dict[str, dict[str, str]] = {}  # least recently used first
+
+    async def accept(self, draft: Draft, choices: int) -> Grammar:
+        """So many ``choices`` will follow it at once, and share the time that one may take."""
+        verdict = await self._verdict(draft.rules)
+        if "error" in verdict and "tool" not in verdict and draft.fallback:
+            verdict = await self._verdict(draft.fallback)
+        if "tool" in verdict:
+            message = f"The strict tool {verdict['tool']} cannot be enforced: {verdict['error']}."
+            raise ApiError(f"{message} Simplify its parameters, or leave out strict.", "tools")
+        if "error" in verdict:
+            message = f"{subject(draft.param, draft.strict_tools)} cannot be enforced: {verdict['error']}. Simplify it."
+            raise ApiError(message, draft.param)
+        grammar = Grammar(verdict["rules"], await asyncio.to_thread(lambda: self._payload))
+        return dataclasses.replace(grammar, patience=max(_LEAST_PATIENCE, grammar.patience / choices))
+
+    async def _verdict(self, rules: str) -> dict[str, str]:
+        """One that is remembered waits for no compiler, and a short grammar goes before long ones."""
+        verdict = self._verdicts.pop(rules, None) or await self._pool.run(len(rules), lambda: self._try(rules))
+        self._verdicts[rules] = verdict
+        if len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
+        return verdict
+
+    @functools.cached_property
+    def _payload(self) -> wire.PayloadRef:
+        """Megabytes, which then need not travel in each request."""
+        data = wire.encode(self._lexicon())
+        return wire.PayloadRef(ray.put(data), len(data))
+
+    def _try(self, rules: str) -> dict[str, str]:
+        """What this returns is remembered, so a death that may not be the grammar's doing is raised instead."""
+        if known := self._verdicts.get(rules):  # by now, from a request that was ahead of this one
+            return known
+        crashes = 0
+        for _ in range(2):
+            process: Any = getattr(self._own, "process", None)
+            if process is None or process.poll() is not None:
+                lexicon, process = self._lexicon(), _start()
+                if not _ask(process, [lexicon.tokenizer, lexicon.size, lexicon.ends]):
+                    continue
+                self._own.process = process
+            if line := _ask(process, rules):
+                return json.loads(line)
+            crashes += process.returncode in _CRASHES
+            if process.returncode == -signal.SIGPROF or crashes == 2:
+                return {"error": _TOO_MUCH}
+        message = f"The process that compiles formats ended with status {process.returncode}. Try again."
+        raise ApiError(f"{message} If this lasts, check memory and llguidance on the ingress's node.", status=503)
+
+
+def _start() -> "subprocess.Popen[bytes]":
+    # Ray may have brought this code here, to a folder that a new Python would not look in.
+    script = f"import sys; sys.path[:] = sys.argv[1:]; import {grammar_compiler.__name__} as trial; trial.main()"
+    command = [sys.executable, "-c", script, *sys.path]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def _ask(process: "subprocess.Popen[bytes]", message: object) -> bytes:
+    """Its answer, which is empty if it has died."""
+    assert process.stdin and process.stdout
+    try:
+        process.stdin.write(msgpack.packb(message))
+        process.stdin.flush()
+        line = process.stdout.readline()
+    except BrokenPipeError:
+        line = b""
+    if not line:
+        process.wait()
+    return line

@@ -1,0 +1,84 @@
+"""From a text or a chat's messages to a prompt: its tokens, and the views that fill its placeholders."""
+
+import re
+from typing import NamedTuple
+
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.protocols.openai.generate_schema import Conversation
+from polystage.cluster.protocols.openai.messages import MediaPart
+from polystage.cluster.tasks.generate.chat_template import Chat
+from polystage.cluster.tasks.generate.encoder_cache import MultimodalItem
+from polystage.cluster.tasks.generate.escaping import MOST_CHARACTERS
+from polystage.cluster.tasks.generate.output_parser import Markup
+from polystage.models.control_tokens import unescape
+from polystage.models.text import Text
+from polystage.models.vision import Shown, View, Vision
+from polystage.platforms.errors import PolystageError
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    runs: list[MultimodalItem] = []  # noqa: RUF012
+    positions: list[list[int]] | None = None
+    markup: Markup | None = None
+
+
+class Prompts:
+    def __init__(self, name: str, text: Text, vision: Vision | None, context: int) -> None:
+        self._name, self._text, self._vision, self._context = name, text, vision, context
+        self._chat = Chat(text)
+        if vision and text.controls.ids.get(vision.placeholder) != vision.placeholder_id:
+            raise PolystageError(
+                f"config.json: image_token_id is {vision.placeholder_id}, which is not {vision.placeholder} in the "
+                "tokenizer. Restore both from the model's source."
+            )
+
+    def check_kinds(self, media: dict[str, MediaPart]) -> None:
+        for param, part in media.items():
+            if self._vision is None or part.kind not in self._vision.marks:
+                raise ApiError(f"{self._name} does not take {part.kind} parts. Leave out {param}.", param)
+
+    def plain(self, given: str | list[int], add_special_tokens: bool, most: int) -> Prompt:
+        """A text with far over ``most`` tokens is refused before all of it has been looked at."""
+        if isinstance(given, str):
+            self._check_length(given, most, "prompt")
+        return Prompt(self._text.encode(given, add_special_tokens) if isinstance(given, str) else given)
+
+    def build(self, body: Conversation, shown: dict[str, Shown], most: int) -> Prompt:
+        """The same for a chat. ``shown`` has what stands for each of the body's ``media``."""
+        if not self._text.chats:
+            message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."
+            raise ApiError(message, "messages")
+        rendered = self._chat.render(body)
+        self._check_length(rendered, most, "messages")
+        markup = self._chat.markup(body, rendered)
+        if self._vision is None:
+            return Prompt(self._text.encode_escaped(rendered, body.add_special_tokens), markup=markup)
+        vision, media = self._vision, body.media
+        first, *rest = re.split(f"({'|'.join(map(re.escape, vision.marks.values()))})", rendered)
+        if rest[::2] != [vision.marks[part.kind] for part in media.values()]:
+            message = "The model's chat template did not place every picture and video. Put them in user messages."
+            raise ApiError(message, "messages")
+        views: list[View] = []
+        for param, after in zip(media, rest[1::2], strict=True):
+            first, views = first + shown[param].text + after, views + shown[param].views
+        marked = self._text.encode_escaped(first, body.add_special_tokens)
+        return self._expand(vision, marked, views)._replace(markup=markup)
+
+    def _check_length(self, text: str, most: int, param: str) -> None:
+        huge = len(unescape(text)) > MOST_CHARACTERS
+        if huge or self._text.exceeds(text, most):
+            size = f"{MOST_CHARACTERS:,} characters" if huge else f"{most} tokens"
+            message = f"This model's maximum context length is {self._context} tokens, but the prompt has over {size}."
+            raise ApiError(f"{message} Shorten it.", param, code="context_length_exceeded")
+
+    @staticmethod
+    def _expand(vision: Vision, marked: list[int], views: list[View]) -> Prompt:
+        tokens: list[int] = []
+        placed: list[tuple[int, View]] = []
+        for token in marked:
+            if token == vision.placeholder_id:
+                placed.append((len(tokens), views[len(placed)]))
+            tokens += [token] * (placed[-1][1].tokens if token == vision.placeholder_id else 1)
+        runs = [MultimodalItem.of(start, view.tokens, view.pixels) for start, view in placed]
+        return Prompt(tokens, runs, vision.positions(len(tokens), placed) if placed else None)

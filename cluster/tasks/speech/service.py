@@ -1,0 +1,187 @@
+"""Turning a speech request into an utterance, with every check that can refuse it."""
+
+import asyncio
+import functools
+import hashlib
+import math
+import uuid
+import zlib
+from collections.abc import Awaitable, Callable, Hashable
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from polystage.cluster.client.journal import TokenEntry
+from polystage.cluster.client.pipeline import Pipeline
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.media.audio import read_audio
+from polystage.cluster.media.audio_writer import AudioWriter
+from polystage.cluster.media.fetch import Fetcher
+from polystage.cluster.protocols.openai.speech_schema import MOST_AUDIO_BYTES, SpeechRequest, VoiceStyle
+from polystage.cluster.tasks.speech.utterance import Utterance, heard
+from polystage.cluster.tasks.speech.voices import Recording, Voices
+from polystage.engine.request import Request, SamplingParams, nth_seed
+from polystage.models.codec import Samples
+from polystage.models.sentences import split_text
+from polystage.models.speech import Cue, Speech, Style, Voice
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.folders import state_folder
+
+_KEPT_VOICES = 256
+_PCM_RATE = 24_000  # it has no header, and this is what OpenAI's clients play it at
+_PACE = 12  # characters a second
+_MOST_HELD = 1 << 28  # samples in a reply that is not streamed
+
+
+class SpeechService:
+    """Making one takes seconds, so do that on a thread."""
+
+    def __init__(self, pipeline: Pipeline, speech: Speech) -> None:
+        options = pipeline.plan.options
+        self._pipeline, self._speech, self._script = pipeline, speech, speech.script()
+        self._context = pipeline.plan.main.limits.max_model_len
+        self._fetcher = Fetcher(options)
+        # Least recently used first. There are too few styles for any to be dropped.
+        self._invented: dict[Hashable, Voice] = {}
+        self._cloned: dict[Hashable, Voice] = {}
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        folder = Path(options.voices_dir) if options.voices_dir else None
+        self.voices = Voices(Path(options.state_dir or state_folder()), folder)
+        for name, recording in self.voices.given.items():
+            try:
+                self._check(recording, "its recording", "its transcript")
+            except ApiError as error:
+                raise PolystageError(f"The voice {name} in {folder}: {error}") from None
+
+    def stages(self, body: SpeechRequest) -> list[str]:
+        """Those that it is sure to go through."""
+        return [self._speech.reference.name] * bool(body.ref_audio) + [
+            self._pipeline.plan.main.name,
+            self._speech.codec.name,
+        ]
+
+    def ask(self, prompt: str, **fields: Any) -> SpeechRequest:
+        return SpeechRequest.model_validate({"input": prompt, **fields})
+
+    async def prove(self, question: str) -> str:
+        """Clone a voice from a moment of silence, and say a little in it."""
+        reference = self._speech.reference
+        encoded = await self._pipeline.stages[reference.name].value(reference.blank(None))
+        body = self.ask(question, response_format="wav", max_new_tokens=4, seed=0)
+        utterance = self._utterance(body, self._script.cloned(encoded, "Hm."), [question], self._writer(body))
+        await utterance.whole()
+        return f"{utterance.writer.seconds:.2f} s of sound"
+
+    def _check(self, recording: Recording, audio_field: str, text_field: str) -> Samples:
+        """Its samples, if the model can clone it."""
+        script, reference = self._script, self._speech.reference
+        if script.needs_transcript and not recording.transcript:
+            raise ApiError(f"{text_field} is missing. This model needs the words of the recording.", text_field)
+        rate, most = reference.sample_rate, reference.most_seconds
+        return read_audio(recording.audio, rate, audio_field, most, first_channel=script.first_channel)
+
+    def upload(self, name: str, audio: bytes, transcript: str, consent: str, description: str) -> dict[str, Any]:
+        self._check(recording := Recording(audio, transcript), "audio_sample", "ref_text")
+        return self.voices.add(name, recording, consent, description)
+
+    async def prepare(self, body: SpeechRequest) -> Utterance:
+        body.refuse_unimplemented()
+        writer, segments = self._writer(body), await asyncio.to_thread(self._segments, body.input)
+        return await asyncio.to_thread(self._utterance, body, await self._voice(body), segments, writer)
+
+    def _writer(self, body: SpeechRequest) -> AudioWriter:
+        rate = body.sample_rate or (_PCM_RATE if body.response_format == "pcm" else None)
+        own = self._speech.codec.sample_rate
+        seconds = min(len(body.input) / _PACE, (body.max_new_tokens or math.inf) * self._speech.codec.hop / own)
+        if not body.streaming and seconds / body.speed * (rate or own) > _MOST_HELD:
+            raise ApiError("input would give too much sound for one reply. Set stream_format, or send less.", "input")
+        return AudioWriter(body.response_format, own, streamed=bool(body.streaming), speed=body.speed, sample_rate=rate)
+
+    def _segments(self, text: str) -> list[str]:
+        script = self._script
+        cut = split_text(text, script.segment_tokens, lambda part: len(script.words(script.escape(part))))
+        if not (segments := script.continued([each.strip() for each in cut if each.strip()])):
+            raise ApiError("input is blank. Send some text.", "input")
+        return segments
+
+    def _utterance(self, body: SpeechRequest, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
+        seed = self._pipeline.seeds.getrandbits(63) if body.seed is None else body.seed
+        for segment in segments:
+            self._room(self._script.cue(segment, voice))
+
+        def request(number: int) -> Request:
+            cue = self._script.cue(segments[number], voice)
+            return self._request(cue, nth_seed(seed, number), body.sampling, body.max_new_tokens)
+
+        stages, codec = self._pipeline.stages, self._speech.codec
+        requests: list[Callable[[], Request]] = [functools.partial(request, number) for number in range(len(segments))]
+        most = body.max_new_tokens or math.inf
+        return Utterance(self._pipeline.main, stages[codec.name], codec, self._script, voice, requests, writer, most)
+
+    def _room(self, cue: Cue) -> int:
+        if (room := self._context - len(cue.prompt)) < 2:
+            raise ApiError(
+                f"This model's maximum context length is {self._context} tokens, but the voice and a sentence take "
+                f"{len(cue.prompt)}. Use a shorter recording, or raise --max-model-len.",
+                "input",
+                code="context_length_exceeded",
+            )
+        return room
+
+    def _request(self, cue: Cue, seed: int, settings: dict[str, Any], most: int | None = None) -> Request:
+        settings = self._script.sampling | settings | {"seed": seed}
+        # Beside its frames, an answer may have a token that opens it and one that ends it.
+        count = min((most or cue.most_tokens) + 2, cue.most_tokens, self._room(cue))
+        name = f"speech-{uuid.uuid4().hex}"
+        return Request(
+            name, cue.prompt, count, SamplingParams(**settings), cue.stop_tokens, codes=cue.codes, phases=cue.phases
+        )
+
+    async def _voice(self, body: SpeechRequest) -> Voice:
+        if body.ref_text and not body.ref_audio:
+            raise ApiError("ref_text needs ref_audio, the recording of those words.", "ref_audio")
+        if body.x_vector_only_mode and self._script.needs_transcript:
+            raise ApiError(
+                "This model clones only with a transcript. Leave out x_vector_only_mode.", "x_vector_only_mode"
+            )
+        found: Recording | Style
+        if body.ref_audio:
+            audio = await self._fetcher.fetch(body.ref_audio, MOST_AUDIO_BYTES, "ref_audio")
+            found, fields = Recording(audio, body.ref_text.strip()), ("ref_audio", "ref_text")
+        elif isinstance(body.voice, VoiceStyle):
+            if not self._script.takes_styles:
+                raise ApiError("voice must be a name: this model does not make voices from a description.", "voice")
+            found = Style(body.voice.gender, body.voice.pitch, body.voice.speed)
+        else:
+            found, fields = await asyncio.to_thread(self.voices.find, body.voice), ("voice", "voice")
+        if isinstance(found, Style):
+            name = body.voice if isinstance(body.voice, str) else " ".join(found)
+            invent = functools.partial(self._invent, found, zlib.crc32(name.encode()))
+            return await self._once(name, invent, self._invented)
+        found = found._replace(transcript="") if body.x_vector_only_mode else found
+        key = hashlib.sha256(found.audio).digest(), found.transcript
+        return await self._once(key, functools.partial(self._clone, found, *fields), self._cloned)
+
+    async def _once(self, key: Hashable, make: Callable[[], Awaitable[Voice]], kept: dict[Hashable, Voice]) -> Voice:
+        """Requests for one voice take turns: the first makes it, and if that one leaves the next takes over."""
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            kept[key] = voice = kept.pop(key, None) or await make()
+        if len(kept) > _KEPT_VOICES:
+            del kept[next(iter(kept))]
+        return voice
+
+    async def _clone(self, recording: Recording, audio_field: str, text_field: str) -> Voice:
+        samples = await asyncio.to_thread(self._check, recording, audio_field, text_field)
+        encoded = await self._pipeline.stages[self._speech.reference.name].value(samples)
+        return self._script.cloned(encoded, recording.transcript)
+
+    async def _invent(self, style: Style, seed: int) -> Voice:
+        """From a fixed sentence and seed, so that it is the same whatever it goes on to say."""
+        cue, count = self._script.audition(style), 0
+        if self._room(cue) < cue.most_tokens:
+            needed = len(cue.prompt) + cue.most_tokens
+            raise ApiError(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
+        with self._pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
+            while not entry.finish:
+                count += len((await heard(entry, count))[0])
+            return self._script.invented(cue, *await heard(entry, 0))

@@ -1,0 +1,135 @@
+"""Turning a request into what a job stores, with every choice made and every check that can refuse it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from polystage.cluster.core.errors import ApiError
+from polystage.cluster.protocols.openai.video_schema import MOST_FRAMES, VideoRequest
+from polystage.models.stage import Bounds
+from polystage.models.video import Recipe, VideoParams, VideoPipeline
+from polystage.placement.options import LONGEST_SIDE, read_size
+
+_CHUNKS = 4  # in a video whose length is not given
+
+
+@dataclass(frozen=True)
+class Brief:
+    """Its JSON is part of the job store's format."""
+
+    prompt: str
+    negative_prompt: str
+    shot: VideoParams
+    fps: float
+    reference: str | None  # the field that it came in; its bytes are a file of the job's
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Brief":
+        rest = dict(values)
+        shot = dict(rest.pop("shot"))
+        recipe = dict(shot.pop("recipe"))
+        return cls(shot=VideoParams(recipe=Recipe(tuple(recipe.pop("steps")), **recipe), **shot), **rest)
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """Those that are used, by field."""
+        guided = self.shot.recipe.guidance > 1
+        return {"prompt": self.prompt} | ({"negative_prompt": self.negative_prompt} if guided else {})
+
+
+def read_brief(
+    body: VideoRequest,
+    video_pipeline: VideoPipeline,
+    largest: tuple[int, int],
+    reference: str | None = None,
+    seed: int = 0,
+) -> Brief:
+    """``seed`` is for a body that has none."""
+    body.refuse_unimplemented()
+    if not body.prompt.strip():
+        raise ApiError("prompt is blank. Describe the video.", "prompt")
+    (width, height), fps = frame_size(body, video_pipeline), body.fps or video_pipeline.fps
+    frames = body.num_frames or (
+        max(1, round(body.seconds * fps)) if body.seconds else _CHUNKS * video_pipeline.chunk_frames
+    )
+    if frames > MOST_FRAMES:
+        raise ApiError(f"seconds gives {frames:,} frames, over the limit of {MOST_FRAMES:,}. Ask for fewer.", "seconds")
+    shot = VideoParams(width, height, frames, seed if body.seed is None else body.seed, _recipe(body, video_pipeline))
+    check_shot(shot, video_pipeline, largest)
+
+    warnings = [f"extra_params has {name[:100]!r}, which was ignored." for name in body.unused[:20]]
+    if (width, height) != video_pipeline.trained:
+        warnings.append(
+            f"The model was trained on {video_pipeline.trained[0]}x{video_pipeline.trained[1]} only. "
+            "At other sizes the picture may be "
+            f"worse{', and in portrait it may jump about once a second' * (height > width)}."
+        )
+    if video_pipeline.distilled and shot.recipe.guidance > 1:
+        warnings.append("This model was distilled to need no guidance. With it, it is slower and may be worse.")
+    if body.negative_prompt and shot.recipe.guidance <= 1:
+        warnings.append("negative_prompt has no effect unless guidance_scale is above 1.")
+    return Brief(body.prompt, body.negative_prompt, shot, fps, reference, warnings)
+
+
+def cut_prompts(
+    brief: Brief, video_pipeline: VideoPipeline, tokens: Callable[[str], tuple[list[int], int]]
+) -> list[str]:
+    """Warnings of those that are too long."""
+    return [
+        f"{field} is {more} tokens over the model's {video_pipeline.prompt_tokens}, so its end was left out."
+        for field, text in brief.prompts.items()
+        if (more := tokens(text)[1])
+    ]
+
+
+def frame_size(body: VideoRequest, video_pipeline: VideoPipeline) -> tuple[int, int]:
+    size = (
+        read_size(body.size)
+        if body.size
+        else (body.width or video_pipeline.trained[0], body.height or video_pipeline.trained[1])
+    )
+    if size is None:
+        raise ApiError("size must be a width and a height, such as 640x384.", "size")
+    if size[0] % 2 or size[1] % 2 or max(size) > LONGEST_SIDE:
+        raise ApiError(f"size is {size[0]}x{size[1]}, but H.264 needs even sides of up to {LONGEST_SIDE}.", "size")
+    return size
+
+
+def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[int, int]) -> None:
+    """Also for a job that another server took, which may have had another plan or another variant."""
+    asked, tokens = (shot.width, shot.height), video_pipeline.denoiser.size
+    wider = math.prod(video_pipeline.canvas(*asked)) > math.prod(video_pipeline.canvas(*largest))
+    if wider or tokens(Bounds(*asked)) > tokens(Bounds(*largest)):
+        raise ApiError(
+            f"size is {shot.width}x{shot.height}, but the server planned for {largest[0]}x{largest[1]}, "
+            f"with sides rounded up to multiples of {video_pipeline.grid}. "
+            f"Ask for less, or start it with --max-video-size {shot.width}x{shot.height}.",
+            "size",
+            code="size_not_planned",
+        )
+    if len(shot.recipe.steps) != (levels := len(video_pipeline.recipe.steps)):
+        name = "pyramid_num_inference_steps_list"
+        remedy = f"Give {levels} numbers." if levels > 1 else "Use num_inference_steps."
+        raise ApiError(f"{name} does not suit this model's {levels} level{'s' * (levels > 1)}. {remedy}", name)
+    if shot.recipe.amplify_first_chunk and not video_pipeline.distilled:
+        raise ApiError("is_amplify_first_chunk is only for a distilled model. Leave it out.", "is_amplify_first_chunk")
+
+
+def _recipe(body: VideoRequest, video_pipeline: VideoPipeline) -> Recipe:
+    usual = video_pipeline.recipe
+    steps, levels = usual.steps, len(usual.steps)
+    if body.pyramid_steps is not None:
+        steps = tuple(body.pyramid_steps)
+    elif total := body.num_inference_steps:
+        steps = tuple(max(1, (total + levels - 1 - level) // levels) for level in range(levels))
+    return Recipe(
+        steps,
+        usual.guidance if body.guidance_scale is None else body.guidance_scale,
+        usual.amplify_first_chunk if body.amplify_first_chunk is None else body.amplify_first_chunk,
+    )

@@ -1,0 +1,122 @@
+"""Taking one job through the stages. Each chunk is decoded and stored while the next is denoised."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors.torch
+from torch import Tensor
+
+from polystage.cluster.client.journal import Watcher
+from polystage.cluster.client.pipeline import Pipeline
+from polystage.cluster.media.mp4 import encode_part, join_parts
+from polystage.cluster.storage.database import on_disk
+from polystage.cluster.storage.job_store import Job, JobStore
+from polystage.cluster.storage.threads import to_its_end
+from polystage.cluster.tasks.video.job_params import Brief
+from polystage.cluster.tasks.video.reference import Reference
+from polystage.models.stage import Stage
+from polystage.models.video import Frames, State, VideoPipeline
+
+# A job's files. Parts and states are numbered by the chunks that come before them.
+# The reference stays to the end, in case the job has to start again.
+REFERENCE, RESULT = "reference", "video.mp4"
+_PART, _STATE = "part-{}.mp4", "state-{}.safetensors"
+
+
+class Render:
+    def __init__(
+        self,
+        job: Job,
+        store: JobStore,
+        pipeline: Pipeline,
+        video_pipeline: VideoPipeline,
+        tokens: Callable[[str], tuple[list[int], int]],
+    ) -> None:
+        self.brief = Brief.from_json(job.request)
+        self.chunks = float(job.done)  # denoised so far, with a part of the next
+        self._job, self._store, self._folder = job, store, store.folder(job)
+        self._pipeline, self._film, self._tokens = pipeline, video_pipeline, tokens
+
+    async def run(self) -> None:
+        """From its last stored chunk to its end. Cancelling this stops the denoiser at its next step."""
+        video_pipeline, shot = self._film, self.brief.shot
+        left = range(self._job.done, video_pipeline.chunks(shot))
+        if left:
+            await self._make(left, await asyncio.to_thread(self._stored) if left.start else await self._opening())
+        await to_its_end(self._finish)
+
+    async def _make(self, chunks: range, state: State) -> None:
+        """Only one chunk waits to be stored, which is what keeps memory flat."""
+        tasks: list[asyncio.Task[Any]] = []
+        try:
+            for chunk in chunks:
+                tasks.append(asyncio.create_task(self._denoise(chunk, state)))
+                latents = (await asyncio.gather(*tasks))[-1]
+                state = self._film.after(state, latents)
+                tasks = [asyncio.create_task(self._develop(chunk, latents, state))]
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _denoise(self, chunk: int, state: State) -> Tensor:
+        def watch(done: float) -> None:
+            self.chunks = max(self.chunks, chunk + done)
+
+        latents = await self._ask(self._film.denoiser, self._film.denoising(self.brief.shot, state, chunk), watch)
+        watch(1)
+        return latents
+
+    async def _opening(self) -> State:
+        video_pipeline, encoded = self._film, []
+        prompts = [await asyncio.to_thread(self._tokens, each) for each in self.brief.prompts.values()]
+        rows = [await self._ask(video_pipeline.text, tokens) for tokens, _ in prompts]
+        for frames in await asyncio.to_thread(self._quoted) if self.brief.reference else []:
+            job = await asyncio.to_thread(video_pipeline.encoding, frames)
+            encoded.append(await self._ask(video_pipeline.encoder, job))
+        return await asyncio.to_thread(video_pipeline.opening, self.brief.shot, rows, encoded)
+
+    async def _develop(self, chunk: int, latents: Tensor, state: State) -> None:
+        video_pipeline = self._film
+        frames = await self._ask(video_pipeline.decoder, video_pipeline.decoding(self.brief.shot, latents, chunk))
+        await to_its_end(self._keep, chunk, frames.numpy(), state)
+
+    async def _ask(self, stage: Stage[Any], inputs: Any, watch: Watcher | None = None) -> Any:
+        return await self._pipeline.stages[stage.name].value(inputs, watch)
+
+    def _quoted(self) -> list[Frames]:
+        with on_disk(self._folder):
+            data = (self._folder / REFERENCE).read_bytes()
+        return list(Reference(data, self.brief, self._film).runs())
+
+    def _stored(self) -> State:
+        with on_disk(self._folder):
+            return safetensors.torch.load((self._folder / _STATE.format(self._job.done)).read_bytes())
+
+    def _keep(self, chunk: int, frames: Frames, state: State) -> None:
+        tensors = safetensors.torch.save({name: each.contiguous() for name, each in state.items()})
+        files = {_PART.format(chunk): encode_part(frames, self.brief.fps), _STATE.format(chunk + 1): tensors}
+        self._store.keep(self._job, chunk + 1, files, outdated=[_STATE.format(chunk)])
+
+    def _finish(self) -> None:
+        with on_disk(self._folder):
+            _join(self._job, self._folder, self._job.done, self._folder / RESULT)
+        self._store.complete(self._job, RESULT)
+
+
+def watchable(job: Job, folder: Path, chunks: int) -> IO[bytes]:
+    """The video, or its first chunks. An open file, which stays whole if the job is deleted. It blocks."""
+    with on_disk(folder):
+        if job.status == "completed":
+            return (folder / RESULT).open("rb")
+        with tempfile.NamedTemporaryFile(prefix="polystage-") as joined:
+            _join(job, folder, chunks, Path(joined.name))
+            return Path(joined.name).open("rb")
+
+
+def _join(job: Job, folder: Path, chunks: int, target: Path) -> None:
+    join_parts((folder / _PART.format(number) for number in range(chunks)), target, job.request["fps"])

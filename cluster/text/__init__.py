@@ -1,1 +1,0 @@
-"""A text model in the ingress: from a request to tokens, and from tokens to an answer."""

@@ -1,1 +1,0 @@
-"""Making videos, as jobs."""

@@ -1,0 +1,65 @@
+"""The chunk engine: jobs run one at a time, and a step is one pass of the first. So one can be stopped at any step."""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polystage.engine.request import Output, StageJob, Stepped
+from polystage.models.stage import DiffusionModel, Pass
+from polystage.platforms.errors import PolystageError
+
+Loop = Generator[Pass, Tensor, Any]
+
+
+class DiffusionEngine:
+    def __init__(
+        self, model: DiffusionModel, denoise: Callable[[Any], Loop], tell_peers: Callable[[Pass], None]
+    ) -> None:
+        self.waiting: dict[str, StageJob] = {}
+        self._model, self._denoise, self._tell_peers = model, denoise, tell_peers
+        self._running: tuple[str, Loop, Pass] | None = None  # with its next pass
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting)
+
+    def add(self, job: StageJob) -> None:
+        self.waiting[job.id] = job
+
+    def abort(self, job_id: str) -> None:
+        self.waiting.pop(job_id, None)
+        if self._running and self._running[0] == job_id:
+            self._running = None
+
+    def retreat(self) -> bool:
+        """A pass cannot be made smaller."""
+        return False
+
+    @torch.inference_mode()
+    def step(self) -> Stepped | Output | tuple[str, Any]:
+        """How far the first job has come, or why it failed, or its id and its result."""
+        job = next(iter(self.waiting.values()))
+        try:
+            if self._running is None:
+                loop = self._denoise(job.inputs)
+                self._running = job.id, loop, next(loop)
+            _, loop, upcoming = self._running
+            self._tell_peers(upcoming)
+            upcoming = loop.send(self._model(upcoming.order).cpu())
+            self._running = job.id, loop, upcoming
+            return Stepped(job.id, upcoming.done)
+        except StopIteration as end:
+            self.abort(job.id)
+            return job.id, end.value
+        except PolystageError as error:
+            self.abort(job.id)
+            return Output(job.id, [], "error", str(error))
+
+
+@torch.inference_mode()
+def follow_passes(model: DiffusionModel, orders: Iterable[Any]) -> None:
+    """What every rank but the first does."""
+    for order in orders:
+        model(order)

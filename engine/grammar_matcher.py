@@ -1,0 +1,57 @@
+"""Holding an answer to a grammar, through llguidance. It needs no torch, so a grammar can be tried anywhere."""
+
+import functools
+import threading
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polystage.engine.request import Grammar, TokenizerInfo
+
+_CREDIT = 0.5  # seconds that a guide may be behind its patience
+_COMPILING = threading.Lock()  # so that the choices of one request compile their grammar once
+
+
+class GrammarMatcher:
+    """Where one answer stands in its grammar. That follows from the answer alone, so a replay needs nothing else."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        """This can take seconds, during which other threads run."""
+        with _COMPILING:
+            self._matcher = _compiled(grammar.rules, grammar.lexicon).deep_copy()
+        self._size, self._taken = grammar.lexicon.size, 0
+        self._patience, self._credit = grammar.patience, _CREDIT
+
+    @property
+    def error(self) -> str | None:
+        """Why the grammar is no good, or has become too costly to follow."""
+        if self._credit < 0:
+            return "following it takes too long. Simplify it, or ask for fewer choices"
+        return " ".join(self._matcher.get_error().split())[:300] or None
+
+    def forbidden(self, answer: list[int]) -> NDArray[np.bool_]:
+        """The tokens that may not follow ``answer``, which begins with that of the call before."""
+        self._matcher.consume_tokens(answer[self._taken :])
+        self._taken, started = len(answer), time.thread_time()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._credit = min(_CREDIT, self._credit + self._patience - (time.thread_time() - started))
+        return np.unpackbits(~bits, count=self._size, bitorder="little").view(np.bool_)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(rules: str, lexicon: TokenizerInfo) -> Any:
+    from llguidance import LLMatcher, LLParserLimits
+
+    return LLMatcher(_tokenizer(lexicon), rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+@functools.lru_cache(maxsize=1)
+def _tokenizer(lexicon: TokenizerInfo) -> Any:
+    from llguidance import LLTokenizer
+
+    try:
+        return LLTokenizer(lexicon.tokenizer.decode(), lexicon.size, list(lexicon.ends))
+    except ValueError:  # it has more tokens than the model
+        return LLTokenizer(lexicon.tokenizer.decode(), None, list(lexicon.ends))

@@ -1,0 +1,85 @@
+"""What a video model tells a pipeline: its stages, its size rules, and what goes from each stage to the next."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polystage.models.stage import BatchStage, DiffusionStage
+
+Frames = NDArray[np.uint8]  # [frames, height, width, RGB]
+State = dict[str, Tensor]  # all that the next chunk needs of what went before. It does not grow, and jobs store it
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How each chunk is denoised."""
+
+    steps: tuple[int, ...]  # at each level of a pyramid, smallest first; one number where there is no pyramid
+    guidance: float
+    amplify_first_chunk: bool = False  # it takes twice the steps
+
+
+@dataclass(frozen=True)
+class VideoParams:
+    """A video as it was asked for."""
+
+    width: int
+    height: int
+    frames: int
+    seed: int
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class VideoPipeline(ABC):
+    text: BatchStage  # from a prompt's tokens
+    encoder: BatchStage
+    denoiser: DiffusionStage
+    decoder: BatchStage  # to ``Frames``
+    recipe: Recipe  # what suits this variant
+    distilled: bool  # it needs no guidance, and can amplify its first chunk
+    grid: int  # it generates sides that are multiples of this
+    trained: tuple[int, int]  # width and height
+    fps: int
+    chunk_frames: int
+    prompt_tokens: int
+
+    def canvas(self, width: int, height: int) -> tuple[int, int]:
+        """The size that is generated. The video is cut from its middle."""
+        return -(-width // self.grid) * self.grid, -(-height // self.grid) * self.grid
+
+    def chunks(self, shot: VideoParams) -> int:
+        return -(-shot.frames // self.chunk_frames)
+
+    @abstractmethod
+    def tokenizer(self) -> Callable[[str], tuple[list[int], int]]:
+        """Takes seconds. Gives a function from a prompt to its tokens, and how many more it had that do not fit."""
+
+    @abstractmethod
+    def quoted(self, count: int) -> list[list[int]]:
+        """The frames of a reference that matter, in runs that are each encoded. A picture has one frame."""
+
+    @abstractmethod
+    def encoding(self, frames: Frames) -> Any:
+        """The encoder's job for one of those runs, at the size of the canvas."""
+
+    @abstractmethod
+    def opening(self, shot: VideoParams, prompts: list[Tensor], encoded: list[Tensor]) -> State:
+        """``prompts`` are the text stage's results for the prompt and, with guidance, the negative prompt."""
+
+    @abstractmethod
+    def denoising(self, shot: VideoParams, state: State, chunk: int) -> Any:
+        """The denoiser's job."""
+
+    @abstractmethod
+    def after(self, state: State, latents: Tensor) -> State:
+        """The state once the denoiser has given these."""
+
+    @abstractmethod
+    def decoding(self, shot: VideoParams, latents: Tensor, chunk: int) -> Any:
+        """The decoder's job."""

@@ -1,0 +1,230 @@
+"""Declaring a model's parameters and state, for the planner on the meta device and for the loader alike."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from polystage.models.batch import SlotSpec
+from polystage.models.checkpoint.conversion import Conversion
+from polystage.models.checkpoint.weights import Checkpoint, Weight
+from polystage.platforms.collectives import Mesh
+from polystage.platforms.cpu.memory import return_freed_memory
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
+from polystage.platforms.reference.pages import PageSpec
+
+LOADERS = 4  # threads that read and convert weights
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """Where and how one rank computes."""
+
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels = field(default_factory=Kernels)
+    mesh: Mesh = field(default_factory=Mesh)
+    # "expanded" decodes a quantised checkpoint at load, "packed" as it is used; "int8" and "int4" convert at load.
+    weights: str = "expanded"
+    tile: int = 0  # as ``Bounds.tile``
+
+
+@dataclass
+class Parameter:
+    """Allocated, and empty until ``load`` is called."""
+
+    value: Tensor | Matrix
+    load: Callable[[], None]
+    overhead: int  # the most host memory that loading it takes
+
+
+@dataclass(frozen=True)
+class WeightBuilder:
+    """A prefix of tensor names. ``scope / "mlp"`` is a longer one that adds to the same declarations."""
+
+    checkpoint: Checkpoint
+    site: ModelContext
+    prefix: str = ""
+    parameters: list[Parameter] = field(default_factory=list)
+    states: list[PageSpec | SlotSpec] = field(default_factory=list)
+    optional_kernels: set[str] = field(default_factory=set)
+
+    def __truediv__(self, name: str | int) -> "WeightBuilder":
+        return WeightBuilder(
+            self.checkpoint, self.site, f"{self.prefix}{name}.", self.parameters, self.states, self.optional_kernels
+        )
+
+    @property
+    def unrounded(self) -> "WeightBuilder":
+        """The same, for weights that are never quantised."""
+        return replace(self, site=replace(self.site, weights="expanded"))
+
+    def find(self, *names: str) -> str | None:
+        """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
+        return next((name for name in names if self.prefix + name in self.checkpoint), None)
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        return self.checkpoint.weight(self.prefix + name, *shape)
+
+    def flat(self, name: str, *shape: int) -> Weight:
+        return self.checkpoint.flat(self.prefix + name, *shape)
+
+    def linear(self, module: str, outputs: int, inputs: int) -> Weight:
+        """The matrix of a linear layer. An empty name means the module that this scope is in."""
+        return self.checkpoint.linear((self.prefix + module).removesuffix("."), outputs, inputs)
+
+    def linears(self, modules: dict[str, int], inputs: int, fused: tuple[str, ...]) -> list[Weight]:
+        """The weights of modules with the same input, stored apart or one after another under a ``fused`` name."""
+        name = self.find(*fused)
+        if name is None:
+            return [self.linear(module, outputs, inputs) for module, outputs in modules.items()]
+        whole, parts, start = self.linear(name, sum(modules.values()), inputs), [], 0
+        for outputs in modules.values():
+            parts.append(whole.narrow(rows=range(start, start + outputs)))
+            start += outputs
+        return parts
+
+    def vector(self, *parts: Weight, dtype: torch.dtype | None = None, plus: float = 0) -> Tensor:
+        """Declare a vector made of ``parts``, end to end, with ``plus`` added to every value."""
+        size = sum(len(part.rows) * len(part.columns) for part in parts)
+        value = torch.empty(size, dtype=dtype or self.site.dtype, device=self.site.device)
+
+        def load() -> None:
+            read = torch.cat([part.read().flatten().to(value.dtype) for part in parts])
+            value.copy_(read + plus if plus else read)
+
+        self.parameters.append(Parameter(value, load, 16 * size))
+        return value
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Declare a small tensor that is used as it is."""
+        return self.vector(self.weight(name, *shape), dtype=dtype).view(shape)
+
+    def matrix(
+        self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None, weights: str | None = None
+    ) -> Matrix:
+        """Declare a matrix whose rows are those of ``parts``, in order. The other settings override the site's."""
+        conversion = Conversion(list(parts), weights or self.site.weights, dtype or self.site.dtype)
+        if dtype and isinstance(conversion.stored, torch.dtype):
+            conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
+        return self._declare([list(parts)], conversion, gated, False, dtype or self.site.dtype)
+
+    def table(self, weight: Weight) -> Matrix:
+        """Declare an embedding or an output head. Nothing averages out an error there, so four bits are too few."""
+        return self.matrix(weight, weights="int8" if self.site.weights == "int4" else None)
+
+    def stack(self, groups: list[list[Weight]], gated: bool = False) -> Matrix:
+        """Declare one matrix per expert, all of one shape."""
+        conversion = Conversion([part for parts in groups for part in parts], self.site.weights, self.site.dtype)
+        return self._declare(groups, conversion, gated, True, self.site.dtype)
+
+    def derived(self, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Tensor:
+        """Declare a small tensor that is worked out on the host at load."""
+        value = torch.empty(shape, dtype=self.site.dtype, device=self.site.device)
+
+        def load() -> None:
+            value.copy_(compute().to(value.dtype))
+
+        self.parameters.append(Parameter(value, load, 16 * value.numel()))
+        return value
+
+    def derived_matrices(
+        self, count: int, rows: int, columns: int, compute: Callable[[], Iterable[Tensor]]
+    ) -> list[Matrix]:
+        """Declare matrices that are worked out together on the host at load, in a few times their own room."""
+        site = self.site
+        values = [
+            site.kernels.matrix(MatrixSpec(rows, columns, site.dtype), site.dtype, site.device) for _ in range(count)
+        ]
+
+        def load() -> None:
+            for value, block in zip(values, compute(), strict=True):
+                value.write(0, 0, block)
+
+        self.parameters.append(Parameter(values[0], load, 12 * count * rows * columns))
+        self.parameters.extend(Parameter(value, lambda: None, 0) for value in values[1:])
+        return values
+
+    def _declare(
+        self, groups: list[list[Weight]], conversion: Conversion, gated: bool, routed: bool, dtype: torch.dtype
+    ) -> Matrix:
+        rows, columns = sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns)
+        spec = MatrixSpec(rows, columns, conversion.stored, len(groups), gated, routed)
+        value = self.site.kernels.matrix(spec, dtype, self.site.device)
+
+        def load() -> None:
+            for group, parts in enumerate(groups):
+                row = 0
+                for block in (block for part in parts for block in conversion.blocks(part)):
+                    value.write(group, row, block)
+                    row += len(block)
+
+        self.parameters.append(Parameter(value, load, conversion.overhead))
+        return value
+
+    def state(self, spec: PageSpec | SlotSpec) -> int:
+        """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
+        self.states.append(spec)
+        return len(self.states) - 1
+
+    def uses(self, kernel: str) -> None:
+        """Declare that a layer calls one of the optional kernels."""
+        self.optional_kernels.add(kernel)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.value.nbytes for parameter in self.parameters)
+
+    @property
+    def weight_format(self) -> str:
+        """The format that holds most of the matrices' bytes."""
+        sizes: Counter[str] = Counter()
+        for parameter in self.parameters:
+            if isinstance(parameter.value, Matrix):
+                sizes[parameter.value.format] += parameter.value.nbytes
+        return sizes.most_common(1)[0][0] if sizes else str(self.site.dtype).removeprefix("torch.")
+
+    @property
+    def forms(self) -> frozenset[Form | str]:
+        """The kinds of matrix and the optional kernels that have been declared, and so the code that will run."""
+        matrices = (each.value.spec.form for each in self.parameters if isinstance(each.value, Matrix))
+        return frozenset([*matrices, *self.optional_kernels])
+
+    @property
+    def load_overhead(self) -> int:
+        """The most host memory that ``load`` uses beyond the parameters."""
+        files = sum(each.overhead for each in self.checkpoint.pickles)
+        return files + sum(sorted(parameter.overhead for parameter in self.parameters)[-LOADERS:])
+
+    def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
+        """Fill every parameter that has been declared."""
+        done, total = 0, self.nbytes
+        with _dealer(self.site.device) as deal:
+            loads = deal(torch.inference_mode()(lambda each: each.load()), self.parameters)
+            for parameter, _ in zip(self.parameters, loads, strict=True):
+                done += parameter.value.nbytes
+                progress(done / total)
+            for each in self.checkpoint.pickles:
+                each.close()
+
+
+@contextmanager
+def _dealer(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
+    """A ``map`` for loading. A card is bound to one thread, so only the CPU's may use others."""
+    if device.type != "cpu":
+        yield map
+        return
+    # Blocks are too small to share among threads, so whole parameters are dealt out instead.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(min(threads, LOADERS)) as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(threads)
+        return_freed_memory()
