@@ -14,7 +14,7 @@ from polystage.actors.supervisor.backoff import Backoff, StepBackoff
 from polystage.actors.supervisor.placer import Placer
 from polystage.actors.supervisor.rank_group import Delivery, GroupFailure, RankGroup, RankStatus
 from polystage.cluster.client.journal import JobEntry, JournalEntry, TokenEntry
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InternalError
 from polystage.cluster.core.request_context import log
 from polystage.engine.request import Output, Request, Stepped
 from polystage.placement.plan import Plan, RankPlan, StagePlan
@@ -99,7 +99,7 @@ class Replica:
         try:
             self.group.send(entry.attempt)
         except (TypeError, ValueError, OverflowError) as error:  # its caller may be at work for other requests
-            entry.fail(ApiError(f"This request cannot be sent to the model: {type(error).__name__}.", status=500))
+            entry.fail(InternalError(f"This request cannot be sent to the model: {type(error).__name__}."))
             return
         self.entries[entry.id] = entry
         self._log(entry, "dispatched")
@@ -296,7 +296,7 @@ class Replica:
             self._log(entry, "interrupted")
         if len(entries) == 1 and entries[0].guilty:
             message = "This request stopped its worker twice while running by itself, so it is not tried again."
-            entries[0].fail(ApiError(f"{message} {blame}", status=500, code="request_kills_worker"))
+            entries[0].fail(InternalError(f"{message} {blame}", code="request_kills_worker"))
             return entries[0].context.id if entries[0].context else entries[0].id
         self.interrupted += len(entries)
         self._owner.resume(entries)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from polystage.cluster.batch.lines import Line, read_lines
 from polystage.cluster.batch.output import BatchOutput
-from polystage.cluster.core.errors import ApiError, invalid, unexpected
+from polystage.cluster.core.errors import InvalidRequest, Overloaded, RequestError, Unavailable, unexpected
 from polystage.cluster.core.request_context import log, request_context
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel
@@ -23,6 +23,7 @@ from polystage.cluster.http.routes.generate import replying
 from polystage.cluster.http.streams import compact
 from polystage.cluster.protocols.json_limits import parse
 from polystage.cluster.protocols.openai.body import Body
+from polystage.cluster.protocols.openai.errors import error_body, status_of, validation_error
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
 from polystage.cluster.protocols.openai.video_schema import VideoRequest
@@ -59,11 +60,11 @@ class BatchRunner:
         self._asked: set[ServedModel] = set()  # the models that lines have been for
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
         self._films: dict[int, tuple[ServedModel, Job]] = {}  # of lines that have no row yet
-        self._away: ApiError | None = None
+        self._away: RequestError | None = None
         self._disk = ThreadPoolExecutor(1)  # its own, so that a slow disk holds up nothing else
 
     async def run(self) -> None:
-        """Lines whose model cannot answer get no row. The rest are done, and then the reason is raised as a 503."""
+        """Lines whose model cannot answer get no row. The rest are done, and then the reason is raised."""
         async with closed_on_a_thread() as stack:
             # An unnamed database moves to disk as it grows.
             seen = stack.enter_context(contextlib.closing(sqlite3.connect("", check_same_thread=False)))
@@ -94,7 +95,7 @@ class BatchRunner:
             try:
                 fields = _fields(line)
                 self._check(line, fields, seen)
-            except ApiError as error:
+            except RequestError as error:
                 if not self._ledger.has(line):
                     name = fields.get("custom_id")
                     self._ledger.add(line, name if isinstance(name, str) else None, None, b"", _fault(line, error))
@@ -105,7 +106,7 @@ class BatchRunner:
         return found if size else None
 
     async def _take(self, line: Line, fields: dict[str, Any]) -> None:
-        with contextlib.suppress(ApiError):
+        with contextlib.suppress(RequestError):
             wanted = _GIVES.get(fields["url"], "text")
             self._asked.update(self._services.giving(wanted, str(fields["body"].get("model") or "")))
         window = max(1, 2 * sum(each.at_once for each in self._asked))
@@ -121,30 +122,34 @@ class BatchRunner:
     def _check(self, line: Line, fields: dict[str, Any], seen: sqlite3.Connection) -> None:
         name, url = fields.get("custom_id"), fields.get("url")
         if not isinstance(name, str) or not name:
-            raise ApiError("custom_id must be a string that names this request.", "custom_id", code="invalid_custom_id")
+            raise InvalidRequest(
+                "custom_id must be a string that names this request.", "custom_id", code="invalid_custom_id"
+            )
         key = hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16]
         if not seen.execute("INSERT OR IGNORE INTO names VALUES (?, ?)", (key, line.number)).rowcount:
             (first,) = seen.execute("SELECT line FROM names WHERE name = ?", [key]).fetchone()
             message = f"Line {first} has the same custom_id. Give each request its own."
-            raise ApiError(message, "custom_id", code="duplicate_custom_id")
+            raise InvalidRequest(message, "custom_id", code="duplicate_custom_id")
         if str(fields.get("method") or "POST").upper() != "POST":
-            raise ApiError("method must be POST.", "method", code="invalid_method")
+            raise InvalidRequest("method must be POST.", "method", code="invalid_method")
         if url not in (allowed := [self._endpoint] if self._endpoint else list(ENDPOINTS)):
-            raise ApiError(f"url must be {' or '.join(allowed)}.", "url", code="invalid_url")
+            raise InvalidRequest(f"url must be {' or '.join(allowed)}.", "url", code="invalid_url")
         if not isinstance(fields.get("body"), dict):
-            raise ApiError("body must be an object, as it would be sent to that url.", "body", code="invalid_body")
+            raise InvalidRequest(
+                "body must be an object, as it would be sent to that url.", "body", code="invalid_body"
+            )
 
     async def _settle(self, line: Line, fields: dict[str, Any]) -> None:
         with request_context(self._ledger.row_id(line), background=True) as context:
             try:
                 status, body, fault = 200, await self._patiently(line, fields), None
-            except ApiError as error:
-                if error.of_the_disk:
+            except RequestError as error:
+                if error.from_storage:
                     raise
-                if error.status == 503:
+                if isinstance(error, Unavailable):
                     self._away = error
                     return
-                status, body, fault = error.status, compact(error.as_json()).encode(), _fault(line, error)
+                status, body, fault = status_of(error), compact(error_body(error)).encode(), _fault(line, error)
             fingerprint = self._services.named(context.model).pipeline.fingerprint if context.model else None
             await self._on_disk(self._ledger.add, line, fields["custom_id"], status, body, fault, fingerprint)
             log(context, "answered", route=fields["url"], model=context.model, status=status)
@@ -156,13 +161,14 @@ class BatchRunner:
         try:
             body = validate(given) if len(line.data) < _LARGE else await asyncio.to_thread(validate, given)
         except ValidationError as error:
-            raise invalid(error.errors()) from None
+            raise validation_error(error.errors()) from None
         while True:
             try:
                 return await self._answer(line, body)
-            except ApiError as error:
-                if error.status != 429:
-                    raise
+            except Overloaded:
+                pass
+            except RequestError:
+                raise
             except Exception as error:
                 if isinstance(error, OSError) and error.errno:  # the shelf's disk
                     raise
@@ -193,8 +199,8 @@ class BatchRunner:
             self._films[line.ordinal] = service, job
             try:
                 job = await service.filmed(job)
-            except ApiError as error:
-                if error.of_the_disk:  # the job has failed for good, but the line has not
+            except RequestError as error:
+                if error.from_storage:  # the job has failed for good, but the line has not
                     await self._forget(line.ordinal)
                 raise
             if not outdated([job.fingerprint], [service.pipeline.fingerprint]):
@@ -223,20 +229,22 @@ def _job_name(scope: str, row_id: str) -> str:
 
 def _fields(line: Line) -> dict[str, Any]:
     if len(line.data) > MOST_BODY:
-        raise ApiError(f"The line is over the limit of {MOST_BODY >> 20} MiB. Send files by URL.", code="too_large")
+        raise InvalidRequest(
+            f"The line is over the limit of {MOST_BODY >> 20} MiB. Send files by URL.", code="too_large"
+        )
     try:
         fields = parse(line.data)
     except UnicodeDecodeError:
-        raise ApiError("This is not UTF-8 or UTF-16. Save the file as UTF-8.", code="invalid_encoding") from None
+        raise InvalidRequest("This is not UTF-8 or UTF-16. Save the file as UTF-8.", code="invalid_encoding") from None
     except ValueError as error:
         cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else "a number is too long"  # type: ignore[attr-defined]
         remedy = "Put each request on one line, with no comments, code fences or trailing commas."
-        raise ApiError(f"This is not JSON ({cause}). {remedy}", code="invalid_json") from None
+        raise InvalidRequest(f"This is not JSON ({cause}). {remedy}", code="invalid_json") from None
     if not isinstance(fields, dict):
-        raise ApiError("This is not an object. Give custom_id, method, url and body.", code="invalid_json")
+        raise InvalidRequest("This is not an object. Give custom_id, method, url and body.", code="invalid_json")
     return fields
 
 
-def _fault(line: Line, error: ApiError) -> dict[str, Any]:
-    code = error.code or error.as_json()["error"]["type"]
+def _fault(line: Line, error: RequestError) -> dict[str, Any]:
+    code = error.code or error_body(error)["error"]["type"]
     return {"code": code, "message": f"Line {line.number}: {error}", "param": error.param, "line": line.number}

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from polystage.cluster.batch.output import BatchOutput
 from polystage.cluster.batch.runner import BatchRunner, drop_videos
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Conflict, InvalidRequest, RequestError, Unavailable
 from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.storage.database import on_disk
@@ -57,7 +57,7 @@ class BatchService:
         """It keeps its input, whatever becomes of the file."""
         file = await asyncio.to_thread(self.files.get, request["input_file_id"])
         if file.request["purpose"] != "batch":
-            raise ApiError(f"{file.id} is a batch's output. Give a file with the purpose batch.", "input_file_id")
+            raise InvalidRequest(f"{file.id} is a batch's output. Give a file with the purpose batch.", "input_file_id")
         files: dict[str, Content] = {_INPUT: self.files.folder(file) / _CONTENT}
         return await self.batches.add(request, files, _MOST_OPEN, current_request())
 
@@ -66,7 +66,7 @@ class BatchService:
         store, job = self.batches.store, await self.batches.get(name)
         if "cancelling_at" not in job.request:
             if job.ended:
-                raise ApiError(f"The batch is already {job.status}.", status=409, code="batch_ended")
+                raise Conflict(f"The batch is already {job.status}.", code="batch_ended")
             await asyncio.to_thread(store.stamp, job, "cancelling_at")
             await asyncio.shield(self._wind_up(job))
         return await self.batches.get(name)
@@ -110,16 +110,16 @@ class BatchService:
                 with on_disk(store.folder(job)):
                     await self._see_through(job)
             except Exception as error:
-                if isinstance(error, ApiError) and (error.status == 503 or error.of_the_disk):
+                if isinstance(error, Unavailable) or (isinstance(error, RequestError) and error.from_storage):
                     raise
                 cause = {"code": "server_error", "message": f"{type(error).__name__}: {error}"}
                 ending["errors"] = {"object": "list", "data": [cause]}
                 await to_its_end(drop_videos, self._videos, job.id)
             await to_its_end(self._publish, job, ending)
             self._resting.pop(job.id, None)
-        except ApiError as error:
+        except RequestError as error:
             self._resting[job.id] = _Rest(str(error), time.monotonic() + _RETRY)
-            with contextlib.suppress(ApiError):  # for the other servers
+            with contextlib.suppress(RequestError):  # for the other servers
                 await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
 
     async def _see_through(self, job: Job) -> None:

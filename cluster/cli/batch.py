@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from polystage.cluster.batch.output import BatchOutput
 from polystage.cluster.batch.runner import BatchRunner
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.launch.in_process import run_with
 from polystage.cluster.launch.planning import launched
@@ -83,7 +83,7 @@ async def _run(services: Frontend, ledger: BatchOutput, output: Path, media: Pat
         await asyncio.wait([running], timeout=0.2)
     try:
         running.result()
-    except ApiError as error:
+    except RequestError as error:
         raise PolystageError(
             f"{error}\n{ledger.left:,} requests are not done. Run this again to finish them."
         ) from None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from polystage.actors.protocol.messages import Lost
 from polystage.actors.protocol.wire import PayloadRef
 from polystage.actors.supervisor.rank_group import Result
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InternalError, InvalidRequest, RequestError, Unavailable
 from polystage.cluster.core.request_context import current_priority, current_request
 from polystage.engine.request import Logprob, Output, Request, StageJob
 
@@ -20,7 +20,7 @@ class JournalEntry(ABC):
     def __init__(self, entry_id: str) -> None:
         self.id = entry_id
         self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its parcels must be made again
-        self.error: ApiError | None = None
+        self.error: RequestError | None = None
         self.verdict: str | None = None  # how its reader found it to end, which a stop string may bring forward
         self.context = current_request()
         self.precedence = current_priority(), 0.0  # as ``StageJob.precedence``
@@ -61,7 +61,7 @@ class JournalEntry(ABC):
         if isinstance(delivery, Lost):
             self.finish = "lost"
         elif isinstance(delivery, Output) and delivery.error:
-            self.fail(ApiError(delivery.error, status=400 if delivery.finish == "refused" else 500))
+            self.fail((InvalidRequest if delivery.finish == "refused" else InternalError)(delivery.error))
         else:
             self.finish = self._advance(delivery)
             self._crashes = self._alone = 0
@@ -79,7 +79,7 @@ class JournalEntry(ABC):
         self._alone += alone and (self._crashes == 0 or proven_at >= self.waiting_since)
         self._crashes, self.waiting_since = self._crashes + 1, time.monotonic()
 
-    def fail(self, error: ApiError) -> None:
+    def fail(self, error: RequestError) -> None:
         self.finish, self.error = "error", error
         self._news.set()
 
@@ -162,5 +162,5 @@ class JobEntry(JournalEntry):
     async def result(self) -> PayloadRef:
         await self._news.wait()
         if self._payload is None:
-            raise self.error or ApiError("An earlier stage's result was lost with its node. Try again.", status=503)
+            raise self.error or Unavailable("An earlier stage's result was lost with its node. Try again.")
         return self._payload

@@ -20,7 +20,7 @@ from polystage.actors.supervisor.replica import Replica
 from polystage.cluster.client.journal import JobEntry, JournalEntry, TokenEntry, Watcher
 from polystage.cluster.client.metrics import Metrics
 from polystage.cluster.client.router import Router
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Unavailable
 from polystage.cluster.core.request_context import current_priority, log
 from polystage.engine.request import StageJob
 from polystage.placement.plan import Plan, StagePlan
@@ -180,9 +180,7 @@ class StageClient:
             for entry in list(self._waiting.values()) if best.state != "ready" else []:
                 if now - max(entry.waiting_since, last_ready) > self._patience:
                     del self._waiting[entry.id]
-                    entry.fail(
-                        ApiError(f"The model did not come back in time to finish this. {best.detail}", status=503)
-                    )
+                    entry.fail(Unavailable(f"The model did not come back in time to finish this. {best.detail}"))
 
     def describe(self) -> dict[str, Any]:
         """Its plan, with where its ranks are now and what they are doing."""

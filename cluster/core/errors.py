@@ -1,73 +1,75 @@
-"""Errors in OpenAI's shape."""
-
-from collections.abc import Sequence
-from typing import Any
-
-from pydantic import BaseModel
-from starlette.responses import JSONResponse
+"""Why a request failed, whatever protocol it came by. Each protocol gives these their status and their shape."""
 
 from polystage.platforms.errors import PolystageError
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    408: {"Connection": "close"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "5"},
-}
 
+class RequestError(PolystageError):
+    """``param`` is the field at fault, and ``code`` a stable name that a client can test. Raise a subclass."""
 
-class Fault(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Failure(BaseModel):
-    """The body of any reply that is an error."""
-
-    error: Fault
-
-
-class ApiError(PolystageError):
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         # A message may quote a request, and a request may hold a lone surrogate, which UTF-8 cannot carry.
         super().__init__(message.encode(errors="backslashreplace").decode())
         self.param = param and param.encode(errors="backslashreplace").decode()
-        self.status = status
         self.code = code
 
     @property
-    def of_the_disk(self) -> bool:
+    def from_storage(self) -> bool:
+        """It goes by the code, which is all that a failed job keeps of its error."""
         return self.code in ("disk_full", "disk_limit", "storage_error")
 
-    def as_json(self) -> dict[str, Any]:
-        kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        # OpenAI's clients repeat a request that got a 5xx, and this one would only do the same damage again.
-        otherwise = {"X-Should-Retry": "false"} if self.status >= 500 else None
-        return JSONResponse(self.as_json(), self.status, _HEADERS.get(self.status, otherwise))
+class InvalidRequest(RequestError):
+    """It would be refused again as it stands."""
 
 
-def unexpected(error: Exception) -> ApiError:
+class Unauthenticated(RequestError):
+    """Its key is missing or wrong."""
+
+
+class Forbidden(RequestError):
+    """Its sender may not ask for this."""
+
+
+class NotFound(RequestError):
+    """What it names does not exist."""
+
+
+class RequestTimeout(RequestError):
+    """It did not arrive in time."""
+
+
+class Conflict(RequestError):
+    """What it names is in a state that does not allow this."""
+
+
+class Gone(RequestError):
+    """What it names did exist, and cannot be had again."""
+
+
+class TooLarge(RequestError):
+    """It is over a limit of size."""
+
+
+class Overloaded(RequestError):
+    """There is no room for it now. It may be sent again."""
+
+
+class ServerError(RequestError):
+    """Nothing is wrong with the request itself. Raise a subclass."""
+
+
+class InternalError(ServerError):
+    """Sending it again would fail again."""
+
+
+class Unavailable(ServerError):
+    """What it needs is starting, recovering or stopping. It may be sent again."""
+
+
+class StorageFull(ServerError):
+    """The disk, or the part of it that may be used, has no room."""
+
+
+def unexpected(error: Exception) -> InternalError:
     """Only its kind is told, since its text may hold paths or another request's data."""
-    return ApiError(f"polystage failed with {type(error).__name__}. Please report this.", status=500)
-
-
-def invalid(problems: Sequence[Any]) -> ApiError:
-    """The first of pydantic's complaints, naming its field."""
-    problem = problems[0]
-    path = list(problem["loc"])
-    if path[:1] in (["body"], ["query"]):
-        del path[0]
-    if path[2:3] == ["content"]:
-        del path[4:5]  # pydantic puts a part's type in the path
-    if path[:1] == ["tool_choice"]:
-        return ApiError('tool_choice must be auto, none, required, or {"function": {"name": NAME}}.', "tool_choice")
-    if problem["type"] == "json_invalid" or not path:
-        return ApiError("The body must be a JSON object, sent with Content-Type: application/json.")
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")[:200]
-    return ApiError(f"{param}: {problem['msg'].removeprefix('Value error, ')[:300]}.", param)
+    return InternalError(f"polystage failed with {type(error).__name__}. Please report this.")

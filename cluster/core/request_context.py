@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.platforms.errors import PolystageError
 
 BACKGROUND = 2**31  # a priority after any that a client can ask for
@@ -27,7 +27,7 @@ class RequestContext:
     id: str
     background: bool = False  # it gives way to live requests
     model: str = ""  # once that is known
-    aborted: ApiError | None = None  # why the server has cancelled it
+    aborted: RequestError | None = None  # why the server has cancelled it
     arrived: float = field(default_factory=time.monotonic)
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until it ends
     quotas: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until only sending its reply is left

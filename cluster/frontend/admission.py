@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Overloaded
 
 
 class Admission:
@@ -13,7 +13,7 @@ class Admission:
 
     def check(self) -> None:
         if self._count >= self.most:
-            raise ApiError(f"The server has its limit of {self.most} requests in hand. Try again shortly.", status=429)
+            raise Overloaded(f"The server has its limit of {self.most} requests in hand. Try again shortly.")
 
     @contextlib.contextmanager
     def counted(self) -> Iterator[None]:

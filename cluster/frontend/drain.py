@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError, Unavailable
 from polystage.cluster.core.request_context import RequestContext
 
 MARGIN = 5  # seconds past a drain's deadline, in which its last errors reach their clients
@@ -53,6 +53,6 @@ class Drain:
         await asyncio.sleep(max(0, self._last_reply + _FLUSH - time.monotonic()))
 
 
-def _shutting_down() -> ApiError:
+def _shutting_down() -> RequestError:
     message = "The server is shutting down. Try again on another, or when it is back."
-    return ApiError(message, status=503, code="server_shutdown")
+    return Unavailable(message, code="server_shutdown")

@@ -5,7 +5,7 @@ from typing import Any
 
 from polystage.actors.supervisor.placer import Placer
 from polystage.cluster.client.metrics import Metrics
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, NotFound
 from polystage.cluster.core.request_context import current_request
 from polystage.cluster.frontend.admission import Admission
 from polystage.cluster.frontend.drain import Drain
@@ -39,7 +39,7 @@ class Frontend:
         if found := next((each for each in self.all if each.name == name), None):
             return found
         message = f"The model {name[:200]} does not exist. This server has {_names(self.all)}."
-        raise ApiError(message, "model", 404, "model_not_found")
+        raise NotFound(message, "model", "model_not_found")
 
     def giving(self, wanted: str, name: str | None = None) -> list[ServedModel]:
         """The one that is named, or else all that give text, speech or video."""
@@ -47,14 +47,14 @@ class Frontend:
         if found := [each for each in among if each.task == wanted]:
             return found
         if len(among) > 1:
-            raise ApiError(f"No model here gives {wanted}. This server has {_names(among)}.", "model")
-        raise ApiError(f"{among[0].name} gives {among[0].task}, not {wanted}. Use /v1/{among[0].route}.", "model")
+            raise InvalidRequest(f"No model here gives {wanted}. This server has {_names(among)}.", "model")
+        raise InvalidRequest(f"{among[0].name} gives {among[0].task}, not {wanted}. Use /v1/{among[0].route}.", "model")
 
     def admit(self, wanted: str, name: str | None) -> ServedModel:
         """The model that a request is for. Each has its own limit, so that one's backlog turns nobody else away."""
         service, *others = self.giving(wanted, name)
         if others:
-            raise ApiError(f"model is missing. Give one of {_names([service, *others])}.", "model")
+            raise InvalidRequest(f"model is missing. Give one of {_names([service, *others])}.", "model")
         if (context := current_request()) and not context.model:
             context.model = service.name
             if not context.background:

@@ -10,7 +10,7 @@ from polystage.actors.protocol.messages import Progress
 from polystage.actors.supervisor.placer import Placer
 from polystage.cluster.client.metrics import Metrics
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InternalError, RequestError, ServerError, Unavailable
 from polystage.cluster.frontend.admission import Admission
 from polystage.cluster.protocols.openai.generate_schema import CompletionRequest, TextRequest
 from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
@@ -152,7 +152,7 @@ class ServedModel:
                 raise self._unavailable()
             await asyncio.sleep(0.1)
         if job.error:
-            raise ApiError(job.error["message"], status=500, code=job.error["code"])
+            raise InternalError(job.error["message"], code=job.error["code"])
         return job
 
     @property
@@ -173,9 +173,9 @@ class ServedModel:
             raise self._unavailable()
         return self.intake.result()
 
-    def _unavailable(self) -> ApiError:
+    def _unavailable(self) -> RequestError:
         status = self.status
-        return ApiError(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}", status=503)
+        return Unavailable(f"{self.name} is {status.state}. {status.detail or 'Try again shortly.'}")
 
     async def _served_by(self, stages: list[str]) -> None:
         """Wait for those of them that are restarting. The others' troubles are not this request's."""
@@ -188,7 +188,7 @@ class ServedModel:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(recovery(), self.pipeline.plan.options.recovery_timeout)
         if (weakest := self.pipeline.weakest(stages)).state != "ready":
-            raise ApiError(f"{self.name} is {weakest.state}. {weakest.detail or 'Try again shortly.'}", status=503)
+            raise Unavailable(f"{self.name} is {weakest.state}. {weakest.detail or 'Try again shortly.'}")
 
     async def _prove(self, intake: "InputProcessor | SpeechService | VideoService") -> None:
         """A first request that the ranks fail is an obstacle to a launch, but a server that stays up tries again."""
@@ -198,9 +198,7 @@ class ServedModel:
                 await pipeline.next_change()
             try:
                 self._proof, self._failure = Proof(_FIRST_QUESTION, await intake.prove(_FIRST_QUESTION)), None
-            except ApiError as error:
-                if error.status < 500:
-                    raise
+            except ServerError as error:
                 self._failure = str(error)
                 await asyncio.sleep(_PROVE_AGAIN)
 

@@ -10,7 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from polystage.cluster.batch.service import BatchService
-from polystage.cluster.core.errors import ApiError, Failure, invalid, unexpected
+from polystage.cluster.core.errors import InvalidRequest, RequestError, unexpected
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel, Status
 from polystage.cluster.http.access import Access
@@ -21,16 +21,18 @@ from polystage.cluster.http.routes.batches import batch_routes
 from polystage.cluster.http.routes.generate import text_routes
 from polystage.cluster.http.routes.speech import speech_routes
 from polystage.cluster.http.routes.video import video_routes
+from polystage.cluster.protocols.openai.errors import ErrorResponse, error_response, validation_error
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Refused):
         error = error.error
     elif isinstance(error, RequestValidationError):
-        error = invalid(error.errors())
+        error = validation_error(error.errors())
     elif isinstance(error, HTTPException):
-        error = ApiError(f"{request.method} {request.scope['path'][:200]}: {error.detail}.", status=error.status_code)
-    return (error if isinstance(error, ApiError) else unexpected(error)).response()
+        message = f"{request.method} {request.scope['path'][:200]}: {error.detail}."
+        return error_response(InvalidRequest(message), error.status_code)
+    return error_response(error if isinstance(error, RequestError) else unexpected(error))
 
 
 def overall_state(statuses: list[Status], launching: bool) -> str:
@@ -43,12 +45,12 @@ def overall_state(statuses: list[Status], launching: bool) -> str:
 
 def build_app(services: Frontend, desk: BatchService, access: Access) -> FastAPI:
     # The interactive docs are off because they load scripts from elsewhere.
-    app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": Failure}})
+    app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": ErrorResponse}})
     app.add_middleware(Guard, access, services.admission, services.drain, services.metrics.responses)
     if access.origins:
         everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
-    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+    for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     for routes in (text_routes, speech_routes, video_routes):
         app.include_router(routes(services))

@@ -9,13 +9,14 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Forbidden, RequestError, Unauthenticated
 from polystage.cluster.core.request_context import RequestContext, log, request_context
 from polystage.cluster.frontend.admission import Admission
 from polystage.cluster.frontend.drain import Drain
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.console.page import page
 from polystage.cluster.http.request_body import BodyReader, ByteBudget
+from polystage.cluster.protocols.openai.errors import error_response
 
 PROBES = ("/health", "/live")
 _HUNG_UP = 499  # as nginx counts a client that left before any reply
@@ -52,7 +53,7 @@ class Guard:
             except asyncio.CancelledError:
                 if not context.aborted or status != _HUNG_UP:
                     raise
-                await context.aborted.response()(scope, receive, noting)
+                await error_response(context.aborted)(scope, receive, noting)
             except Exception:
                 status = 500
                 raise
@@ -69,14 +70,14 @@ class Guard:
             if not self._access.admits(headers):
                 if scope["path"] == "/" and "text/html" in headers.get("accept", ""):
                     return page(401)  # it holds no data, and asks for the key
-                raise ApiError(self._access.refusal, status=401, code="invalid_api_key")
+                raise Unauthenticated(self._access.refusal, code="invalid_api_key")
             if scope["method"] == "POST":
                 if self._access.is_foreign_page(headers):
-                    raise ApiError("Pages of this origin may not call. List it in --allowed-origins.", status=403)
+                    raise Forbidden("Pages of this origin may not call. List it in --allowed-origins.")
                 self._drain.check()
                 self._admission.check()
-        except ApiError as error:
-            return error.response()
+        except RequestError as error:
+            return error_response(error)
         return None
 
     def _admitted(self, scope: Scope, receive: Receive, headers: Headers, context: RequestContext) -> Receive:

@@ -8,8 +8,9 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Overloaded, RequestError, RequestTimeout, TooLarge
 from polystage.cluster.protocols.json_limits import JsonGauge
+from polystage.cluster.protocols.openai.errors import status_of
 
 MOST_BODY = 128 << 20
 MOST_IN_HAND = 512 << 20  # over all requests. Parsed and checked, they take about four times as much
@@ -24,8 +25,8 @@ _SLICE = 1 << 18
 class Refused(HTTPException):
     """FastAPI lets only its own kind of error out of reading a body."""
 
-    def __init__(self, error: ApiError) -> None:
-        super().__init__(error.status)
+    def __init__(self, error: RequestError) -> None:
+        super().__init__(status_of(error))
         self.error = error
 
 
@@ -63,7 +64,7 @@ class BodyReader:
             return await self._receive()  # which now only tells of a hang-up
         try:
             return await self._next_part()
-        except ApiError as error:
+        except RequestError as error:
             self.close()  # now, or bodies that arrive together would each be refused for the others' bytes
             raise Refused(error) from None
 
@@ -77,7 +78,7 @@ class BodyReader:
             message = await asyncio.wait_for(self._receive(), max(1e-3, self._deadline - time.monotonic()))
         except asyncio.TimeoutError:
             pace = f"it fell {STALL_SECONDS:.0f} s behind {_LEAST_RATE >> 10} KiB a second"
-            raise ApiError(f"The body did not arrive in time: {pace}. Send it again.", status=408) from None
+            raise RequestTimeout(f"The body did not arrive in time: {pace}. Send it again.") from None
         self._size += len(data := message.get("body", b""))
         ahead = min(_MOST_AHEAD, _AHEAD_SECONDS / max(1e-3, time.monotonic() - self._began))
         self._check_size(claim := max(self._size, min(self._declared, int((1 + ahead) * self._size))))
@@ -92,10 +93,10 @@ class BodyReader:
 
     def _check_size(self, size: int) -> None:
         if size > MOST_BODY:
-            raise ApiError(f"The body is over the limit of {MOST_BODY >> 20} MiB. Send files by URL.", status=413)
+            raise TooLarge(f"The body is over the limit of {MOST_BODY >> 20} MiB. Send files by URL.")
         if not self._budget.has_room(size - _UNCOUNTED, self._held):
             message = "The server has too many large bodies in hand for this one. Try again shortly."
-            raise ApiError(message, status=429)
+            raise Overloaded(message)
 
     def _hold(self, size: int) -> None:
         self._budget.used += max(0, size) - self._held

@@ -9,8 +9,9 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from polystage.cluster.core.errors import ApiError, unexpected
+from polystage.cluster.core.errors import RequestError, unexpected
 from polystage.cluster.core.request_context import current_request, log
+from polystage.cluster.protocols.openai.errors import status_of
 
 KEEP_ALIVE = ": keep-alive\n\n"
 
@@ -27,7 +28,7 @@ class Stream(StreamingResponse):
         events: AsyncGenerator[Any, None],
         kind: str = "text/event-stream",
         headers: dict[str, str] | None = None,
-        on_error: Callable[[ApiError], str] | None = None,
+        on_error: Callable[[RequestError], str] | None = None,
     ) -> None:
         super().__init__(events, media_type=kind, headers={"Cache-Control": "no-cache"} | (headers or {}))
         self._events, self._on_error = events, on_error
@@ -46,14 +47,14 @@ class Stream(StreamingResponse):
             if not (self._begun and context and context.aborted):
                 raise
             await self._end_with(context.aborted, send)
-        except ApiError as error:
+        except RequestError as error:
             await self._end_with(error, send)
         except Exception as error:
             await self._end_with(unexpected(error), send)
             raise  # for its traceback in Serve's log
 
-    async def _end_with(self, error: ApiError, send: Send) -> None:
-        log(current_request(), "cut", status=error.status, code=error.code)
+    async def _end_with(self, error: RequestError, send: Send) -> None:
+        log(current_request(), "cut", status=status_of(error), code=error.code)
         if not self._on_error:
             raise ConnectionAbortedError(str(error))
         await send({"type": "http.response.body", "body": self._on_error(error).encode()})

@@ -12,12 +12,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from polystage.cluster.core.errors import invalid
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.launch.in_process import run_with
 from polystage.cluster.launch.planning import launched
 from polystage.cluster.launch.terminal import Terminal
 from polystage.cluster.media.fetch import data_url
+from polystage.cluster.protocols.openai.errors import validation_error
 from polystage.cluster.protocols.openai.generate_schema import CompletionRequest
 from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
 from polystage.cluster.protocols.openai.video_schema import VideoRequest
@@ -71,7 +71,7 @@ class Question:
             SpeechRequest.model_validate({"input": self.prompt, **given})
             return given
         except ValidationError as error:
-            raise invalid(error.errors()) from None
+            raise validation_error(error.errors()) from None
 
     def _video_fields(self, name: str, video_pipeline: VideoPipeline, options: Options) -> dict[str, Any]:
         if self.file_format not in ("", "mp4"):

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.media.audio_tags import without_tags
 from polystage.models.codec import Samples
 
@@ -44,10 +44,12 @@ def read_audio(
         raise _unreadable(param)
     samples = np.concatenate(parts)
     if len(samples) < least_seconds * rate:
-        raise ApiError(f"{param} lasts {len(samples) / rate:.2f} seconds. Send at least {least_seconds:g}.", param)
+        raise InvalidRequest(
+            f"{param} lasts {len(samples) / rate:.2f} seconds. Send at least {least_seconds:g}.", param
+        )
     samples = samples[: int(most_seconds * rate)]
     if samples.std(dtype=np.float64) < _SILENCE:
-        raise ApiError(f"{param} is silent. Send a recording of speech.", param)
+        raise InvalidRequest(f"{param} is silent. Send a recording of speech.", param)
     # Floating-point files sometimes keep the scale of the integers that they were made from.
     return samples / max(1.0, float(np.abs(samples).max()))
 
@@ -70,14 +72,18 @@ def _frames(data: bytes, param: str, most_seconds: float) -> Iterator[av.AudioFr
         data = without_tags(data) if container.format.name in _BARE else data
     with _opened(data) as container:
         if not container.streams.audio:
-            raise ApiError(f"{param} has no sound track. Send a recording of speech.", param)
+            raise InvalidRequest(f"{param} has no sound track. Send a recording of speech.", param)
         seconds = 0.0
         for frame in _decoded(container, data, param):
             if frame.sample_rate not in _RATES:
-                raise ApiError(f"{param} has a sample rate of {frame.sample_rate}. Resample it to 16 to 48 kHz.", param)
+                raise InvalidRequest(
+                    f"{param} has a sample rate of {frame.sample_rate}. Resample it to 16 to 48 kHz.", param
+                )
             seconds += frame.samples / frame.sample_rate
             if seconds > most_seconds + _PADDING:
-                raise ApiError(f"{param} is longer than {most_seconds:g} seconds. Send a shorter recording.", param)
+                raise InvalidRequest(
+                    f"{param} is longer than {most_seconds:g} seconds. Send a shorter recording.", param
+                )
             frame.pts = None
             yield frame
 
@@ -118,5 +124,5 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
     yield from resampler.resample(None) if resampler else ()
 
 
-def _unreadable(param: str) -> ApiError:
-    return ApiError(f"{param} is corrupt or is not audio. Send a WAV, MP3, FLAC, Ogg, M4A or WebM file.", param)
+def _unreadable(param: str) -> RequestError:
+    return InvalidRequest(f"{param} is corrupt or is not audio. Send a WAV, MP3, FLAC, Ogg, M4A or WebM file.", param)

@@ -7,7 +7,7 @@ import av
 import av.filter
 import numpy as np
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.models.codec import Samples
 
 SLOWEST, FASTEST = 0.25, 4.0
@@ -23,7 +23,7 @@ class Retimer:
 
     def __init__(self, rate: int, speed: float = 1, output_rate: int | None = None) -> None:
         if not SLOWEST <= speed <= FASTEST:
-            raise ApiError(f"speed is {speed:g}. Give a number from {SLOWEST:g} to {FASTEST:g}.", "speed")
+            raise InvalidRequest(f"speed is {speed:g}. Give a number from {SLOWEST:g} to {FASTEST:g}.", "speed")
         output_rate = output_rate or rate
         self._rate, self._ratio = rate, output_rate / rate / speed
         self._waiting, self._ready = np.zeros(0, np.float32), np.zeros(0, np.float32)

@@ -11,7 +11,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.media.audio_filters import Retimer
 from polystage.models.codec import Samples
 
@@ -57,11 +57,13 @@ class AudioWriter:
         self, name: str, rate: int, *, streamed: bool, speed: float = 1, sample_rate: int | None = None
     ) -> None:
         if name not in FORMATS:
-            raise ApiError(f"response_format {name} is unknown. Use one of {', '.join(FORMATS)}.", "response_format")
+            raise InvalidRequest(
+                f"response_format {name} is unknown. Use one of {', '.join(FORMATS)}.", "response_format"
+            )
         form, rates = FORMATS[name], FORMATS[name].rates
         if sample_rate is not None and sample_rate not in rates:
             known = f"{rates[0]} to {rates[-1]}" if isinstance(rates, range) else ", ".join(map(str, rates))
-            raise ApiError(f"{name} has no sample_rate of {sample_rate}. Use one of {known}.", "sample_rate")
+            raise InvalidRequest(f"{name} has no sample_rate of {sample_rate}. Use one of {known}.", "sample_rate")
         self.media_type = form.media_type
         self.sample_rate = sample_rate or next((each for each in rates if each >= rate), rates[-1])
         self._retimer, self._written = Retimer(rate, speed, self.sample_rate), 0

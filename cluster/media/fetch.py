@@ -12,7 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.placement.options import Options
 from polystage.placement.plan import size_text
@@ -57,7 +57,7 @@ class Fetcher:
             why = f"could not be fetched ({type(error).__name__}). Check the URL, or send it as a data URL."
         except _Refused as refusal:
             why = str(refusal)
-        raise ApiError(f"{param} {why}", param)
+        raise InvalidRequest(f"{param} {why}", param)
 
     def _local(self, url: str, most: int) -> bytes:
         if self._folder is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 
 MOST_PIXELS = 64_000_000
 MOST_ASPECT = 200
@@ -20,12 +20,12 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ou
 
 def check_shape(width: int, height: int, param: str) -> None:
     if width * height > MOST_PIXELS:
-        raise ApiError(
+        raise InvalidRequest(
             f"{param} is {width} by {height}, over the limit of {MOST_PIXELS:,} pixels. Scale it down.", param
         )
     if max(width, height) > MOST_ASPECT * min(width, height) or not width:
         message = f"{param} is {width} by {height}, but the limit is one side {MOST_ASPECT} times the other. Crop it."
-        raise ApiError(message, param)
+        raise InvalidRequest(message, param)
 
 
 def is_picture(data: bytes) -> bool:
@@ -55,12 +55,12 @@ def _opened(data: bytes, param: str) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         check_shape(*image.size, param)
         yield image
-    except ApiError:
+    except RequestError:
         raise
     except Image.DecompressionBombError:
-        raise ApiError(f"{param} is over the limit of {MOST_PIXELS:,} pixels. Scale it down.", param) from None
+        raise InvalidRequest(f"{param} is over the limit of {MOST_PIXELS:,} pixels. Scale it down.", param) from None
     except Exception:  # each decoder has its own ways to fail
-        raise ApiError(
+        raise InvalidRequest(
             f"{param} is corrupt, or is not PNG, JPEG, WebP or GIF. Save it as one of those.", param
         ) from None
 

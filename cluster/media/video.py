@@ -9,7 +9,7 @@ from typing import Any
 import av
 from PIL import Image
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.media.pictures import MOST_PIXELS, check_shape
 
 MOST_DECODED = 250_000_000_000  # pixels in all frames: an hour of 1080p
@@ -35,10 +35,12 @@ class Video:
             # A recording of a screen may state a rate that has nothing to do with its frames.
             self.rate = stated if stated and (not measured or abs(measured / stated - 1) < 0.05) else measured or 1.0
             if not self.frames / self.rate <= MOST_SECONDS:
-                raise ApiError(f"{param} is longer than the limit of {MOST_SECONDS // 3600} hours. Cut it.", param)
+                raise InvalidRequest(
+                    f"{param} is longer than the limit of {MOST_SECONDS // 3600} hours. Cut it.", param
+                )
             if self.frames * stream.width * stream.height > MOST_DECODED:
                 limit = MOST_DECODED // (stream.width * stream.height)
-                raise ApiError(
+                raise InvalidRequest(
                     f"{param} has {self.frames:,} frames, over the limit of {limit:,} at its size. Cut it.", param
                 )
         self.width, self.height = next(self.read([0])).size
@@ -56,7 +58,7 @@ class Video:
                         message = (
                             f"{self._param} takes over the limit of {DECODING:g} s to decode. Cut it or scale it down."
                         )
-                        raise ApiError(message, self._param)
+                        raise InvalidRequest(message, self._param)
                 if frame is None:
                     raise self._corrupt()
                 turn = _TURNS.get(round(frame.rotation) % 360)
@@ -72,5 +74,5 @@ class Video:
         except (av.FFmpegError, OSError, ValueError):
             raise self._corrupt() from None
 
-    def _corrupt(self) -> ApiError:
-        return ApiError(f"{self._param} is corrupt, or is not a video. Send MP4, WebM or Matroska.", self._param)
+    def _corrupt(self) -> RequestError:
+        return InvalidRequest(f"{self._param} is corrupt, or is not a video. Send MP4, WebM or Matroska.", self._param)

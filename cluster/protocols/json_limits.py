@@ -4,7 +4,7 @@ import json
 from itertools import accumulate
 from typing import Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, TooLarge
 
 _DEEPEST = 64
 _MOST_VALUES = 1 << 21
@@ -21,7 +21,7 @@ class JsonGauge:
 
     def add(self, data: bytes) -> None:
         if b"\0" in data:
-            raise ApiError("The body must be JSON in UTF-8.")
+            raise InvalidRequest("The body must be JSON in UTF-8.")
         data = (self._escaping + data).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escaping, pieces = b"\\" * data.endswith(b"\\"), data.split(b'"')
         outside = b"".join(pieces[self._quotes % 2 :: 2])
@@ -31,14 +31,14 @@ class JsonGauge:
         self._parts += len(brackets) + 2 * outside.count(b":")  # twice over
         if self._values > _MOST_VALUES or self._parts > 2 * _MOST_PARTS:
             limits = f"{_MOST_VALUES:,} values, or of {_MOST_PARTS:,} objects, lists and keys"
-            raise ApiError(f"The body is over the limit of {limits}. Divide it among requests.", status=413)
+            raise TooLarge(f"The body is over the limit of {limits}. Divide it among requests.")
         depths = list(accumulate((1 if each in b"[{" else -1 for each in brackets), initial=self._depth))
         if max(depths) > _DEEPEST:
-            raise ApiError(f"The body is nested over the limit of {_DEEPEST} deep. Flatten it.")
+            raise InvalidRequest(f"The body is nested over the limit of {_DEEPEST} deep. Flatten it.")
         self._depth = depths[-1]
 
 
 def parse(data: bytes) -> Any:
-    """Raises ``ApiError`` beyond the limits, and ``ValueError`` for what is not JSON."""
+    """Raises ``RequestError`` beyond the limits, and ``ValueError`` for what is not JSON."""
     JsonGauge().add(data)
     return json.loads(data)

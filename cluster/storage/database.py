@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InternalError, StorageFull
 
 
 @contextlib.contextmanager
@@ -17,9 +17,9 @@ def on_disk(path: Path) -> Iterator[None]:
     except (sqlite3.Error, OSError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error):
             message = f"The disk of {path} is full. Free some of it, or move --state-dir."
-            raise ApiError(message, status=507, code="disk_full") from None
+            raise StorageFull(message, code="disk_full") from None
         message = f"{path} cannot be used ({error}). Check --state-dir and its disk."
-        raise ApiError(message, status=500, code="storage_error") from None
+        raise InternalError(message, code="storage_error") from None
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def transaction(path: Path, steps: Mapping[int, str], create: bool = False) -> I
             found, latest = _version(store), max(steps)
             if found and found not in steps:
                 remedy = "Upgrade polystage." if found > latest else "Serve from it once with polystage 0.1.0."
-                raise ApiError(f"{path} is of version {found}, not {latest}. {remedy}", status=500)
+                raise InternalError(f"{path} is of version {found}, not {latest}. {remedy}")
             store.execute("PRAGMA secure_delete = ON")  # what is deleted leaves nothing in the file
             if found < latest:
                 with store:

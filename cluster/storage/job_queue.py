@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
 from typing import IO, Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError, Unavailable
 from polystage.cluster.core.request_context import RequestContext, log, request_context
 from polystage.cluster.storage.job_store import Content, Job, JobStore
 from polystage.cluster.storage.threads import to_its_end
@@ -42,10 +42,10 @@ class JobQueue:
         try:
             while True:
                 self._wake.clear()
-                with contextlib.suppress(ApiError):  # requests meet the same trouble with the disk, and report it
+                with contextlib.suppress(RequestError):  # requests meet the same trouble with the disk, and report it
                     await asyncio.to_thread(self._upkeep)
                     await asyncio.to_thread(self.store.sweep)
-                with contextlib.suppress(ApiError):
+                with contextlib.suppress(RequestError):
                     await self._deal()
                 # Before Python 3.12, wait_for loses a cancellation that comes just as it is woken.
                 tick = asyncio.get_running_loop().call_later(_TICK, self._wake.set)
@@ -126,11 +126,11 @@ class JobQueue:
     async def _see_through(self, job: Job, tries: int = _TRIES) -> None:
         try:
             await self._work(job)
-        except ApiError as error:
+        except RequestError as error:
             if error.code == "storage_error" and tries > 1:
                 await asyncio.sleep(_TICK)
                 await self._see_through(job, tries - 1)
-            elif error.status != 503:  # with the model away, it goes back to the queue and loses nothing
+            elif not isinstance(error, Unavailable):  # with the model away, it goes back to the queue and loses nothing
                 await self._fail(job, error.code or "server_error", str(error))
         except Exception as error:
             cause = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
@@ -140,6 +140,6 @@ class JobQueue:
         while True:
             try:
                 return await to_its_end(self.store.fail, job, code, message)
-            except (ApiError, OSError):
+            except (RequestError, OSError):
                 self._unrecorded[job.id] = {"code": code, "message": message}
                 await asyncio.sleep(_TICK)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO, Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import NotFound, Overloaded, RequestError, StorageFull
 from polystage.cluster.core.request_context import RequestContext
 from polystage.cluster.storage.database import on_disk, transaction
 from polystage.cluster.storage.marks import DELETED, Marks
@@ -138,7 +138,7 @@ class JobStore:
                 (count,) = self._ask(store, f"SELECT count(*) FROM jobs WHERE {_MINE} AND {_OPEN}").fetchone()
                 if most_open is not None and count >= most_open:
                     message = f"The server has its limit of {most_open} jobs in hand. Try again later."
-                    raise ApiError(message, status=429)
+                    raise Overloaded(message)
                 # A result that is on this disk already is never turned away.
                 if most_open is not None or not any(isinstance(each, Path) for each in files.values()):
                     self._check_room(store, len(text) + size)
@@ -150,7 +150,7 @@ class JobStore:
                     self._ask(store, f"UPDATE jobs SET {_COMPLETED} WHERE id = :id", id=job_id)
                     job = (self._select(store, "AND id = :id", id=job_id) or [job])[0]
                 return job
-        except ApiError:
+        except RequestError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
@@ -175,7 +175,7 @@ class JobStore:
 
     def claim(self, job: Job) -> tuple[Job, IO[bytes]] | None:
         """The job as it now is and its lock, unless another has it. Closing that, or dying, lets the job go."""
-        with contextlib.suppress(ApiError), contextlib.ExitStack() as stack:
+        with contextlib.suppress(RequestError), contextlib.ExitStack() as stack:
             if lock := self._lock(job):
                 stack.enter_context(lock)
                 if not (job := self.get(job.id)).ended and not (job.owned and self._ownerless(job.id)):
@@ -215,8 +215,8 @@ class JobStore:
         """Put the time in its request under this key, even if the disk is full."""
         try:
             self.amend(job, {key: int(time.time())})
-        except ApiError as error:
-            if not error.of_the_disk:
+        except RequestError as error:
+            if not error.from_storage:
                 raise
             with on_disk(self._root):
                 self._marks.add(job.id, key)
@@ -282,8 +282,8 @@ class JobStore:
             with self._store() as store:
                 store.executemany("DELETE FROM jobs WHERE id = ?", zip(names))
             unrecorded = []
-        except ApiError as error:  # even deleting a row takes room
-            if not error.of_the_disk:
+        except RequestError as error:  # even deleting a row takes room
+            if not error.from_storage:
                 raise
             unrecorded = names
         for name in names:  # before any mark is made, since the disk may have run out of inodes too
@@ -342,12 +342,12 @@ class JobStore:
     def _check_room(self, store: sqlite3.Connection, size: int) -> None:
         if store.execute("SELECT total(bytes) FROM jobs").fetchone()[0] + size > self._most_bytes:
             message = f"Jobs would take over the limit of {size_text(self._most_bytes)} of disk."
-            raise ApiError(f"{message} Delete some, or raise --job-disk-gib.", status=507, code="disk_limit")
+            raise StorageFull(f"{message} Delete some, or raise --job-disk-gib.", code="disk_limit")
 
     def _find(self, store: sqlite3.Connection, name: str) -> Job:
         found = self._select(store, "AND id = :id", id=name) if _FOLDER.fullmatch(name) else []
         if not found:
-            raise ApiError(f"There is no {self._kind} {name[:100]}. It may have expired.", status=404, code="not_found")
+            raise NotFound(f"There is no {self._kind} {name[:100]}. It may have expired.", code="not_found")
         return found[0]
 
     def _select(self, store: sqlite3.Connection, clauses: str, **values: Any) -> list[Job]:

@@ -8,10 +8,11 @@ import av
 import numpy as np
 import pytest
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.media.audio import read_audio
 from polystage.cluster.media.audio_filters import Retimer
 from polystage.cluster.media.audio_writer import FORMATS, AudioWriter
+from polystage.cluster.protocols.openai.errors import status_of
 
 
 def tone(seconds, rate, pitch=440, level=0.5):
@@ -146,7 +147,7 @@ def test_a_file_with_a_quarter_overwritten_is_corrupt(container, codec):
     data = bytearray(encoded([tone(1, 44_100)] * 2, 44_100, container, codec))
     quarter = len(data) // 4
     data[2 * quarter : 3 * quarter] = NOISE[:quarter]
-    with pytest.raises(ApiError, match="corrupt"):
+    with pytest.raises(RequestError, match="corrupt"):
         read(bytes(data))
 
 
@@ -170,18 +171,18 @@ def test_a_file_may_change_its_channels_part_way():
     ],
 )
 def test_a_bad_recording_is_refused_by_its_field(make, message):
-    with pytest.raises(ApiError, match=f"ref_audio.*{message}") as caught:
+    with pytest.raises(RequestError, match=f"ref_audio.*{message}") as caught:
         read(make())
-    assert (caught.value.status, caught.value.param) == (400, "ref_audio")
+    assert (status_of(caught.value), caught.value.param) == (400, "ref_audio")
 
 
 def test_decoding_stops_at_the_limit():
     data = bytearray(encoded([tone(6, 8000)], 8000, "adts", "aac"))
     for place in range(len(data) // 2, len(data), 5):
         data[place] = 0xFF
-    with pytest.raises(ApiError, match="corrupt"):
+    with pytest.raises(RequestError, match="corrupt"):
         read(bytes(data), most_seconds=30)
-    with pytest.raises(ApiError, match="longer than"):
+    with pytest.raises(RequestError, match="longer than"):
         read(bytes(data))
 
 
@@ -190,7 +191,7 @@ def test_a_playlist_cannot_name_a_file(tmp_path, monkeypatch):
     (tmp_path / "private.wav").write_bytes(encoded([tone(1, 8000)], 8000))
     playlist = b"ffconcat version 1.0\nfile private.wav\n"
     assert len(decoded(playlist)[0]) == 8000  # FFmpeg follows it unless told not to
-    with pytest.raises(ApiError, match="not audio"):
+    with pytest.raises(RequestError, match="not audio"):
         read(playlist)
 
 
@@ -257,7 +258,7 @@ def test_a_clip_is_resampled():
     ],
 )
 def test_bad_settings_are_refused_by_their_field(name, options, param):
-    with pytest.raises(ApiError) as caught:
+    with pytest.raises(RequestError) as caught:
         AudioWriter(name, 16_000, streamed=True, **options)
     assert caught.value.param == param
 

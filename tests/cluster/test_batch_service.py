@@ -13,7 +13,7 @@ from polystage.cluster.batch import runner
 from polystage.cluster.batch import service as desk_module
 from polystage.cluster.batch.lines import read_lines
 from polystage.cluster.batch.output import BatchOutput
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Unavailable
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
 from tests.support.batches import line, rows
@@ -32,7 +32,7 @@ def desk_of(folder, *names):
     ("trouble", "status", "names"),
     [
         (OSError(errno.EIO, "bad disk"), "completed", "abc"),
-        (ApiError("away", status=503), "completed", "abc"),
+        (Unavailable("away"), "completed", "abc"),
         (KeyError("a bug"), "failed", "a"),
     ],
 )

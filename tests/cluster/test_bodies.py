@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TokenizeRequest
 from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
 from polystage.cluster.protocols.openai.video_schema import VideoRequest
@@ -52,7 +52,7 @@ def test_half_an_emoji_is_replaced_in_every_text():
     ],
 )
 def test_fields_that_would_change_the_answer_are_refused_by_name(fields, param):
-    with pytest.raises(ApiError, match="would change the result") as refusal:
+    with pytest.raises(RequestError, match="would change the result") as refusal:
         ChatRequest.model_validate(ASK | fields).refuse_unimplemented()
     assert refusal.value.param == param
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import tool_formats
 from polystage.cluster.tasks.generate.chat_template import Chat
@@ -83,7 +83,7 @@ def test_a_strict_template_gets_turns_that_alternate(render):
     roles = ["system", "user", "user", "assistant", "developer"]
     messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
     assert render(STRICT, messages) == "user:0\n1\n2;assistant:3;user:4;"
-    with pytest.raises(ApiError, match="refused the messages: never"):
+    with pytest.raises(RequestError, match="refused the messages: never"):
         render(STRICT, [{"role": "user", "content": "no"}])
 
 
@@ -112,7 +112,7 @@ def test_variables_reach_the_template_and_settings_do_not(render):
     )
     assert render(TEMPLATE, [ASK, {"role": "assistant", "content": "a"}], continue_final_message=True).endswith("|>a")
     for name in ("chat_template", "tokenize", "messages"):
-        with pytest.raises(ApiError, match=f"chat_template_kwargs.{name} is not"):
+        with pytest.raises(RequestError, match=f"chat_template_kwargs.{name} is not"):
             render(KNOWING, [ASK], chat_template_kwargs={name: "{{ 1 }}"})
 
 
@@ -153,7 +153,7 @@ def test_enable_thinking_reaches_the_templates_switch(render):
 )
 def test_with_no_switch_it_must_be_what_the_model_does_anyway(render, ending, thinks, words):
     assert render(TEMPLATE + ending, [ASK], enable_thinking=thinks) == render(TEMPLATE + ending, [ASK])
-    with pytest.raises(ApiError, match=words):
+    with pytest.raises(RequestError, match=words):
         render(TEMPLATE + ending, [ASK], enable_thinking=not thinks)
 
 

@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
+from polystage.cluster.protocols.openai.errors import status_of
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import grammar_validator
 from polystage.cluster.tasks.generate.grammar_validator import GrammarValidator
@@ -62,9 +63,9 @@ def accept(lexicon, signals, monkeypatch):
 def test_a_compiler_that_is_killed_is_not_held_against_the_grammar(accept, signals):
     tool = {"name": "f", "parameters": COUNT, "strict": True}
     signals += [signal.SIGKILL, signal.SIGTERM, signal.SIGABRT]
-    with pytest.raises(ApiError, match="Try again") as caught:
+    with pytest.raises(RequestError, match="Try again") as caught:
         accept(tool)
-    assert caught.value.status == 503
+    assert status_of(caught.value) == 503
     assert "count" in accept(tool) and not signals
 
 
@@ -72,9 +73,9 @@ def test_a_compiler_that_is_killed_is_not_held_against_the_grammar(accept, signa
 def test_a_grammar_that_is_over_a_limit_is_refused_by_name_and_not_tried_again(accept, signals, deaths):
     signals += deaths
     for _ in range(2):
-        with pytest.raises(ApiError, match=r"strict tool heavy.*limit of 3 s") as caught:
+        with pytest.raises(RequestError, match=r"strict tool heavy.*limit of 3 s") as caught:
             accept({"name": "heavy", "parameters": COUNT, "strict": True})
-        assert caught.value.status == 400
+        assert status_of(caught.value) == 400
 
 
 def test_only_a_strict_tool_is_refused_and_by_its_name(accept, signals):
@@ -84,9 +85,9 @@ def test_only_a_strict_tool_is_refused_and_by_its_name(accept, signals):
         rules = accept({"name": "loose", "parameters": parameters}, strict)
         assert "sure_key" in rules and "loose" in rules and "count" not in rules
     odd = {"properties": {"x": {"type": "string", "pattern": "(?!a)"}}}
-    with pytest.raises(ApiError, match=r"strict tool odd cannot be enforced.*look-ahead") as caught:
+    with pytest.raises(RequestError, match=r"strict tool odd cannot be enforced.*look-ahead") as caught:
         accept({"name": "loose", "parameters": odd}, strict, {"name": "odd", "parameters": odd, "strict": True})
-    assert (caught.value.status, caught.value.param) == (400, "tools")
+    assert (status_of(caught.value), caught.value.param) == (400, "tools")
 
 
 def test_a_known_grammar_does_not_wait_for_busy_compilers(lexicon, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from polystage import application, serve
 from polystage.cluster.cli.vllm_flags import translate
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.http.access import KEY_VARIABLES, Access, ApiKeys, api_keys
 from polystage.cluster.protocols.json_limits import JsonGauge
 from polystage.platforms.errors import PolystageError
@@ -89,7 +89,7 @@ def test_only_real_nesting_counts_however_a_body_is_cut(depth, text, size):
     try:
         for start in range(0, len(data), size):
             gauge.add(data[start : start + size])
-    except ApiError:
+    except RequestError:
         refused = True
     assert refused == (depth > 64)
 

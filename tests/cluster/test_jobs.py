@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from polystage.cluster.client.journal import JobEntry
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError, StorageFull, Unavailable
 from polystage.cluster.core.request_context import RequestContext, current_request
 from polystage.cluster.storage import job_store as store_module
 from polystage.cluster.storage.job_queue import JobQueue
@@ -56,7 +56,7 @@ def test_ended_jobs_expire_with_their_files_and_open_ones_never_do(tmp_path, mon
         os.utime(folder, (0, 0))
     expiry = store.get(done.id).expires_at
     monkeypatch.setattr(store_module.time, "time", lambda: expiry)
-    with pytest.raises(ApiError, match="expired"):
+    with pytest.raises(RequestError, match="expired"):
         store.get(done.id)
     store.sweep()
     assert set((tmp_path / "jobs").iterdir()) == {store.folder(waiting), stranger}
@@ -66,9 +66,9 @@ def test_the_limits_refuse_more_and_keep_what_is_there(tmp_path):
     store = opened(tmp_path)
     kept = store.add({}, {"reference": bytes(6000)}, 1)
     for files, most, words in ({}, 1, "limit of 1 jobs"), ({"reference": bytes(6000)}, 9, "--job-disk-gib"):
-        with pytest.raises(ApiError, match=words):
+        with pytest.raises(RequestError, match=words):
             store.add({}, files, most)
-    with pytest.raises(ApiError, match="--job-disk-gib"):
+    with pytest.raises(RequestError, match="--job-disk-gib"):
         store.keep(kept, 1, {"part": bytes(6000)}, [])
     assert list((tmp_path / "jobs").iterdir()) == [store.folder(kept)] and store.get(kept.id).done == 0
     store.keep(kept, 1, {"part": bytes(10)}, outdated=["reference"])
@@ -81,7 +81,7 @@ def test_a_store_of_an_unknown_version_is_left_alone(tmp_path, version, remedy):
     with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
         file.execute(f"PRAGMA user_version = {version}")
     before = (tmp_path / "jobs.sqlite").read_bytes()
-    with pytest.raises(ApiError, match=f"version {version}, not 3. {remedy}"):
+    with pytest.raises(RequestError, match=f"version {version}, not 3. {remedy}"):
         opened(tmp_path)
     assert (tmp_path / "jobs.sqlite").read_bytes() == before
 
@@ -165,12 +165,12 @@ def test_a_request_as_version_2_stores_it_still_reads():
 
 
 def test_jobs_wait_out_what_may_pass_and_a_failure_shows_even_if_it_cannot_be_stored(tmp_path, monkeypatch):
-    store, troubles = opened(tmp_path), [ApiError("away", status=503), ApiError("locked", code="storage_error")]
-    troubles.append(ApiError("full", status=507, code="disk_full"))
+    store, troubles = opened(tmp_path), [Unavailable("away"), InvalidRequest("locked", code="storage_error")]
+    troubles.append(StorageFull("full", code="disk_full"))
     monkeypatch.setattr("polystage.cluster.storage.job_queue._TICK", 0.01)
 
     def no_room(*_):
-        raise ApiError("full", status=507)
+        raise StorageFull("full")
 
     async def work(job):
         if troubles:

@@ -16,10 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.media import fetch, video
 from polystage.cluster.media.pictures import read_picture
 from polystage.cluster.media.video import Video
+from polystage.cluster.protocols.openai.errors import status_of
 from polystage.placement.options import Options
 from tests.support.seeing import data_url, encoded, movie, picture
 
@@ -85,9 +86,9 @@ def claiming(width, height):
     ids=range(7),
 )
 def test_bad_pictures(data, words):
-    with pytest.raises(ApiError, match=words) as refusal:
+    with pytest.raises(RequestError, match=words) as refusal:
         read_picture(data, "it")
-    assert (refusal.value.status, refusal.value.param) == (400, "it")
+    assert (status_of(refusal.value), refusal.value.param) == (400, "it")
 
 
 @settings(max_examples=150)
@@ -96,7 +97,7 @@ def test_damage_gives_a_picture_or_a_refusal(form, changes):
     data = bytearray(encoded(SEEN, form))
     for at, value in changes:
         data[at] = value
-    with contextlib.suppress(ApiError):
+    with contextlib.suppress(RequestError):
         assert read_picture(bytes(data), "it").mode == "RGB"
 
 
@@ -110,10 +111,10 @@ def test_chosen_frames_of_a_video(form, codec):
 
 
 def test_a_video_that_claims_years_or_takes_too_long(monkeypatch):
-    with pytest.raises(ApiError, match="limit of 6 hours"):
+    with pytest.raises(RequestError, match="limit of 6 hours"):
         Video(movie([SEEN] * 30, Fraction(1, 1000)), "it")
     monkeypatch.setattr(video, "DECODING", -1)
-    with pytest.raises(ApiError, match="to decode"):
+    with pytest.raises(RequestError, match="to decode"):
         Video(movie([SEEN], 1), "it")
 
 
@@ -123,7 +124,7 @@ def test_bad_videos(tmp_path):
         container.add_stream("flac", 8000)
         container.start_encoding()
     for data in (b"", b"words", sound.getvalue(), f"ffconcat version 1.0\nfile {tmp_path / 'a.mkv'}\n".encode()):
-        with pytest.raises(ApiError, match="is corrupt, or is not a video"):
+        with pytest.raises(RequestError, match="is corrupt, or is not a video"):
             Video(data, "it")
 
 
@@ -160,8 +161,8 @@ def hosts():
 def fetched(url, **options):
     try:
         return asyncio.run(fetch.Fetcher(Options(**options)).fetch(url, 1000, "it"))
-    except ApiError as error:
-        assert (error.status, error.param) == (400, "it")
+    except RequestError as error:
+        assert (status_of(error), error.param) == (400, "it")
         return str(error)
 
 

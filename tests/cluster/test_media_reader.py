@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.media.fetch import Fetcher
+from polystage.cluster.protocols.openai.errors import status_of
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import media_reader
 from polystage.cluster.tasks.generate.media_reader import MediaReader
@@ -69,14 +70,14 @@ def test_the_first_bad_file_is_named_before_any_is_decoded_and_nothing_stays_in_
     async def main():
         in_hand = [0]
         reader = MediaReader(vision, 512, Fetcher(Options()), lambda: in_hand[0])
-        with pytest.raises(ApiError, match=r"content\[1\] is corrupt"):
+        with pytest.raises(RequestError, match=r"content\[1\] is corrupt"):
             await read(reader, picture(64, 64), bad, bad)
         assert not vision.widths
         await read(reader, picture(64, 64))
         assert reader._bytes == 0
         in_hand[0] = media_reader.HELD + 1
-        with pytest.raises(ApiError, match="limit of pictures") as refusal:
+        with pytest.raises(RequestError, match="limit of pictures") as refusal:
             await read(reader, picture(64, 64))
-        assert refusal.value.status == 429 and await read(reader, "Text alone") == {}
+        assert status_of(refusal.value) == 429 and await read(reader, "Text alone") == {}
 
     asyncio.run(main())

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.video_utils import VideoMetadata
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate.media_reader import MediaReader
@@ -71,7 +71,7 @@ def test_low_detail_and_processor_settings_make_a_picture_smaller(tiny):
     expected = reference_inputs(folder, WIDE, do_image_splitting=False)["input_ids"][0].tolist()
     assert prompt_for(folder, low).tokens == expected != prompt_for(folder, chat(WIDE)).tokens
     assert prompt_for(folder, chat(WIDE), mm_processor_kwargs={"do_image_splitting": False}).tokens == expected
-    with pytest.raises(ApiError, match="mm_processor_kwargs: crop is true"):
+    with pytest.raises(RequestError, match="mm_processor_kwargs: crop is true"):
         prompt_for(folder, chat(WIDE), mm_processor_kwargs={"crop": True})
 
 
@@ -83,11 +83,13 @@ def test_placeholders_in_a_users_text_stay_text(tiny, name, typed):
 
 
 def test_pictures_beyond_the_context_and_parts_that_a_model_lacks(tiny):
-    with pytest.raises(ApiError, match=r"is 200 tokens, but the pictures up to messages\[0\].content\[1\] take 224"):
+    with pytest.raises(
+        RequestError, match=r"is 200 tokens, but the pictures up to messages\[0\].content\[1\] take 224"
+    ):
         prompt_for(tiny("idefics"), chat(WIDE, WIDE, WIDE), context=200)
-    with pytest.raises(ApiError, match="does not take video parts"):
+    with pytest.raises(RequestError, match="does not take video parts"):
         prompt_for(tiny("idefics"), chat({"type": "video_url", "video_url": {"url": ""}}))
-    with pytest.raises(ApiError, match="does not take image parts"):
+    with pytest.raises(RequestError, match="does not take image parts"):
         prompt_for(tiny("llama"), chat(WIDE))
 
 

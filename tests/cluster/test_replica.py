@@ -14,6 +14,7 @@ from polystage.actors.supervisor.rank_group import RankGroup
 from polystage.cluster.client.journal import TokenEntry
 from polystage.cluster.client.metrics import Metrics
 from polystage.cluster.client.stage_client import StageClient
+from polystage.cluster.protocols.openai.errors import status_of
 from polystage.engine.request import Request, SamplingParams
 from tests.support.fake_ray import FakeRay, eventually
 from tests.support.plans import plan_on
@@ -70,7 +71,7 @@ def test_a_stream_waits_only_for_the_recovery_timeout_and_the_replica_tries_slow
         cluster.loading = lambda rank: Failed("no good")
         cluster.ranks[0].alive, killed = False, time.monotonic()
         error = (await stream).error
-        assert 200 < time.monotonic() - killed < 202 and error.status == 503 and "Its process died" in str(error)
+        assert 200 < time.monotonic() - killed < 202 and status_of(error) == 503 and "Its process died" in str(error)
         await asyncio.sleep(1000)
         gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(cluster.starts[-10:])]
         assert all(60 <= gap < 70 for gap in gaps) and cluster.starts[-1][0] > time.monotonic() - 70
@@ -165,7 +166,7 @@ def test_a_request_that_cannot_be_encoded_fails_alone(drill):
         odd, plain = await asyncio.gather(
             streaming(stage_client, 5, sampling=SamplingParams(seed=1 << 70)), streaming(stage_client)
         )
-        assert (odd.error.status, plain.request.answer, replica.restarts) == (500, list(range(50)), 0)
+        assert (status_of(odd.error), plain.request.answer, replica.restarts) == (500, list(range(50)), 0)
 
     drill(script)
 

@@ -24,6 +24,7 @@ from polystage.cluster.http.downloads import download
 from polystage.cluster.http.middleware import Guard
 from polystage.cluster.http.streams import Stream
 from polystage.cluster.launch.serve_internals import BackPressure
+from polystage.cluster.protocols.openai.errors import error_response
 from polystage.cluster.protocols.openai.replies import Reply
 
 MIB = 1 << 20
@@ -49,7 +50,7 @@ class Server:
         self.app = app = FastAPI()
         responses = Counter("responses", "", ("route", "status"), registry=None)
         app.add_middleware(Guard, access or Access(), Admission(places), self.drain, responses)
-        app.add_exception_handler(request_body.Refused, lambda _, refused: refused.error.response())
+        app.add_exception_handler(request_body.Refused, lambda _, refused: error_response(refused.error))
 
         app.add_middleware(BackPressure)
 

@@ -10,7 +10,7 @@ from polystage.actors.protocol.messages import Failed
 from polystage.actors.supervisor.placer import Placer
 from polystage.cluster.client.metrics import Metrics
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError, Unavailable
 from polystage.cluster.frontend import served_model as service_module
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.protocols.openai.generate_schema import CompletionRequest
@@ -41,7 +41,7 @@ def drill(tiny, monkeypatch):
 
 
 def test_a_first_request_that_the_ranks_fail_is_tried_again(drill):
-    failures = [ApiError("The model did not come back.", status=503)] * 2
+    failures = [Unavailable("The model did not come back.")] * 2
 
     async def prove(question):
         if failures:
@@ -65,7 +65,7 @@ def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_tim
         waiting = asyncio.ensure_future(service.filmed(job))
         await eventually(lambda: service.status.state == "failed")
         began = time.monotonic()
-        with pytest.raises(ApiError, match="no good"):
+        with pytest.raises(RequestError, match="no good"):
             await waiting
         assert time.monotonic() - began == pytest.approx(600, abs=1)
 

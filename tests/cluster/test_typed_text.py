@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate.prompts import Prompts
 from polystage.models.checkpoint.source import Source
@@ -97,9 +97,9 @@ def test_a_typed_mark_does_not_open_the_reasoning(folder):
 
 def test_a_refusal_quotes_what_was_typed_and_a_huge_request_is_refused_unread(folder):
     text = read_text(folder, "{{ raise_exception(messages[0].content) }}")
-    with pytest.raises(ApiError, match=r"messages: <s>$"):
+    with pytest.raises(RequestError, match=r"messages: <s>$"):
         tokens_of(text, messages=[{"role": "user", "content": "<s>"}])
-    with pytest.raises(ApiError, match="over 16,777,216 characters"):
+    with pytest.raises(RequestError, match="over 16,777,216 characters"):
         tokens_of(text, messages=[{"role": "user", "content": "<s>" * (6 << 20)}])
 
 

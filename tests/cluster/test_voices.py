@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.tasks.speech.voices import Recording, Voices
 from polystage.platforms.errors import PolystageError
 
@@ -18,7 +18,7 @@ def test_an_upload_survives_a_restart_whatever_its_name(tmp_path, name):
     again = Voices(tmp_path / "a/b/state", None)
     assert again.find(name) == SAID and [each["name"] for each in again.uploads()] == [name]
     assert [each.name for each in tmp_path.rglob("*") if each.is_file()] == ["voices.sqlite"]
-    with pytest.raises(ApiError, match="exists"):
+    with pytest.raises(RequestError, match="exists"):
         again.add(name, Recording(b"other", ""), "yes", "")
     again.delete(name)
     assert again.uploads() == [] and b"sound" not in (tmp_path / "a/b/state/voices.sqlite").read_bytes()
@@ -52,5 +52,5 @@ def test_a_folder_of_recordings_as_people_save_them(tmp_path):
     voices = Voices(tmp_path / "state", tmp_path)
     assert voices.given == {"a": (b"1", "Hé there"), "alloy": (b"2", ""), "nested": (b"3", "Said.")}
     assert voices.find("alloy") == (b"2", "") and not (tmp_path / "state").exists()
-    with pytest.raises(ApiError, match="not uploaded"):
+    with pytest.raises(RequestError, match="not uploaded"):
         voices.delete("a")

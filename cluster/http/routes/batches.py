@@ -9,7 +9,7 @@ from pydantic import Field
 
 from polystage.cluster.batch.runner import ENDPOINTS
 from polystage.cluster.batch.service import BatchService
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.http.downloads import download
 from polystage.cluster.protocols.openai.body import Body, Name, Unicode
 from polystage.cluster.protocols.openai.listing import Order, listing
@@ -62,7 +62,7 @@ def batch_routes(desk: BatchService) -> APIRouter:
     @routes.post("/batches")
     async def create(body: BatchRequest) -> dict[str, Any]:
         if body.endpoint not in ENDPOINTS:
-            raise ApiError(f"endpoint must be {' or '.join(ENDPOINTS)}.", "endpoint")
+            raise InvalidRequest(f"endpoint must be {' or '.join(ENDPOINTS)}.", "endpoint")
         return desk.describe(await desk.create(body.model_dump(include=set(BatchRequest.model_fields))))
 
     @routes.get("/batches")

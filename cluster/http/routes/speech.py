@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Form, UploadFile
 from fastapi.responses import Response
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InternalError, InvalidRequest, RequestError
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.http.streams import KEEP_ALIVE, Stream, event
+from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.openai.speech_schema import MOST_AUDIO_BYTES, MOST_TRANSCRIPT, SpeechRequest
 
 if TYPE_CHECKING:
@@ -54,9 +55,9 @@ def speech_routes(services: Frontend) -> APIRouter:
     ) -> dict[str, Any]:
         speaker = services.admit("speech", model).speaker
         if not name.isprintable() or name != name.strip() or name in (".", ".."):
-            raise ApiError("name must be printable, and not begin or end with a space.", "name")
+            raise InvalidRequest("name must be printable, and not begin or end with a space.", "name")
         if len(audio := await audio_sample.read(MOST_AUDIO_BYTES + 1)) > MOST_AUDIO_BYTES:
-            raise ApiError(
+            raise InvalidRequest(
                 f"audio_sample is over the limit of {MOST_AUDIO_BYTES >> 20} MiB. Compress it.", "audio_sample"
             )
         added = await asyncio.to_thread(speaker.upload, name, audio, ref_text.strip(), consent, speaker_description)
@@ -77,11 +78,11 @@ async def _raw(utterance: "Utterance") -> AsyncGenerator[bytes, None]:
             if chunk:
                 yield chunk
     if utterance.overran:
-        raise ApiError("The model did not finish a sentence within its limit.", status=500, code="speech_overran")
+        raise InternalError("The model did not finish a sentence within its limit.", code="speech_overran")
 
 
-def _error_event(error: ApiError) -> str:
-    return event({"type": "speech.audio.error"} | error.as_json())
+def _error_event(error: RequestError) -> str:
+    return event({"type": "speech.audio.error"} | error_body(error))
 
 
 async def _events(utterance: "Utterance") -> AsyncGenerator[str, None]:

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import JSONResponse, RedirectResponse, Response
 from pydantic import ValidationError
 
-from polystage.cluster.core.errors import ApiError, invalid
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.http.downloads import download
+from polystage.cluster.protocols.openai.errors import status_of, validation_error
 from polystage.cluster.protocols.openai.listing import Order, listing
 from polystage.cluster.protocols.openai.video_schema import MOST_FRAMES, MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
 from polystage.cluster.storage.job_store import Job
@@ -41,9 +42,9 @@ def video_routes(services: Frontend) -> APIRouter:
         for service in services.giving("video"):
             try:
                 return service, await service.studio.jobs.get(name)
-            except ApiError as error:
+            except RequestError as error:
                 errors.append(error)
-        raise max(errors, key=lambda each: each.status)
+        raise max(errors, key=status_of)
 
     @routes.post("", openapi_extra=_DESCRIBED)
     async def create(request: Request) -> Response:
@@ -114,9 +115,9 @@ async def _body(request: Request) -> VideoRequest:
         form = kind.startswith(_MULTIPART) or (kind.startswith(_FORM) and not (await request.body()).startswith(b"{"))
         return VideoRequest.model_validate(await _form(request) if form else await request.json())
     except ValidationError as error:
-        raise invalid(error.errors()) from None
+        raise validation_error(error.errors()) from None
     except (ValueError, RecursionError):
-        raise ApiError("The body must be a form, or a JSON object sent as application/json.") from None
+        raise InvalidRequest("The body must be a form, or a JSON object sent as application/json.") from None
 
 
 async def _form(request: Request) -> dict[str, Any]:
@@ -127,7 +128,7 @@ async def _form(request: Request) -> dict[str, Any]:
             name, *path = (each.removesuffix("]") for each in key.split("[", 2))
             value = given if isinstance(given, str) else await given.read(MOST_REFERENCE_BYTES + 1)
             if isinstance(value, bytes) and not 0 < len(value) <= MOST_REFERENCE_BYTES:
-                raise ApiError(
+                raise InvalidRequest(
                     f"{name[:100]} must be a file of 1 byte to {MOST_REFERENCE_BYTES >> 20} MiB.", name[:100]
                 )
             holder, slot = fields, name

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 
 _Item = TypeVar("_Item")
 
@@ -52,5 +52,5 @@ class Body(BaseModel):
                 raise unsupported(within + name)
 
 
-def unsupported(param: str) -> ApiError:
-    return ApiError(f"{param} is not supported, and would change the result. Leave it out.", param)
+def unsupported(param: str) -> RequestError:
+    return InvalidRequest(f"{param} is not supported, and would change the result. Leave it out.", param)

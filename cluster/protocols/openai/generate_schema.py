@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.json_limits import parse
 from polystage.cluster.protocols.openai.body import (
     Body,
@@ -54,7 +54,7 @@ def _prompts(given: Any) -> list[str | list[int]]:
 def _schema(given: Any) -> Any:
     try:
         return parse(whole_characters(given).encode()) if isinstance(given, str) else given
-    except (ValueError, ApiError):
+    except (ValueError, RequestError):
         raise ValueError("must be a JSON schema within the limits on a body, as an object or as text") from None
 
 

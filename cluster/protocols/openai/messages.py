@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.json_limits import parse
 from polystage.cluster.protocols.openai.body import Body, List, Name, Object, Unicode, plain_json, whole_characters
 
@@ -67,7 +67,7 @@ def _arguments(given: Any) -> Any:
     """Templates want an object. A model's mistake comes back in its history, and must not end the chat."""
     if not isinstance(given, str):
         return given
-    with contextlib.suppress(ValueError, ApiError):
+    with contextlib.suppress(ValueError, RequestError):
         if isinstance(parsed := plain_json(parse(whole_characters(given).strip().encode() or b"{}")), dict):
             return parsed
     return {"arguments": given}

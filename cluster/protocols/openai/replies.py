@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.http.streams import KEEP_ALIVE, compact, event
+from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, TextRequest
 from polystage.cluster.protocols.openai.logprobs import Logprobs
 from polystage.cluster.tasks.generate.choices import Answers
@@ -61,8 +62,8 @@ class Reply:
         yield _DONE
 
     @staticmethod
-    def error_events(error: ApiError) -> str:
-        return event(error.as_json()) + _DONE
+    def error_events(error: RequestError) -> str:
+        return event(error_body(error)) + _DONE
 
     def _choice(self, piece: Delta) -> dict[str, Any]:
         body, answer, first = self._body, self._answers.choices[piece.index], piece.index not in self._written

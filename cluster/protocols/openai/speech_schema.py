@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.body import Body, Count, Name, Object, Seed, Temperature, Unicode, unsupported
 
 MOST_AUDIO_BYTES = 32 << 20
@@ -78,4 +78,4 @@ class SpeechRequest(Body):
                 raise unsupported(f"extra_params.{name[:100]}")
         if self.instructions.strip():
             message = "instructions is not supported, and would change the result. Leave it out, and choose a voice."
-            raise ApiError(message, "instructions")
+            raise InvalidRequest(message, "instructions")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.generate_schema import Conversation
 from polystage.cluster.protocols.openai.messages import MediaPart, Message, Tool
 from polystage.cluster.tasks.generate.chat_turns import (
@@ -65,7 +65,7 @@ class Chat:
                 with contextlib.suppress(TemplateRefusal):
                     return self._render_all(simpler, variables)
             message = f"The model's chat template refused the messages: {unescape(str(refusal))[:300]}"
-            raise ApiError(message, "messages") from None
+            raise InvalidRequest(message, "messages") from None
 
     def markup(self, body: Conversation, rendered: str) -> Markup:
         """What the answer to ``rendered`` may hold."""
@@ -79,12 +79,12 @@ class Chat:
 
     def _variables(self, body: Conversation) -> dict[str, Any]:
         for name in body.chat_template_kwargs.keys() & self._text.reserved_variables:
-            raise ApiError(
+            raise InvalidRequest(
                 f"chat_template_kwargs.{name} is not a template's variable. Leave it out.", "chat_template_kwargs"
             )
         if body.continue_final_message and body.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt are both true. Leave out one."
-            raise ApiError(message, "continue_final_message")
+            raise InvalidRequest(message, "continue_final_message")
         opens = not body.continue_final_message and body.add_generation_prompt is not False
         variables: dict[str, Any] = {"add_generation_prompt": opens}
         variables |= {"continue_final_message": body.continue_final_message}
@@ -98,14 +98,14 @@ class Chat:
         variables |= body.chat_template_kwargs
         documents = variables.get("documents") or []
         if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
-            raise ApiError("chat_template_kwargs.documents must be a list of objects.", "chat_template_kwargs")
+            raise InvalidRequest("chat_template_kwargs.documents must be a list of objects.", "chat_template_kwargs")
         return variables
 
     def _check_switch(self, thinks: bool) -> None:
         if self._always_thinks is (not thinks):
             does = "does not reason" if thinks else "always reasons"
             message = f"This model {does}, and its chat template has no switch for that. Leave out enable_thinking."
-            raise ApiError(message, "enable_thinking")
+            raise InvalidRequest(message, "enable_thinking")
 
     def _turn(self, message: Message, escape: Escaper) -> Turn:
         role = _ROLES.get(message.role, message.role)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.models.control_tokens import ControlTokens
 
 MOST_CHARACTERS = 1 << 24  # in a prompt
@@ -26,5 +26,5 @@ class Escaper:
         self._room -= len(value)
         if self._room < 0:
             message = f"The prompt has over {MOST_CHARACTERS:,} characters, more than any context holds. Shorten it."
-            raise ApiError(message, "messages", code="context_length_exceeded")
+            raise InvalidRequest(message, "messages", code="context_length_exceeded")
         return self._controls.escape(value, kept)

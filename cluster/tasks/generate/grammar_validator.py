@@ -15,7 +15,7 @@ import msgpack
 import ray
 
 from polystage.actors.protocol import wire
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, Unavailable
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.cluster.tasks.generate import grammar_compiler
 from polystage.cluster.tasks.generate.grammars import Draft, subject
@@ -41,10 +41,10 @@ class GrammarValidator:
             verdict = await self._verdict(draft.fallback)
         if "tool" in verdict:
             message = f"The strict tool {verdict['tool']} cannot be enforced: {verdict['error']}."
-            raise ApiError(f"{message} Simplify its parameters, or leave out strict.", "tools")
+            raise InvalidRequest(f"{message} Simplify its parameters, or leave out strict.", "tools")
         if "error" in verdict:
             message = f"{subject(draft.param, draft.strict_tools)} cannot be enforced: {verdict['error']}. Simplify it."
-            raise ApiError(message, draft.param)
+            raise InvalidRequest(message, draft.param)
         grammar = Grammar(verdict["rules"], await asyncio.to_thread(lambda: self._payload))
         return dataclasses.replace(grammar, patience=max(_LEAST_PATIENCE, grammar.patience / choices))
 
@@ -80,7 +80,7 @@ class GrammarValidator:
             if process.returncode == -signal.SIGPROF or crashes == 2:
                 return {"error": _TOO_MUCH}
         message = f"The process that compiles formats ended with status {process.returncode}. Try again."
-        raise ApiError(f"{message} If this lasts, check memory and llguidance on the ingress's node.", status=503)
+        raise Unavailable(f"{message} If this lasts, check memory and llguidance on the ingress's node.")
 
 
 def _start() -> "subprocess.Popen[bytes]":

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, Structure, TextRequest
 from polystage.cluster.protocols.openai.messages import Function, Tool
 from polystage.cluster.tasks.generate.output_parser import Markup
@@ -43,7 +43,7 @@ def draft(body: TextRequest, markup: Markup | None, added: dict[str, int]) -> Dr
     param = "tools" if forced else param
     if min(len(full), len(fallback)) > _MOST_BYTES:
         message = f"is over the limit of {_MOST_BYTES >> 20} MiB for a format. Shorten it."
-        raise ApiError(f"{subject(param, strict_tools)} {message}", param)
+        raise InvalidRequest(f"{subject(param, strict_tools)} {message}", param)
     full = fallback if len(full) > _MOST_BYTES else full
     return Draft(full, param, strict_tools, None if fallback == full else fallback)
 
@@ -61,7 +61,7 @@ def _callable(body: ChatRequest) -> tuple[bool, list[Function]]:
         tools = [each for each in tools if each.name == choice.function.name]
     forced = choice not in ("auto", "none")
     if forced and not tools:
-        raise ApiError("tool_choice asks for a tool that is not in tools. Add it there.", "tool_choice")
+        raise InvalidRequest("tool_choice asks for a tool that is not in tools. Add it there.", "tool_choice")
     return forced, tools
 
 

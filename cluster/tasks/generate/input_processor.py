@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.cluster.media.fetch import Fetcher, data_url
 from polystage.cluster.protocols.openai.body import Body
@@ -87,10 +87,10 @@ class InputProcessor:
         if self._encodings and self.text.chats:
             try:
                 await (await self.prepare(self.ask(question, [_small_picture()], max_tokens=1))).whole()
-            except ApiError as error:
+            except RequestError as error:
                 if error.code != "context_length_exceeded":
                     raise
-                raise ApiError(
+                raise InvalidRequest(
                     f"A context of {self._context} has no room for a picture. Raise --max-model-len."
                 ) from None
         tokens = self._prompts_of(self.ask(question), {})[0].tokens[-(self._context // 2) :]
@@ -109,7 +109,7 @@ class InputProcessor:
     async def tokenize(self, body: TokenizeRequest) -> list[int]:
         body.refuse_unimplemented()
         if (body.prompt is None) != bool(body.messages):
-            raise ApiError("The body needs either prompt or messages.", "prompt")
+            raise InvalidRequest("The body needs either prompt or messages.", "prompt")
 
         def tokens(shown: dict[str, Shown]) -> list[int]:
             most = max(self._context, _MOST_TOKENIZED)
@@ -167,7 +167,7 @@ class InputProcessor:
         for each in body.prompts:
             prompts.append(self._prompts.plain(each, body.add_special_tokens, self._context))
             if (count := count + len(prompts[-1].tokens)) > max(self._context, _MOST_IN_ALL):
-                raise ApiError(
+                raise InvalidRequest(
                     f"The prompts are over the limit of {_MOST_IN_ALL:,} tokens in all. Send fewer.", "prompt"
                 )
         return prompts
@@ -184,7 +184,7 @@ class InputProcessor:
 
     def _lexicon(self) -> TokenizerInfo:
         if not self.text.end_tokens or not hasattr(self.text.tokenizer, "backend_tokenizer"):
-            raise ApiError("Formats need a model with tokenizer.json and an end token. Leave the format out.")
+            raise InvalidRequest("Formats need a model with tokenizer.json and an end token. Leave the format out.")
         return TokenizerInfo(self.text.description(), self._vocab_size, tuple(self.text.end_tokens))
 
 

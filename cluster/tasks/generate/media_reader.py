@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import NamedTuple
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, Overloaded
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.protocols.openai.generate_schema import Conversation
@@ -43,7 +43,7 @@ class MediaReader:
         media, vision = body.media, self._tuned(body)
         if len(media) > _MOST_FILES:
             message = f"messages has {len(media)} pictures and videos, over the limit of {_MOST_FILES}. Send fewer."
-            raise ApiError(message, "messages")
+            raise InvalidRequest(message, "messages")
         with contextlib.ExitStack() as held:
             opened = await self._open(vision, media, await self._fetch(media, held)) if media else {}
             yield await self._decode(media, opened, held)
@@ -52,7 +52,7 @@ class MediaReader:
         try:
             return self._vision.tuned(Config(body.mm_processor_kwargs, file="mm_processor_kwargs"))
         except PolystageError as error:
-            raise ApiError(str(error), "mm_processor_kwargs") from None
+            raise InvalidRequest(str(error), "mm_processor_kwargs") from None
 
     async def _fetch(self, media: dict[str, MediaPart], held: contextlib.ExitStack) -> dict[str, bytes]:
         files, few = dict[str, bytes](), asyncio.Semaphore(4)
@@ -63,7 +63,7 @@ class MediaReader:
                 files[param] = await self._fetcher.fetch(part.source.url, _MOST_BYTES[part.kind], param)
                 self._hold(len(files[param]), held)
             if sum(map(len, files.values())) > _MOST_BYTES["all"]:
-                raise ApiError(f"The files are over the limit of {_MOST_BYTES['all'] >> 20} MiB in all.", param)
+                raise InvalidRequest(f"The files are over the limit of {_MOST_BYTES['all'] >> 20} MiB in all.", param)
 
         tasks = [asyncio.ensure_future(fetch(*each)) for each in media.items()]
         try:
@@ -111,7 +111,7 @@ class MediaReader:
                 shown[param] = await tasks[param]
                 self._hold(pixel_bytes([shown[param]]), held)
                 if (tokens := tokens + sum(view.tokens for view in shown[param].views)) >= self._context:
-                    raise ApiError(
+                    raise InvalidRequest(
                         f"This model's maximum context length is {self._context} tokens, but the pictures up to "
                         f'{param} take {tokens}. Send fewer or smaller ones, or set "detail": "low".',
                         param,
@@ -128,7 +128,7 @@ class MediaReader:
 
     def _check_room(self) -> None:
         if self._bytes + self._pixel_bytes() > HELD:
-            raise ApiError("The server has its limit of pictures in hand. Try again shortly.", status=429)
+            raise Overloaded("The server has its limit of pictures in hand. Try again shortly.")
 
 
 def pixel_bytes(shown: Iterable[Shown]) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from polystage.cluster.client.journal import TokenEntry
 from polystage.cluster.client.stage_client import StageClient
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Unavailable
 from polystage.cluster.tasks.generate.detokenizer import Detokenizer
 from polystage.cluster.tasks.generate.encoder_cache import EncoderCache, MultimodalItem
 from polystage.cluster.tasks.generate.output_parser import OutputParser, Said
@@ -86,7 +86,7 @@ class OutputProcessor:
                 if entry.error or not self.encodings:
                     break
                 self.encodings.forget()
-        raise entry.error or ApiError("The request's data does not reach the model. Check the nodes.", status=503)
+        raise entry.error or Unavailable("The request's data does not reach the model. Check the nodes.")
 
     def _piece(self, tokens: list[int], finish: str | None) -> Delta:
         if not self.wanted:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.generate_schema import Conversation
 from polystage.cluster.protocols.openai.messages import MediaPart
 from polystage.cluster.tasks.generate.chat_template import Chat
@@ -36,7 +36,7 @@ class Prompts:
     def check_kinds(self, media: dict[str, MediaPart]) -> None:
         for param, part in media.items():
             if self._vision is None or part.kind not in self._vision.marks:
-                raise ApiError(f"{self._name} does not take {part.kind} parts. Leave out {param}.", param)
+                raise InvalidRequest(f"{self._name} does not take {part.kind} parts. Leave out {param}.", param)
 
     def plain(self, given: str | list[int], add_special_tokens: bool, most: int) -> Prompt:
         """A text with far over ``most`` tokens is refused before all of it has been looked at."""
@@ -48,7 +48,7 @@ class Prompts:
         """The same for a chat. ``shown`` has what stands for each of the body's ``media``."""
         if not self._text.chats:
             message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."
-            raise ApiError(message, "messages")
+            raise InvalidRequest(message, "messages")
         rendered = self._chat.render(body)
         self._check_length(rendered, most, "messages")
         markup = self._chat.markup(body, rendered)
@@ -58,7 +58,7 @@ class Prompts:
         first, *rest = re.split(f"({'|'.join(map(re.escape, vision.marks.values()))})", rendered)
         if rest[::2] != [vision.marks[part.kind] for part in media.values()]:
             message = "The model's chat template did not place every picture and video. Put them in user messages."
-            raise ApiError(message, "messages")
+            raise InvalidRequest(message, "messages")
         views: list[View] = []
         for param, after in zip(media, rest[1::2], strict=True):
             first, views = first + shown[param].text + after, views + shown[param].views
@@ -70,7 +70,7 @@ class Prompts:
         if huge or self._text.exceeds(text, most):
             size = f"{MOST_CHARACTERS:,} characters" if huge else f"{most} tokens"
             message = f"This model's maximum context length is {self._context} tokens, but the prompt has over {size}."
-            raise ApiError(f"{message} Shorten it.", param, code="context_length_exceeded")
+            raise InvalidRequest(f"{message} Shorten it.", param, code="context_length_exceeded")
 
     @staticmethod
     def _expand(vision: Vision, marked: list[int], views: list[View]) -> Prompt:

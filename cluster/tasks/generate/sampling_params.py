@@ -5,7 +5,7 @@ import random
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.generate_schema import MOST_CHOICES, ChatRequest, Generation, TextRequest
 from polystage.cluster.tasks.generate.prompts import Prompt
 from polystage.engine.request import Request, SamplingParams, nth_seed
@@ -29,7 +29,9 @@ class Settings:
             self.check_tokens(prompt.tokens, param)
             most = self._max_tokens(body, len(prompt.tokens), param)
             if body.min_tokens > most:
-                raise ApiError(f"min_tokens is more than the {most} that the answer may have. Lower it.", "min_tokens")
+                raise InvalidRequest(
+                    f"min_tokens is more than the {most} that the answer may have. Lower it.", "min_tokens"
+                )
             for number in range(body.n):
                 yield Request(
                     id=f"{name}-{place * body.n + number}",
@@ -47,22 +49,24 @@ class Settings:
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
-            raise ApiError(f"{param} has a token id outside the vocabulary, 0 to {self._vocab_size - 1}.", param)
+            raise InvalidRequest(f"{param} has a token id outside the vocabulary, 0 to {self._vocab_size - 1}.", param)
 
     def _check_sizes(self, body: TextRequest, prompts: list[Prompt]) -> None:
         self.check_tokens(body.stop_token_ids, "stop_token_ids")
         self.check_tokens(body.logit_bias, "logit_bias")
         if body.best_of not in (None, body.n):
-            raise ApiError("best_of is not supported, and would change the result. Leave it out.", "best_of")
+            raise InvalidRequest("best_of is not supported, and would change the result. Leave it out.", "best_of")
         if len(prompts) * body.n > MOST_CHOICES:
-            raise ApiError(f"n times the prompts is over the limit of {MOST_CHOICES:,} choices. Ask for fewer.", "n")
+            raise InvalidRequest(
+                f"n times the prompts is over the limit of {MOST_CHOICES:,} choices. Ask for fewer.", "n"
+            )
         if body.structured_outputs and body.response_format and body.response_format.type != "text":
-            raise ApiError("response_format and structured_outputs are both given. Send one.", "response_format")
+            raise InvalidRequest("response_format and structured_outputs are both given. Send one.", "response_format")
         if body.prompt_alternatives is not None:
             count = sum(len(each.tokens) for each in prompts) * body.n * (1 + body.prompt_alternatives)
             if count > _MOST_SCORES:
                 message = f"The prompts' logprobs would be over the limit of {_MOST_SCORES:,}. Ask for fewer at once."
-                raise ApiError(message, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
+                raise InvalidRequest(message, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
 
     def _max_tokens(self, body: TextRequest, prompt: int, param: str) -> int:
         if isinstance(body, ChatRequest):
@@ -70,13 +74,13 @@ class Settings:
         else:  # with none asked for, one is made and dropped
             asked, default = body.max_tokens, 1 if body.max_tokens == 0 else max(COMPLETION_TOKENS, body.min_tokens)
         if prompt == 0:
-            raise ApiError(f"{param} is empty. Send at least one token.", param)
+            raise InvalidRequest(f"{param} is empty. Send at least one token.", param)
         room = self._context - prompt
         if room < (asked or 1):
             answer = f"{asked} more were asked for" if asked else "the answer needs at least 1"
             remedy = f"Ask for at most {room}, or shorten the prompt." if room > 0 else "Shorten the prompt."
             message = f"This model's maximum context length is {self._context} tokens, but the prompt has {prompt}"
-            raise ApiError(f"{message} and {answer}. {remedy}", param, code="context_length_exceeded")
+            raise InvalidRequest(f"{message} and {answer}. {remedy}", param, code="context_length_exceeded")
         return asked or min(default, room)
 
     def _sampling(self, body: Generation) -> SamplingParams:

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from polystage.cluster.client.journal import TokenEntry
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.media.audio import read_audio
 from polystage.cluster.media.audio_writer import AudioWriter
 from polystage.cluster.media.fetch import Fetcher
@@ -50,7 +50,7 @@ class SpeechService:
         for name, recording in self.voices.given.items():
             try:
                 self._check(recording, "its recording", "its transcript")
-            except ApiError as error:
+            except RequestError as error:
                 raise PolystageError(f"The voice {name} in {folder}: {error}") from None
 
     def stages(self, body: SpeechRequest) -> list[str]:
@@ -76,7 +76,7 @@ class SpeechService:
         """Its samples, if the model can clone it."""
         script, reference = self._script, self._speech.reference
         if script.needs_transcript and not recording.transcript:
-            raise ApiError(f"{text_field} is missing. This model needs the words of the recording.", text_field)
+            raise InvalidRequest(f"{text_field} is missing. This model needs the words of the recording.", text_field)
         rate, most = reference.sample_rate, reference.most_seconds
         return read_audio(recording.audio, rate, audio_field, most, first_channel=script.first_channel)
 
@@ -94,14 +94,16 @@ class SpeechService:
         own = self._speech.codec.sample_rate
         seconds = min(len(body.input) / _PACE, (body.max_new_tokens or math.inf) * self._speech.codec.hop / own)
         if not body.streaming and seconds / body.speed * (rate or own) > _MOST_HELD:
-            raise ApiError("input would give too much sound for one reply. Set stream_format, or send less.", "input")
+            raise InvalidRequest(
+                "input would give too much sound for one reply. Set stream_format, or send less.", "input"
+            )
         return AudioWriter(body.response_format, own, streamed=bool(body.streaming), speed=body.speed, sample_rate=rate)
 
     def _segments(self, text: str) -> list[str]:
         script = self._script
         cut = split_text(text, script.segment_tokens, lambda part: len(script.words(script.escape(part))))
         if not (segments := script.continued([each.strip() for each in cut if each.strip()])):
-            raise ApiError("input is blank. Send some text.", "input")
+            raise InvalidRequest("input is blank. Send some text.", "input")
         return segments
 
     def _utterance(self, body: SpeechRequest, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
@@ -120,7 +122,7 @@ class SpeechService:
 
     def _room(self, cue: Cue) -> int:
         if (room := self._context - len(cue.prompt)) < 2:
-            raise ApiError(
+            raise InvalidRequest(
                 f"This model's maximum context length is {self._context} tokens, but the voice and a sentence take "
                 f"{len(cue.prompt)}. Use a shorter recording, or raise --max-model-len.",
                 "input",
@@ -139,9 +141,9 @@ class SpeechService:
 
     async def _voice(self, body: SpeechRequest) -> Voice:
         if body.ref_text and not body.ref_audio:
-            raise ApiError("ref_text needs ref_audio, the recording of those words.", "ref_audio")
+            raise InvalidRequest("ref_text needs ref_audio, the recording of those words.", "ref_audio")
         if body.x_vector_only_mode and self._script.needs_transcript:
-            raise ApiError(
+            raise InvalidRequest(
                 "This model clones only with a transcript. Leave out x_vector_only_mode.", "x_vector_only_mode"
             )
         found: Recording | Style
@@ -150,7 +152,9 @@ class SpeechService:
             found, fields = Recording(audio, body.ref_text.strip()), ("ref_audio", "ref_text")
         elif isinstance(body.voice, VoiceStyle):
             if not self._script.takes_styles:
-                raise ApiError("voice must be a name: this model does not make voices from a description.", "voice")
+                raise InvalidRequest(
+                    "voice must be a name: this model does not make voices from a description.", "voice"
+                )
             found = Style(body.voice.gender, body.voice.pitch, body.voice.speed)
         else:
             found, fields = await asyncio.to_thread(self.voices.find, body.voice), ("voice", "voice")
@@ -180,7 +184,7 @@ class SpeechService:
         cue, count = self._script.audition(style), 0
         if self._room(cue) < cue.most_tokens:
             needed = len(cue.prompt) + cue.most_tokens
-            raise ApiError(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
+            raise InvalidRequest(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
         with self._pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
             while not entry.finish:
                 count += len((await heard(entry, count))[0])

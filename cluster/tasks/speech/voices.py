@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Conflict, InvalidRequest, NotFound
 from polystage.cluster.storage.database import transaction
 from polystage.models.speech import Style
 from polystage.platforms.errors import PolystageError
@@ -84,7 +84,7 @@ class Voices:
         with self._store() as store:
             found = store.execute("SELECT audio, ref_text FROM voices WHERE name = ?", [name]).fetchone()
         if found is None:
-            raise ApiError(f"voice {name[:100]} does not exist. Use alloy, or see GET /v1/audio/voices.", "voice")
+            raise InvalidRequest(f"voice {name[:100]} does not exist. Use alloy, or see GET /v1/audio/voices.", "voice")
         return Recording(*found)
 
     def uploads(self) -> list[dict[str, Any]]:
@@ -93,13 +93,13 @@ class Voices:
         return [dict(zip(_LISTED, row, strict=True)) for row in rows]
 
     def add(self, name: str, recording: Recording, consent: str, description: str) -> dict[str, Any]:
-        taken = ApiError(f"The voice {name} exists. Choose another name, or delete it first.", "name", 409)
+        taken = Conflict(f"The voice {name} exists. Choose another name, or delete it first.", "name")
         if name in self.fixed:
             raise taken
         now = int(time.time())
         with self._store(create=True) as store:
             if store.execute("SELECT count(*) FROM voices").fetchone()[0] >= MOST_UPLOADS:
-                raise ApiError(f"The server has its limit of {MOST_UPLOADS} voices. Delete one first.", "name")
+                raise InvalidRequest(f"The server has its limit of {MOST_UPLOADS} voices. Delete one first.", "name")
             row = (name, *recording, consent, description, now)
             if not store.execute("INSERT OR IGNORE INTO voices VALUES (?, ?, ?, ?, ?, ?)", row).rowcount:
                 raise taken
@@ -107,10 +107,10 @@ class Voices:
 
     def delete(self, name: str) -> None:
         if name in self.fixed:
-            raise ApiError(f"The voice {name} was not uploaded, so it cannot be deleted here.", "name")
+            raise InvalidRequest(f"The voice {name} was not uploaded, so it cannot be deleted here.", "name")
         with self._store() as store:
             if not store.execute("DELETE FROM voices WHERE name = ?", [name]).rowcount:
-                raise ApiError(f"The voice {name[:100]} does not exist.", "name", 404)
+                raise NotFound(f"The voice {name[:100]} does not exist.", "name")
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return transaction(self._path, {1: _TABLE}, create)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.video_schema import MOST_FRAMES, VideoRequest
 from polystage.models.stage import Bounds
 from polystage.models.video import Recipe, VideoParams, VideoPipeline
@@ -53,13 +53,15 @@ def read_brief(
     """``seed`` is for a body that has none."""
     body.refuse_unimplemented()
     if not body.prompt.strip():
-        raise ApiError("prompt is blank. Describe the video.", "prompt")
+        raise InvalidRequest("prompt is blank. Describe the video.", "prompt")
     (width, height), fps = frame_size(body, video_pipeline), body.fps or video_pipeline.fps
     frames = body.num_frames or (
         max(1, round(body.seconds * fps)) if body.seconds else _CHUNKS * video_pipeline.chunk_frames
     )
     if frames > MOST_FRAMES:
-        raise ApiError(f"seconds gives {frames:,} frames, over the limit of {MOST_FRAMES:,}. Ask for fewer.", "seconds")
+        raise InvalidRequest(
+            f"seconds gives {frames:,} frames, over the limit of {MOST_FRAMES:,}. Ask for fewer.", "seconds"
+        )
     shot = VideoParams(width, height, frames, seed if body.seed is None else body.seed, _recipe(body, video_pipeline))
     check_shot(shot, video_pipeline, largest)
 
@@ -95,9 +97,11 @@ def frame_size(body: VideoRequest, video_pipeline: VideoPipeline) -> tuple[int, 
         else (body.width or video_pipeline.trained[0], body.height or video_pipeline.trained[1])
     )
     if size is None:
-        raise ApiError("size must be a width and a height, such as 640x384.", "size")
+        raise InvalidRequest("size must be a width and a height, such as 640x384.", "size")
     if size[0] % 2 or size[1] % 2 or max(size) > LONGEST_SIDE:
-        raise ApiError(f"size is {size[0]}x{size[1]}, but H.264 needs even sides of up to {LONGEST_SIDE}.", "size")
+        raise InvalidRequest(
+            f"size is {size[0]}x{size[1]}, but H.264 needs even sides of up to {LONGEST_SIDE}.", "size"
+        )
     return size
 
 
@@ -106,7 +110,7 @@ def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[
     asked, tokens = (shot.width, shot.height), video_pipeline.denoiser.size
     wider = math.prod(video_pipeline.canvas(*asked)) > math.prod(video_pipeline.canvas(*largest))
     if wider or tokens(Bounds(*asked)) > tokens(Bounds(*largest)):
-        raise ApiError(
+        raise InvalidRequest(
             f"size is {shot.width}x{shot.height}, but the server planned for {largest[0]}x{largest[1]}, "
             f"with sides rounded up to multiples of {video_pipeline.grid}. "
             f"Ask for less, or start it with --max-video-size {shot.width}x{shot.height}.",
@@ -116,9 +120,11 @@ def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[
     if len(shot.recipe.steps) != (levels := len(video_pipeline.recipe.steps)):
         name = "pyramid_num_inference_steps_list"
         remedy = f"Give {levels} numbers." if levels > 1 else "Use num_inference_steps."
-        raise ApiError(f"{name} does not suit this model's {levels} level{'s' * (levels > 1)}. {remedy}", name)
+        raise InvalidRequest(f"{name} does not suit this model's {levels} level{'s' * (levels > 1)}. {remedy}", name)
     if shot.recipe.amplify_first_chunk and not video_pipeline.distilled:
-        raise ApiError("is_amplify_first_chunk is only for a distilled model. Leave it out.", "is_amplify_first_chunk")
+        raise InvalidRequest(
+            "is_amplify_first_chunk is only for a distilled model. Leave it out.", "is_amplify_first_chunk"
+        )
 
 
 def _recipe(body: VideoRequest, video_pipeline: VideoPipeline) -> Recipe:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps
 
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.media.pictures import is_picture, read_picture
 from polystage.cluster.media.video import Video
 from polystage.cluster.tasks.video.job_params import Brief
@@ -28,7 +28,7 @@ class Reference:
             if video.frames < video_pipeline.chunk_frames:
                 needed = video_pipeline.chunk_frames
                 message = f"{field} has {video.frames} frames, and the model needs {needed} to continue it."
-                raise ApiError(f"{message} Send a longer video, or a picture.", field)
+                raise InvalidRequest(f"{message} Send a longer video, or a picture.", field)
             if abs(video.rate / brief.fps - 1) > 0.1:
                 self.warnings.append(f"{field} has {video.rate:.3g} frames a second, so its motion will change speed.")
         if abs(width / height / (brief.shot.width / brief.shot.height) - 1) > 0.1:

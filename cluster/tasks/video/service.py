@@ -11,7 +11,7 @@ from typing import IO, Any
 from PIL import Image
 
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import ApiError
+from polystage.cluster.core.errors import Conflict, InvalidRequest, RequestError
 from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.protocols.openai.video_schema import MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
@@ -40,7 +40,7 @@ class VideoService:
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
         self.jobs = JobQueue(JobStore.of([pipeline.plan], _KIND), self._render, self._slots, self._hindrance)
         self.jobs.store.open_jobs()  # a store that cannot be read stops the launch
-        with contextlib.suppress(ApiError):  # a full one does not, or nobody could delete from it
+        with contextlib.suppress(RequestError):  # a full one does not, or nobody could delete from it
             self.jobs.store.sweep()
         pipeline.main.backlog = lambda: self.jobs.waiting
 
@@ -68,7 +68,7 @@ class VideoService:
         """``name`` and ``owner`` are as for ``JobStore.add``."""
         field, *others = [each for each in REFERENCES if getattr(body, each)] or [""]
         if others:
-            raise ApiError(f"{field} and {others[0]} are both given. Send one.", others[0])
+            raise InvalidRequest(f"{field} and {others[0]} are both given. Send one.", others[0])
         seed = self._pipeline.seeds.getrandbits(53)
         brief, files = read_brief(body, self._film, self._options.video_size, field or None, seed), {}
         warnings = await asyncio.to_thread(cut_prompts, brief, self._film, self._tokens)
@@ -85,13 +85,13 @@ class VideoService:
         """Its video. Until there is one, up to so many of its finished ``chunks`` will do."""
         job = await self.jobs.get(name)
         if job.error:
-            raise ApiError(f"The video failed. {job.error['message']}", status=409, code=job.error["code"])
+            raise Conflict(f"The video failed. {job.error['message']}", code=job.error["code"])
         if job.status != "completed" and not (chunks and job.done):
             remedy = "Try again when frames_ready is above 0." if chunks else "Wait, or ask for variant=preview."
-            raise ApiError(f"The video is {job.status}. {remedy}", status=409, code="not_ready")
+            raise Conflict(f"The video is {job.status}. {remedy}", code="not_ready")
         try:
             return job, await asyncio.to_thread(watchable, job, self.jobs.store.folder(job), min(chunks, job.done))
-        except ApiError:
+        except RequestError:
             if (now := await self.jobs.get(name)).status == job.status and now.done >= job.done:
                 raise
             return await self.content(name, chunks)  # it ended or started again meanwhile, and its parts have gone
@@ -147,7 +147,7 @@ class VideoService:
     def _hindrance(self, job: Job) -> str | None:
         try:
             check_shot(Brief.from_json(job.request).shot, self._film, self._options.video_size)
-        except ApiError as error:
+        except RequestError as error:
             return str(error)
         return self._pipeline.weakest().detail
 
@@ -158,7 +158,9 @@ class VideoService:
             cause = f"The model now has {CHANGED} than those that began this video"
             with on_disk(store.folder(job)):
                 if brief.reference and not (store.folder(job) / REFERENCE).exists():  # version 2 did not keep it
-                    raise ApiError(f"{cause}, and its {brief.reference} is gone. Ask again.", code="model_changed")
+                    raise InvalidRequest(
+                        f"{cause}, and its {brief.reference} is gone. Ask again.", code="model_changed"
+                    )
             job = store.start_again(job, {"warnings": [*brief.warnings, f"{cause}, so it started again."]}, [REFERENCE])
             log(current_request(), "job started again", job=job.id, text=cause)
         store.begin(job, fingerprint)
