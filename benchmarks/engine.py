@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.limits import Machine, least_seconds, measured, seconds
 from polystage.cluster.launch.planning import plan_or_problem
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request
-from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.stage import DecoderStage
@@ -41,10 +41,10 @@ class Bare:
         assert isinstance(model.language, DecoderStage)
         self.stage, self.text, self._random = model.language, Text(model.source), random.Random(0)
         self.stage.fetch()
-        site = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=self.plan.weights)
-        built, self.scope = self.stage.build(site)
-        self.scope.load()
-        self._runner = Runner(built, self.scope, self.plan.limits)
+        ctx = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=self.plan.weights)
+        built, self.builder = self.stage.build(ctx)
+        self.builder.load()
+        self._runner = ModelRunner(built, self.builder, self.plan.limits)
         self.answer([[1] * 8], 4)
 
     def answer(self, prompts: list[list[int]], count: int, guesses: int = 0) -> list[int]:
@@ -90,7 +90,7 @@ def main() -> None:
     machine = Machine(*map(max, zip(*tries, strict=True)))
     print(f"{bare.plan.weight_format}; {machine.bandwidth / 1e9:.1f} GB/s and {machine.compute / 1e9:.0f} GFLOP/s")
     for (requests, length), speed in speeds.items():
-        limit = requests * ANSWER / least_seconds(bare.stage, bare.scope, machine, requests, length, ANSWER)
+        limit = requests * ANSWER / least_seconds(bare.stage, bare.builder, machine, requests, length, ANSWER)
         print(f"{requests} at once, {length} in: {speed:.1f} tokens/s, {speed / limit:.0%} of {limit:.0f}", flush=True)
     for case in (case for case in args.cases if case in PROMPTS):
         print(f"{case}: guessing gives {speed_up(bare, PROMPTS[case], args.rounds):.2f}x", flush=True)

@@ -20,14 +20,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import EngineConfig, Request
-from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.registry import get_platform
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 
 AT_ONCE = 64
 BLOCK_SIZE = 16
@@ -77,16 +77,16 @@ def read_bandwidth(device: torch.device, size: int) -> float:
     return best
 
 
-def time_transformers(load: Workload, site: ModelContext) -> tuple[float, str]:
+def time_transformers(load: Workload, ctx: ModelContext) -> tuple[float, str]:
     """The throughput of its continuous batching, with its own defaults, and the attention that it chose."""
     os.environ.setdefault("HF_HUB_OFFLINE", "1")  # it would fetch attention kernels
     import transformers
 
     config = transformers.AutoConfig.for_model("llama", **load.sizes, eos_token_id=None, max_position_embeddings=8192)
-    with site.device:
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=site.dtype).eval()
+    with ctx.device:
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=ctx.dtype).eval()
     settings: dict[str, Any] = {"generation_config": transformers.GenerationConfig(do_sample=False, eos_token_id=-1)}
-    if site.device.type == "cpu":  # it would take most of the host's memory
+    if ctx.device.type == "cpu":  # it would take most of the host's memory
         settings["continuous_batching_config"] = transformers.ContinuousBatchingConfig(
             page_size=BLOCK_SIZE, num_blocks=4 * AT_ONCE, max_batch_tokens=512
         )
@@ -102,21 +102,21 @@ def time_transformers(load: Workload, site: ModelContext) -> tuple[float, str]:
         return load.throughput(generate), model.config._attn_implementation
 
 
-def random_engine(load: Workload, site: ModelContext) -> tuple[TokenEngine, list[str]]:
+def random_engine(load: Workload, ctx: ModelContext) -> tuple[TokenEngine, list[str]]:
     """Set up as a rank would be. Returns its notes too."""
-    kernels, notes = checked(site.kernels, Bench(site.device, site.dtype, site.dtype, BLOCK_SIZE))
+    kernels, notes = verified_kernels(ctx.kernels, CheckConfig(ctx.device, ctx.dtype, ctx.dtype, BLOCK_SIZE))
     with tempfile.TemporaryDirectory() as folder:
         config = load.sizes | {"model_type": "llama", "max_position_embeddings": 8192, "torch_dtype": "bfloat16"}
         Path(folder, "config.json").write_text(json.dumps(config))
-        model, scope = open_model(folder).language.build(dataclasses.replace(site, kernels=kernels))
-    for parameter in scope.parameters:
+        model, builder = open_model(folder).language.build(dataclasses.replace(ctx, kernels=kernels))
+    for parameter in builder.parameters:
         if isinstance(parameter.value, Matrix):
             parameter.value.data.normal_(std=0.02)
         else:
             parameter.value.fill_(1)
     length = load.prompt_tokens + load.output_tokens
     limits = EngineConfig(length, AT_ONCE, 2048, BLOCK_SIZE, AT_ONCE * -(-length // BLOCK_SIZE), steps_in_flight=2)
-    runner = Runner(model, scope, limits)
+    runner = ModelRunner(model, builder, limits)
     notes += runner.record()
     return TokenEngine(runner, limits), notes
 
@@ -159,30 +159,30 @@ def main(arguments: list[str] | None = None) -> int:
         if failed := subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode:
             return failed
 
-    name, site = "the CPU", ModelContext(torch.device("cpu"), torch.float32)
+    name, ctx = "the CPU", ModelContext(torch.device("cpu"), torch.float32)
     if cards:
         card = cards[0].card
-        name, site = (
+        name, ctx = (
             card.name,
             ModelContext(platform.activate(cards[0].id), getattr(torch, card.dtypes[0]), platform.kernels(card)),
         )
-    measured = read_bandwidth(site.device, 1 << (22 if options.tiny else 31))
-    theirs, attention = time_transformers(load, site)
+    measured = read_bandwidth(ctx.device, 1 << (22 if options.tiny else 31))
+    theirs, attention = time_transformers(load, ctx)
     gc.collect()  # its model and its cache, which torch's allocator then gives to ours
-    engine, notes = random_engine(load, site)
+    engine, notes = random_engine(load, ctx)
     alone, together = time_engine(load, engine)
 
     bandwidth, kind = (options.bandwidth * 1e9, "rated") if options.bandwidth else (measured, "measured")
     rows = {
         "Measured read bandwidth, GB/s": f"{measured / 1e9:.0f}",
         "One stream, tokens/s": f"{alone:.1f}",
-        f"One stream, share of {kind} bandwidth": f"{alone * load.step_bytes(site.dtype) / bandwidth:.1%}",
+        f"One stream, share of {kind} bandwidth": f"{alone * load.step_bytes(ctx.dtype) / bandwidth:.1%}",
         f"{AT_ONCE} at once, tokens/s": f"{together:.1f}",
         f"{AT_ONCE} at once, transformers with {attention}, tokens/s": f"{theirs:.1f}",
         f"{AT_ONCE} at once, ratio to transformers": f"{together / theirs:.2f}",
     }
     print(
-        f"{load.sizes['num_hidden_layers']} layers of width {load.sizes['hidden_size']} in {site.dtype} on {name}, "
+        f"{load.sizes['num_hidden_layers']} layers of width {load.sizes['hidden_size']} in {ctx.dtype} on {name}, "
         f"{load.prompt_tokens} tokens in and {load.output_tokens} out\n\n| Figure | Value |\n|---|--:|"
     )
     print(*(f"| {title} | {value} |" for title, value in rows.items()), "", *notes, sep="\n")

@@ -50,11 +50,11 @@ def measured() -> Machine:
 
 
 def least_seconds(
-    stage: DecoderStage, scope: WeightBuilder, machine: Machine, requests: int, prompt: int, answer: int
+    stage: DecoderStage, builder: WeightBuilder, machine: Machine, requests: int, prompt: int, answer: int
 ) -> float:
     """For the matrices alone: each step takes the longer of reading its weights and multiplying by them."""
     experts = stage.spec.experts
-    matrices = [each.value for each in scope.parameters if isinstance(each.value, Matrix)]
+    matrices = [each.value for each in builder.parameters if isinstance(each.value, Matrix)]
 
     def step(rows: int, sampled: int) -> float:
         read = operations = 0.0

@@ -15,7 +15,7 @@ from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Group, Mesh
 from polystage.platforms.cpu.platform import CPU, CpuPlatform
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 
 MIB = 1 << 20
 
@@ -58,15 +58,15 @@ def measure(name: str, weights: str, ranks: int, threads: int) -> None:
     platform, stage = CpuPlatform(), open_model(name).stages["language"]
     stage.fetch()
     torch.set_num_threads(threads)
-    site = ModelContext(platform.activate("0"), torch.float32, platform.kernels(CPU), Mesh(Group(0, ranks)), weights)
-    _, scope = stage.build(site)
-    checked(site.kernels, Bench(site.device, site.dtype, stage.stored_dtype, CPU.block_size, scope.forms))
+    ctx = ModelContext(platform.activate("0"), torch.float32, platform.kernels(CPU), Mesh(Group(0, ranks)), weights)
+    _, builder = stage.build(ctx)
+    verified_kernels(ctx.kernels, CheckConfig(ctx.device, ctx.dtype, stage.stored_dtype, CPU.block_size, builder.forms))
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before, began = _status("VmRSS"), time.perf_counter()
-    scope.load()
-    seconds, excess = time.perf_counter() - began, _status("VmHWM") - before - scope.nbytes
-    sizes = " | ".join(f"{size / MIB:.0f}" for size in (scope.nbytes, excess, scope.load_overhead))
-    print(f"| {weights} | {scope.weight_format} | {sizes} | {seconds:.1f} |", flush=True)
+    builder.load()
+    seconds, excess = time.perf_counter() - began, _status("VmHWM") - before - builder.nbytes
+    sizes = " | ".join(f"{size / MIB:.0f}" for size in (builder.nbytes, excess, builder.load_overhead))
+    print(f"| {weights} | {builder.weight_format} | {sizes} | {seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request, SamplingParams
-from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
@@ -15,7 +15,7 @@ from polystage.placement.fleet import this_node
 from polystage.placement.options import Options
 from polystage.placement.planner import make_plan
 from polystage.platforms.registry import get_platform
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 
 
 def resident(field: str) -> int:
@@ -39,14 +39,14 @@ def main() -> None:
     # Python, torch and the compiled kernels belong to the reserve, so they are in place before counting starts.
     device, kernels = platform.activate("0"), platform.kernels(rank.card)
     forms = stage.build(ModelContext(torch.device("meta"), torch.float32, kernels, weights=planned.weights))[1].forms
-    checked(kernels, Bench(device, torch.float32, stage.stored_dtype, limits.block_size, forms))
+    verified_kernels(kernels, CheckConfig(device, torch.float32, stage.stored_dtype, limits.block_size, forms))
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = resident("VmRSS")
 
-    built, scope = stage.build(ModelContext(device, torch.float32, kernels, weights=planned.weights))
-    scope.load()
+    built, builder = stage.build(ModelContext(device, torch.float32, kernels, weights=planned.weights))
+    builder.load()
     weights, load_peak = resident("VmRSS") - before, resident("VmHWM") - before
-    engine = TokenEngine(Runner(built, scope, limits), limits)
+    engine = TokenEngine(ModelRunner(built, builder, limits), limits)
     for number in range(limits.max_num_seqs):
         prompt = random.Random(number).choices(range(stage.vocab_size), k=limits.max_model_len - 16)
         engine.add(Request(str(number), prompt, 16, SamplingParams(1.0, top_p=0.9, presence_penalty=0.5)))

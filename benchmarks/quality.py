@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.packing import PackedStep
 from polystage.engine.request import EngineConfig
-from polystage.engine.runner import Runner
 from polystage.models.registry import open_model
 from polystage.models.stage import TokenStage
 from polystage.models.text import Text
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.cpu.kernels import KERNELS
 from polystage.platforms.cpu.platform import CPU, CpuPlatform
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 
 LENGTH = 512  # tokens in a passage
 _BLOCKS = LENGTH // CPU.block_size
@@ -32,11 +32,13 @@ def passages(text: Text, count: int) -> list[list[int]]:
 
 class Candidate:
     def __init__(self, stage: TokenStage, weights: str) -> None:
-        site = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=weights)
-        model, self.scope = stage.build(site)
-        checked(KERNELS, Bench(site.device, site.dtype, stage.stored_dtype, CPU.block_size, self.scope.forms))
-        self.scope.load()
-        self._runner = Runner(model, self.scope, EngineConfig(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS))
+        ctx = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=weights)
+        model, self.builder = stage.build(ctx)
+        verified_kernels(
+            KERNELS, CheckConfig(ctx.device, ctx.dtype, stage.stored_dtype, CPU.block_size, self.builder.forms)
+        )
+        self.builder.load()
+        self._runner = ModelRunner(model, self.builder, EngineConfig(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS))
 
     def logits(self, tokens: list[int], start: int = 0, last_only: bool = False) -> Tensor:
         rows, one = np.arange(len(tokens)), np.ones(1, np.int64)
@@ -75,7 +77,7 @@ def rows(name: str, count: int) -> Iterator[str]:
     yield "| Weights | MiB | Perplexity | KL divergence | Same top token | Prefill of 128, ms | Decode step, ms |"
     yield "|---" * 7 + "|"
     for each, (loss, kl, same), first, step in zip(candidates, sums / len(texts), prefill, decode, strict=True):
-        held = f"{each.scope.weight_format} | {each.scope.nbytes / 2**20:.0f}"
+        held = f"{each.builder.weight_format} | {each.builder.nbytes / 2**20:.0f}"
         yield f"| {held} | {loss.exp():.3f} | {kl:.5f} | {same:.1%} | {first * 1e3:.0f} | {step * 1e3:.2f} |"
 
 

@@ -66,18 +66,20 @@ def ours(url: str, frames: int) -> Side:
 def theirs(folder: Path, frames: int) -> Side:
     speech = open_model(str(folder)).speech
     assert speech is not None
-    script, voice = speech.script(), Voice(list(range(32)))
-    codec, scope = speech.codec.build(ModelContext(get_platform("cpu").activate("0"), torch.float32, KERNELS))
-    scope.load()
+    processor, voice = speech.processor(), Voice(list(range(32)))
+    codec, builder = speech.codec.build(ModelContext(get_platform("cpu").activate("0"), torch.float32, KERNELS))
+    builder.load()
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder / "LLM", dtype=torch.float32)
 
     @torch.inference_mode()
     def say(texts: list[str]) -> list[tuple[float, float]]:
-        ids, said = torch.tensor([script.cue(text, voice).prompt for text in texts]), []
+        ids, said = torch.tensor([processor.build_prompt(text, voice).prompt for text in texts]), []
         lengths = {"min_new_tokens": frames, "max_new_tokens": frames}
-        answers = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, **script.sampling, **lengths)
+        answers = model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=True, **processor.sampling, **lengths
+        )
         for answer in answers[:, -frames:] % 8192:  # random weights do not keep to the semantic tokens
-            (samples,) = codec([script.job(voice, answer.tolist(), 0) | {"keep": [0, frames]}])
+            (samples,) = codec([processor.job(voice, answer.tolist(), 0) | {"keep": [0, frames]}])
             said.append((len(samples) / RATE, time.perf_counter()))
         return said
 

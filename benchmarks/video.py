@@ -21,7 +21,7 @@ import psutil
 from benchmarks import peers
 from benchmarks.launch import DIRECT, serving
 from polystage.platforms.cards import GIB
-from tests.support.filming import PROMPT, pipeline_of, write_helios
+from tests.support.tiny_video import PROMPT, pipeline_of, write_helios
 
 SIZES = {"layers": 6, "heads": 6, "head_size": 64, "ffn": 1024, "text": 256, "vae": 8, "widening": (1, 2, 4, 4)}
 

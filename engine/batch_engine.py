@@ -17,7 +17,7 @@ class BatchEngine:
     def __init__(self, model: BatchModel, size: Callable[[Any], int], limits: EngineConfig) -> None:
         self.waiting: dict[str, StageJob] = {}
         self._model, self._size, self._limits = model, size, limits
-        self._most, self._since_retreat = limits.max_num_seqs, 0
+        self._most, self._since_shrink = limits.max_num_seqs, 0
 
     @property
     def busy(self) -> bool:
@@ -41,10 +41,10 @@ class BatchEngine:
             total += size
         return jobs, total
 
-    def retreat(self) -> bool:
+    def shrink_batch(self) -> bool:
         """After a step has run out of memory: take half as many jobs for a while. False if it had only one."""
         count = len(self.upcoming()[0])
-        self._most, self._since_retreat = max(1, count // 2), 0
+        self._most, self._since_shrink = max(1, count // 2), 0
         return count > 1
 
     @torch.inference_mode()
@@ -52,7 +52,7 @@ class BatchEngine:
         """The results, by job. If it raises, the jobs are still waiting."""
         jobs, _ = self.upcoming()
         results = self._model([job.inputs for job in jobs]) if jobs else []
-        self._since_retreat += bool(jobs)
-        if self._since_retreat == _REGROW:
-            self._most, self._since_retreat = min(2 * self._most, self._limits.max_num_seqs), 0
+        self._since_shrink += bool(jobs)
+        if self._since_shrink == _REGROW:
+            self._most, self._since_shrink = min(2 * self._most, self._limits.max_num_seqs), 0
         return {self.waiting.pop(job.id).id: result for job, result in zip(jobs, results, strict=True)}

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polystage.engine.request import Output, StageJob, Stepped
-from polystage.models.stage import DiffusionModel, Pass
+from polystage.engine.request import JobProgress, Output, StageJob
+from polystage.models.stage import DenoiseStep, DiffusionModel
 from polystage.platforms.errors import PolystageError
 
-Loop = Generator[Pass, Tensor, Any]
+Loop = Generator[DenoiseStep, Tensor, Any]
 
 
 class DiffusionEngine:
     def __init__(
-        self, model: DiffusionModel, denoise: Callable[[Any], Loop], tell_peers: Callable[[Pass], None]
+        self, model: DiffusionModel, denoise: Callable[[Any], Loop], tell_peers: Callable[[DenoiseStep], None]
     ) -> None:
         self.waiting: dict[str, StageJob] = {}
         self._model, self._denoise, self._tell_peers = model, denoise, tell_peers
-        self._running: tuple[str, Loop, Pass] | None = None  # with its next pass
+        self._running: tuple[str, Loop, DenoiseStep] | None = None  # with its next pass
 
     @property
     def busy(self) -> bool:
@@ -33,12 +33,12 @@ class DiffusionEngine:
         if self._running and self._running[0] == job_id:
             self._running = None
 
-    def retreat(self) -> bool:
+    def shrink_batch(self) -> bool:
         """A pass cannot be made smaller."""
         return False
 
     @torch.inference_mode()
-    def step(self) -> Stepped | Output | tuple[str, Any]:
+    def step(self) -> JobProgress | Output | tuple[str, Any]:
         """How far the first job has come, or why it failed, or its id and its result."""
         job = next(iter(self.waiting.values()))
         try:
@@ -47,9 +47,9 @@ class DiffusionEngine:
                 self._running = job.id, loop, next(loop)
             _, loop, upcoming = self._running
             self._tell_peers(upcoming)
-            upcoming = loop.send(self._model(upcoming.order).cpu())
+            upcoming = loop.send(self._model(upcoming.inputs).cpu())
             self._running = job.id, loop, upcoming
-            return Stepped(job.id, upcoming.done)
+            return JobProgress(job.id, upcoming.done)
         except StopIteration as end:
             self.abort(job.id)
             return job.id, end.value
@@ -59,7 +59,7 @@ class DiffusionEngine:
 
 
 @torch.inference_mode()
-def follow_passes(model: DiffusionModel, orders: Iterable[Any]) -> None:
+def follow_denoise_steps(model: DiffusionModel, orders: Iterable[Any]) -> None:
     """What every rank but the first does."""
     for order in orders:
         model(order)

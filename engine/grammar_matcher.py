@@ -20,9 +20,9 @@ class GrammarMatcher:
     def __init__(self, grammar: Grammar) -> None:
         """This can take seconds, during which other threads run."""
         with _COMPILING:
-            self._matcher = _compiled(grammar.rules, grammar.lexicon).deep_copy()
-        self._size, self._taken = grammar.lexicon.size, 0
-        self._patience, self._credit = grammar.patience, _CREDIT
+            self._matcher = _compiled(grammar.rules, grammar.tokenizer_info).deep_copy()
+        self._size, self._taken = grammar.tokenizer_info.size, 0
+        self._patience, self._credit = grammar.step_budget, _CREDIT
 
     @property
     def error(self) -> str | None:
@@ -41,17 +41,17 @@ class GrammarMatcher:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(rules: str, lexicon: TokenizerInfo) -> Any:
+def _compiled(rules: str, tokenizer_info: TokenizerInfo) -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(_tokenizer(lexicon), rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    return LLMatcher(_tokenizer(tokenizer_info), rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 @functools.lru_cache(maxsize=1)
-def _tokenizer(lexicon: TokenizerInfo) -> Any:
+def _tokenizer(tokenizer_info: TokenizerInfo) -> Any:
     from llguidance import LLTokenizer
 
     try:
-        return LLTokenizer(lexicon.tokenizer.decode(), lexicon.size, list(lexicon.ends))
+        return LLTokenizer(tokenizer_info.tokenizer.decode(), tokenizer_info.size, list(tokenizer_info.ends))
     except ValueError:  # it has more tokens than the model
-        return LLTokenizer(lexicon.tokenizer.decode(), None, list(lexicon.ends))
+        return LLTokenizer(tokenizer_info.tokenizer.decode(), None, list(tokenizer_info.ends))

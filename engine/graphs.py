@@ -21,9 +21,9 @@ _MOST_RUN = 16  # rows of one sequence, each of which reads the whole context fo
 _TOLERANCE = 1e-2  # of the largest value
 
 
-def recorded_sizes(model: TokenModel, site: ModelContext, limits: EngineConfig) -> list[int]:
+def recorded_sizes(model: TokenModel, ctx: ModelContext, limits: EngineConfig) -> list[int]:
     """The batch sizes that get a graph. Only the plain decoder is known to read no more of a batch than is refilled."""
-    if not site.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
+    if not ctx.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
         return []
     most = min(limits.max_num_seqs * (1 + limits.guesses), limits.max_num_batched_tokens, SIZES[-1])
     return [size for size in SIZES if size < most] + [most]
@@ -38,17 +38,17 @@ class Graphs:
     """
 
     def __init__(
-        self, model: TokenModel, site: ModelContext, limits: EngineConfig, states: list[Any], sizes: list[int]
+        self, model: TokenModel, ctx: ModelContext, limits: EngineConfig, states: list[Any], sizes: list[int]
     ) -> None:
-        self._model, self._site, self._states, self._sizes = model, site, states, sizes
+        self._model, self._ctx, self._states, self._sizes = model, ctx, states, sizes
         self._block_size = limits.block_size
         blocks = -(-limits.max_model_len // limits.block_size)
         self._indices = {
-            size: site.kernels.pages.fixed_index(size, blocks, limits.block_size, site.device) for size in sizes
+            size: ctx.kernels.pages.fixed_index(size, blocks, limits.block_size, ctx.device) for size in sizes
         }
         # The input and the output of every graph.
-        self._stream = torch.empty(sizes[-1], model.hidden_size, dtype=site.dtype, device=site.device)
-        self._positions = torch.empty(sizes[-1], model.axes, dtype=torch.int64, device=site.device)
+        self._stream = torch.empty(sizes[-1], model.hidden_size, dtype=ctx.dtype, device=ctx.device)
+        self._positions = torch.empty(sizes[-1], model.axes, dtype=torch.int64, device=ctx.device)
         self._replays: dict[int, Replay] = {}
 
     def covers(self, step: PackedStep) -> bool:
@@ -76,8 +76,8 @@ class Graphs:
         self._work(size)()
 
     def _capture(self, size: int) -> None:
-        assert self._site.kernels.capture
-        self._replays[size] = self._site.kernels.capture(self._work(size))
+        assert self._ctx.kernels.capture
+        self._replays[size] = self._ctx.kernels.capture(self._work(size))
 
     def _compare(self, size: int) -> None:
         """At another position than the recording's, which shows up anything that was frozen into it."""
@@ -96,7 +96,7 @@ class Graphs:
             attempt(size)
         except Exception as error:
             fault = str(error).strip().partition("\n")[0] or type(error).__name__
-        faults = self._site.mesh.tensor.all_reduce(torch.tensor([float(bool(fault))]).to(self._site.device))
+        faults = self._ctx.mesh.tensor.all_reduce(torch.tensor([float(bool(fault))]).to(self._ctx.device))
         return fault or ("another rank failed" if faults.item() else None)
 
     def _work(self, size: int) -> Callable[[], None]:
@@ -112,7 +112,7 @@ class Graphs:
     def _make_up(self, size: int, position: int) -> None:
         row = torch.randn(1, self._model.hidden_size, generator=torch.Generator().manual_seed(position)) / 50
         layout = Layout(np.array([position]), np.array([1]), np.zeros((1, 1), np.int64))
-        hidden = row.to(self._site.dtype).to(self._site.device)
+        hidden = row.to(self._ctx.dtype).to(self._ctx.device)
         self._fill(size, layout, np.full((self._model.axes, 1), position), hidden)
 
     def _fill(self, size: int, layout: Layout, positions: np.ndarray, hidden: Tensor) -> None:
@@ -121,7 +121,7 @@ class Graphs:
         shortest = int(places.argmin())
         rows = np.concatenate([np.arange(count), np.full(size - count, shortest)])
         padded = Layout(places[rows], np.ones_like(rows), layout.tables[owners[rows]])
-        self._site.kernels.pages.refill(self._indices[size], padded, self._block_size)
+        self._ctx.kernels.pages.refill(self._indices[size], padded, self._block_size)
         self._positions[:size].copy_(torch.from_numpy(positions.T[rows]), non_blocking=True)
         self._stream[:count] = hidden
         if count < size:

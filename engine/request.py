@@ -8,7 +8,7 @@ from polystage.models.phases import Phase
 # A token under the model's own distribution, before any sampling setting: its log-probability, its rank from 1, and
 # then the id and the log-probability of each of the likeliest tokens in turn.
 Logprob = list[float]
-MOST_ALTERNATIVES = 20
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class TokenizerInfo:
 @dataclass(frozen=True)
 class Grammar:
     rules: str  # in llguidance's JSON
-    lexicon: Any  # a ``TokenizerInfo``
-    patience: float = 0.05  # the seconds that it may add to a step, on average
+    tokenizer_info: Any  # a ``TokenizerInfo``
+    step_budget: float = 0.05  # the seconds that it may add to a step, on average
 
 
 @dataclass
@@ -78,9 +78,9 @@ class Request:
     codes: list[list[int]] | None = None  # a row for each token of the prompt and the answer; by default, zeros
     phases: list[Phase] = field(default_factory=list)  # what the answer may hold, from its first token on
     grammar: Grammar | None = None
-    guide: Any = None  # the grammar, once the rank that runs this has compiled it
-    alternatives: int | None = None  # if given, each token of the answer has a score, with so many
-    prompt_alternatives: int | None = None  # the same for each of the prompt's but the first
+    matcher: Any = None  # the grammar, once the rank that runs this has compiled it
+    top_logprobs: int | None = None  # if given, each token of the answer has a score, with so many
+    prompt_top_logprobs: int | None = None  # the same for each of the prompt's but the first
     priority: int = 0  # the lowest goes first
     salt: str = ""  # only requests with the same one share cached prefixes
     group: str = ""  # the choices of one API request have the same, and together get one request's share of places
@@ -96,7 +96,7 @@ class StageJob:
 
 
 @dataclass
-class Stepped:
+class JobProgress:
     """A job has taken a step. It would start again from its beginning if it were interrupted."""
 
     id: str
@@ -113,12 +113,12 @@ class Output:
     error: str | None = None
     codes: list[list[int]] | None = None
     cached: int = 0  # prompt tokens that came from the prefix cache
-    scores: list[Logprob] = field(default_factory=list)
-    prompt_scores: list[Logprob] = field(default_factory=list)  # all of them, with the answer's first token
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # all of them, with the answer's first token
 
-    def follow(self, earlier: "Output") -> None:
+    def prepend(self, earlier: "Output") -> None:
         """Take in the one before, so that both leave as one."""
-        self.tokens, self.scores = earlier.tokens + self.tokens, earlier.scores + self.scores
+        self.tokens, self.logprobs = earlier.tokens + self.tokens, earlier.logprobs + self.logprobs
         self.codes = (earlier.codes or []) + (self.codes or []) or None
 
 

@@ -148,9 +148,9 @@ def _forbid(logits: Tensor, rows: list[_Row]) -> None:
     for number, row in enumerate(rows):
         request = row.entry.sequence.request
         early = row.position - len(request.prompt) < request.sampling.min_tokens
-        if not early and not request.guide:
+        if not early and not request.matcher:
             continue
-        forbidden = request.guide.forbidden(row.said()) if request.guide else np.zeros(logits.shape[1], np.bool_)
+        forbidden = request.matcher.forbidden(row.said()) if request.matcher else np.zeros(logits.shape[1], np.bool_)
         if early:
             stricter = forbidden.copy()
             stricter[[token for token in request.stop_tokens if token < len(stricter)]] = True

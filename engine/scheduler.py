@@ -44,8 +44,8 @@ class Sampled(NamedTuple):
     codes: list[list[int]] | None = None
     error: str | None = None
     refused: bool = False  # the error is the request's own doing
-    scores: list[Logprob] | None = None
-    prompt_scores: list[Logprob] | None = None
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None
 
 
 class Scheduler:
@@ -60,7 +60,7 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks, limits.kept_blocks)
         self.waiting: list[Sequence] = []  # both foremost first
         self.running: list[Sequence] = []
-        self.preemptions = self.guessed = self.kept = 0
+        self.preemptions = self.num_draft_tokens = self.num_accepted_tokens = 0
         self._by_id: dict[str, Sequence] = {}
         self._groups: dict[str, SequenceGroup] = {}
         self._shrunk: set[str] = set()  # groups whose members have yet to move up
@@ -202,7 +202,7 @@ class Scheduler:
 
     def _guesses(self, sequence: Sequence, most: int) -> list[int]:
         """They use only rows and blocks that nobody else wants."""
-        if not self._drafter or sequence.request.phases or sequence.request.guide or self.waiting:
+        if not self._drafter or sequence.request.phases or sequence.request.matcher or self.waiting:
             return []
         most = min(most, self.limits.spare_rows // len(self.running) - 1, self.pool.available * self.limits.block_size)
         return self._drafter(sequence)[:most] if most > 0 else []
@@ -261,17 +261,20 @@ class Scheduler:
                 output.finish = "length"
             if output.finish or token != guess:
                 break
-        output.scores = (result.scores or [])[: len(output.tokens)]
-        if sequence.prompt_scores is not None:
-            sequence.prompt_scores += result.prompt_scores or []
+        output.logprobs = (result.logprobs or [])[: len(output.tokens)]
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += result.prompt_logprobs or []
             if output.tokens:
-                output.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
+                output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
         if sequence.codes is not None and result.codes:
             output.codes = result.codes
             sequence.codes += result.codes
         if guesses:
             sequence.lookup.learn(len(guesses), kept := len(output.tokens) - 1)
-            self.guessed, self.kept = self.guessed + len(guesses), self.kept + kept
+            self.num_draft_tokens, self.num_accepted_tokens = (
+                self.num_draft_tokens + len(guesses),
+                self.num_accepted_tokens + kept,
+            )
             sequence.scheduled, sequence.drafting = len(sequence.tokens) - 1, False
 
     def _publish(self, sequence: Sequence, computed: int) -> None:

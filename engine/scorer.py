@@ -14,10 +14,10 @@ _LEAST = -9999.0  # stands for a probability of zero, which JSON cannot carry as
 class Scorer:
     def __init__(self, step: list[Entry]) -> None:
         self._step = step
-        asked = [entry.sequence.request.alternatives for entry in step for _ in range(entry.samples)]
+        asked = [entry.sequence.request.top_logprobs for entry in step for _ in range(entry.samples)]
         self._rows = [number for number, count in enumerate(asked) if count is not None]
         self._targets = [entry.sequence.tokens[position + 1] for entry in step for position in entry.scored]
-        asked += (entry.sequence.request.prompt_alternatives for entry in step if entry.scored)
+        asked += (entry.sequence.request.prompt_top_logprobs for entry in step if entry.scored)
         self._most = max(filter(None, asked), default=0)
         self._kept: Tensor | None = None
         self._drawn: list[Tensor] = []
@@ -45,8 +45,8 @@ class Scorer:
         for entry in self._step:
             request = entry.sequence.request
             yield (
-                _take(drawn, entry.samples, request.alternatives),
-                _take(prompts, len(entry.scored), request.prompt_alternatives),
+                _take(drawn, entry.samples, request.top_logprobs),
+                _take(prompts, len(entry.scored), request.prompt_top_logprobs),
             )
 
     def _table(self, logits: Tensor, tokens: Tensor) -> Tensor:
@@ -54,9 +54,9 @@ class Scorer:
         logprobs = logits.log_softmax(-1).nan_to_num_(_LEAST, 0, _LEAST)
         own = logprobs.gather(1, tokens[:, None])
         best = logprobs.topk(min(self._most, logits.shape[1]))
-        alternatives = torch.stack([best.indices.float(), best.values], 2).flatten(1)
-        return torch.cat([own, (logprobs > own).sum(1, keepdim=True).float() + 1, alternatives], 1)
+        top_logprobs = torch.stack([best.indices.float(), best.values], 2).flatten(1)
+        return torch.cat([own, (logprobs > own).sum(1, keepdim=True).float() + 1, top_logprobs], 1)
 
 
-def _take(rows: Iterator[Logprob], count: int, alternatives: int | None) -> list[Logprob]:
-    return [] if alternatives is None else [next(rows)[: 2 + 2 * alternatives] for _ in range(count)]
+def _take(rows: Iterator[Logprob], count: int, top_logprobs: int | None) -> list[Logprob]:
+    return [] if top_logprobs is None else [next(rows)[: 2 + 2 * top_logprobs] for _ in range(count)]

@@ -44,7 +44,9 @@ class Sequence:
         self.stop_tokens = frozenset(request.stop_tokens)
         self.cached: int | None = None  # prompt tokens found in the prefix cache when it was first admitted
         # Those so far, while any are still to be given out. A resumed request has had them.
-        self.prompt_scores: list[Logprob] | None = None if request.prompt_alternatives is None or request.answer else []
+        self.prompt_logprobs: list[Logprob] | None = (
+            None if request.prompt_top_logprobs is None or request.answer else []
+        )
 
         # While it runs:
         self.blocks: list[int] = []
@@ -75,13 +77,13 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """The leading positions whose logits are not needed, so that the prefix cache can stand in for them."""
-        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+        return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
 
     def unscored(self, start: int, stop: int) -> range:
         """Those of these positions whose logits score a token of the prompt."""
-        if self.prompt_scores is None:
+        if self.prompt_logprobs is None:
             return range(0)
-        return range(max(start, len(self.prompt_scores)), min(stop, len(self.request.prompt) - 1))
+        return range(max(start, len(self.prompt_logprobs)), min(stop, len(self.request.prompt) - 1))
 
     def allowed(self, position: int) -> Spans | None:
         """The tokens that may stand there: empty if any may, and None if that depends on a token not yet read."""
@@ -91,7 +93,7 @@ class Sequence:
     def may_run_ahead(self, position: int) -> bool:
         """Whether ``position`` can be sampled while the host does not know the token before it."""
         sampling = self.request.sampling
-        looks_back = sampling.penalizes or sampling.repeat_window or self.codes is not None or self.request.guide
+        looks_back = sampling.penalizes or sampling.repeat_window or self.codes is not None or self.request.matcher
         return not looks_back and self.allowed(position) is not None
 
     def key(self, block: int) -> bytes:

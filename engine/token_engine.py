@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from polystage.engine.grammar_matcher import GrammarMatcher
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.packing import PackedStep, pack
 from polystage.engine.request import EngineConfig, Output, Request
-from polystage.engine.runner import Runner
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Drafter, Entry, Sampled, Scheduler
 from polystage.models.batch import TokenModel
 from polystage.models.phases import Phase, Span, check_phases
 
 # What rank 0 tells its peers: a step to start, or None to finish the oldest one in the pipeline.
-Order = PackedStep | None
+StepCommand = PackedStep | None
 
 
 class _Flight(NamedTuple):
@@ -31,10 +31,10 @@ class _Flight(NamedTuple):
 class TokenEngine:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         limits: EngineConfig,
         drafter: Drafter | None = None,
-        tell_peers: Callable[[Order], None] = lambda order: None,
+        tell_peers: Callable[[StepCommand], None] = lambda order: None,
     ) -> None:
         if runner.model.recurrent:
             # Such state sums up a whole prefix: it cannot be shared by block, or wound back after a wrong guess.
@@ -56,12 +56,12 @@ class TokenEngine:
 
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that cannot be run."""
-        self.scheduler.add(suited(guided(request), self._runner.model))
+        self.scheduler.add(validate_request(compile_grammar(request), self._runner.model))
 
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
 
-    def retreat(self) -> bool:
+    def shrink_batch(self) -> bool:
         """After a step has run out of memory: begin again with steps half its size. False if it had only one row."""
         self._flights.clear()
         self.scheduler.restart(self._rows // 2 or 1)
@@ -74,7 +74,7 @@ class TokenEngine:
             packed = pack(step, runner.model.axes)
             self._rows = len(packed.tokens)
             self._tell_peers(packed)
-            hidden, sampler = runner.start(packed), Sampler(step, runner.site.kernels)
+            hidden, sampler = runner.start(packed), Sampler(step, runner.ctx.kernels)
             results = None if runner.pipelined else self._finish(packed, hidden, sampler)
             self._flights.append(_Flight(step, packed, sampler, results))
         if not self._flights:
@@ -87,46 +87,46 @@ class TokenEngine:
 
     def _finish(self, packed: PackedStep, hidden: Tensor | None, sampler: Sampler) -> Callable[[], Tensor] | None:
         results = self._runner.finish(packed, hidden, sampler)
-        return None if results is None else self._runner.site.kernels.read(results)
+        return None if results is None else self._runner.ctx.kernels.read(results)
 
     def _read(self, step: list[Entry], sampler: Sampler, results: Callable[[], Tensor] | None) -> list[Sampled]:
         rows, read = iter([] if results is None else results().tolist()), []
-        for entry, scores in zip(step, sampler.scorer.read(), strict=True):
-            mine, guide = [next(rows) for _ in range(entry.samples)], entry.sequence.request.guide
+        for entry, logprobs in zip(step, sampler.scorer.read(), strict=True):
+            mine, matcher = [next(rows) for _ in range(entry.samples)], entry.sequence.request.matcher
             if not all(row[1] for row in mine):
                 read.append(Sampled([], error=self._overflow()))
-            elif guide and (error := guide.error):
+            elif matcher and (error := matcher.error):
                 read.append(Sampled([], error=f"The answer cannot be held to its format: {error}", refused=True))
             else:
-                read.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], None, False, *scores))
+                read.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], None, False, *logprobs))
         return read
 
     def _overflow(self) -> str:
-        if self._runner.site.dtype == torch.float16:
+        if self._runner.ctx.dtype == torch.float16:
             hint = "It probably overflows in float16: serve it with --dtype float32, or bfloat16 where the card has it."
         else:
             hint = "Its weights may be damaged: download them again, and check the hardware with polystage doctor."
         return f"The model produced logits that are not finite. {hint}"
 
 
-def guided(request: Request) -> Request:
+def compile_grammar(request: Request) -> Request:
     """The request with its grammar compiled, and followed as far as its answer goes. Any thread may do this ahead."""
     if request.grammar is None:
         return request
-    guide = GrammarMatcher(request.grammar)
-    guide.forbidden(request.answer)
-    return dataclasses.replace(request, grammar=None, guide=guide)
+    matcher = GrammarMatcher(request.grammar)
+    matcher.forbidden(request.answer)
+    return dataclasses.replace(request, grammar=None, matcher=matcher)
 
 
-def suited(request: Request, model: TokenModel) -> Request:
+def validate_request(request: Request, model: TokenModel) -> Request:
     """The request with the phases and codes that the model implies. Ones that would fail a whole step are refused."""
     sampling = request.sampling
     if request.phases:
         check_phases(request.phases, model.answers or (Span(0, model.vocab_size),))
     elif model.answers:
         request = dataclasses.replace(request, phases=[Phase(model.answers)])
-    scored = request.alternatives is not None or request.prompt_alternatives is not None
-    if (request.phases or model.code_width) and (scored or request.guide or sampling.bias or sampling.min_tokens):
+    scored = request.top_logprobs is not None or request.prompt_top_logprobs is not None
+    if (request.phases or model.code_width) and (scored or request.matcher or sampling.bias or sampling.min_tokens):
         raise ValueError("scores, grammars and biases need the whole vocabulary")
     if not all(0 <= token < model.vocab_size for token in sampling.bias):
         raise ValueError("a biased token is outside the vocabulary")
@@ -144,11 +144,11 @@ def suited(request: Request, model: TokenModel) -> Request:
 
 
 @torch.inference_mode()
-def follow(runner: Runner, orders: Iterable[Order]) -> None:
+def follow_driver(runner: ModelRunner, orders: Iterable[StepCommand]) -> None:
     """Do on another rank what rank 0 does."""
     started: deque[PackedStep] = deque()
     for step in orders:
-        if not runner.site.mesh.first:
+        if not runner.ctx.mesh.first:
             if step is not None:
                 runner.start(step)
         elif step is None:

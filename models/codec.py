@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polystage.models.checkpoint.weights import Checkpoint
-from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.stage import BatchModel, BatchStage, FrameLimits
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -49,30 +49,30 @@ class CodecStage(BatchStage):
     dtypes: tuple[str, ...] = ("float32",)
 
     @abstractmethod
-    def decoder(self, scope: WeightBuilder) -> WaveDecoder: ...
+    def decoder(self, builder: WeightBuilder) -> WaveDecoder: ...
 
     @abstractmethod
-    def blank_frames(self, count: int) -> Job:
+    def dummy_frames(self, count: int) -> Job:
         """A job without its ``keep``."""
 
     @cached_property
     def context(self) -> tuple[int, int]:
         """The frames before and after a frame that its samples depend on."""
-        scope = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(torch.device("meta"), torch.float32))
-        frames = self.decoder(scope).source(range(1))
+        builder = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(torch.device("meta"), torch.float32))
+        frames = self.decoder(builder).source(range(1))
         return -frames[0], frames[-1]
 
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
-        decoder = self.decoder(scope.unrounded)
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
+        decoder = self.decoder(builder.unrounded)
         return lambda jobs: [decoder(job, self._keep(job)) for job in jobs]
 
     def size(self, inputs: Job) -> int:
         first, stop = inputs["keep"]
         return stop - first
 
-    def blank(self, largest: Bounds | None) -> Job:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Job:
         (left, right), kept = (self.context, self.most_frames) if largest else ((0, 0), 2)
-        return self.blank_frames(left + kept + right) | {"keep": [left, left + kept]}
+        return self.dummy_frames(left + kept + right) | {"keep": [left, left + kept]}
 
     def _keep(self, job: Job) -> range:
         (first, stop), count = job["keep"], len(job[self.frames])
@@ -93,16 +93,16 @@ class ReferenceStage(BatchStage):
     dtypes: tuple[str, ...] = ("float32",)
 
     @abstractmethod
-    def encoder(self, scope: WeightBuilder) -> Callable[[Samples], dict[str, Tensor]]: ...
+    def encoder(self, builder: WeightBuilder) -> Callable[[Samples], dict[str, Tensor]]: ...
 
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
-        encoder = self.encoder(scope.unrounded)
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
+        encoder = self.encoder(builder.unrounded)
         return lambda jobs: [encoder(self._samples(job)) for job in jobs]
 
     def size(self, inputs: Samples) -> int:
         return len(inputs)
 
-    def blank(self, largest: Bounds | None) -> Samples:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Samples:
         return np.zeros(round((self.most_seconds if largest else self.least_seconds) * self.sample_rate), np.float32)
 
     def _samples(self, job: Samples) -> Samples:

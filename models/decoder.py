@@ -45,27 +45,27 @@ class DecoderSpec:
     def experts(self) -> ExpertsSpec | None:
         return next((each.feed_forward for each in self.layers if isinstance(each.feed_forward, ExpertsSpec)), None)
 
-    def norm(self, scope: WeightBuilder) -> RMSNorm:
-        return RMSNorm(scope, self.hidden_size, self.norm_eps, self.centered_norms)
+    def norm(self, builder: WeightBuilder) -> RMSNorm:
+        return RMSNorm(builder, self.hidden_size, self.norm_eps, self.centered_norms)
 
 
 class Layer:
-    def __init__(self, spec: DecoderSpec, layer: LayerSpec, scope: WeightBuilder) -> None:
+    def __init__(self, spec: DecoderSpec, layer: LayerSpec, builder: WeightBuilder) -> None:
         hidden, inner = spec.hidden_size, layer.feed_forward
         self._scale = spec.residual_scale
-        self.input_layernorm = spec.norm(scope / "input_layernorm")
+        self.input_layernorm = spec.norm(builder / "input_layernorm")
         self.mixer = (
-            Attention(layer.mixer, scope / "self_attn", hidden)
+            Attention(layer.mixer, builder / "self_attn", hidden)
             if isinstance(layer.mixer, AttentionSpec)
-            else GatedDelta(layer.mixer, scope / "linear_attn", hidden)
+            else GatedDelta(layer.mixer, builder / "linear_attn", hidden)
         )
-        self.post_attention_layernorm = spec.norm(scope / "post_attention_layernorm")
+        self.post_attention_layernorm = spec.norm(builder / "post_attention_layernorm")
         self.post_self_attn_layernorm, self.post_mlp_layernorm = (
-            spec.norm(scope / name) if spec.normed_updates else None
+            spec.norm(builder / name) if spec.normed_updates else None
             for name in ("post_self_attn_layernorm", "post_mlp_layernorm")
         )
-        scope /= spec.feed_forward_name
-        self.mlp = Dense(inner, scope, hidden) if isinstance(inner, DenseSpec) else Experts(inner, scope, hidden)
+        builder /= spec.feed_forward_name
+        self.mlp = Dense(inner, builder, hidden) if isinstance(inner, DenseSpec) else Experts(inner, builder, hidden)
 
     def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch, rotation: Rotation) -> Tensor:
         """Takes the update that the layer before has not yet added to the stream, and returns its own.
@@ -84,12 +84,12 @@ class Layer:
 class Decoder(TokenModel):
     """The first ranks of a pipeline hold both ends of the model, so tied weights exist once and rank 0 can sample."""
 
-    def __init__(self, spec: DecoderSpec, scope: WeightBuilder) -> None:
+    def __init__(self, spec: DecoderSpec, builder: WeightBuilder) -> None:
         self._spec = spec
         self.axes = max(1, len(spec.rotary.sections))
         self.hidden_size, self.vocab_size, self.answers = spec.hidden_size, spec.vocab_size, spec.answers
         self.recurrent = any(isinstance(each.mixer, DeltaSpec) for each in spec.layers)
-        body, mesh = scope / spec.prefix, scope.site.mesh
+        body, mesh = builder / spec.prefix, builder.ctx.mesh
         mine = range(len(spec.layers)) if mesh.layers is None else mesh.layers
         if mesh.first:
             self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
@@ -98,11 +98,11 @@ class Decoder(TokenModel):
             self.lm_head = (
                 self.embed_tokens
                 if spec.tied
-                else Vocabulary(scope / "lm_head", spec.vocab_size, spec.hidden_size, head=True, held=held)
+                else Vocabulary(builder / "lm_head", spec.vocab_size, spec.hidden_size, head=True, held=held)
             )
         self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
-        self.rotary = Rotary(spec.rotary, scope.site.device)
-        replayer = scope.site.kernels.replayer
+        self.rotary = Rotary(spec.rotary, builder.ctx.device)
+        replayer = builder.ctx.kernels.replayer
         self._replay = replayer() if replayer and mesh.tensor.replayable and not self.recurrent else None
 
     def embed(self, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ from polystage.models.phases import Phase
 from polystage.platforms.errors import PolystageError
 
 LEVELS = ("very_low", "low", "moderate", "high", "very_high")
-AUDITION = "The morning train left the station on time, and the sun came up slowly over the hills."
+VOICE_DESIGN_TEXT = "The morning train left the station on time, and the sun came up slowly over the hills."
 
 
 class Style(NamedTuple):
@@ -32,7 +32,7 @@ class Voice:
     preamble: list[int] = field(default_factory=list)  # tokens with which the model described a voice that it invented
 
 
-class Cue(NamedTuple):
+class SpeechPrompt(NamedTuple):
     """What to ask of the token stage."""
 
     prompt: list[int]
@@ -42,7 +42,7 @@ class Cue(NamedTuple):
     codes: list[list[int]] | None = None
 
 
-class Words:
+class TextTokenizer:
     """A speech model's tokenizer. There is no template to render, so transformers is not needed."""
 
     def __init__(self, source: Source) -> None:
@@ -72,7 +72,7 @@ class Words:
         return found
 
 
-class Script(ABC):
+class SpeechProcessor(ABC):
     """A family's prompts, once its tokenizer has been read."""
 
     sampling: ClassVar[dict[str, Any]]  # defaults, as fields of a request's sampling
@@ -82,30 +82,30 @@ class Script(ABC):
     first_channel: ClassVar[bool] = False  # of a recording, rather than the mean
     markup: ClassVar[re.Pattern[str] | None] = None  # the control tokens that are meant for users, as one group
 
-    words: Words
+    tokenizer: TextTokenizer
 
     def escape(self, text: str) -> str:
-        """A user's text, ready for ``words``."""
-        return self.words.controls.escape(text, self.markup)
+        """A user's text, ready for ``tokenizer``."""
+        return self.tokenizer.controls.escape(text, self.markup)
 
     def continued(self, segments: list[str]) -> list[str]:
         """The segments of one text, each made to stand alone."""
         return segments
 
     @abstractmethod
-    def cloned(self, encoded: dict[str, Any], transcript: str) -> Voice:
+    def cloned_voice(self, encoded: dict[str, Any], transcript: str) -> Voice:
         """From the reference stage's result."""
 
     @abstractmethod
-    def audition(self, style: Style) -> Cue:
+    def voice_design_prompt(self, style: Style) -> SpeechPrompt:
         """Has the model invent a voice."""
 
     @abstractmethod
-    def invented(self, cue: Cue, answer: list[int], codes: list[list[int]]) -> Voice:
+    def designed_voice(self, built: SpeechPrompt, answer: list[int], codes: list[list[int]]) -> Voice:
         """From the answer to an audition."""
 
     @abstractmethod
-    def cue(self, text: str, voice: Voice) -> Cue: ...
+    def build_prompt(self, text: str, voice: Voice) -> SpeechPrompt: ...
 
     @abstractmethod
     def frames(self, answer: list[int], codes: list[list[int]]) -> list[Any]:
@@ -119,4 +119,4 @@ class Script(ABC):
 class Speech(NamedTuple):
     reference: ReferenceStage
     codec: CodecStage
-    script: Callable[[], Script]  # reads the tokenizer, which a plan does without
+    processor: Callable[[], SpeechProcessor]  # reads the tokenizer, which a plan does without

@@ -27,7 +27,7 @@ _Model = TypeVar("_Model")
 BatchModel = Callable[[list[Any]], list[Any]]
 
 
-class Bounds(NamedTuple):
+class FrameLimits(NamedTuple):
     """What a deployment allows, where the model itself sets no limit."""
 
     width: int = 0  # of a video
@@ -52,7 +52,7 @@ class Stage(ABC, Generic[_Model]):
     tensors: str = ""  # where stages share files, a pattern for the names that are this one's
 
     @abstractmethod
-    def assemble(self, scope: WeightBuilder) -> _Model:
+    def assemble(self, builder: WeightBuilder) -> _Model:
         """Declare one rank's parameters."""
 
     @property
@@ -95,17 +95,17 @@ class Stage(ABC, Generic[_Model]):
         # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
         self.table = self._join([each.fetch() for each in self.files])
 
-    def build(self, site: ModelContext) -> tuple[_Model, WeightBuilder]:
+    def build(self, ctx: ModelContext) -> tuple[_Model, WeightBuilder]:
         """One rank's modules, with their parameters allocated and not yet loaded."""
-        scope = WeightBuilder(Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed), site)
-        return self.assemble(scope), scope
+        builder = WeightBuilder(Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed), ctx)
+        return self.assemble(builder), builder
 
     def check(self) -> None:
         """Refuse a checkpoint with a missing, misshapen or unexpected tensor."""
-        _, scope = self.build(ModelContext(torch.device("meta"), torch.float32))
-        scope.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused]))
+        _, builder = self.build(ModelContext(torch.device("meta"), torch.float32))
+        builder.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused]))
 
-    def verify(self, model: _Model, scope: WeightBuilder) -> None:
+    def verify(self, model: _Model, builder: WeightBuilder) -> None:
         """Once it has loaded: refuse a model that gives wrong values, where only running it can tell."""
 
     def _join(self, tables: list[dict[str, Stored]]) -> dict[str, Stored]:
@@ -192,8 +192,8 @@ class DecoderStage(TokenStage):
     def splits_evenly(self, ranks: int) -> bool:
         return all(each.mixer.splits_evenly(ranks) for each in set(self.spec.layers))
 
-    def assemble(self, scope: WeightBuilder) -> TokenModel:
-        return Decoder(replace(self.spec, prefix=self._prefix), scope)
+    def assemble(self, builder: WeightBuilder) -> TokenModel:
+        return Decoder(replace(self.spec, prefix=self._prefix), builder)
 
     @property
     def unused(self) -> tuple[str, ...]:
@@ -239,21 +239,21 @@ class BatchStage(Stage[BatchModel]):
 
     kind: ClassVar[str] = "batch"
     batches: ClassVar[bool] = True  # false if one job fills a card
-    tiles: ClassVar[tuple[int, ...]] = ()  # the values of ``Bounds.tile`` that it takes, largest first
+    tiles: ClassVar[tuple[int, ...]] = ()  # the values of ``FrameLimits.tile`` that it takes, largest first
 
     @abstractmethod
     def size(self, inputs: Any) -> int:
         """A measure of a job that its time and memory grow with."""
 
     @abstractmethod
-    def blank(self, largest: Bounds | None) -> Any:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Any:
         """The inputs of the largest job that is allowed, which is rehearsed, or of a small one, which proves a rank."""
 
 
-class Pass(NamedTuple):
+class DenoiseStep(NamedTuple):
     """One step of a chunk."""
 
-    order: Any  # what every rank's model is called with; anything the wire can carry
+    inputs: Any  # what every rank's model is called with; anything the wire can carry
     cost: float  # a measure that its time grows with
     done: float  # the part of the chunk's work that is behind it
 
@@ -263,7 +263,7 @@ class DiffusionModel(Protocol):
     def cache_bytes(self) -> int:
         """The most that its layers keep between passes."""
 
-    def __call__(self, order: Any) -> Tensor:
+    def __call__(self, inputs: Any) -> Tensor:
         """The same on every rank. It reads no value back, so that it can be rehearsed."""
 
 
@@ -282,11 +282,11 @@ class DiffusionStage(Stage[DiffusionModel]):
         """The largest tensor-parallel degree."""
 
     @abstractmethod
-    def size(self, bounds: Bounds) -> int:
+    def size(self, bounds: FrameLimits) -> int:
         """The most tokens in a pass over frames of this size."""
 
     @abstractmethod
-    def blank(self, largest: Bounds | None) -> Any:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Any:
         """The order for the largest pass that is allowed, which is rehearsed, or a small one, which proves a rank."""
 
     @abstractmethod
@@ -298,5 +298,5 @@ class DiffusionStage(Stage[DiffusionModel]):
         self.prepare()
 
     @abstractmethod
-    def denoise(self, inputs: Any) -> Generator[Pass, Tensor, Any]:
+    def denoise(self, inputs: Any) -> Generator[DenoiseStep, Tensor, Any]:
         """A job's loop. It is sent the result of each pass, on the host."""

@@ -16,7 +16,7 @@ State = dict[str, Tensor]  # all that the next chunk needs of what went before. 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DenoiseParams:
     """How each chunk is denoised."""
 
     steps: tuple[int, ...]  # at each level of a pyramid, smallest first; one number where there is no pyramid
@@ -32,7 +32,7 @@ class VideoParams:
     height: int
     frames: int
     seed: int
-    recipe: Recipe
+    recipe: DenoiseParams
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class VideoPipeline(ABC):
     encoder: BatchStage
     denoiser: DiffusionStage
     decoder: BatchStage  # to ``Frames``
-    recipe: Recipe  # what suits this variant
+    recipe: DenoiseParams  # what suits this variant
     distilled: bool  # it needs no guidance, and can amplify its first chunk
     grid: int  # it generates sides that are multiples of this
     trained: tuple[int, int]  # width and height
@@ -53,33 +53,33 @@ class VideoPipeline(ABC):
         """The size that is generated. The video is cut from its middle."""
         return -(-width // self.grid) * self.grid, -(-height // self.grid) * self.grid
 
-    def chunks(self, shot: VideoParams) -> int:
-        return -(-shot.frames // self.chunk_frames)
+    def chunks(self, params: VideoParams) -> int:
+        return -(-params.frames // self.chunk_frames)
 
     @abstractmethod
     def tokenizer(self) -> Callable[[str], tuple[list[int], int]]:
         """Takes seconds. Gives a function from a prompt to its tokens, and how many more it had that do not fit."""
 
     @abstractmethod
-    def quoted(self, count: int) -> list[list[int]]:
+    def reference_runs(self, count: int) -> list[list[int]]:
         """The frames of a reference that matter, in runs that are each encoded. A picture has one frame."""
 
     @abstractmethod
-    def encoding(self, frames: Frames) -> Any:
+    def encoder_inputs(self, frames: Frames) -> Any:
         """The encoder's job for one of those runs, at the size of the canvas."""
 
     @abstractmethod
-    def opening(self, shot: VideoParams, prompts: list[Tensor], encoded: list[Tensor]) -> State:
+    def initial_state(self, params: VideoParams, prompts: list[Tensor], encoded: list[Tensor]) -> State:
         """``prompts`` are the text stage's results for the prompt and, with guidance, the negative prompt."""
 
     @abstractmethod
-    def denoising(self, shot: VideoParams, state: State, chunk: int) -> Any:
+    def denoiser_inputs(self, params: VideoParams, state: State, chunk: int) -> Any:
         """The denoiser's job."""
 
     @abstractmethod
-    def after(self, state: State, latents: Tensor) -> State:
+    def next_state(self, state: State, latents: Tensor) -> State:
         """The state once the denoiser has given these."""
 
     @abstractmethod
-    def decoding(self, shot: VideoParams, latents: Tensor, chunk: int) -> Any:
+    def decoder_inputs(self, params: VideoParams, latents: Tensor, chunk: int) -> Any:
         """The decoder's job."""

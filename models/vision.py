@@ -34,7 +34,7 @@ class View(NamedTuple):
         return self.rows * self.columns
 
 
-class Shown(NamedTuple):
+class ProcessedMedia(NamedTuple):
     """What replaces a template's mark for a picture or a video."""
 
     text: str  # with one placeholder for each view
@@ -60,7 +60,7 @@ class Vision(ABC):
 
     placeholder_id: int
 
-    def tuned(self, settings: Config) -> "Vision":
+    def with_settings(self, settings: Config) -> "Vision":
         """With ``mm_processor_kwargs``, any of which that it does not know being refused."""
         tuned = self.resized(settings, size := settings.section("size"))
         size.refuse_unread(everything=True)
@@ -72,10 +72,10 @@ class Vision(ABC):
         """With these settings and their ``size`` section. They cannot make a view larger than was planned."""
 
     @abstractmethod
-    def picture(self, image: "Image", low_detail: bool = False) -> Shown:
+    def picture(self, image: "Image", low_detail: bool = False) -> ProcessedMedia:
         """``image`` is RGB."""
 
-    def video(self, clip: Clip, tokens: int) -> Shown:
+    def video(self, clip: Clip, tokens: int) -> ProcessedMedia:
         """In about so many tokens at most."""
         raise NotImplementedError
 
@@ -102,10 +102,10 @@ class Levels:
             mean, std = (0, 0, 0), (1, 1, 1)
         return cls(tuple(factor / each for each in std), tuple(-m / s for m, s in zip(mean, std, strict=True)))
 
-    def __call__(self, pixels: Pixels, site: ModelContext) -> Tensor:
+    def __call__(self, pixels: Pixels, ctx: ModelContext) -> Tensor:
         """The bytes go to the device as they are, and are widened there."""
-        scale, shift = (torch.tensor(each).to(site.device) for each in (self.scale, self.shift))
-        return torch.from_numpy(pixels).to(site.device).float().mul_(scale).add_(shift).to(site.dtype)
+        scale, shift = (torch.tensor(each).to(ctx.device) for each in (self.scale, self.shift))
+        return torch.from_numpy(pixels).to(ctx.device).float().mul_(scale).add_(shift).to(ctx.dtype)
 
 
 def _channels(config: Config, key: str, default: tuple[float, ...]) -> tuple[float, ...]:

@@ -31,7 +31,7 @@ class ModelContext:
     mesh: Mesh = field(default_factory=Mesh)
     # "expanded" decodes a quantised checkpoint at load, "packed" as it is used; "int8" and "int4" convert at load.
     weights: str = "expanded"
-    tile: int = 0  # as ``Bounds.tile``
+    tile: int = 0  # as ``FrameLimits.tile``
 
 
 @dataclass
@@ -45,10 +45,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class WeightBuilder:
-    """A prefix of tensor names. ``scope / "mlp"`` is a longer one that adds to the same declarations."""
+    """A prefix of tensor names. ``builder / "mlp"`` is a longer one that adds to the same declarations."""
 
     checkpoint: Checkpoint
-    site: ModelContext
+    ctx: ModelContext
     prefix: str = ""
     parameters: list[Parameter] = field(default_factory=list)
     states: list[PageSpec | SlotSpec] = field(default_factory=list)
@@ -56,13 +56,13 @@ class WeightBuilder:
 
     def __truediv__(self, name: str | int) -> "WeightBuilder":
         return WeightBuilder(
-            self.checkpoint, self.site, f"{self.prefix}{name}.", self.parameters, self.states, self.optional_kernels
+            self.checkpoint, self.ctx, f"{self.prefix}{name}.", self.parameters, self.states, self.optional_kernels
         )
 
     @property
     def unrounded(self) -> "WeightBuilder":
         """The same, for weights that are never quantised."""
-        return replace(self, site=replace(self.site, weights="expanded"))
+        return replace(self, ctx=replace(self.ctx, weights="expanded"))
 
     def find(self, *names: str) -> str | None:
         """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
@@ -92,7 +92,7 @@ class WeightBuilder:
     def vector(self, *parts: Weight, dtype: torch.dtype | None = None, plus: float = 0) -> Tensor:
         """Declare a vector made of ``parts``, end to end, with ``plus`` added to every value."""
         size = sum(len(part.rows) * len(part.columns) for part in parts)
-        value = torch.empty(size, dtype=dtype or self.site.dtype, device=self.site.device)
+        value = torch.empty(size, dtype=dtype or self.ctx.dtype, device=self.ctx.device)
 
         def load() -> None:
             read = torch.cat([part.read().flatten().to(value.dtype) for part in parts])
@@ -109,23 +109,23 @@ class WeightBuilder:
         self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None, weights: str | None = None
     ) -> Matrix:
         """Declare a matrix whose rows are those of ``parts``, in order. The other settings override the site's."""
-        conversion = Conversion(list(parts), weights or self.site.weights, dtype or self.site.dtype)
+        conversion = Conversion(list(parts), weights or self.ctx.weights, dtype or self.ctx.dtype)
         if dtype and isinstance(conversion.stored, torch.dtype):
             conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
-        return self._declare([list(parts)], conversion, gated, False, dtype or self.site.dtype)
+        return self._declare([list(parts)], conversion, gated, False, dtype or self.ctx.dtype)
 
     def table(self, weight: Weight) -> Matrix:
         """Declare an embedding or an output head. Nothing averages out an error there, so four bits are too few."""
-        return self.matrix(weight, weights="int8" if self.site.weights == "int4" else None)
+        return self.matrix(weight, weights="int8" if self.ctx.weights == "int4" else None)
 
     def stack(self, groups: list[list[Weight]], gated: bool = False) -> Matrix:
         """Declare one matrix per expert, all of one shape."""
-        conversion = Conversion([part for parts in groups for part in parts], self.site.weights, self.site.dtype)
-        return self._declare(groups, conversion, gated, True, self.site.dtype)
+        conversion = Conversion([part for parts in groups for part in parts], self.ctx.weights, self.ctx.dtype)
+        return self._declare(groups, conversion, gated, True, self.ctx.dtype)
 
     def derived(self, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Tensor:
         """Declare a small tensor that is worked out on the host at load."""
-        value = torch.empty(shape, dtype=self.site.dtype, device=self.site.device)
+        value = torch.empty(shape, dtype=self.ctx.dtype, device=self.ctx.device)
 
         def load() -> None:
             value.copy_(compute().to(value.dtype))
@@ -137,10 +137,8 @@ class WeightBuilder:
         self, count: int, rows: int, columns: int, compute: Callable[[], Iterable[Tensor]]
     ) -> list[Matrix]:
         """Declare matrices that are worked out together on the host at load, in a few times their own room."""
-        site = self.site
-        values = [
-            site.kernels.matrix(MatrixSpec(rows, columns, site.dtype), site.dtype, site.device) for _ in range(count)
-        ]
+        ctx = self.ctx
+        values = [ctx.kernels.matrix(MatrixSpec(rows, columns, ctx.dtype), ctx.dtype, ctx.device) for _ in range(count)]
 
         def load() -> None:
             for value, block in zip(values, compute(), strict=True):
@@ -155,7 +153,7 @@ class WeightBuilder:
     ) -> Matrix:
         rows, columns = sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns)
         spec = MatrixSpec(rows, columns, conversion.stored, len(groups), gated, routed)
-        value = self.site.kernels.matrix(spec, dtype, self.site.device)
+        value = self.ctx.kernels.matrix(spec, dtype, self.ctx.device)
 
         def load() -> None:
             for group, parts in enumerate(groups):
@@ -187,7 +185,7 @@ class WeightBuilder:
         for parameter in self.parameters:
             if isinstance(parameter.value, Matrix):
                 sizes[parameter.value.format] += parameter.value.nbytes
-        return sizes.most_common(1)[0][0] if sizes else str(self.site.dtype).removeprefix("torch.")
+        return sizes.most_common(1)[0][0] if sizes else str(self.ctx.dtype).removeprefix("torch.")
 
     @property
     def forms(self) -> frozenset[Form | str]:
@@ -204,7 +202,7 @@ class WeightBuilder:
     def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
         """Fill every parameter that has been declared."""
         done, total = 0, self.nbytes
-        with _dealer(self.site.device) as deal:
+        with _dealer(self.ctx.device) as deal:
             loads = deal(torch.inference_mode()(lambda each: each.load()), self.parameters)
             for parameter, _ in zip(self.parameters, loads, strict=True):
                 done += parameter.value.nbytes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from polystage.engine.request import EngineConfig
-from polystage.models.stage import BatchStage, Bounds
+from polystage.models.stage import BatchStage, FrameLimits
 from polystage.models.weight_builder import ModelContext
 from polystage.placement.layouts import Seat, Shares
 from polystage.placement.options import Options
@@ -30,23 +30,23 @@ class _Needs(NamedTuple):
 
 
 @cached_per_stage
-def _needs(stage: BatchStage, card: Card, dtype: str, weights: str, bounds: Bounds) -> _Needs:
+def _needs(stage: BatchStage, card: Card, dtype: str, weights: str, bounds: FrameLimits) -> _Needs:
     kernels = get_platform(card.platform).kernels(card)
-    model, scope = stage.build(ModelContext(torch.device("meta"), getattr(torch, dtype), kernels, weights=weights))
-    size = stage.size(stage.blank(bounds._replace(tile=0)))
+    model, builder = stage.build(ModelContext(torch.device("meta"), getattr(torch, dtype), kernels, weights=weights))
+    size = stage.size(stage.dummy_inputs(bounds._replace(tile=0)))
     # One job already fills a CPU, and the first result comes sooner for not waiting on the others.
     singly = card.host or not stage.batches
     count = 1 if singly else min(max(1, _FULL // size), _MOST_LARGEST)
     limits = EngineConfig(size, 1 if singly else _MOST_JOBS, count * size, card.block_size, blocks=0)
-    peak = rehearse_call(stage.name, model, [stage.blank(bounds)] * count)
-    return _Needs(scope.nbytes, scope.weight_format, scope.load_overhead, peak, limits)
+    peak = rehearse_call(stage.name, model, [stage.dummy_inputs(bounds)] * count)
+    return _Needs(builder.nbytes, builder.weight_format, builder.load_overhead, peak, limits)
 
 
 def size_batch(stage: BatchStage, seats: list[Seat], options: Options, tile: int) -> StagePlan:
     """The plan for a replica on each seat, whether or not it fits."""
     card, shares = seats[0].device.card, Shares(seats, options)
     dtype, _ = choose_dtype(stage, card, options.dtype)
-    weights, bounds = options.rounding or "expanded", Bounds(*options.video_size, tile if stage.tiles else 0)
+    weights, bounds = options.rounding or "expanded", FrameLimits(*options.video_size, tile if stage.tiles else 0)
     needs, platform = _needs(stage, card, dtype, weights, bounds), get_platform(card.platform)
     activations = shares.activations(needs.activations, needs.load_overhead)
     return StagePlan(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from polystage.engine.request import EngineConfig
-from polystage.models.stage import Bounds, DiffusionStage
+from polystage.models.stage import DiffusionStage, FrameLimits
 from polystage.models.weight_builder import ModelContext
 from polystage.placement.fleet import Fleet
 from polystage.placement.layouts import Choice, Degrees, Layout, Pool, Shares, pools
@@ -63,7 +63,7 @@ def _degrees(stage: DiffusionStage, pool: Pool, options: Options) -> Iterator[De
 def _plan(stage: DiffusionStage, layout: Layout, options: Options, rehearsed: bool = True) -> StagePlan:
     card, degrees, shares = layout.card, layout.degrees, Shares(layout.seats, options)
     dtype, _ = choose_dtype(stage, card, options.dtype)
-    weights, bounds = options.rounding or "expanded", Bounds(*options.video_size)
+    weights, bounds = options.rounding or "expanded", FrameLimits(*options.video_size)
     held = [_held(stage, card, dtype, weights, rank, degrees.tensor) for rank in range(degrees.tensor)]
     peak = _peak(stage, card, dtype, weights, degrees.tensor, degrees.sequence, bounds) if rehearsed else 0
     ranks = []
@@ -88,7 +88,7 @@ def _plan(stage: DiffusionStage, layout: Layout, options: Options, rehearsed: bo
     )
 
 
-def _site(card: Card, dtype: str, weights: str, mesh: Mesh) -> ModelContext:
+def _ctx(card: Card, dtype: str, weights: str, mesh: Mesh) -> ModelContext:
     return ModelContext(
         torch.device("meta"), getattr(torch, dtype), get_platform(card.platform).kernels(card), mesh, weights
     )
@@ -96,14 +96,14 @@ def _site(card: Card, dtype: str, weights: str, mesh: Mesh) -> ModelContext:
 
 @cached_per_stage
 def _held(stage: DiffusionStage, card: Card, dtype: str, weights: str, rank: int, tensor: int) -> _Held:
-    model, scope = stage.build(_site(card, dtype, weights, Mesh(Group(rank, tensor))))
-    return _Held(scope.nbytes, scope.weight_format, scope.load_overhead, model.cache_bytes)
+    model, builder = stage.build(_ctx(card, dtype, weights, Mesh(Group(rank, tensor))))
+    return _Held(builder.nbytes, builder.weight_format, builder.load_overhead, model.cache_bytes)
 
 
 @cached_per_stage
 def _peak(
-    stage: DiffusionStage, card: Card, dtype: str, weights: str, tensor: int, sequence: int, bounds: Bounds
+    stage: DiffusionStage, card: Card, dtype: str, weights: str, tensor: int, sequence: int, bounds: FrameLimits
 ) -> int:
     # A layer frees all that it makes, so the peak of any number is that of one and a last one.
     mesh = Mesh(Group(0, tensor), layers=(0, 0), sequence=Group(0, sequence))
-    return rehearse_call(stage.name, stage.build(_site(card, dtype, weights, mesh))[0], stage.blank(bounds))
+    return rehearse_call(stage.name, stage.build(_ctx(card, dtype, weights, mesh))[0], stage.dummy_inputs(bounds))

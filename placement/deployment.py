@@ -47,17 +47,17 @@ def read_models(models: Value, options: Options, folder: Path) -> list[ModelSpec
 
 def read_flags(keys: dict[str, Value]) -> Options:
     """As if they were given to a command."""
-    return _anchored(Options().insisting(**_settings(keys)), Path.cwd())
+    return _anchored(Options().with_flags(**_settings(keys)), Path.cwd())
 
 
 def _read_model(item: Value, options: Options, folder: Path) -> ModelSpec:
     keys = item.mapping(["model"], [*FLAGS, "stages"])
     name, stages = keys.pop("model").text(), keys.pop("stages", None)
     beside = folder / Path(name).expanduser()
-    settings = _settings(keys) | {key: getattr(options, key) for key in options.insisted}
+    settings = _settings(keys) | {key: getattr(options, key) for key in options.explicit}
     settings["served_model_name"] = settings.get("served_model_name") or name
     pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
-    origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.insisted})
+    origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.explicit})
     options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), folder.absolute())
     return ModelSpec(str(beside) if beside.is_dir() else name, options)
 

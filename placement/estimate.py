@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import EngineConfig
-from polystage.engine.runner import Runner
 from polystage.models.batch import TokenModel
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import LOADERS, ModelContext, WeightBuilder
@@ -93,12 +93,12 @@ class Estimate:
 @cached_per_stage
 def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, ...]) -> Part:
     estimate = Estimate(stage, *settings)
-    model, scope = estimate.build(rank, layers, ends=not layers)
+    model, builder = estimate.build(rank, layers, ends=not layers)
 
     def cache(blocks: int, slots: int) -> int:
-        return Runner(model, scope, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
+        return ModelRunner(model, builder, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
 
-    return Part(scope.nbytes, cache(1, 0), cache(0, 1))
+    return Part(builder.nbytes, cache(1, 0), cache(0, 1))
 
 
 @cached_per_stage
@@ -106,9 +106,9 @@ def _activations(stage: TokenStage, settings: _Settings, limits: EngineConfig) -
     estimate = Estimate(stage, *settings)
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
     layers = (estimate.kinds[-1], *estimate.kinds)
-    model, scope = estimate.build(0, layers, ends=True)
-    peak = rehearse(model, scope, limits)
-    if not estimate.card.host and scope.site.kernels != Kernels():
+    model, builder = estimate.build(0, layers, ends=True)
+    peak = rehearse(model, builder, limits)
+    if not estimate.card.host and builder.ctx.kernels != Kernels():
         # Whether a card's kernels pass their check is known only on the card, and the references need room too.
         peak = max(peak, rehearse(*estimate.build(0, layers, ends=True, fast=False), limits))
-    return peak + rehearse_graphs(model, scope, limits)
+    return peak + rehearse_graphs(model, builder, limits)

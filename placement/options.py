@@ -84,7 +84,7 @@ class Options:
     job_disk_gib: float = _option(20.0, "The most that jobs may keep in --state-dir.")
 
     # These are not flags.
-    insisted: frozenset[str] = frozenset()  # the flags that were given, which beat a deployment file
+    explicit: frozenset[str] = frozenset()  # the flags that were given, which beat a deployment file
     pins: dict[str, Pin] = field(default_factory=dict)  # by stage
     pin: Pin = field(default_factory=Pin)  # the one in force, after ``for_stage``
 
@@ -141,9 +141,9 @@ class Options:
             )
         return size
 
-    def insisting(self, **flags: Any) -> "Options":
+    def with_flags(self, **flags: Any) -> "Options":
         """As if these were added to the command."""
-        return replace(self, **flags, insisted=self.insisted | flags.keys())
+        return replace(self, **flags, explicit=self.explicit | flags.keys())
 
     def for_stage(self, name: str, main: bool, bulky: bool = False) -> "Options":
         """What applies to one stage. A flag that contradicts where the file puts it leaves that to the planner."""
@@ -151,7 +151,7 @@ class Options:
         unasked: dict[str, Any] = {key: FLAGS[key].default for key in MAIN_ONLY if not main}
         if bulky:
             del unasked["quantization"]
-        beaten = self.insisted - unasked.keys()
+        beaten = self.explicit - unasked.keys()
         settings = {key: value for key, value in pin.settings.items() if key not in beaten}
         moved = any(getattr(self, key) != pin.settings.get(key) for key in beaten & {"device", *DEGREES})
         lines = {key: line for key, line in (self.pin.lines | pin.lines).items() if key not in beaten}

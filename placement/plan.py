@@ -69,7 +69,7 @@ class StagePlan:
     pipeline_parallel: int = 1
     data_parallel: int = 1
     sequence_parallel: int = 1
-    tile: int = 0  # as ``Bounds.tile``
+    tile: int = 0  # as ``FrameLimits.tile``
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
     turns: str | None = None  # names a lock, with which stages on one CPU take turns to use all of its cores
     model: str = ""  # whose it is, by the name that clients ask for

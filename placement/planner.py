@@ -37,14 +37,14 @@ def make_plan(
         plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
     check_pins(model, options)
     if model.vision:
-        model.vision.tuned(Config(options.picture_settings(), file="--mm-processor-kwargs"))
+        model.vision.with_settings(Config(options.picture_settings(), file="--mm-processor-kwargs"))
     for stage in model.stages.values():
         stage.check()
     if model.main.table is None:
         plan.notes.append("There are no weights here, so their names and types are taken from the config.")
 
     def solve(fleet: Fleet, flags: dict[str, Any]) -> Choice | None:
-        tried = arrange(model, fleet, stage_options(model, options.insisting(**flags)))
+        tried = arrange(model, fleet, stage_options(model, options.with_flags(**flags)))
         return None if tried.problems else tried.choice
 
     asked = stage_options(model, options)

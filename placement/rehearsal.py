@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from polystage.engine.graphs import recorded_sizes
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.packing import pack
-from polystage.engine.request import MOST_ALTERNATIVES, EngineConfig, Request, SamplingParams
-from polystage.engine.runner import Runner
+from polystage.engine.request import MAX_LOGPROBS, EngineConfig, Request, SamplingParams
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import Entry
 from polystage.engine.sequence import Sequence
-from polystage.engine.token_engine import suited
+from polystage.engine.token_engine import validate_request
 from polystage.models.batch import TokenModel
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
@@ -96,24 +96,24 @@ def _outline(value: Any) -> Any:
 
 
 @torch.no_grad()  # not inference mode, which would hide the copies made inside a product or a reshape
-def rehearse(model: TokenModel, scope: WeightBuilder, limits: EngineConfig) -> int:
+def rehearse(model: TokenModel, builder: WeightBuilder, limits: EngineConfig) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
-    counting, site = _Counting(), scope.site
-    kernels = replace(site.kernels, pages=_attending_once(site.kernels.pages, counting))
-    runner = Runner(model, replace(scope, site=replace(site, kernels=kernels)), replace(limits, blocks=1))
+    counting, ctx = _Counting(), builder.ctx
+    kernels = replace(ctx.kernels, pages=_attending_once(ctx.kernels.pages, counting))
+    runner = ModelRunner(model, replace(builder, ctx=replace(ctx, kernels=kernels)), replace(limits, blocks=1))
     step = _largest_step(limits, model)
     packed = pack(step, model.axes)
-    sampler, what = Sampler(step, scope.site.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
+    sampler, what = Sampler(step, builder.ctx.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
     return _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, counting)
 
 
 @torch.no_grad()
-def rehearse_graphs(model: TokenModel, scope: WeightBuilder, limits: EngineConfig) -> int:
+def rehearse_graphs(model: TokenModel, builder: WeightBuilder, limits: EngineConfig) -> int:
     """The bytes that recorded decode steps keep to themselves: their inputs, and the pool that they share."""
-    sizes = recorded_sizes(model, scope.site, limits)
+    sizes = recorded_sizes(model, builder.ctx, limits)
     if not sizes:
         return 0
-    runner = Runner(model, scope, replace(limits, blocks=1))
+    runner = ModelRunner(model, builder, replace(limits, blocks=1))
 
     def work() -> None:
         graphs = runner.graphs()
@@ -145,12 +145,12 @@ def _largest_step(limits: EngineConfig, model: TokenModel) -> list[Entry]:
     """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
     longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens
-    scores = None if model.answers or model.code_width else MOST_ALTERNATIVES
+    logprobs = None if model.answers or model.code_width else MAX_LOGPROBS
     for slot in range(others + 1):
         length = longest if slot == 0 else min(longest, max(_NEIGHBOURS // others, budget))
         count = min(length, budget - (others - slot))
-        request = Request(str(slot), [0] * length, 1, _COSTLIEST, alternatives=scores, prompt_alternatives=scores)
-        sequence = Sequence(suited(request, model), limits.block_size)
+        request = Request(str(slot), [0] * length, 1, _COSTLIEST, top_logprobs=logprobs, prompt_top_logprobs=logprobs)
+        sequence = Sequence(validate_request(request, model), limits.block_size)
         sequence.slot, sequence.blocks = slot, [0] * -(-length // limits.block_size)
         step.append(Entry(sequence, 0, length - count, [0] * count, 1, sequence.unscored(length - count, length)))
         budget -= count

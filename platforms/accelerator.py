@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from polystage.platforms import catalogue
-from polystage.platforms.base import Damage, Diagnosis, Platform
+from polystage.platforms.base import Diagnosis, Platform, Severity
 from polystage.platforms.cards import Card, Device
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.system import System
@@ -34,7 +34,7 @@ class Sign(NamedTuple):
     """Something in an error's text, and what it means."""
 
     pattern: str
-    damage: Damage
+    severity: Severity
     remedy: str
 
 
@@ -116,7 +116,7 @@ class Accelerator(Platform):
         seen = [sign for sign in self.signs if re.search(sign.pattern, text)]
         if not seen:
             return super().diagnose(error)
-        return Diagnosis(max((sign.damage for sign in seen), key=list(Damage).index), seen[0].remedy)
+        return Diagnosis(max((sign.severity for sign in seen), key=list(Severity).index), seen[0].remedy)
 
     def mismatches(self) -> list[str]:
         readings = self.readings()

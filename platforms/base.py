@@ -11,7 +11,7 @@ from polystage.platforms.collectives import Group, TorchGroup
 from polystage.platforms.kernels import Kernels
 
 
-class Damage(enum.Enum):
+class Severity(enum.Enum):
     """What an error leaves behind."""
 
     NONE = "none"
@@ -21,7 +21,7 @@ class Damage(enum.Enum):
 
 
 class Diagnosis(NamedTuple):
-    damage: Damage
+    severity: Severity
     remedy: str  # one sentence for the user; empty if there is nothing to suggest
 
 
@@ -73,8 +73,8 @@ class Platform(ABC):
 
     def diagnose(self, error: BaseException) -> Diagnosis:
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
-            return Diagnosis(Damage.MEMORY, "Lower --gpu-memory-utilization or --max-num-batched-tokens.")
-        return Diagnosis(Damage.NONE, "")
+            return Diagnosis(Severity.MEMORY, "Lower --gpu-memory-utilization or --max-num-batched-tokens.")
+        return Diagnosis(Severity.NONE, "")
 
     def versions(self) -> dict[str, str]:
         """Those of the vendor's packages, toolkit and driver that are on this node."""

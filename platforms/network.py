@@ -37,5 +37,5 @@ def host_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCP
     return dist.TCPStore(address, port, None, True, timeout, False, master_listen_fd=server.detach(), use_libuv=False)
 
 
-def visit_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
+def connect_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
     return dist.TCPStore(address, port, None, False, timeout, use_libuv=False)

@@ -32,7 +32,7 @@ EVERY_FORM: frozenset[Form | str] = OPTIONAL | frozenset(
 )
 
 
-class Bench(NamedTuple):
+class CheckConfig(NamedTuple):
     """The conditions that kernels are tried under: those they will serve under."""
 
     device: torch.device
@@ -43,7 +43,7 @@ class Bench(NamedTuple):
     forms: frozenset[Form | str] = frozenset()
 
 
-def checked(kernels: Kernels, bench: Bench) -> tuple[Kernels, list[str]]:
+def verified_kernels(kernels: Kernels, bench: CheckConfig) -> tuple[Kernels, list[str]]:
     """``kernels`` with the reference in place of each one that disagrees with it, and a note for each of those."""
     reference, notes = Kernels(), []
     for name in PROBES:
@@ -59,7 +59,7 @@ def checked(kernels: Kernels, bench: Bench) -> tuple[Kernels, list[str]]:
 
 
 @torch.inference_mode()
-def compare(name: str, kernels: Kernels, bench: Bench) -> str | None:
+def compare(name: str, kernels: Kernels, bench: CheckConfig) -> str | None:
     """What is wrong with one kernel beside its reference on the CPU, if anything."""
     expected = PROBES[name](Kernels(), _Inputs(bench._replace(device=torch.device("cpu"))))
     try:
@@ -78,7 +78,7 @@ def compare(name: str, kernels: Kernels, bench: Bench) -> str | None:
 class _Inputs:
     """The same random values on any device."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: CheckConfig) -> None:
         self.bench = bench
         self._generator = torch.Generator().manual_seed(0)
 

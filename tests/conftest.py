@@ -5,19 +5,19 @@ from importlib import import_module
 import pytest
 from hypothesis import HealthCheck, settings
 
-from polystage.platforms.cpu.mkl import settle_mkl
-from tests.support.seeing import write_glm, write_idefics
-from tests.support.speaking import write_spark, write_whole_drama
+from polystage.platforms.cpu.mkl import warm_up_mkl
 from tests.support.tiny import write_model
+from tests.support.tiny_speech import write_spark, write_whole_drama
+from tests.support.tiny_vision import write_glm, write_idefics
 
-settle_mkl()
+warm_up_mkl()
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 WRITERS = {"glm": write_glm, "idefics": write_idefics, "spark": write_spark, "drama": write_whole_drama}
 # Imported on use, so that the other tests run without diffusers.
-WRITERS["helios"] = lambda *given, **options: import_module("tests.support.filming").write_helios(*given, **options)
+WRITERS["helios"] = lambda *given, **options: import_module("tests.support.tiny_video").write_helios(*given, **options)
 
 
 @pytest.fixture(scope="session")

@@ -99,6 +99,6 @@ class Failed:
     cause: str
     remedy: str = ""
     log: str | None = None  # where the traceback is, on the rank's node
-    damage: str = "process"  # a value of platforms.base.Damage
+    damage: str = "process"  # a value of platforms.base.Severity
     raised: bool = False  # an error, rather than a death or a silence
     cut_off: bool = False  # it only lost touch with a peer

@@ -26,7 +26,7 @@ from polystage.actors.protocol.messages import (
     Usage,
 )
 from polystage.actors.supervisor.allocation import Allocation, lost_node
-from polystage.engine.request import Output, Request, StageJob, Stepped
+from polystage.engine.request import JobProgress, Output, Request, StageJob
 from polystage.placement.plan import Plan
 
 _T = TypeVar("_T")
@@ -60,7 +60,7 @@ class Result(NamedTuple):
     payload: wire.PayloadRef
 
 
-Delivery = Output | Result | Lost | Stepped
+Delivery = Output | Result | Lost | JobProgress
 
 
 class _Letter(NamedTuple):
@@ -202,7 +202,7 @@ class RankGroup:
     def _handle(self, number: int, message: Any) -> None:
         status = self.ranks[number]
         match message:
-            case Output() | Lost() | Stepped():
+            case Output() | Lost() | JobProgress():
                 self._deliver(message)
             case Done():
                 self._spawn(number, self._collect(message))

@@ -16,7 +16,7 @@ from polystage.actors.supervisor.rank_group import Delivery, GroupFailure, RankG
 from polystage.cluster.client.journal import JobEntry, JournalEntry, TokenEntry
 from polystage.cluster.core.errors import InternalError
 from polystage.cluster.core.request_context import log
-from polystage.engine.request import Output, Request, Stepped
+from polystage.engine.request import JobProgress, Output, Request
 from polystage.placement.plan import Plan, RankPlan, StagePlan
 from polystage.platforms.errors import PolystageError
 
@@ -231,7 +231,7 @@ class Replica:
     def _deliver(self, output: Delivery) -> None:
         if isinstance(output, Output) and output.id == _PROBE:
             self._probed.put_nowait(output)
-        elif isinstance(output, Stepped):  # a restart would undo it, so it does not count as progress
+        elif isinstance(output, JobProgress):  # a restart would undo it, so it does not count as progress
             if isinstance(job := self.entries.get(output.id), JobEntry):
                 job.stepped(output.done)
         elif entry := self.entries.get(output.id):

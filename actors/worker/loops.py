@@ -14,10 +14,10 @@ from polystage.actors.worker.output_batcher import OutputBatcher
 from polystage.actors.worker.watchdog import Watchdog, step_cost
 from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.diffusion_engine import DiffusionEngine
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import EngineConfig, Output
-from polystage.engine.runner import Runner
-from polystage.engine.token_engine import Order, TokenEngine
-from polystage.models.stage import BatchModel, DiffusionModel, DiffusionStage, Pass
+from polystage.engine.token_engine import StepCommand, TokenEngine
+from polystage.models.stage import BatchModel, DenoiseStep, DiffusionModel, DiffusionStage
 
 
 class Loop(ABC):
@@ -38,7 +38,7 @@ class Loop(ABC):
             try:
                 due = self._step()
             except (RuntimeError, MemoryError) as error:
-                if not recoverable(error) or not self.engine.retreat():
+                if not recoverable(error) or not self.engine.shrink_batch():
                     raise
                 due = []
             finally:
@@ -70,14 +70,14 @@ class TokenLoop(Loop):
     def __init__(
         self,
         watchdog: Watchdog,
-        runner: Runner,
+        runner: ModelRunner,
         limits: EngineConfig,
         interval: float,
-        tell_peers: Callable[[Order], None],
+        tell_peers: Callable[[StepCommand], None],
     ) -> None:
         super().__init__(watchdog)
 
-        def tell(order: Order) -> None:
+        def tell(order: StepCommand) -> None:
             if order is not None:
                 watchdog.expect(step_cost(order))
             tell_peers(order)
@@ -104,8 +104,8 @@ class TokenLoop(Loop):
             len(scheduler.waiting),
             used,
             scheduler.preemptions,
-            scheduler.guessed,
-            scheduler.kept,
+            scheduler.num_draft_tokens,
+            scheduler.num_accepted_tokens,
         )
 
 
@@ -134,9 +134,9 @@ class DiffusionLoop(Loop):
     ) -> None:
         super().__init__(watchdog)
 
-        def tell(upcoming: Pass) -> None:
+        def tell(upcoming: DenoiseStep) -> None:
             watchdog.expect(upcoming.cost)
-            tell_peers(upcoming.order)
+            tell_peers(upcoming.inputs)
 
         self.engine = DiffusionEngine(model, stage.denoise, tell)
 

@@ -21,7 +21,7 @@ class OutputBatcher:
         urgent = any(output.finish or output.id not in self._started for output in outputs)
         for output in outputs:
             if earlier := self._held.get(output.id):
-                output.follow(earlier)
+                output.prepend(earlier)
             self._held[output.id] = output
             (self._started.discard if output.finish else self._started.add)(output.id)
         # The next chance comes after another step, which may well take as long as this one did.

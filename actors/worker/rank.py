@@ -120,8 +120,8 @@ class Rank:
             request = self._uncompiled[group].popleft()
         try:
             if request.id in self._fetching:
-                guided = importlib.import_module("polystage.engine.token_engine").guided
-                self._deliver(request.id, self._inbox, guided(request))
+                compile_grammar = importlib.import_module("polystage.engine.token_engine").compile_grammar
+                self._deliver(request.id, self._inbox, compile_grammar(request))
         except Exception as error:
             self._deliver(request.id, self._outbox, Failed(f"It could not compile a grammar: {error}", raised=True))
         with self._arrival:

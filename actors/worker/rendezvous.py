@@ -20,7 +20,7 @@ from polystage.actors.protocol.messages import Assignment, Rendezvous
 from polystage.platforms.base import Platform
 from polystage.platforms.collectives import Group, Link, Mesh
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import host_store, interface_of, time_out_reads, visit_store
+from polystage.platforms.network import connect_store, host_store, interface_of, time_out_reads
 from polystage.platforms.ports import listen
 
 # The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
@@ -76,7 +76,7 @@ class Peers:
                 "Ranks need every port open between their nodes."
             ) from None
         self._connections = [_authenticated(dialled, where.key, answer_challenge, deliver_challenge)]
-        return _private(visit_store(where.address, where.store_port, _TIMEOUT), where.key)
+        return _private(connect_store(where.address, where.store_port, _TIMEOUT), where.key)
 
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""

@@ -19,21 +19,21 @@ from polystage.actors.worker.loops import BatchLoop, DiffusionLoop, Loop, TokenL
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.rendezvous import Peers
 from polystage.actors.worker.watchdog import Watchdog
-from polystage.engine.diffusion_engine import follow_passes
-from polystage.engine.runner import Runner
-from polystage.engine.token_engine import follow
+from polystage.engine.diffusion_engine import follow_denoise_steps
+from polystage.engine.model_runner import ModelRunner
+from polystage.engine.token_engine import follow_driver
 from polystage.models.checkpoint.fingerprint import weights_fingerprint
 from polystage.models.registry import open_model
 from polystage.models.stage import BatchStage, DiffusionStage, Stage
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.placement.plan import size_text
-from polystage.platforms.base import Damage
+from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
-from polystage.platforms.cpu.mkl import settle_mkl
+from polystage.platforms.cpu.mkl import warm_up_mkl
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import cache_folder
 from polystage.platforms.registry import get_platform
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 
 _VACATING = 30.0  # seconds for the rank before this one to give its card's memory back
 _METERING = 2.0  # seconds
@@ -46,7 +46,7 @@ def warm(card: Card) -> None:
     kernels = get_platform(card.platform).kernels(card)
     if card.host:
         torch.set_num_threads(1)
-        checked(kernels, Bench(torch.device("cpu"), torch.float32, torch.bfloat16, card.block_size))
+        verified_kernels(kernels, CheckConfig(torch.device("cpu"), torch.float32, torch.bfloat16, card.block_size))
 
 
 class Worker:
@@ -105,11 +105,13 @@ class Worker:
         say(Progress("preparing kernels"))
         fast = self._platform.kernels(self._rank.card)
         _, outline = stage.build(ModelContext(torch.device("meta"), dtype, fast, mesh, plan.weights))
-        kernels, notes = checked(fast, Bench(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms))
-        model, scope = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
-        scope.load(lambda fraction: say(Progress("loading weights", fraction)))
-        stage.verify(model, scope)
-        work = self._work(stage, model, scope, peers, notes)
+        kernels, notes = verified_kernels(
+            fast, CheckConfig(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms)
+        )
+        model, builder = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
+        builder.load(lambda fraction: say(Progress("loading weights", fraction)))
+        stage.verify(model, builder)
+        work = self._work(stage, model, builder, peers, notes)
         self._loaded_on = device
         say(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
         return work
@@ -120,7 +122,7 @@ class Worker:
             from polystage.platforms.simulator import simulate
 
             simulate(rank.node_cards)
-        settle_mkl()
+        warm_up_mkl()
         device = self._platform.activate(rank.device)
         torch.set_num_threads(rank.threads)
         deadline = time.monotonic() + _VACATING
@@ -134,7 +136,7 @@ class Worker:
         return device
 
     def _work(
-        self, stage: Stage[Any], model: Any, scope: WeightBuilder, peers: Peers, notes: list[str]
+        self, stage: Stage[Any], model: Any, builder: WeightBuilder, peers: Peers, notes: list[str]
     ) -> Callable[[], None]:
         plan = self._stage
         loop: Loop
@@ -142,26 +144,26 @@ class Worker:
         if isinstance(stage, BatchStage):
             self._outbox.put(Progress("running a first job"))
             with torch.inference_mode():
-                wire.encode(model([stage.blank(None)]))
+                wire.encode(model([stage.dummy_inputs(None)]))
             loop = BatchLoop(self.watchdog, model, stage.size, plan.limits)
         elif isinstance(stage, DiffusionStage):
             self._outbox.put(Progress("running a first job"))
-            follow_passes(model, [stage.blank(None)])
+            follow_denoise_steps(model, [stage.dummy_inputs(None)])
             if peers.rank:
-                return functools.partial(follow_passes, model, peers.listen())
+                return functools.partial(follow_denoise_steps, model, peers.listen())
             stage.prepare()
             loop = DiffusionLoop(self.watchdog, model, stage, peers.tell)
         else:
-            runner = Runner(model, scope, plan.limits)
+            runner = ModelRunner(model, builder, plan.limits)
             notes += runner.record()
             if peers.rank:
-                return functools.partial(follow, runner, peers.listen())
+                return functools.partial(follow_driver, runner, peers.listen())
             loop = TokenLoop(self.watchdog, runner, plan.limits, plan.stream_interval, peers.tell)
         return functools.partial(loop.run, self._inbox, self._outbox, turns, self._recoverable)
 
     def _recoverable(self, error: BaseException) -> bool:
         """Only a lone rank can retry in place: its peers would have gone on into the next collective."""
-        return len(self._stage.ranks) == 1 and self._platform.diagnose(error).damage is Damage.MEMORY
+        return len(self._stage.ranks) == 1 and self._platform.diagnose(error).severity is Severity.MEMORY
 
     def _log_traceback(self) -> str | None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._stage.name}-rank{self._assignment.rank}-{os.getpid()}.log"

@@ -21,12 +21,12 @@ _TIMEOUT = 300
 _LEAST_FREE = 2 << 30  # a fuller card is left alone: a context on it could fail whatever runs there
 _SAME_EVERYWHERE = ("python", "ray", "polystage")
 
-Job = dict[str, Any]
-Result = tuple[list[dict[str, Any]], str | None]  # a check's findings, and how it failed if it did
+CheckJob = dict[str, Any]
+CheckResult = tuple[list[dict[str, Any]], str | None]  # a check's findings, and how it failed if it did
 
 
-def run_check(job: Job) -> Result:
-    command = [sys.executable, "-m", "polystage.platforms.checkup", json.dumps(job)]
+def run_check(job: CheckJob) -> CheckResult:
+    command = [sys.executable, "-m", "polystage.platforms.doctor_checks", json.dumps(job)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             output, errors = process.communicate(timeout=_TIMEOUT)
@@ -45,16 +45,16 @@ def run_check(job: Job) -> Result:
 
 
 @dataclass
-class Patient:
+class CheckedNode:
     """One node."""
 
     name: str
     address: str
-    run: Callable[[Job], Result] = run_check
+    run: Callable[[CheckJob], CheckResult] = run_check
     simulated: list[dict[str, Any]] = field(default_factory=list)  # its cards, if they are not real
     facts: dict[str, Any] = field(default_factory=dict)
 
-    def check(self, check: str, **job: Any) -> Result:
+    def check(self, check: str, **job: Any) -> CheckResult:
         return self.run({"check": check, "address": self.address, "simulated": self.simulated, **job})
 
     @property
@@ -67,7 +67,7 @@ class Patient:
         return [each for each in self.devices if each["card"]["host"] or each["capacity"] >= _LEAST_FREE]
 
 
-class Report:
+class DoctorReport:
     def __init__(self, show: Callable[[str], object]) -> None:
         self.lines: list[str] = []
         self.problems = 0
@@ -82,48 +82,46 @@ class Report:
         self.add(f"- {subject}: ok" if fault is None else f"- **{subject}: FAILED**, {fault}")
 
 
-def examine(patients: list[Patient], report: Report) -> None:
+def check_nodes(checked: list[CheckedNode], report: DoctorReport) -> None:
     report.add("# polystage doctor")
-    if any(each.simulated for each in patients):
+    if any(each.simulated for each in checked):
         report.add("\nThe cards are simulated. This says nothing about real ones.")
-    for patient in patients:
-        report.add(f"\n## Node {patient.name}\n")
-        findings, failure = patient.check("describe")
+    for node in checked:
+        report.add(f"\n## Node {node.name}\n")
+        findings, failure = node.check("describe")
         if failure:
             report.verdict("Starting polystage", failure)
             continue
-        patient.facts = findings[0]
-        _describe(patient, report)
-        for device in {each["card"]["name"]: each for each in reversed(patient.usable)}.values():
-            for name, fault in _kernels(patient, device):
+        node.facts = findings[0]
+        _describe(node, report)
+        for device in {each["card"]["name"]: each for each in reversed(node.usable)}.values():
+            for name, fault in _kernels(node, device):
                 report.verdict(f"Kernel {name} on {_label(device)}", fault)
 
-    patients = [each for each in patients if each.facts]
+    checked = [each for each in checked if each.facts]
     report.add("\n## Together\n")
-    for name in _SAME_EVERYWHERE if len(patients) > 1 else ():
-        found = {each.name: each.facts["versions"][name] for each in patients}
+    for name in _SAME_EVERYWHERE if len(checked) > 1 else ():
+        found = {each.name: each.facts["versions"][name] for each in checked}
         differing = ", ".join(f"{node} has {version}" for node, version in found.items())
         report.verdict(
             f"The same {name} on every node", f"{differing}. Install one." if len(set(found.values())) > 1 else None
         )
-    for platform in dict.fromkeys(device["card"]["platform"] for each in patients for device in each.usable):
-        ranks = [
-            (each, device) for each in patients for device in each.usable if device["card"]["platform"] == platform
-        ]
+    for platform in dict.fromkeys(device["card"]["platform"] for each in checked for device in each.usable):
+        ranks = [(each, device) for each in checked for device in each.usable if device["card"]["platform"] == platform]
         ranks *= 2 if len(ranks) == 1 and platform == "cpu" else 1
         report.verdict(f"Collectives among {len(ranks)} {platform} rank{'s' * (len(ranks) > 1)}", _collective(ranks))
     report.add(f"\n{report.problems or 'No'} problem{'s' * (report.problems != 1)} found.")
 
 
-def _describe(patient: Patient, report: Report) -> None:
-    facts = patient.facts
+def _describe(node: CheckedNode, report: DoctorReport) -> None:
+    facts = node.facts
     report.add(f"- {facts['system']}")
     report.add("- " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
     for name, value in facts["variables"].items():
         report.add(f"- `{name}={value}`")
-    for device in patient.devices:
+    for device in node.devices:
         total = "" if device["card"]["host"] else f" of {size_text(device['card']['memory'])}"
-        skipped = "" if device in patient.usable else ", too little to test it"
+        skipped = "" if device in node.usable else ", too little to test it"
         report.add(f"- {_label(device)}: {size_text(device['capacity'])}{total} free{skipped}")
     for mismatch in facts["mismatches"] or [None]:
         report.verdict("Versions and settings agree", mismatch)
@@ -133,48 +131,48 @@ def _label(device: dict[str, Any]) -> str:
     return "the CPU" if device["card"]["host"] else f"card {device['id']} ({device['card']['name']})"
 
 
-def _kernels(patient: Patient, device: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+def _kernels(node: CheckedNode, device: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     """A kernel that kills its process is reported, and a new process takes the rest."""
-    names = list(patient.facts["kernels"])
+    names = list(node.facts["kernels"])
     while names:
-        findings, failure = patient.check("kernels", device=device, kernels=names)
+        findings, failure = node.check("kernels", device=device, kernels=names)
         for finding in findings:
             yield names.pop(0), finding["fault"]
         if names:
             yield names.pop(0), failure or "gave no result"
 
 
-def _collective(ranks: list[tuple[Patient, dict[str, Any]]]) -> str | None:
+def _collective(ranks: list[tuple[CheckedNode, dict[str, Any]]]) -> str | None:
     job = {"size": len(ranks), "store": [ranks[0][0].address, ranks[0][0].facts["free_port"]], "timeout": _TIMEOUT // 2}
     with ThreadPoolExecutor(len(ranks)) as pool:
         results = pool.map(
             lambda n: ranks[n][0].check("collective", device=ranks[n][1], rank=n, **job), range(len(ranks))
         )
     faults: dict[str, str] = {}
-    for (patient, device), (findings, failure) in zip(ranks, results, strict=True):
+    for (node, device), (findings, failure) in zip(ranks, results, strict=True):
         if fault := findings[0]["fault"] if findings else failure or "gave no result":
-            faults.setdefault(fault, f"on {patient.name}, {_label(device)}")
+            faults.setdefault(fault, f"on {node.name}, {_label(device)}")
     return "; ".join(f"{where}: {fault}" for fault, where in faults.items()) or None
 
 
 @contextlib.contextmanager
-def patients_of(address: str | None, simulate: str | None) -> Iterator[list[Patient]]:
+def nodes_to_check(address: str | None, simulate: str | None) -> Iterator[list[CheckedNode]]:
     """A simulated fleet's nodes, or a cluster's, or else this machine."""
     if simulate:
         from polystage.placement.fleet import read_fleet
 
         cards = {node.name: [dataclasses.asdict(each) for each in node.cards] for node in read_fleet(simulate)}
-        yield [Patient(name, "127.0.0.1", simulated=own) for name, own in cards.items()]
+        yield [CheckedNode(name, "127.0.0.1", simulated=own) for name, own in cards.items()]
     elif address:
         from polystage.actors.ray_env import nodes, runtime
 
-        def run_on(node: nodes.RayNode, job: Job) -> Result:
+        def run_on(node: nodes.RayNode, job: CheckJob) -> CheckResult:
             try:
                 return node.call(run_check, job, timeout=_TIMEOUT + 60)
             except nodes.NodeFailure as failure:
                 return [], f"the node {failure}"
 
         with runtime.connected(address):
-            yield [Patient(each.name, each.address, functools.partial(run_on, each)) for each in nodes.alive()]
+            yield [CheckedNode(each.name, each.address, functools.partial(run_on, each)) for each in nodes.alive()]
     else:
-        yield [Patient("local", "127.0.0.1")]
+        yield [CheckedNode("local", "127.0.0.1")]

@@ -59,7 +59,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(context: typer.Context, **given: Any) -> None:
         values = {name: given.pop(name) for name in names}
         typed = (name for name in names if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT")
-        command(**given, options=Options().insisting(**{name: values[name] for name in typed}))
+        command(**given, options=Options().with_flags(**{name: values[name] for name in typed}))
 
     own.insert(0, inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context))
     wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
@@ -215,12 +215,12 @@ def doctor(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where the report goes.")] = _REPORT,
 ) -> None:
     """Check the software, cards, kernels and collectives of every node. Exits with 1 if any check fails."""
-    from polystage.cluster.cli.doctor import Report, examine, patients_of
+    from polystage.cluster.cli.doctor import DoctorReport, check_nodes, nodes_to_check
 
     _check_writable(output)
-    report = Report(functools.partial(print, flush=True))
-    with patients_of(address or os.environ.get("RAY_ADDRESS"), simulate) as patients:
-        examine(patients, report)
+    report = DoctorReport(functools.partial(print, flush=True))
+    with nodes_to_check(address or os.environ.get("RAY_ADDRESS"), simulate) as nodes:
+        check_nodes(nodes, report)
     output.write_text("\n".join(report.lines) + "\n", encoding="utf-8")
     print(f"This report is in {output}.", file=sys.stderr)
     raise typer.Exit(1 if report.problems else 0)

@@ -111,9 +111,9 @@ class TokenEntry(JournalEntry):
         assert isinstance(delivery, Output)
         request = self.request
         if not request.answer:
-            self.cached, self.prompt_scores = delivery.cached, delivery.prompt_scores
+            self.cached, self.prompt_scores = delivery.cached, delivery.prompt_logprobs
         request.answer += delivery.tokens
-        self.scores += delivery.scores
+        self.scores += delivery.logprobs
         if request.codes is not None:
             request.codes += delivery.codes or []
         cut_short = delivery.finish == "length" and len(request.answer) < request.max_tokens

@@ -57,9 +57,9 @@ class Status(NamedTuple):
 def _intake(pipeline: Pipeline) -> "InputProcessor | SpeechService | VideoService":
     # Torch is imported while the ranks start, not before.
     from polystage.models.registry import open_model
-    from polystage.platforms.cpu.mkl import settle_mkl
+    from polystage.platforms.cpu.mkl import warm_up_mkl
 
-    settle_mkl()
+    warm_up_mkl()
     model = open_model(*pipeline.plan.origin)
     pipeline.fingerprint = fingerprint_of(model, pipeline.plan.options)
     if model.speech:

@@ -112,7 +112,7 @@ def answer_once(
         raise PolystageError(f"{model} has several models. Name one, or use polystage serve or polystage batch.")
     # Whoever runs this could fetch any URL themselves.
     options = dataclasses.replace(options, warm_spares=False, allowed_media_networks="all")
-    if question.size and read_size(question.size) and "max_video_size" not in options.insisted:
+    if question.size and read_size(question.size) and "max_video_size" not in options.explicit:
         options = dataclasses.replace(options, max_video_size=question.size)
     fields: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:

@@ -12,10 +12,10 @@ from polystage.models.model import Model
 from polystage.models.registry import open_model
 from polystage.placement.deployment import ModelSpec, resolve
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_node
+from polystage.placement.multi_model import PlanRequest, plan_together
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
 from polystage.placement.plan_text import headline, refusal
-from polystage.placement.sharing import Member, plan_together
 from polystage.platforms.errors import PolystageError
 
 
@@ -71,7 +71,9 @@ def planned(wanted: list[ModelSpec], address: str | None, described: str | None 
             fleet, notes = survey.survey()
         else:
             fleet = [this_node()]
-        members = [Member(name, open_model(name, own.revision, own.trust_remote_code), own) for name, own in wanted]
+        members = [
+            PlanRequest(name, open_model(name, own.revision, own.trust_remote_code), own) for name, own in wanted
+        ]
         plans = plan_together(members, fleet, flag)
         for plan in plans:
             plan.notes[:0] = notes

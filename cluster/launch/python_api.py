@@ -28,7 +28,7 @@ def serve(
     embedded one.
     """
     http = HttpOptions(host, port, api_key, no_api_key, allowed_origins)
-    return Server(os.fspath(model), Options().insisting(**options), http, address, Terminal(quiet))
+    return Server(os.fspath(model), Options().with_flags(**options), http, address, Terminal(quiet))
 
 
 def application(args: dict[str, Any]) -> Any:
@@ -47,7 +47,7 @@ def plan(
 ) -> dict[str, Any]:
     """Whether and how a model can be served, as ``polystage plan --json`` gives it."""
     return plan_or_problem(
-        os.fspath(model), Options().insisting(**options), address, os.fspath(fleet) if fleet else None
+        os.fspath(model), Options().with_flags(**options), address, os.fspath(fleet) if fleet else None
     ).as_json()
 
 
@@ -79,4 +79,4 @@ def run(
     pictures, recording = [os.fspath(each) for each in images], os.fspath(ref_audio) if ref_audio else None
     settings = voice, recording, ref_text, "", os.fspath(video) if video else None, size, num_frames, extra_params
     question = Question(prompt, max_tokens, temperature, seed, pictures, *settings)
-    return answer_once(os.fspath(model), question, Options().insisting(**options), address, Terminal(quiet))
+    return answer_once(os.fspath(model), question, Options().with_flags(**options), address, Terminal(quiet))

@@ -28,31 +28,31 @@ class AttentionSpec(GroupedHeads):
 class Attention:
     output_name = "o_proj"
 
-    def __init__(self, spec: AttentionSpec, scope: WeightBuilder, hidden: int) -> None:
-        self._spec, self._kernels, self._group = spec, scope.site.kernels, scope.site.mesh.tensor
+    def __init__(self, spec: AttentionSpec, builder: WeightBuilder, hidden: int) -> None:
+        self._spec, self._kernels, self._group = spec, builder.ctx.kernels, builder.ctx.mesh.tensor
         size = spec.head_size
         queries, keys = spec.share(self._group)
         self._heads = [len(queries), len(keys), len(keys)] + [len(queries)] * spec.gated
 
-        self.qkv_proj = scope.matrix(*self.inward(scope, hidden, queries, keys))
-        outward = scope.linear(self.output_name, hidden, spec.heads * size)
-        self.o_proj = scope.matrix(outward.narrow(columns=channels(queries, size)))
+        self.qkv_proj = builder.matrix(*self.inward(builder, hidden, queries, keys))
+        outward = builder.linear(self.output_name, hidden, spec.heads * size)
+        self.o_proj = builder.matrix(outward.narrow(columns=channels(queries, size)))
         self.qkv_bias = self.o_bias = self.q_norm = self.k_norm = None
         if spec.qkv_bias:
-            biases = [scope.weight(f"{name}.bias", width) for name, width in self._widths.items()]
-            self.qkv_bias = scope.vector(*(biases[n].narrow(columns=run) for n, run in self._runs(queries, keys)))
+            biases = [builder.weight(f"{name}.bias", width) for name, width in self._widths.items()]
+            self.qkv_bias = builder.vector(*(biases[n].narrow(columns=run) for n, run in self._runs(queries, keys)))
         if spec.output_bias and self._group.rank == 0:
-            self.o_bias = scope.vector(scope.weight(f"{self.output_name}.bias", hidden))
+            self.o_bias = builder.vector(builder.weight(f"{self.output_name}.bias", hidden))
         if spec.qk_norm_eps is not None:
-            self.q_norm = RMSNorm(scope / "q_norm", size, spec.qk_norm_eps, spec.centered_norms)
-            self.k_norm = RMSNorm(scope / "k_norm", size, spec.qk_norm_eps, spec.centered_norms)
+            self.q_norm = RMSNorm(builder / "q_norm", size, spec.qk_norm_eps, spec.centered_norms)
+            self.k_norm = RMSNorm(builder / "k_norm", size, spec.qk_norm_eps, spec.centered_norms)
         if spec.gated:
-            scope.uses("gate")
-        self._pages = scope.state(PageSpec(len(keys), size))
+            builder.uses("gate")
+        self._pages = builder.state(PageSpec(len(keys), size))
 
-    def inward(self, scope: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
+    def inward(self, builder: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
         """The weights of these heads' queries, keys, values and any gates, in that order."""
-        whole = scope.linears(self._widths, hidden, fused=("qkv_proj",))
+        whole = builder.linears(self._widths, hidden, fused=("qkv_proj",))
         return [whole[n].narrow(rows=run) for n, run in self._runs(queries, keys)]
 
     @property

@@ -15,8 +15,8 @@ _SMALL_TABLE = 128  # rows; such a one holds biases rather than tokens, and stay
 class _Held:
     """Stands in for the weight of a linear layer or a table, which so has our kernels and can be quantised."""
 
-    def __init__(self, matrix: Matrix, shape: torch.Size, scope: WeightBuilder) -> None:
-        self.matrix, self.shape, self.dtype, self.device = matrix, shape, scope.site.dtype, scope.site.device
+    def __init__(self, matrix: Matrix, shape: torch.Size, builder: WeightBuilder) -> None:
+        self.matrix, self.shape, self.dtype, self.device = matrix, shape, builder.ctx.dtype, builder.ctx.device
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,7 +34,7 @@ class _Held:
         return held.matrix(rows, bias).unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
-def adopt(module: nn.Module, scope: WeightBuilder, adopted: dict[nn.Parameter, Any] | None = None) -> None:
+def adopt(module: nn.Module, builder: WeightBuilder, adopted: dict[nn.Parameter, Any] | None = None) -> None:
     """Give a module whose parameters are on the meta device the checkpoint's tensors of the same names.
 
     A parameter that several modules share is read under its first name.
@@ -43,27 +43,27 @@ def adopt(module: nn.Module, scope: WeightBuilder, adopted: dict[nn.Parameter, A
     adopted = {} if adopted is None else adopted
     for name, parameter in list(module.named_parameters(recurse=False)):
         if parameter not in adopted:
-            held = _matrix(module, parameter.shape, scope) if name == "weight" else None
-            adopted[parameter] = held or scope.tensor(name, *parameter.shape)
+            held = _matrix(module, parameter.shape, builder) if name == "weight" else None
+            adopted[parameter] = held or builder.tensor(name, *parameter.shape)
         delattr(module, name)
         setattr(module, name, adopted[parameter])
     for name, buffer in list(module.named_buffers(recurse=False)):
-        stored = name not in module._non_persistent_buffers_set and buffer.is_floating_point() and scope.find(name)
-        given = scope.tensor(name, *buffer.shape, dtype=buffer.dtype) if stored else buffer.to(scope.site.device)
+        stored = name not in module._non_persistent_buffers_set and buffer.is_floating_point() and builder.find(name)
+        given = builder.tensor(name, *buffer.shape, dtype=buffer.dtype) if stored else buffer.to(builder.ctx.device)
         setattr(module, name, given)
     if isinstance(module, nn.Conv3d) and (module.padding, module.dilation, module.groups) == ((0,) * 3, (1,) * 3, 1):
-        scope.uses("convolve")
-        convolve, stride = scope.site.kernels.convolve, module.stride
+        builder.uses("convolve")
+        convolve, stride = builder.ctx.kernels.convolve, module.stride
         vars(module)["_conv_forward"] = lambda x, weight, bias: convolve(x, weight, bias, stride)
     for name, child in module.named_children():
-        adopt(child, scope / name, adopted)
+        adopt(child, builder / name, adopted)
 
 
-def _matrix(module: nn.Module, shape: torch.Size, scope: WeightBuilder) -> _Held | None:
+def _matrix(module: nn.Module, shape: torch.Size, builder: WeightBuilder) -> _Held | None:
     if isinstance(module, nn.Linear):
-        return _Held(scope.matrix(scope.linear("", *shape)), shape, scope)
+        return _Held(builder.matrix(builder.linear("", *shape)), shape, builder)
     if type(module).__name__ == "Conv1D":  # GPT-2's linear layer
-        return _Held(scope.matrix(scope.weight("weight", *shape).flipped()), shape, scope)
+        return _Held(builder.matrix(builder.weight("weight", *shape).flipped()), shape, builder)
     if isinstance(module, nn.Embedding) and shape[0] > _SMALL_TABLE:
-        return _Held(scope.table(scope.weight("weight", *shape)), shape, scope)
+        return _Held(builder.table(builder.weight("weight", *shape)), shape, builder)
     return None

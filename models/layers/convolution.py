@@ -25,19 +25,19 @@ _TILE = len(_POINTS) + 2 - _TAPS
 _WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than the products
 
 
-def reader(scope: WeightBuilder, name: str, *shape: int) -> Reader:
+def reader(builder: WeightBuilder, name: str, *shape: int) -> Reader:
     """Claim a tensor now, and read it as float32 later."""
-    weight = scope.weight(name, *shape)
+    weight = builder.weight(name, *shape)
     return lambda: weight.read().float().view(shape)
 
 
-def kernel_reader(scope: WeightBuilder, *shape: int, normed: bool, axis: int = 0) -> Reader:
+def kernel_reader(builder: WeightBuilder, *shape: int, normed: bool, axis: int = 0) -> Reader:
     """The same for a module's weight. A ``normed`` one is a direction, and a gain for each index of ``axis``."""
     if not normed:
-        return reader(scope, "weight", *shape)
-    names = next((pair for pair in _NORMED if scope.find(*pair)), _NORMED[0])
-    gain = reader(scope, names[0], *(size if each == axis else 1 for each, size in enumerate(shape)))
-    direction, others = reader(scope, names[1], *shape), [each for each in range(len(shape)) if each != axis]
+        return reader(builder, "weight", *shape)
+    names = next((pair for pair in _NORMED if builder.find(*pair)), _NORMED[0])
+    gain = reader(builder, names[0], *(size if each == axis else 1 for each, size in enumerate(shape)))
+    direction, others = reader(builder, names[1], *shape), [each for each in range(len(shape)) if each != axis]
 
     def read() -> Tensor:
         weight = direction()
@@ -60,42 +60,42 @@ class Convolutions:
     module: str = ""  # where a convolution's tensors are one level down, the name of that level
 
     def __call__(
-        self, scope: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1
+        self, builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1
     ) -> Layer:
         reach = self._reach((taps - 1) * dilation + 1, stride)
-        weight, bias = self._claim(scope, outputs, (outputs, inputs, taps))
-        exact = scope.site.kernels.matrix.exact  # Winograd's way magnifies rounding
+        weight, bias = self._claim(builder, outputs, (outputs, inputs, taps))
+        exact = builder.ctx.kernels.matrix.exact  # Winograd's way magnifies rounding
         if exact and stride == 1 and taps == _TAPS and min(inputs, outputs) >= _WINOGRAD_CHANNELS:
-            return _Winograd(scope, weight, bias, inputs, dilation, reach)
+            return _Winograd(builder, weight, bias, inputs, dilation, reach)
         if stride == 1 and taps > 1 and taps * outputs <= inputs:
-            return _Narrowing(scope, weight, bias, inputs, taps, dilation, reach)
-        return Direct(scope, weight, bias, inputs, taps, dilation, reach)
+            return _Narrowing(builder, weight, bias, inputs, taps, dilation, reach)
+        return Direct(builder, weight, bias, inputs, taps, dilation, reach)
 
-    def transposed(self, scope: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+    def transposed(self, builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
         spare = taps - stride
         left = 0 if self.causal else spare // 2
-        weight, bias = self._claim(scope, outputs, (inputs, outputs, taps))
-        return _Transposed(scope, weight, bias, inputs, Reach(taps, left, spare - left, stride, transposed=True))
+        weight, bias = self._claim(builder, outputs, (inputs, outputs, taps))
+        return _Transposed(builder, weight, bias, inputs, Reach(taps, left, spare - left, stride, transposed=True))
 
-    def depthwise(self, scope: WeightBuilder, channels: int, taps: int) -> Layer:
-        return _Depthwise(scope, *self._claim(scope, channels, (channels, 1, taps)), self._reach(taps, 1))
+    def depthwise(self, builder: WeightBuilder, channels: int, taps: int) -> Layer:
+        return _Depthwise(builder, *self._claim(builder, channels, (channels, 1, taps)), self._reach(taps, 1))
 
     def _reach(self, span: int, stride: int) -> Reach:
         right = 0 if self.causal else (span - stride) // 2
         return Reach(span, span - stride - right, right, stride)
 
-    def _claim(self, scope: WeightBuilder, outputs: int, shape: tuple[int, int, int]) -> tuple[Reader, Tensor]:
-        scope = scope / self.module if self.module else scope
-        return kernel_reader(scope, *shape, normed=self.normed), scope.tensor("bias", outputs)
+    def _claim(self, builder: WeightBuilder, outputs: int, shape: tuple[int, int, int]) -> tuple[Reader, Tensor]:
+        builder = builder / self.module if self.module else builder
+        return kernel_reader(builder, *shape, normed=self.normed), builder.tensor("bias", outputs)
 
 
 class Direct:
     """One product with the patches."""
 
     def __init__(
-        self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+        self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
     ) -> None:
-        (self.weight,) = scope.derived_matrices(1, len(bias), taps * inputs, lambda: [weight().mT.flatten(1)])
+        (self.weight,) = builder.derived_matrices(1, len(bias), taps * inputs, lambda: [weight().mT.flatten(1)])
         self.bias, self.reach, self.width = bias, reach, max(len(bias), taps * inputs)
         self._taps, self._dilation = taps, dilation
 
@@ -107,10 +107,10 @@ class _Narrowing:
     """With few outputs, it is cheaper to multiply by every tap first and shift the results."""
 
     def __init__(
-        self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+        self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
     ) -> None:
         rows = taps * len(bias)
-        (self.weight,) = scope.derived_matrices(1, rows, inputs, lambda: [weight().permute(2, 0, 1).flatten(0, 1)])
+        (self.weight,) = builder.derived_matrices(1, rows, inputs, lambda: [weight().permute(2, 0, 1).flatten(0, 1)])
         self.bias, self.reach, self.width = bias, reach, inputs
         self._dilation = dilation
 
@@ -129,7 +129,7 @@ class _Winograd:
     """
 
     def __init__(
-        self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach
+        self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach
     ) -> None:
         spread, taps, gather = _transforms()
 
@@ -137,10 +137,10 @@ class _Winograd:
             whole = weight()
             return (whole @ torch.from_numpy(row) for row in taps)
 
-        self.weights = scope.derived_matrices(len(taps), len(bias), inputs, transformed)
+        self.weights = builder.derived_matrices(len(taps), len(bias), inputs, transformed)
         self.bias, self.reach, self.width = bias, reach, 2 * max(inputs, len(bias))
-        self._spread = scope.derived(spread.shape, lambda: torch.from_numpy(spread))
-        self._gather = scope.derived(gather.shape, lambda: torch.from_numpy(gather))
+        self._spread = builder.derived(spread.shape, lambda: torch.from_numpy(spread))
+        self._gather = builder.derived(gather.shape, lambda: torch.from_numpy(gather))
         self._dilation = dilation
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -169,9 +169,9 @@ def _transforms() -> list[np.ndarray]:
 class _Transposed:
     """Each input times all the taps, then overlapped and added."""
 
-    def __init__(self, scope: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, reach: Reach) -> None:
+    def __init__(self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, reach: Reach) -> None:
         rows = reach.span * len(bias)
-        (self.weight,) = scope.derived_matrices(1, rows, inputs, lambda: [weight().mT.flatten(1).T])
+        (self.weight,) = builder.derived_matrices(1, rows, inputs, lambda: [weight().mT.flatten(1).T])
         self.bias, self.reach, self.width = bias, reach, rows
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -183,8 +183,8 @@ class _Transposed:
 
 
 class _Depthwise:
-    def __init__(self, scope: WeightBuilder, weight: Reader, bias: Tensor, reach: Reach) -> None:
-        self.weight = scope.derived((reach.span, len(bias)), lambda: weight()[:, 0].T)
+    def __init__(self, builder: WeightBuilder, weight: Reader, bias: Tensor, reach: Reach) -> None:
+        self.weight = builder.derived((reach.span, len(bias)), lambda: weight()[:, 0].T)
         self.bias, self.reach, self.width = bias, reach, len(bias)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -23,35 +23,35 @@ class DeltaSpec(GroupedHeads):
 
 
 class GatedDelta:
-    def __init__(self, spec: DeltaSpec, scope: WeightBuilder, hidden: int) -> None:
-        self._group, wide = scope.site.mesh.tensor, torch.float32
+    def __init__(self, spec: DeltaSpec, builder: WeightBuilder, hidden: int) -> None:
+        self._group, wide = builder.ctx.mesh.tensor, torch.float32
         heads, keys = spec.share(self._group)
         key_width, value_width = spec.kv_heads * spec.key_size, spec.heads * spec.value_size
         width, values = 2 * key_width + value_width, channels(heads, spec.value_size)
         runs = [channels(keys, spec.key_size, offset) for offset in (0, key_width)]
         runs.append(channels(heads, spec.value_size, 2 * key_width))
 
-        qkv, z = scope.linear("in_proj_qkv", width, hidden), scope.linear("in_proj_z", value_width, hidden)
-        self.in_proj_qkvz = scope.matrix(*(qkv.narrow(rows=run) for run in runs), z.narrow(rows=values))
+        qkv, z = builder.linear("in_proj_qkv", width, hidden), builder.linear("in_proj_z", value_width, hidden)
+        self.in_proj_qkvz = builder.matrix(*(qkv.narrow(rows=run) for run in runs), z.narrow(rows=values))
         # An error in a decay compounds along the sequence, so these few rows are never packed.
-        controls = (scope.linear(f"in_proj_{name}", spec.heads, hidden).narrow(rows=heads) for name in "ba")
-        self.in_proj_ba = scope.matrix(*controls, weights="expanded")
-        self.out_proj = scope.matrix(scope.linear("out_proj", hidden, value_width).narrow(columns=values))
+        controls = (builder.linear(f"in_proj_{name}", spec.heads, hidden).narrow(rows=heads) for name in "ba")
+        self.in_proj_ba = builder.matrix(*controls, weights="expanded")
+        self.out_proj = builder.matrix(builder.linear("out_proj", hidden, value_width).narrow(columns=values))
 
-        conv1d = scope.weight("conv1d.weight", width, 1, spec.taps)
+        conv1d = builder.weight("conv1d.weight", width, 1, spec.taps)
         by_tap = (conv1d.narrow(run, range(tap, tap + 1)) for tap in range(spec.taps) for run in runs)
         weights = DeltaWeights(
-            filters=scope.vector(*by_tap, dtype=wide).view(spec.taps, -1),
-            log_rates=scope.vector(scope.weight("A_log", spec.heads).narrow(columns=heads), dtype=wide),
-            step_biases=scope.vector(scope.weight("dt_bias", spec.heads).narrow(columns=heads), dtype=wide),
-            norm=scope.tensor("norm.weight", spec.value_size, dtype=wide),
+            filters=builder.vector(*by_tap, dtype=wide).view(spec.taps, -1),
+            log_rates=builder.vector(builder.weight("A_log", spec.heads).narrow(columns=heads), dtype=wide),
+            step_biases=builder.vector(builder.weight("dt_bias", spec.heads).narrow(columns=heads), dtype=wide),
+            norm=builder.tensor("norm.weight", spec.value_size, dtype=wide),
             eps=spec.norm_eps,
         )
-        scope.uses("delta")
+        builder.uses("delta")
         shape = DeltaShape(len(keys), len(heads), spec.key_size, spec.value_size, spec.taps)
-        self._rule = scope.site.kernels.delta(shape, weights)
-        self._tails = scope.state(SlotSpec(self._rule.tail_shape, scope.site.dtype))
-        self._memories = scope.state(SlotSpec(self._rule.memory_shape, wide))
+        self._rule = builder.ctx.kernels.delta(shape, weights)
+        self._tails = builder.state(SlotSpec(self._rule.tail_shape, builder.ctx.dtype))
+        self._memories = builder.state(SlotSpec(self._rule.memory_shape, wide))
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
         if batch.delta_index is None:

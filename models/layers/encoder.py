@@ -16,15 +16,20 @@ class Linear:
     """
 
     def __init__(
-        self, scope: WeightBuilder, outputs: dict[str, int], *inputs: int, bias: bool = True, mine: range | None = None
+        self,
+        builder: WeightBuilder,
+        outputs: dict[str, int],
+        *inputs: int,
+        bias: bool = True,
+        mine: range | None = None,
     ) -> None:
         weights = (
-            scope.linear(name, rows, *inputs) if len(inputs) == 1 else scope.flat(f"{name}.weight", rows, *inputs)
+            builder.linear(name, rows, *inputs) if len(inputs) == 1 else builder.flat(f"{name}.weight", rows, *inputs)
             for name, rows in outputs.items()
         )
-        self.weight = scope.matrix(*(each.narrow(rows=mine) for each in weights))
-        biases = [scope.weight(f"{name}.bias", rows).narrow(columns=mine) for name, rows in outputs.items() if bias]
-        self.bias = scope.vector(*biases) if bias else None
+        self.weight = builder.matrix(*(each.narrow(rows=mine) for each in weights))
+        biases = [builder.weight(f"{name}.bias", rows).narrow(columns=mine) for name, rows in outputs.items() if bias]
+        self.bias = builder.vector(*biases) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.weight(x.contiguous(), self.bias)
@@ -33,18 +38,18 @@ class Linear:
 class SummedLinear:
     """A layer of which each tensor-parallel rank has some of the inputs."""
 
-    def __init__(self, scope: WeightBuilder, name: str, outputs: int, inputs: int, mine: range) -> None:
-        self._group = scope.site.mesh.tensor
-        self.weight = scope.matrix(scope.linear(name, outputs, inputs).narrow(columns=mine))
-        self.bias = scope.vector(scope.weight(f"{name}.bias", outputs)) if self._group.rank == 0 else None
+    def __init__(self, builder: WeightBuilder, name: str, outputs: int, inputs: int, mine: range) -> None:
+        self._group = builder.ctx.mesh.tensor
+        self.weight = builder.matrix(builder.linear(name, outputs, inputs).narrow(columns=mine))
+        self.bias = builder.vector(builder.weight(f"{name}.bias", outputs)) if self._group.rank == 0 else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._group.all_reduce(self.weight(x, self.bias))
 
 
 class LayerNorm:
-    def __init__(self, scope: WeightBuilder, width: int, eps: float) -> None:
-        self.weight, self.bias = (scope.vector(scope.weight(name, width)) for name in ("weight", "bias"))
+    def __init__(self, builder: WeightBuilder, width: int, eps: float) -> None:
+        self.weight, self.bias = (builder.vector(builder.weight(name, width)) for name in ("weight", "bias"))
         self._eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -37,27 +37,27 @@ class ExpertsSpec:
         return ranks <= min(self.experts if whole_experts else self.width, self.shared_width or ranks)
 
 
-def _projections(scope: WeightBuilder, hidden: int, width: int, names: tuple[str, str, str] = _NAMES) -> list[Weight]:
+def _projections(builder: WeightBuilder, hidden: int, width: int, names: tuple[str, str, str] = _NAMES) -> list[Weight]:
     """Gate, up and down."""
-    inward = scope.linears(dict.fromkeys(names[:2], width), hidden, fused=("gate_up_proj", "up_gate_proj"))
-    return [*inward, scope.linear(names[2], hidden, width)]
+    inward = builder.linears(dict.fromkeys(names[:2], width), hidden, fused=("gate_up_proj", "up_gate_proj"))
+    return [*inward, builder.linear(names[2], hidden, width)]
 
 
 class Dense:
     def __init__(
-        self, spec: DenseSpec, scope: WeightBuilder, hidden: int, names: tuple[str, str, str] = _NAMES
+        self, spec: DenseSpec, builder: WeightBuilder, hidden: int, names: tuple[str, str, str] = _NAMES
     ) -> None:
-        self._group = scope.site.mesh.tensor
+        self._group = builder.ctx.mesh.tensor
         mine = self._group.share(spec.width, _UNIT)
-        gate, up, down = _projections(scope, hidden, spec.width, names)
-        self.gate_up_proj = scope.matrix(gate.narrow(rows=mine), up.narrow(rows=mine), gated=True)
-        self.down_proj = scope.matrix(down.narrow(columns=mine))
+        gate, up, down = _projections(builder, hidden, spec.width, names)
+        self.gate_up_proj = builder.matrix(gate.narrow(rows=mine), up.narrow(rows=mine), gated=True)
+        self.down_proj = builder.matrix(down.narrow(columns=mine))
         self.gate_up_bias = self.down_bias = None
         if spec.bias:
-            biases = (scope.weight(f"{name}.bias", spec.width) for name in names[:2])
-            self.gate_up_bias = scope.vector(*(bias.narrow(columns=mine) for bias in biases))
+            biases = (builder.weight(f"{name}.bias", spec.width) for name in names[:2])
+            self.gate_up_bias = builder.vector(*(bias.narrow(columns=mine) for bias in biases))
             if self._group.rank == 0:
-                self.down_bias = scope.vector(scope.weight(f"{names[2]}.bias", hidden))
+                self.down_bias = builder.vector(builder.weight(f"{names[2]}.bias", hidden))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._group.all_reduce(self.share(x))
@@ -70,30 +70,34 @@ class Dense:
 class Experts:
     """Every rank routes every row. It holds a slice of each expert, or some experts whole; one sum joins either."""
 
-    def __init__(self, spec: ExpertsSpec, scope: WeightBuilder, hidden: int) -> None:
-        mesh = scope.site.mesh
-        self._spec, self._kernels, self._group = spec, scope.site.kernels, mesh.tensor
+    def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
+        mesh = builder.ctx.mesh
+        self._spec, self._kernels, self._group = spec, builder.ctx.kernels, mesh.tensor
         experts = mesh.tensor.share(spec.experts) if mesh.whole_experts else range(spec.experts)
         mine = range(spec.width) if mesh.whole_experts else mesh.tensor.share(spec.width, _UNIT)
         self._first = experts.start
 
-        router = scope.find("router.layer", "router") or "gate"
+        router = builder.find("router.layer", "router") or "gate"
         # A small error in a router changes which experts run, so it is never packed.
         dtype = torch.float32 if spec.float32_router else None
-        self.gate = scope.matrix(scope.linear(router, spec.experts, hidden), dtype=dtype, weights="expanded")
+        self.gate = builder.matrix(builder.linear(router, spec.experts, hidden), dtype=dtype, weights="expanded")
         self.choice_bias = self.shared_experts = self.shared_expert_gate = None
         if spec.choice_bias:
-            name = scope.find(f"gate.{_CHOICE_BIAS}") or _CHOICE_BIAS
-            self.choice_bias = scope.vector(scope.weight(name, 1, spec.experts), dtype=torch.float32)
+            name = builder.find(f"gate.{_CHOICE_BIAS}") or _CHOICE_BIAS
+            self.choice_bias = builder.vector(builder.weight(name, 1, spec.experts), dtype=torch.float32)
         if spec.shared_width:
             name = "shared_expert" if spec.shared_gate else "shared_experts"
-            self.shared_experts = Dense(DenseSpec(spec.shared_width), scope / name, hidden)
+            self.shared_experts = Dense(DenseSpec(spec.shared_width), builder / name, hidden)
         if spec.shared_gate:
-            self.shared_expert_gate = scope.matrix(scope.linear("shared_expert_gate", 1, hidden), weights="expanded")
-            scope.uses("gate")
-        weights = [_expert(scope, spec, hidden, expert) for expert in experts]
-        self.gate_up_proj = scope.stack([[g.narrow(rows=mine), u.narrow(rows=mine)] for g, u, _ in weights], gated=True)
-        self.down_proj = scope.stack([[down.narrow(columns=mine)] for _, _, down in weights])
+            self.shared_expert_gate = builder.matrix(
+                builder.linear("shared_expert_gate", 1, hidden), weights="expanded"
+            )
+            builder.uses("gate")
+        weights = [_expert(builder, spec, hidden, expert) for expert in experts]
+        self.gate_up_proj = builder.stack(
+            [[g.narrow(rows=mine), u.narrow(rows=mine)] for g, u, _ in weights], gated=True
+        )
+        self.down_proj = builder.stack([[down.narrow(columns=mine)] for _, _, down in weights])
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.gate(x.float() if self._spec.float32_router else x)
@@ -110,12 +114,12 @@ class Experts:
 _STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
 
 
-def _expert(scope: WeightBuilder, spec: ExpertsSpec, hidden: int, expert: int) -> list[Weight]:
+def _expert(builder: WeightBuilder, spec: ExpertsSpec, hidden: int, expert: int) -> list[Weight]:
     """Gate, up and down, from a module per expert or from two tensors that stack them all."""
-    name, width = scope.find(*_STACKED), spec.width
+    name, width = builder.find(*_STACKED), spec.width
     if name is None:
-        return _projections(scope / "experts" / expert, hidden, width)
-    inward = scope.weight(name, spec.experts, 2 * width, hidden)
-    outward = scope.weight(_STACKED[name], spec.experts, hidden, width)
+        return _projections(builder / "experts" / expert, hidden, width)
+    inward = builder.weight(name, spec.experts, 2 * width, hidden)
+    outward = builder.weight(_STACKED[name], spec.experts, hidden, width)
     gate, up = (inward.narrow(rows=range(half * width, (half + 1) * width)) for half in (2 * expert, 2 * expert + 1))
     return [gate, up, outward.narrow(rows=range(expert * hidden, (expert + 1) * hidden))]

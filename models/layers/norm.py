@@ -7,13 +7,13 @@ from polystage.models.weight_builder import WeightBuilder
 
 
 class RMSNorm:
-    def __init__(self, scope: WeightBuilder, width: int, eps: float, centered: bool = False) -> None:
+    def __init__(self, builder: WeightBuilder, width: int, eps: float, centered: bool = False) -> None:
         """A ``centered`` one scales by one plus its weight, a sum that sixteen bits would round."""
-        self.weight = scope.vector(
-            scope.weight("weight", width), dtype=torch.float32 if centered else None, plus=centered
+        self.weight = builder.vector(
+            builder.weight("weight", width), dtype=torch.float32 if centered else None, plus=centered
         )
         self._eps = eps
-        self._kernels = scope.site.kernels
+        self._kernels = builder.ctx.kernels
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, self.weight, self._eps)

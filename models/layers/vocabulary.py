@@ -10,15 +10,15 @@ from polystage.models.weight_builder import WeightBuilder
 
 class Vocabulary:
     def __init__(
-        self, scope: WeightBuilder, size: int, hidden: int, head: bool = False, held: range | None = None
+        self, builder: WeightBuilder, size: int, hidden: int, head: bool = False, held: range | None = None
     ) -> None:
         """A ``head`` is stored as the checkpoint stores its linear layers. Only the tokens in ``held`` are loaded."""
-        group = self._group = scope.site.mesh.tensor
+        group = self._group = builder.ctx.mesh.tensor
         held = held or range(size)
         runs = (group.share(len(held), rank=rank) for rank in range(group.size))
         self._shares = [held[run.start : run.stop] for run in runs]
-        whole = scope.linear("", size, hidden) if head else scope.weight("weight", size, hidden)
-        self.weight = scope.table(whole.narrow(rows=self._shares[group.rank]))
+        whole = builder.linear("", size, hidden) if head else builder.weight("weight", size, hidden)
+        self.weight = builder.table(whole.narrow(rows=self._shares[group.rank]))
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:

@@ -20,10 +20,10 @@ _PROJECTIONS = Convolutions(normed=True)
 class Snake:
     """``x + sin(alpha * x) ** 2 / alpha``."""
 
-    def __init__(self, scope: WeightBuilder, channels: int) -> None:
-        alpha = reader(scope, "alpha", 1, channels, 1)
-        self.alpha = scope.derived((channels,), lambda: alpha().flatten())
-        self._inverse = scope.derived((channels,), lambda: 1 / (alpha().flatten() + 1e-9))
+    def __init__(self, builder: WeightBuilder, channels: int) -> None:
+        alpha = reader(builder, "alpha", 1, channels, 1)
+        self.alpha = builder.derived((channels,), lambda: alpha().flatten())
+        self._inverse = builder.derived((channels,), lambda: 1 / (alpha().flatten() + 1e-9))
 
     def __call__(self, x: Tensor) -> Tensor:
         wave = (x * self.alpha).sin_()
@@ -31,8 +31,8 @@ class Snake:
 
 
 class ResidualUnit:
-    def __init__(self, scope: WeightBuilder, convolutions: Convolutions, channels: int, dilation: int) -> None:
-        block = scope / "block"
+    def __init__(self, builder: WeightBuilder, convolutions: Convolutions, channels: int, dilation: int) -> None:
+        block = builder / "block"
         self.wide = preceded(Snake(block / 0, channels), convolutions(block / 1, channels, channels, 7, 1, dilation))
         self.mix = preceded(Snake(block / 2, channels), convolutions(block / 3, channels, channels, 1))
         self.reach, self.width = self.wide.reach, self.wide.width
@@ -42,18 +42,21 @@ class ResidualUnit:
         return y.add_(x.narrow(0, self.reach.left, len(y)))
 
 
-def residual_units(scope: WeightBuilder, first: int, convolutions: Convolutions, channels: int) -> list[Layer]:
+def residual_units(builder: WeightBuilder, first: int, convolutions: Convolutions, channels: int) -> list[Layer]:
     """Three of growing dilation, numbered from ``first``."""
-    return [ResidualUnit(scope / (first + number), convolutions, channels, 3**number) for number in range(3)]
+    return [ResidualUnit(builder / (first + number), convolutions, channels, 3**number) for number in range(3)]
 
 
 class ConvNeXt:
     """A block without its norm, which may depend on the job."""
 
-    def __init__(self, scope: WeightBuilder, convolutions: Convolutions, width: int, inner: int) -> None:
-        self.dwconv = convolutions.depthwise(scope / "dwconv", width, 7)
-        self.pwconv1, self.pwconv2 = Linear(scope, {"pwconv1": inner}, width), Linear(scope, {"pwconv2": width}, inner)
-        self.gamma = scope.tensor("gamma", width)
+    def __init__(self, builder: WeightBuilder, convolutions: Convolutions, width: int, inner: int) -> None:
+        self.dwconv = convolutions.depthwise(builder / "dwconv", width, 7)
+        self.pwconv1, self.pwconv2 = (
+            Linear(builder, {"pwconv1": inner}, width),
+            Linear(builder, {"pwconv2": width}, inner),
+        )
+        self.gamma = builder.tensor("gamma", width)
         self._inner = inner
 
     def layer(self, norm: Callable[[Tensor], Tensor]) -> Layer:
@@ -76,26 +79,26 @@ class GeneratorSpec:
         return math.prod(self.strides)
 
 
-def wave_generator(scope: WeightBuilder, convolutions: Convolutions, spec: GeneratorSpec) -> list[Layer]:
+def wave_generator(builder: WeightBuilder, convolutions: Convolutions, spec: GeneratorSpec) -> list[Layer]:
     """From frames to [samples, 1]."""
     channels, last = spec.channels, len(spec.strides) + 1
-    layers = [convolutions(scope / 0, spec.inputs, channels, 7)]
+    layers = [convolutions(builder / 0, spec.inputs, channels, 7)]
     for number, (stride, taps) in enumerate(zip(spec.strides, spec.taps, strict=True), 1):
-        block = scope / number / "block"
+        block = builder / number / "block"
         snake = Snake(block / 0, channels)
         layers.append(preceded(snake, convolutions.transposed(block / 1, channels, channels // 2, taps, stride)))
         channels //= 2
         layers += residual_units(block, 2, convolutions, channels)
-    out = preceded(Snake(scope / last, channels), convolutions(scope / (last + 1), channels, 1, 7))
+    out = preceded(Snake(builder / last, channels), convolutions(builder / (last + 1), channels, 1, 7))
     return [*layers, followed(out, torch.tanh)]
 
 
 class CodeVectors:
     """From ids to the rows of a narrow codebook, widened by the module called ``projection``."""
 
-    def __init__(self, scope: WeightBuilder, projection: str, size: int, narrow: int, width: int) -> None:
-        self.codebook = scope.tensor("codebook.weight", size, narrow)
-        self.projection = _PROJECTIONS(scope / projection, narrow, width, 1)
+    def __init__(self, builder: WeightBuilder, projection: str, size: int, narrow: int, width: int) -> None:
+        self.codebook = builder.tensor("codebook.weight", size, narrow)
+        self.projection = _PROJECTIONS(builder / projection, narrow, width, 1)
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self.projection(self.codebook.index_select(0, ids))
@@ -104,10 +107,10 @@ class CodeVectors:
 class NearestCodes:
     """The way back: the id whose row has the greatest cosine with each narrowed vector."""
 
-    def __init__(self, scope: WeightBuilder, projection: str, size: int, narrow: int, width: int) -> None:
-        rows = kernel_reader(scope / "codebook", size, narrow, normed=False)
-        (self.codebook,) = scope.derived_matrices(1, size, narrow, lambda: [F.normalize(rows())])
-        self.projection = _PROJECTIONS(scope / projection, width, narrow, 1)
+    def __init__(self, builder: WeightBuilder, projection: str, size: int, narrow: int, width: int) -> None:
+        rows = kernel_reader(builder / "codebook", size, narrow, normed=False)
+        (self.codebook,) = builder.derived_matrices(1, size, narrow, lambda: [F.normalize(rows())])
+        self.projection = _PROJECTIONS(builder / projection, width, narrow, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.codebook(self.projection(x)).argmax(1)

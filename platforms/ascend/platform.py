@@ -7,7 +7,7 @@ import torch
 
 from polystage.platforms.accelerator import LESS_MEMORY, MIB, Accelerator, Reading, Sign, unless_set
 from polystage.platforms.ascend.kernels import KERNELS
-from polystage.platforms.base import Damage
+from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.system import labelled, release
@@ -29,19 +29,19 @@ _TRACE = "Run again with ASCEND_LAUNCH_BLOCKING=1 to find the operator."
 _SIGNS = (
     Sign(
         r"UCE ERROR|HBM MULTI BIT ECC ERROR|HCCS LINK ERROR",
-        Damage.HARDWARE,
+        Severity.HARDWARE,
         "Leave this card out of ASCEND_RT_VISIBLE_DEVICES and check it with npu-smi info -t health.",
     ),
-    Sign(r"EL0004|\b207001\b", Damage.PROCESS, f"CANN had no room for an operator's workspace. {LESS_MEMORY}"),
-    Sign(r"NPU out of memory", Damage.MEMORY, LESS_MEMORY),
-    Sign(r"\b5070(11|14|15|18|34|35)\b", Damage.PROCESS, f"An operator faulted or timed out. {_TRACE}"),
-    Sign(r"\b10700[12]\b", Damage.PROCESS, "Check that ASCEND_RT_VISIBLE_DEVICES numbers this node's cards from 0."),
-    Sign(r"EJ0003|EI0019", Damage.PROCESS, "HCCL's ports are taken: stop the other job on this card."),
-    Sign(r"Unsupported data type for HCCL", Damage.NONE, "HCCL lacks this type: choose another --dtype."),
-    Sign(r"ERR02200", Damage.PROCESS, "HCCL failed: check the other ranks, HCCL_SOCKET_IFNAME and /etc/hccn.conf."),
-    Sign(r"EZ1001|\b161002\b", Damage.NONE, "An operator lacks this type or shape here: try another --dtype."),
-    Sign(r"EZ9999|\b561103\b", Damage.NONE, "Install the CANN kernels, or use the image, made for this chip."),
-    Sign(r"The Inner error is reported as above", Damage.PROCESS, f"The card's queue has stopped. {_TRACE}"),
+    Sign(r"EL0004|\b207001\b", Severity.PROCESS, f"CANN had no room for an operator's workspace. {LESS_MEMORY}"),
+    Sign(r"NPU out of memory", Severity.MEMORY, LESS_MEMORY),
+    Sign(r"\b5070(11|14|15|18|34|35)\b", Severity.PROCESS, f"An operator faulted or timed out. {_TRACE}"),
+    Sign(r"\b10700[12]\b", Severity.PROCESS, "Check that ASCEND_RT_VISIBLE_DEVICES numbers this node's cards from 0."),
+    Sign(r"EJ0003|EI0019", Severity.PROCESS, "HCCL's ports are taken: stop the other job on this card."),
+    Sign(r"Unsupported data type for HCCL", Severity.NONE, "HCCL lacks this type: choose another --dtype."),
+    Sign(r"ERR02200", Severity.PROCESS, "HCCL failed: check the other ranks, HCCL_SOCKET_IFNAME and /etc/hccn.conf."),
+    Sign(r"EZ1001|\b161002\b", Severity.NONE, "An operator lacks this type or shape here: try another --dtype."),
+    Sign(r"EZ9999|\b561103\b", Severity.NONE, "Install the CANN kernels, or use the image, made for this chip."),
+    Sign(r"The Inner error is reported as above", Severity.PROCESS, f"The card's queue has stopped. {_TRACE}"),
 )
 
 

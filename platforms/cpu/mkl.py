@@ -5,7 +5,7 @@ import torch
 _FUNCTIONS = (torch.cos, torch.erf, torch.exp, torch.log, torch.sin, torch.sqrt, torch.tanh)
 
 
-def settle_mkl() -> None:
+def warm_up_mkl() -> None:
     """Call each function once on one thread.
 
     If several make its first call together, one of them may get results that are good to only four digits.

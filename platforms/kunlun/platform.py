@@ -5,7 +5,7 @@ import re
 
 from polystage.platforms import catalogue
 from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, split_mask, unless_set
-from polystage.platforms.base import Damage
+from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun.kernels import KERNELS
@@ -17,13 +17,13 @@ _OWN_MASK = "XPU_VISIBLE_DEVICES"
 _CARD = re.compile(r'^ *[\da-fA-F]+:\S+(?: +\S+){16} +(\d+) +(\d+)(?:[^"\n]*"([^"\n]+)")?', re.MULTILINE)
 _SIGNS = (
     Sign(
-        r"addr_window check failed", Damage.PROCESS, "BKCL cannot reach its peers on this host: ask for a driver fix."
+        r"addr_window check failed", Severity.PROCESS, "BKCL cannot reach its peers on this host: ask for a driver fix."
     ),
-    Sign(r"compute capability", Damage.NONE, "Something took this card for NVIDIA's: report it with the log."),
+    Sign(r"compute capability", Severity.NONE, "Something took this card for NVIDIA's: report it with the log."),
     *CUDA_SIGNS,
     Sign(
         rf"{NCCL_FAILURE}|(?i:BKCL.*(error|fail|timeout))",
-        Damage.PROCESS,
+        Severity.PROCESS,
         "BKCL failed: check the other ranks and BKCL_SOCKET_IFNAME, and keep groups of four on cards 0-3 or 4-7.",
     ),
 )

@@ -6,7 +6,7 @@ import re
 import torch
 
 from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, unless_set
-from polystage.platforms.base import Damage
+from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.kernels import Kernels
@@ -19,13 +19,15 @@ _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major release of CUDA
 _SIGNS = (
     Sign(
         r"uncorrectable (ECC|NVLink) error|fallen off the bus",
-        Damage.HARDWARE,
+        Severity.HARDWARE,
         "Leave this card out of CUDA_VISIBLE_DEVICES and check it with nvidia-smi -q.",
     ),
-    Sign(r"no kernel image is available", Damage.NONE, "Install a torch built for this card: see docs/nvidia.md."),
-    Sign(r"driver .*(is too old|is insufficient)", Damage.PROCESS, "Update the driver, or use an older CUDA's torch."),
+    Sign(r"no kernel image is available", Severity.NONE, "Install a torch built for this card: see docs/nvidia.md."),
+    Sign(
+        r"driver .*(is too old|is insufficient)", Severity.PROCESS, "Update the driver, or use an older CUDA's torch."
+    ),
     *CUDA_SIGNS,
-    Sign(NCCL_FAILURE, Damage.PROCESS, "NCCL failed: check the other ranks, then run again with NCCL_DEBUG=INFO."),
+    Sign(NCCL_FAILURE, Severity.PROCESS, "NCCL failed: check the other ranks, then run again with NCCL_DEBUG=INFO."),
 )
 
 

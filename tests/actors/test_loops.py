@@ -9,8 +9,8 @@ from polystage.actors.worker.loops import TokenLoop
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.watchdog import Watchdog
 from polystage.engine import scheduler
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Output, Request
-from polystage.engine.runner import Runner
 from tests.support.engines import load_once, prompt, small_limits
 from tests.support.tiny import greedy, reference
 
@@ -18,7 +18,7 @@ from tests.support.tiny import greedy, reference
 def test_steps_grow_to_a_raised_limit_and_the_answer_stays(tiny, monkeypatch):
     monkeypatch.setattr(scheduler, "_REGROW", 2)
     limits, steps, outbox = small_limits(max_num_batched_tokens=4), [], MessageQueue()
-    loop = TokenLoop(Watchdog(15, 1), Runner(*load_once(tiny("llama")), limits), limits, 0, steps.append)
+    loop = TokenLoop(Watchdog(15, 1), ModelRunner(*load_once(tiny("llama")), limits), limits, 0, steps.append)
     letters = [Request("a", prompt(100), 5), StepLimit(16)]
 
     def take(wait):

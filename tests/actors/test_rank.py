@@ -28,12 +28,12 @@ def compiles(monkeypatch):
     """The requests whose compile has begun, and an event that lets those of the groups named slow end."""
     begun, gate = queue.SimpleQueue(), threading.Event()
 
-    def guided(request):
+    def compile_grammar(request):
         begun.put(request.id)
         assert not request.group.startswith("slow") or gate.wait(60)
         return request
 
-    monkeypatch.setattr(token_engine, "guided", guided)
+    monkeypatch.setattr(token_engine, "compile_grammar", compile_grammar)
     yield begun, gate
     gate.set()
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from polystage.actors.worker.rendezvous import Peers
-from polystage.platforms.network import visit_store
+from polystage.platforms.network import connect_store
 from polystage.platforms.registry import get_platform
 
 PATIENCE = 45  # less than rank 0 gives a silent caller
@@ -74,7 +74,7 @@ def test_strangers_neither_hold_up_nor_join_a_group_which_listens_on_its_own_add
     with contextlib.ExitStack() as stack:
         pester(listening(first), stack)
         # As another job's rank 1 would, if it were sent to this port: it leaves its address under torch's usual key.
-        store = visit_store(where.address, where.store_port, datetime.timedelta(seconds=PATIENCE))
+        store = connect_store(where.address, where.store_port, datetime.timedelta(seconds=PATIENCE))
         store.set("0//cpu//0/1", "elsewhere")
         to_second.send(where)
         assert (heard(to_first), heard(to_second)) == ((None, 3), ("a step", 3))

@@ -6,10 +6,10 @@ import pytest
 from tests.support.batches import completion, line, rows, tokens_of
 from tests.support.engines import prompt
 from tests.support.faults import held_at_gate, order, with_faults
-from tests.support.filming import PROMPT
 from tests.support.processes import BIN, Tree, clean_environment, polystage, until
-from tests.support.speaking import samples_of
 from tests.support.tiny import expected_text, greedy, reference
+from tests.support.tiny_speech import samples_of
+from tests.support.tiny_video import PROMPT
 
 pytestmark = pytest.mark.drill
 

@@ -1,6 +1,6 @@
 import pytest
 
-from polystage.cluster.cli.doctor import Patient, Report, examine
+from polystage.cluster.cli.doctor import CheckedNode, DoctorReport, check_nodes
 from tests.support.faults import with_faults
 from tests.support.processes import polystage
 
@@ -32,15 +32,17 @@ def test_nodes_that_disagree_or_do_not_start():
     def node(name, python):
         facts = {"system": "Linux", "variables": {}, "devices": [], "mismatches": ["torch_npu needs another torch."]}
         facts["versions"] = {"python": python, "ray": "2", "polystage": "1"}
-        return Patient(name, "127.0.0.1", lambda job: ([facts], None) if python else ([], "ImportError: libhccl.so"))
+        return CheckedNode(
+            name, "127.0.0.1", lambda job: ([facts], None) if python else ([], "ImportError: libhccl.so")
+        )
 
-    report = Report(lambda line: None)
-    examine([node("a", "3.10.1"), node("b", "3.11.2"), node("c", None)], report)
+    report = DoctorReport(lambda line: None)
+    check_nodes([node("a", "3.10.1"), node("b", "3.11.2"), node("c", None)], report)
     text = "\n".join(report.lines)
     assert "a has 3.10.1, b has 3.11.2" in text and "libhccl.so" in text and "needs another torch" in text
     assert report.problems == 4
 
 
 def test_an_address_that_the_node_lacks_is_named_without_another_commands_flags():
-    _, failure = Patient("local", "192.0.2.1").check("describe")
+    _, failure = CheckedNode("local", "192.0.2.1").check("describe")
     assert "192.0.2.1" in failure and "--host" not in failure

@@ -35,9 +35,11 @@ def text(request, tmp_path_factory):
 
 
 def grammar_for(text, markup=None, **fields):
-    lexicon = TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
-    verdict = _verdict(draft(ChatRequest(messages=[{"role": "user"}], **fields), markup, text.added).rules, lexicon)
-    return Grammar(verdict["rules"], lexicon)
+    tokenizer_info = TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
+    verdict = _verdict(
+        draft(ChatRequest(messages=[{"role": "user"}], **fields), markup, text.added).rules, tokenizer_info
+    )
+    return Grammar(verdict["rules"], tokenizer_info)
 
 
 def requests_for(text, grammar, count=4):
@@ -46,8 +48,8 @@ def requests_for(text, grammar, count=4):
 
 
 def allows(text, grammar, written):
-    guide, tokens = GrammarMatcher(grammar), [*text.encode(written, False), *text.end_tokens]
-    return not any(guide.forbidden(tokens[:at])[token] for at, token in enumerate(tokens))
+    matcher, tokens = GrammarMatcher(grammar), [*text.encode(written, False), *text.end_tokens]
+    return not any(matcher.forbidden(tokens[:at])[token] for at, token in enumerate(tokens))
 
 
 @pytest.mark.parametrize(
@@ -126,13 +128,13 @@ def test_what_cannot_be_enforced_is_refused_only_if_it_is_strict(text):
     grammar = grammar_for(text, response_format=loose)
     assert allows(text, grammar, '["b"]') and not allows(text, grammar, "[1]")
     rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=strict), None, {}).rules
-    assert "uniqueItems" in _verdict(rules, grammar.lexicon)["error"]
+    assert "uniqueItems" in _verdict(rules, grammar.tokenizer_info)["error"]
 
 
 def test_a_grammar_that_takes_too_long_to_follow_is_given_up(text):
-    guide = GrammarMatcher(dataclasses.replace(grammar_for(text, guided_regex="a+"), patience=-1.0))
-    guide.forbidden([]), guide.forbidden(text.encode("a"))
-    assert "too long" in guide.error
+    matcher = GrammarMatcher(dataclasses.replace(grammar_for(text, guided_regex="a+"), step_budget=-1.0))
+    matcher.forbidden([]), matcher.forbidden(text.encode("a"))
+    assert "too long" in matcher.error
 
 
 def test_reasoning_that_the_prompt_opened_is_free_and_must_close(text):
@@ -236,4 +238,4 @@ def test_a_format_that_is_not_strict_loses_limits_but_has_its_mistakes_reported(
     grammar = grammar_for(text, response_format=loose)
     assert allows(text, grammar, "1.5") and not allows(text, grammar, "[]")
     rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=wrong), None, {}).rules
-    assert "Invalid type" in _verdict(rules, grammar.lexicon)["error"]
+    assert "Invalid type" in _verdict(rules, grammar.tokenizer_info)["error"]

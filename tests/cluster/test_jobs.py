@@ -18,7 +18,7 @@ from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import JobStore
 from polystage.cluster.tasks.video.job_params import Brief
 from polystage.engine.request import StageJob
-from polystage.models.video import Recipe, VideoParams
+from polystage.models.video import DenoiseParams, VideoParams
 from tests.support.desks import LocalServer, Rankless, eventually
 
 
@@ -160,7 +160,7 @@ def test_a_request_as_version_2_stores_it_still_reads():
     shot = {"width": 640, "height": 384, "frames": 99, "seed": 7, "recipe": recipe}
     stored = {"prompt": "a", "negative_prompt": "", "shot": shot, "fps": 24, "reference": None, "warnings": []}
     assert Brief.from_json(stored) == Brief(
-        "a", "", VideoParams(640, 384, 99, 7, Recipe((2, 2, 2), 1, True)), 24, None, []
+        "a", "", VideoParams(640, 384, 99, 7, DenoiseParams((2, 2, 2), 1, True)), 24, None, []
     )
 
 

@@ -22,7 +22,7 @@ from polystage.cluster.media.pictures import read_picture
 from polystage.cluster.media.video import Video
 from polystage.cluster.protocols.openai.errors import status_of
 from polystage.placement.options import Options
-from tests.support.seeing import data_url, encoded, movie, picture
+from tests.support.tiny_vision import data_url, encoded, movie, picture
 
 SEEN = picture(48, 32)
 GREY = SEEN.convert("L")

@@ -11,9 +11,9 @@ from polystage.cluster.protocols.openai.errors import status_of
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import media_reader
 from polystage.cluster.tasks.generate.media_reader import MediaReader
-from polystage.models.vision import Shown
+from polystage.models.vision import ProcessedMedia
 from polystage.placement.options import Options
-from tests.support.seeing import chat, data_url, movie, picture
+from tests.support.tiny_vision import chat, data_url, movie, picture
 
 
 class Vision:
@@ -22,13 +22,13 @@ class Vision:
     def __init__(self):
         self.widths, self.gate = [], threading.Event()
 
-    def tuned(self, settings):
+    def with_settings(self, settings):
         return self
 
     def picture(self, image, _):
         self.widths.append(image.width)
         assert self.gate.wait(60)
-        return Shown("", [])
+        return ProcessedMedia("", [])
 
     video = picture
 

@@ -19,7 +19,7 @@ from polystage.models.registry import open_model
 from polystage.models.text import Text
 from polystage.placement.options import Options
 from tests.support.engines import drain, load_once, make_engine
-from tests.support.seeing import FIRST, chat, data_url, movie, picture, reference_answer, reference_inputs
+from tests.support.tiny_vision import FIRST, chat, data_url, movie, picture, reference_answer, reference_inputs
 
 WIDE, TALL = picture(150, 90), picture(60, 200, 1)
 MESSAGES = {"text": ["Hello"], "one": [WIDE, "What is it?"], "several": ["Is", WIDE, "like", TALL, WIDE, "?"]}

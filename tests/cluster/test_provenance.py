@@ -22,8 +22,8 @@ from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 from tests.support.batches import line, rows
 from tests.support.desks import LocalServer, Rankless, batch, content, ended, eventually, fine_tune, submit
-from tests.support.filming import PROMPT, denoised, moving, pictures, played, run_job
-from tests.support.seeing import data_url
+from tests.support.tiny_video import PROMPT, denoised, moving, pictures, played, run_job
+from tests.support.tiny_vision import data_url
 
 pytestmark = pytest.mark.usefixtures("without_ranks")
 STORED = Path(__file__).parents[1] / "data/stored-32bb811"
@@ -222,6 +222,8 @@ def test_a_store_of_version_2_opens_whole_and_its_work_carries_on(tiny, tmp_path
     )
     rest = run_job(
         video_pipeline.decoder,
-        video_pipeline.decoding(shot, denoised(video_pipeline.denoiser, video_pipeline.denoising(shot, stored, 1)), 1),
+        video_pipeline.decoder_inputs(
+            shot, denoised(video_pipeline.denoiser, video_pipeline.denoiser_inputs(shot, stored, 1)), 1
+        ),
     )
     assert torch.equal(frames, torch.cat([played(part.read_bytes()), played(encode_part(rest.numpy(), 24))]))

@@ -15,11 +15,11 @@ from tests.support.batches import completion, line, rows, tokens_of
 from tests.support.charts import DEPLOY
 from tests.support.engines import prompt
 from tests.support.faults import held_at_gate, order, with_faults
-from tests.support.filming import PROMPT
 from tests.support.fuzzing import Fuzzer
 from tests.support.processes import Served, polystage, until
-from tests.support.seeing import picture
 from tests.support.tiny import expected_text, greedy, reference
+from tests.support.tiny_video import PROMPT
+from tests.support.tiny_vision import picture
 
 pytestmark = pytest.mark.drill
 KEY = "key-of-the-test"

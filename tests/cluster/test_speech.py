@@ -15,8 +15,8 @@ from polystage.models.registry import open_model
 from tests.support.engines import drain, load_once, make_engine
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import Served, polystage, until
-from tests.support.seeing import data_url
-from tests.support.speaking import hum, samples_of, wav
+from tests.support.tiny_speech import hum, samples_of, wav
+from tests.support.tiny_vision import data_url
 
 ROUTE = "/v1/audio/speech"
 BODY = {"input": "Hello there.", "response_format": "wav", "seed": 3, "max_new_tokens": 100}
@@ -63,10 +63,13 @@ def test_ready_means_that_every_stage_has_answered(served):
 
 @torch.no_grad()
 def test_a_clone_is_transformers_tokens_through_the_whole_codec(served, tiny):
-    folder, script = tiny("spark"), open_model(str(tiny("spark"))).speech.script()
-    voice = script.cloned(load_once(folder, stage="reference")[0]([hum()])[0], "Hm.")
-    prompt, first = torch.tensor([script.cue("Hello there.", voice).prompt]), script.words.id("<|bicodec_semantic_0|>")
-    others = [*range(first), *range(first + 8192, len(script.words.controls.ids) + 256)]
+    folder, script = tiny("spark"), open_model(str(tiny("spark"))).speech.processor()
+    voice = script.cloned_voice(load_once(folder, stage="reference")[0]([hum()])[0], "Hm.")
+    prompt, first = (
+        torch.tensor([script.build_prompt("Hello there.", voice).prompt]),
+        script.tokenizer.id("<|bicodec_semantic_0|>"),
+    )
+    others = [*range(first), *range(first + 8192, len(script.tokenizer.controls.ids) + 256)]
     model = AutoModelForCausalLM.from_pretrained(folder / "LLM", dtype=torch.float32)
     tokens = model.generate(prompt, do_sample=False, max_new_tokens=100, suppress_tokens=others)
     job = {"semantic": (tokens[0, -100:] - first).tolist(), "voice": voice.timbre, "keep": [0, 100]}
@@ -197,8 +200,10 @@ def test_spark_on_a_t4_says_that_it_is_in_float32_and_sounds_as_on_the_cpu(serve
 @pytest.mark.parametrize("fleet", ["2xascend-910b -tp 2 --enable-expert-parallel", "1xascend-910b"])
 @torch.no_grad()
 def test_drama_clones_on_910bs_as_one_cpu_rank_does(tiny, tmp_path, fleet):
-    folder, script, recording = tiny("drama"), open_model(str(tiny("drama"))).speech.script(), hum(0.6, 44_100)
-    cue = script.cue("Hi.", script.cloned(load_once(folder, stage="reference")[0]([recording])[0], "Hm."))
+    folder, script, recording = tiny("drama"), open_model(str(tiny("drama"))).speech.processor(), hum(0.6, 44_100)
+    cue = script.build_prompt(
+        "Hi.", script.cloned_voice(load_once(folder, stage="reference")[0]([recording])[0], "Hm.")
+    )
     request = Request(
         "a",
         cue.prompt,

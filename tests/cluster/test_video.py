@@ -12,15 +12,15 @@ import torch
 from PIL import Image
 
 from polystage.cluster.media.mp4 import encode_part
-from polystage.models.video import Recipe, VideoParams
+from polystage.models.video import DenoiseParams, VideoParams
 from tests.support.faults import held_at_gate, order, with_faults
-from tests.support.filming import PROMPT, moving, pictures, played, reference_frames
 from tests.support.processes import Served, polystage, until
-from tests.support.seeing import data_url
+from tests.support.tiny_video import PROMPT, moving, pictures, played, reference_frames
+from tests.support.tiny_vision import data_url
 
 ROUTE = "/v1/videos"
 BODY = {"prompt": PROMPT, "size": "64x64", "num_frames": 100, "seed": 7}
-SHOT = VideoParams(64, 64, 100, 7, Recipe((2, 2, 2), 1, amplify_first_chunk=True))
+SHOT = VideoParams(64, 64, 100, 7, DenoiseParams((2, 2, 2), 1, amplify_first_chunk=True))
 
 
 def serving(tiny, faults, *flags):
@@ -99,7 +99,7 @@ def test_openais_client_makes_lists_downloads_and_deletes(tiny, served):
         )
         assert (made.status, made.progress, made.seconds, made.size) == ("completed", 100, "1", "64x64")
         assert made.expires_at - made.completed_at == 7 * 24 * 3600
-        shot = VideoParams(64, 64, 24, 1, Recipe((1, 2, 1), 1, amplify_first_chunk=True))
+        shot = VideoParams(64, 64, 24, 1, DenoiseParams((1, 2, 1), 1, amplify_first_chunk=True))
         assert_encodes(videos.download_content(made.id).read(), reference_frames(tiny("helios"), shot, image=picture))
         for variant, kind in ("thumbnail", "WEBP"), ("spritesheet", "JPEG"):
             assert Image.open(io.BytesIO(videos.download_content(made.id, variant=variant).read())).format == kind

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import Served, polystage, until
-from tests.support.seeing import SMOLVLM, chat, data_url, picture, reference_answer, reference_inputs
 from tests.support.streams import Stream
+from tests.support.tiny_vision import SMOLVLM, chat, data_url, picture, reference_answer, reference_inputs
 
 DEPLOYMENT = """
 version: 1

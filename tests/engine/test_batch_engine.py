@@ -23,7 +23,7 @@ def test_jobs_run_in_order_within_the_limits_and_none_is_lost_to_a_retreat():
         try:
             results |= engine.step()
         except MemoryError:
-            assert engine.retreat()
+            assert engine.shrink_batch()
     assert steps == [[6], [5, 4], [2, 1], [1, 3]] and list(results.values()) == [-6, -5, -4, -2, -1, -1, -3]
 
 
@@ -32,7 +32,7 @@ def test_batches_grow_back_after_running_out_of_memory():
     engine = BatchEngine(lambda inputs: sizes.append(len(inputs)) or inputs, int, EngineConfig(9, 8, 100, 1, 0))
     for number in range(2000):
         engine.add(StageJob(str(number), 1))
-    assert engine.retreat() and engine.retreat()
+    assert engine.shrink_batch() and engine.shrink_batch()
     while engine.busy:
         engine.step()
     assert sizes == [2] * 100 + [4] * 100 + [8] * 175

@@ -20,8 +20,8 @@ def test_three_rotary_axes_match_qwen2_vl(tiny):
     folder = tiny("qwen2", use_sliding_window=False)
     stage, text = open_model(str(folder)).stages["language"], reference(folder)
     stage.spec = dataclasses.replace(stage.spec, rotary=dataclasses.replace(stage.spec.rotary, sections=(2, 3, 3)))
-    model, scope = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu")))
-    scope.load()
+    model, builder = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu")))
+    builder.load()
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
     config = transformers.Qwen2VLTextConfig(**SIZES, rope_scaling=rope, rope_theta=10_000.0, rms_norm_eps=1e-6)
     vision = transformers.Qwen2VLTextModel(config).eval()
@@ -41,7 +41,7 @@ def test_three_rotary_axes_match_qwen2_vl(tiny):
             ).last_hidden_state
             tokens.append(int(text.lm_head(hidden[0, -1]).argmax()))
             positions.append([11 + step] * 3)
-    engine = make_engine((model, scope), max_num_batched_tokens=10)
+    engine = make_engine((model, builder), max_num_batched_tokens=10)
     (plain,) = answers(engine, Request("plain", request.prompt, 12))
     assert answers(engine, request) == [tokens[41:]] != [plain]
 
@@ -51,8 +51,8 @@ class Recurrent(TokenModel):
 
     recurrent, code_width, code_values = True, 2, 50
 
-    def __init__(self, scope):
-        self.state = scope.state(SlotSpec((), torch.int64))
+    def __init__(self, builder):
+        self.state = builder.state(SlotSpec((), torch.int64))
 
     @staticmethod
     def advance(state, row):
@@ -80,8 +80,8 @@ class Recurrent(TokenModel):
 
 @pytest.mark.parametrize("limits", [{}, {"blocks": 4, "max_num_batched_tokens": 9, "steps_in_flight": 2}], ids=str)
 def test_state_and_codes_survive_packing_chunking_and_preemption(limits):
-    scope = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(CPU, torch.float32))
-    loaded = Recurrent(scope), scope
+    builder = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(CPU, torch.float32))
+    loaded = Recurrent(builder), builder
     requests = [
         Request(str(n), prompt(40), 40, SamplingParams(1.0, seed=n), codes=[[n, at] for at in range(40)])
         for n in (1, 2, 3)

@@ -8,14 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request, SamplingParams
-from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.pages import Pages
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support import thread_ranks
 from tests.support.engines import CPU, answers, load_once, make_engine, prompt, small_limits
 
@@ -56,9 +56,9 @@ def taping(tapes):
 
 def recorded(folder, kernels, **limits):
     stage = open_model(str(folder)).stages["language"]
-    model, scope = stage.build(ModelContext(CPU, torch.float32, kernels))
-    scope.load()
-    runner = Runner(model, scope, small_limits(**limits))
+    model, builder = stage.build(ModelContext(CPU, torch.float32, kernels))
+    builder.load()
+    runner = ModelRunner(model, builder, small_limits(**limits))
     for state in runner._states:
         for each in (state.keys, state.values) if isinstance(state, Pages) else ():
             each.fill_(torch.nan)
@@ -136,16 +136,16 @@ def test_the_start_up_check_tries_the_fixed_index():
         def refill(cls, index, layout, block_size):
             super().refill(index, layout._replace(starts=layout.starts - 1), block_size)
 
-    bench = Bench(CPU, torch.float32, torch.float32, 16)
-    assert checked(Kernels(pages=Behind), bench)[1] == []
-    kernels, (note,) = checked(Kernels(pages=Behind, capture=Tape), bench)
+    bench = CheckConfig(CPU, torch.float32, torch.float32, 16)
+    assert verified_kernels(Kernels(pages=Behind), bench)[1] == []
+    kernels, (note,) = verified_kernels(Kernels(pages=Behind, capture=Tape), bench)
     assert kernels == Kernels() and "not recorded" in note
 
 
 def test_the_start_up_check_drops_a_capture_that_replays_nothing():
-    bench = Bench(CPU, torch.float32, torch.float32, 16)
-    assert checked(Kernels(capture=Tape), bench)[1] == []
-    kernels, (note,) = checked(Kernels(capture=lambda work: lambda index: None), bench)
+    bench = CheckConfig(CPU, torch.float32, torch.float32, 16)
+    assert verified_kernels(Kernels(capture=Tape), bench)[1] == []
+    kernels, (note,) = verified_kernels(Kernels(capture=lambda work: lambda index: None), bench)
     assert kernels == Kernels() and "capture" in note
 
 
@@ -153,7 +153,7 @@ def test_the_start_up_check_drops_a_capture_that_replays_nothing():
 def test_ranks_replay_together_or_not_at_all(tiny, monkeypatch, tensor, bounds, failing):
     runners, replayed = [], []
 
-    def runner(model, scope, limits):
+    def runner(model, builder, limits):
         rank = len(runners)
 
         def capture(work):
@@ -163,15 +163,15 @@ def test_ranks_replay_together_or_not_at_all(tiny, monkeypatch, tensor, bounds, 
             replay = Tape(work) if tensor == 1 else lambda index: work()
             return lambda index: (replayed.append(rank), replay(index))
 
-        site = replace(scope.site, kernels=Kernels(capture=capture))
-        runners.append(Runner(model, replace(scope, site=site), limits))
+        ctx = replace(builder.ctx, kernels=Kernels(capture=capture))
+        runners.append(ModelRunner(model, replace(builder, ctx=ctx), limits))
         return runners[-1]
 
     monkeypatch.setattr(thread_ranks, "kernels_of", lambda back_end: Kernels())
-    monkeypatch.setattr(thread_ranks, "Runner", runner)
+    monkeypatch.setattr(thread_ranks, "ModelRunner", runner)
     with thread_ranks.engine_on_ranks(open_model(str(tiny("llama"))).stages["language"], tensor, bounds) as engine:
         with ThreadPoolExecutor(len(runners)) as pool:
-            notes = list(pool.map(Runner.record, runners))
+            notes = list(pool.map(ModelRunner.record, runners))
         replayed.clear()
         assert answers(engine, *requests()) == eager_answers(tiny("llama"))
     if failing is None:

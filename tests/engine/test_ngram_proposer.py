@@ -32,7 +32,7 @@ def test_guesses_lengthen_while_they_hold_and_need_a_longer_match_once_they_fail
 
 def requests():
     sampled = SamplingParams(temperature=0.3, frequency_penalty=-1, seed=1)
-    return [Request("a", prompt(6) * 4, 60, alternatives=2), Request("b", prompt(9), 45, sampled, alternatives=2)]
+    return [Request("a", prompt(6) * 4, 60, top_logprobs=2), Request("b", prompt(9), 45, sampled, top_logprobs=2)]
 
 
 def results(engine):
@@ -41,7 +41,7 @@ def results(engine):
         engine.add(each)
     while engine.busy:
         for each in engine.step():
-            said.setdefault(each.id, []).extend(zip(each.tokens, each.scores, strict=True))
+            said.setdefault(each.id, []).extend(zip(each.tokens, each.logprobs, strict=True))
     return said
 
 
@@ -50,7 +50,7 @@ def test_guessing_changes_no_token_or_score(tiny, steps_in_flight):
     loaded = load_once(tiny("llama"))
     guessing = make_engine(loaded, guesses=5, steps_in_flight=steps_in_flight)
     assert results(guessing) == results(make_engine(loaded))
-    assert guessing.scheduler.guessed >= guessing.scheduler.kept > 10
+    assert guessing.scheduler.num_draft_tokens >= guessing.scheduler.num_accepted_tokens > 10
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "granite", "ernie-moe"])

@@ -39,8 +39,10 @@ def assert_best_legal(model, request, answer):
     assert len(answer) == request.max_tokens
     for place, token in enumerate(answer):
         said = torch.bincount(torch.tensor(answer[:place], dtype=torch.int64), minlength=VOCAB)
-        scores = logits[place] - request.sampling.frequency_penalty * said
-        assert token == max(legal(answer[:place]) if request.phases else range(VOCAB), key=scores.tolist().__getitem__)
+        logprobs = logits[place] - request.sampling.frequency_penalty * said
+        assert token == max(
+            legal(answer[:place]) if request.phases else range(VOCAB), key=logprobs.tolist().__getitem__
+        )
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)

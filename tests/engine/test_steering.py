@@ -23,10 +23,10 @@ def test_scores_are_the_models_own_whatever_the_sampling_and_the_cache(tiny, bac
     engine, hot = make_engine(load_once(tiny("llama"), back_end), **SCHEDULES[schedule]), SamplingParams(1.5, 5, seed=1)
     drain(engine, Request("cached", prompt(70), 1))
     requests = [
-        Request("a", prompt(70), 30, dataclasses.replace(hot, bias={7: 3}), alternatives=3, prompt_alternatives=0),
+        Request("a", prompt(70), 30, dataclasses.replace(hot, bias={7: 3}), top_logprobs=3, prompt_top_logprobs=0),
         Request("plain", prompt(20, 1), 50),
-        Request("b", prompt(45, 2), 30, alternatives=0, prompt_alternatives=20),
-        Request("c", prompt(1), 3, prompt_alternatives=1),
+        Request("b", prompt(45, 2), 30, top_logprobs=0, prompt_top_logprobs=20),
+        Request("c", prompt(1), 3, prompt_top_logprobs=1),
     ]
     outputs = drain(engine, *requests)
     for request in requests:
@@ -34,7 +34,7 @@ def test_scores_are_the_models_own_whatever_the_sampling_and_the_cache(tiny, bac
 
 
 def test_guesses_keep_only_the_scores_of_tokens_that_stay(tiny):
-    request = Request("a", prompt(9), 20, alternatives=2)
+    request = Request("a", prompt(9), 20, top_logprobs=2)
     (expected,) = answers(make_engine(load_once(tiny("llama"))), request)
     engine = make_engine(load_once(tiny("llama")), lambda each: [*expected[len(each.tokens) - 9 :][:2], 7, 7])
     outputs = drain(engine, request)["a"]

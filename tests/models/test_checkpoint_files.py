@@ -63,10 +63,10 @@ def test_a_decoder_loads_from_a_subfolder(tiny, tmp_path):
     stage = DecoderStage("language", source, config.dtype, None, llama(config))
     stage.check()
     stage.fetch()
-    model, scope = stage.build(ModelContext(CPU, torch.float32))
-    scope.load()
+    model, builder = stage.build(ModelContext(CPU, torch.float32))
+    builder.load()
     request = Request("a", prompt(9), 4, SamplingParams(temperature=0))
-    assert answers(make_engine((model, scope)), request) == answers(
+    assert answers(make_engine((model, builder)), request) == answers(
         make_engine(load(tiny("llama"), "reference")), request
     )
     (source.folder / "model.safetensors").unlink()

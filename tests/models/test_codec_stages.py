@@ -13,7 +13,7 @@ from polystage.models.families.drama import codec as drama_codec
 from polystage.models.families.drama import codec_encoder as drama_reference
 from polystage.models.families.spark import codec as spark_codec
 from polystage.models.families.spark import reference as spark_reference
-from polystage.models.stage import Bounds
+from polystage.models.stage import FrameLimits
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.errors import PolystageError
 from tests.support import speech_codecs as codecs
@@ -59,7 +59,7 @@ def write_hollow(path, shapes):
 def test_the_published_tensors_are_those_that_the_configs_alone_predict(tmp_path, name):
     if name.startswith("spark"):
         codecs.copy_spark_configs(tmp_path, real_config("Spark-TTS-0.5B"))
-    source, site = Source.open(str(tmp_path)), ModelContext(META, torch.float32)
+    source, ctx = Source.open(str(tmp_path)), ModelContext(META, torch.float32)
     bare = STAGES[name](source)
     assert bare.table is None
     if name.startswith("spark"):
@@ -71,7 +71,7 @@ def test_the_published_tensors_are_those_that_the_configs_alone_predict(tmp_path
         write_hollow(tmp_path / "codec.pth", codecs.listed_shapes(codecs.DRAMA_DATA / "codec-real-size-tensors.json"))
     stage = STAGES[name](source)
     stage.check()
-    assert stage.table and stage.build(site)[1].nbytes == bare.build(site)[1].nbytes
+    assert stage.table and stage.build(ctx)[1].nbytes == bare.build(ctx)[1].nbytes
     if name.endswith("codec"):
         published = (16_000, 320, (67, 67)) if name == "spark codec" else (44_100, 2048, (8 * 127 + 10, 0))
         assert (stage.sample_rate, stage.hop, stage.context) == published
@@ -83,7 +83,7 @@ def test_the_context_is_exactly_the_frames_that_matter(source, name, monkeypatch
     monkeypatch.setattr("polystage.models.families.drama.codec_transformer._QUERIES", 1)  # a mask would spread it
     stage = STAGES[name](source)
     decoder, (left, right) = codecs.loaded(stage, "reference", stage.decoder), stage.context
-    job = stage.blank_frames(count := left + right + 5)
+    job = stage.dummy_frames(count := left + right + 5)
     job[stage.frames][right + 2] = 1 if name == "spark codec" else [1] * 10
     (decoder.quantizer if name == "spark codec" else decoder.codebooks[0]).codebook[1] = torch.nan
     spoiled = decoder(job, range(count)).view(count, -1).isnan().any(1)
@@ -101,10 +101,10 @@ def test_the_context_is_exactly_the_frames_that_matter(source, name, monkeypatch
 )
 def test_the_largest_job_runs_without_values(source, name, shapes):
     stage = STAGES[name](source)
-    model, scope = stage.build(ModelContext(META, torch.float32, kernels_of("cpu"), weights="int4"))
-    (result,) = model([stage.blank(Bounds())])
+    model, builder = stage.build(ModelContext(META, torch.float32, kernels_of("cpu"), weights="int4"))
+    (result,) = model([stage.dummy_inputs(FrameLimits())])
     assert [each.shape for each in (result.values() if isinstance(result, dict) else [result])] == shapes
-    assert {each.stored for each in scope.forms} == {torch.float32}
+    assert {each.stored for each in builder.forms} == {torch.float32}
 
 
 def test_a_card_gives_the_cpus_results(source):
@@ -115,18 +115,18 @@ def test_a_card_gives_the_cpus_results(source):
             from polystage.models.checkpoint.source import Source
             from polystage.models.families.drama import codec as a, codec_encoder as b
             from polystage.models.families.spark import codec as c, reference as d
-            from polystage.models.weight_builder import Site
+            from polystage.models.weight_builder import ModelContext
             from polystage.platforms.kernels import Kernels
 
             misses, samples = [], np.random.default_rng(0).uniform(-1, 1, 5000).astype(np.float32)
             for make in (a.codec_stage, b.reference_stage, c.codec_stage, d.reference_stage):
                 stage, results = make(Source.open({source.name!r})), []
                 for place, kernels in ((device, platform.kernels(card)), (torch.device("cpu"), Kernels())):
-                    model, scope = stage.build(Site(place, torch.float32, kernels))
-                    scope.load()
+                    model, builder = stage.build(ModelContext(place, torch.float32, kernels))
+                    builder.load()
                     reads = node.host_reads
                     with torch.inference_mode():
-                        (out,) = model([stage.blank(None) if stage.name == "codec" else samples])
+                        (out,) = model([stage.dummy_inputs(None) if stage.name == "codec" else samples])
                     assert node.host_reads == reads
                     results.append(torch.cat([each.cpu() for each in (out.values() if type(out) is dict else [out])]))
                 misses.append(float((results[0] - results[1]).abs().max()))

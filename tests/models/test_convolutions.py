@@ -35,22 +35,24 @@ def test_any_rows_are_torchs(tmp_path, monkeypatch, back_end, causal, kind, inpu
     v, g, bias = drawn("v", shape), drawn("g", (shape[0], 1, 1)), drawn("bias", [outputs])
     save_file({"weight_v": v, "weight_g": g, "bias": bias}, tmp_path / "model.safetensors")
     checkpoint = Checkpoint(Files(Source.open(str(tmp_path))).table(), torch.float32)
-    scope, make = (
+    builder, make = (
         WeightBuilder(checkpoint, ModelContext(CPU, torch.float32, kernels_of(back_end))),
         Convolutions(causal, normed=True),
     )
     x, spare = drawn("x", (2002, inputs)), (taps - 1) * dilation + 1 - stride
     weight, left = (g * v / v.norm(dim=(1, 2), keepdim=True)).double(), spare if causal else spare // 2
     if kind == "transposed":
-        layer = make.transposed(scope, inputs, outputs, taps, stride)
+        layer = make.transposed(builder, inputs, outputs, taps, stride)
         theirs = F.conv_transpose1d(x.T.double(), weight, bias.double(), stride).T[spare - left :][: len(x) * stride]
     else:
         groups = inputs // shape[1]
-        layer = make(scope, inputs, outputs, taps, stride, dilation) if groups == 1 else make.depthwise(scope, 5, taps)
+        layer = (
+            make(builder, inputs, outputs, taps, stride, dilation) if groups == 1 else make.depthwise(builder, 5, taps)
+        )
         theirs = F.conv1d(
             F.pad(x.T.double(), (left, spare - left)), weight, bias.double(), stride, 0, dilation, groups
         ).T
-    scope.load()
+    builder.load()
     for rows in (range(len(theirs)), range(1), range(13, 998), range(len(theirs) - 2, len(theirs))):
         ours = timeline.run([layer], x, rows)
         torch.testing.assert_close(ours.double(), theirs[rows.start : rows.stop], atol=5e-5, rtol=0)

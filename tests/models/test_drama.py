@@ -42,9 +42,9 @@ def folder(tmp_path_factory):
 
 def load(stage, back_end="cpu", weights="packed", dtype=torch.float32):
     stage.check()
-    model, scope = stage.build(ModelContext(CPU, dtype, kernels_of(back_end), weights=weights))
-    scope.load()
-    return model, scope
+    model, builder = stage.build(ModelContext(CPU, dtype, kernels_of(back_end), weights=weights))
+    builder.load()
+    return model, builder
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def record(function, into):
 )
 def test_every_part_matches_the_fixture(folder, back_end, weights, budget):
     """Budgets of 3 and 11 cut the prompt where text meets audio and where audio meets text."""
-    (model, scope), seen = load(token_stage(folder), back_end, weights), {}
+    (model, builder), seen = load(token_stage(folder), back_end, weights), {}
     assert model.layers[0].mlp.down_proj.format == ("fp8" if weights == "packed" else "float32")
     model.embed = record(model.embed, seen.setdefault("backbone.input", []))
     model.logits = record(model.logits, main := [])
@@ -91,7 +91,7 @@ def test_every_part_matches_the_fixture(folder, back_end, weights, budget):
         layers[number] = record(layers[number], seen.setdefault(f"tower.{name}.{number}", []))
     tower.heads = [record(head, seen.setdefault("greedy.head_logits", [])) for head in tower.heads]
 
-    assert rows_of(make_engine((model, scope), max_num_batched_tokens=budget), request_for(PROMPT, 6)) == [FRAMES]
+    assert rows_of(make_engine((model, builder), max_num_batched_tokens=budget), request_for(PROMPT, 6)) == [FRAMES]
     seen |= {"backbone.layer.3": streams, "backbone.hidden": [model.norm(each) for each in streams]}
     near = functools.partial(torch.testing.assert_close, rtol=0, atol=5e-4)
     for name, parts in seen.items():
@@ -167,10 +167,10 @@ def test_codes_that_do_not_fit_are_refused(loaded, change):
 
 
 def test_a_tower_that_overflows_ends_the_request(folder):
-    model, scope = load(token_stage(folder), "reference", dtype=torch.bfloat16)
-    assert rows_of(make_engine((model, scope)), request_for(PROMPT, 1))[0][0][0] == FRAMES[0][0]
+    model, builder = load(token_stage(folder), "reference", dtype=torch.bfloat16)
+    assert rows_of(make_engine((model, builder)), request_for(PROMPT, 1))[0][0][0] == FRAMES[0][0]
     model.tower.residual[-1].final_layernorm.weight[0] = torch.inf
-    (output,) = drain(make_engine((model, scope)), request_for(PROMPT, 3))["a"]
+    (output,) = drain(make_engine((model, builder)), request_for(PROMPT, 3))["a"]
     assert output.finish == "error" and "not finite" in output.error
 
 
@@ -215,8 +215,8 @@ def test_the_real_config_alone_gives_the_real_sizes():
 
 def test_a_rehearsal_charges_the_towers_layers_as_if_each_had_run(folder, monkeypatch):
     def peak():
-        model, scope = token_stage(folder).build(ModelContext(torch.device("meta"), torch.bfloat16))
-        return rehearsal.rehearse(model, scope, EngineConfig(4096, 2, 64, 16, 1))
+        model, builder = token_stage(folder).build(ModelContext(torch.device("meta"), torch.bfloat16))
+        return rehearsal.rehearse(model, builder, EngineConfig(4096, 2, 64, 16, 1))
 
     peak()  # a process's first rehearsal counts one small tensor fewer, so it is not compared
     quick = peak()

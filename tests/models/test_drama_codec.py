@@ -72,8 +72,8 @@ def test_windows_give_the_whole_clip_if_they_know_where_they_are(source, decode)
     stage, job, cuts = codec_stage(source), clip(48), [0, 1, 7, 30, 31, 48]
     jobs = [window(stage, job, first, stop) for first, stop in itertools.pairwise(cuts)]
     # In float32, how Winograd's convolutions round depends on where a window begins.
-    exact, scope = stage.build(ModelContext(torch.device("cpu"), torch.float64))
-    scope.load()
+    exact, builder = stage.build(ModelContext(torch.device("cpu"), torch.float64))
+    builder.load()
     whole = exact([job])[0]
     close(torch.cat(exact(jobs)), whole, atol=1e-6)
     close(torch.cat(decode(jobs)), whole.float())

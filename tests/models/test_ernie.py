@@ -41,10 +41,10 @@ def test_unquantised_paddle_checkpoints(tmp_path, name, tied):
 def test_fp8_in_every_layout(fp8, back_end, weights, ranks, whole_experts):
     loaded = load_ranks(fp8[0], back_end, weights, ranks, whole_experts)
     assert_near(logits_of(loaded), fp8[1])
-    scope = loaded[0][1]
-    assert scope.weight_format == ("fp8" if weights == "packed" else "float32")
+    builder = loaded[0][1]
+    assert builder.weight_format == ("fp8" if weights == "packed" else "float32")
     if ranks > 1:  # one for the embedding and two for each layer, shared experts or not
-        assert scope.site.mesh.tensor.reductions == len(STEPS) * (1 + 2 * 3)
+        assert builder.ctx.mesh.tensor.reductions == len(STEPS) * (1 + 2 * 3)
 
 
 def test_the_router_stays_in_float32(fp8):
@@ -102,7 +102,7 @@ def test_real_parameter_counts(name, parameters):
 @pytest.mark.parametrize(("ranks", "weights", "gib"), [(4, "packed", 70.2), (8, "expanded", 69.8)])
 def test_a_rank_of_the_real_fp8_model(ranks, weights, gib):
     folder = CONFIGS / "ERNIE-4.5-300B-A47B-FP8-Paddle"
-    _, scope = rehearse(folder, weights, mesh=Mesh(Group(0, ranks)))
+    _, builder = rehearse(folder, weights, mesh=Mesh(Group(0, ranks)))
     assert open_model(str(folder)).stages["language"].packing == "fp8"
-    assert scope.nbytes / 2**30 == pytest.approx(gib, abs=0.1)
-    assert scope.load_overhead <= 256 << 20
+    assert builder.nbytes / 2**30 == pytest.approx(gib, abs=0.1)
+    assert builder.load_overhead <= 256 << 20

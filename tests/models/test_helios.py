@@ -7,13 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from polystage.engine.diffusion_engine import DiffusionEngine
-from polystage.engine.request import Output, StageJob, Stepped
+from polystage.engine.request import JobProgress, Output, StageJob
 from polystage.models.families.helios.autoencoder import _in_tiles
 from polystage.models.families.helios.sampling import patch_noise
 from polystage.models.registry import open_model
-from polystage.models.video import Recipe, VideoParams
+from polystage.models.video import DenoiseParams, VideoParams
 from polystage.platforms.errors import PolystageError
-from tests.support.filming import (
+from tests.support.thread_ranks import assert_near
+from tests.support.tiny_video import (
     PROMPT,
     denoised,
     loaded,
@@ -25,13 +26,12 @@ from tests.support.filming import (
     reference_frames,
     run_job,
 )
-from tests.support.thread_ranks import assert_near
 
 # Base has an odd number of patches each way. Diffusers fails on Mid at 64 by 64.
 SHOTS = {
-    "base": VideoParams(80, 48, 40, 1, Recipe((3,), 5)),
-    "mid": VideoParams(192, 128, 35, 2, Recipe((4, 2, 1), 3)),
-    "distilled": VideoParams(128, 64, 100, 3, Recipe((2, 2, 2), 1, amplify_first_chunk=True)),
+    "base": VideoParams(80, 48, 40, 1, DenoiseParams((3,), 5)),
+    "mid": VideoParams(192, 128, 35, 2, DenoiseParams((4, 2, 1), 3)),
+    "distilled": VideoParams(128, 64, 100, 3, DenoiseParams((2, 2, 2), 1, amplify_first_chunk=True)),
 }
 
 
@@ -44,30 +44,30 @@ def assert_same_frames(ours, theirs):
 @pytest.mark.parametrize("mode", ["text", "image", "video"])
 @pytest.mark.parametrize("variant", SHOTS)
 def test_frames_match_diffusers(tiny, variant, mode):
-    folder, shot = tiny("helios", variant=variant), SHOTS[variant]
+    folder, params = tiny("helios", variant=variant), SHOTS[variant]
     count = {"text": 0, "image": 1, "video": 101 if variant == "base" else 36}[mode]
-    reference = moving(count, shot.width, shot.height) if count else None
+    reference = moving(count, params.width, params.height) if count else None
     given = {"image": pictures(reference)[0]} if count == 1 else {"video": pictures(reference)} if count else {}
-    theirs = reference_frames(folder, shot, negative_prompt="blurry", **given)
-    assert_same_frames(our_frames(folder, shot, (PROMPT, "blurry"), reference), theirs)
+    theirs = reference_frames(folder, params, negative_prompt="blurry", **given)
+    assert_same_frames(our_frames(folder, params, (PROMPT, "blurry"), reference), theirs)
 
 
 def test_any_size_is_the_middle_of_the_canvas_and_a_long_prompt_is_cut_as_diffusers_cuts_it(tiny):
-    folder, shot = tiny("helios"), VideoParams(70, 30, 6, 0, Recipe((1, 1, 1), 1))
+    folder, params = tiny("helios"), VideoParams(70, 30, 6, 0, DenoiseParams((1, 1, 1), 1))
     prompt = "a &amp;amp; blue \n boat " * 200
-    theirs = reference_frames(folder, shot, prompt)[:, 17:47, 29:99]
-    assert_same_frames(our_frames(folder, shot, [prompt], back_end="reference"), theirs)
+    theirs = reference_frames(folder, params, prompt)[:, 17:47, 29:99]
+    assert_same_frames(our_frames(folder, params, [prompt], back_end="reference"), theirs)
     assert open_model(str(folder)).video_pipeline.tokenizer()(prompt)[1] == 801 - 512
 
 
 @pytest.fixture(scope="module")
 def chunk(tiny):
     """The denoiser, a job whose token counts divide by nothing much, and its result on one rank."""
-    video_pipeline, shot = (
+    video_pipeline, params = (
         open_model(str(tiny("helios"))).video_pipeline,
-        VideoParams(64, 64, 33, 5, Recipe((2, 1, 1), 2)),
+        VideoParams(64, 64, 33, 5, DenoiseParams((2, 1, 1), 2)),
     )
-    job = video_pipeline.denoising(shot, opening(video_pipeline, shot, reference=moving(33)), 0)
+    job = video_pipeline.denoiser_inputs(params, opening(video_pipeline, params, reference=moving(33)), 0)
     return video_pipeline.denoiser, job, denoised(video_pipeline.denoiser, job)
 
 
@@ -108,9 +108,9 @@ def test_tiles_join_exactly_where_the_work_is_local_and_are_never_too_large(heig
 
 @torch.inference_mode()
 def test_tiles_stray_no_further_from_the_whole_than_diffusers_own(tiny):
-    video_pipeline, shot = (
+    video_pipeline, params = (
         open_model(str(tiny("helios"))).video_pipeline,
-        VideoParams(448, 320, 1, 0, Recipe((1, 1, 1), 1)),
+        VideoParams(448, 320, 1, 0, DenoiseParams((1, 1, 1), 1)),
     )
     latents, frames = torch.randn(16, 1, 40, 56, generator=torch.Generator().manual_seed(0)), moving(1, 448, 320)
     vae, pixels = pipeline_of(tiny("helios")).vae, torch.from_numpy(frames).permute(3, 0, 1, 2) / 127.5 - 1
@@ -120,10 +120,10 @@ def test_tiles_stray_no_further_from_the_whole_than_diffusers_own(tiny):
     for stage, job, theirs in (
         (
             video_pipeline.decoder,
-            video_pipeline.decoding(shot, latents, 0),
+            video_pipeline.decoder_inputs(params, latents, 0),
             ((decoded + 1) * 127.5).round().permute(1, 2, 3, 0),
         ),
-        (video_pipeline.encoder, video_pipeline.encoding(frames), vae.tiled_encode(pixels[None])[0]),
+        (video_pipeline.encoder, video_pipeline.encoder_inputs(frames), vae.tiled_encode(pixels[None])[0]),
     ):
         whole, tiled = (run_job(stage, job, tile=tile).float() for tile in (0, 256))
         assert 0 < (tiled - whole).square().mean() <= (theirs - whole).square().mean()
@@ -139,7 +139,9 @@ def test_a_job_stops_at_any_step_and_one_that_overflows_fails_alone(chunk):
     engine.abort("stopped")
     failure, *steps, (name, result) = (engine.step() for _ in range(5))
     assert isinstance(failure, Output) and failure.id == "overflows" and "not finite" in failure.error
-    assert all(isinstance(each, Stepped) for each in steps) and 0 < steps[0].done < steps[1].done < steps[2].done < 1
+    assert (
+        all(isinstance(each, JobProgress) for each in steps) and 0 < steps[0].done < steps[1].done < steps[2].done < 1
+    )
     assert name == "sound" and torch.equal(result, whole) and not engine.busy
 
 

@@ -126,11 +126,11 @@ def test_the_format_that_is_held(twins, scheme, weights, held):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("weights", ["packed", "int4"])
 def test_a_step_runs_on_the_meta_device(twins, back_end, weights):
-    model, scope = rehearse(twins("fp8-blocks")[0], weights, back_end)
+    model, builder = rehearse(twins("fp8-blocks")[0], weights, back_end)
     rows = model.embed_tokens.embed(torch.zeros(5, dtype=torch.int64, device="meta"))
     for layer in model.layers:
         rows = layer.mlp(rows)
-    assert (model.logits(rows).shape, rows.dtype) == ((5, 264), scope.site.dtype)
+    assert (model.logits(rows).shape, rows.dtype) == ((5, 264), builder.ctx.dtype)
 
 
 def test_tensors_that_change_nothing_are_accepted(twins, copy_of):

@@ -39,7 +39,7 @@ def test_ranks_split_each_layer_by_head_with_one_reduction(tiny, back_end, ranks
     loaded = load_ranks(tiny("qwen3.5-moe"), back_end, "expanded", ranks, whole)
     assert_near(logits_of(loaded), expected_logits(tiny("qwen3.5-moe"), PROMPTS))
     # In each of four steps: the embedding, and each layer's mixer and feed-forward.
-    assert loaded[0][1].site.mesh.tensor.reductions == 4 * (1 + 2 * 3)
+    assert loaded[0][1].ctx.mesh.tensor.reductions == 4 * (1 + 2 * 3)
     assert loaded[0][1].states[-1].shape[0] == 4 // ranks
 
 

@@ -12,7 +12,7 @@ from polystage.models.weight_builder import ModelContext
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec
 from polystage.platforms.reference.packing import Packed, Packing
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support.engines import BACK_ENDS, CPU, kernels_of
 from tests.support.logits import expected_logits
 from tests.support.thread_ranks import PROMPTS, assert_near, load_ranks, logits_of, rehearse
@@ -107,12 +107,12 @@ def test_a_converted_model_is_the_same_on_any_kernels_and_any_split(tiny, weight
 
 
 def test_int4_spares_the_vocabulary_and_the_routers(tiny):
-    model, scope = rehearse(tiny("qwen3-moe"), "int4")
+    model, builder = rehearse(tiny("qwen3-moe"), "int4")
     experts = model.layers[0].mlp
     held = [model.embed_tokens.weight, model.lm_head.weight, experts.gate, experts.down_proj]
     assert [each.format for each in held] == ["int8", "int8", "bfloat16", "int4"]
     assert experts.gate_up_proj.nbytes == 7 * 80 * 64 * 4.75 / 8
-    assert scope.weight_format == "int4"
+    assert builder.weight_format == "int4"
 
 
 def test_the_self_check_tries_the_formats_that_will_run(tiny):
@@ -124,7 +124,7 @@ def test_the_self_check_tries_the_formats_that_will_run(tiny):
 
     def notes(kernels, weights):
         forms = rehearse(tiny("qwen3-moe"), weights, "cpu")[1].forms
-        return checked(kernels, Bench(CPU, torch.float32, torch.bfloat16, 32, forms))[1]
+        return verified_kernels(kernels, CheckConfig(CPU, torch.float32, torch.bfloat16, 32, forms))[1]
 
     faulty = dataclasses.replace(fast, matrix=WrongInt4Experts)
     assert notes(fast, "int4") == notes(faulty, "int8") == []
@@ -139,6 +139,6 @@ def test_a_card_is_loaded_from_the_calling_thread(tiny):
             threads.add(threading.current_thread())
             super().write(*arguments)
 
-    site = ModelContext(torch.device("meta"), torch.float16, Kernels(matrix=Watched), weights="int8")
-    open_model(str(tiny("llama"))).stages["language"].build(site)[1].load()
+    ctx = ModelContext(torch.device("meta"), torch.float16, Kernels(matrix=Watched), weights="int8")
+    open_model(str(tiny("llama"))).stages["language"].build(ctx)[1].load()
     assert threads == {threading.current_thread()}

@@ -13,8 +13,8 @@ from polystage.models.config import Config
 from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, load
-from tests.support.seeing import GLM_ROPE, picture, reference_inputs, seeing_reference
 from tests.support.tiny import edit_json, edit_tensors
+from tests.support.tiny_vision import GLM_ROPE, picture, reference_inputs, seeing_reference
 
 SHAPES = [(150, 90), (30, 400), (9, 13), (64, 64), (700, 500)]
 
@@ -36,7 +36,7 @@ def test_a_tower_gives_transformers_vectors_for_pictures_in_one_batch(tiny, name
 @given(st.integers(3, 600), st.integers(3, 600), st.integers(20_000, 100_000))
 def test_glm_sizes_pictures_as_transformers_does(tiny, width, height, most):
     size, image = {"shortest_edge": 12_544, "longest_edge": most}, picture(width, height)
-    vision = open_model(str(tiny("glm"))).vision.tuned(Config({"size": size}))
+    vision = open_model(str(tiny("glm"))).vision.with_settings(Config({"size": size}))
     (view,) = vision.picture(image).views
     _, rows, columns = transformers.Glm46VImageProcessorPil(size=size)([image])["image_grid_thw"][0] // 2
     assert view.tokens <= vision.most_tokens
@@ -47,7 +47,7 @@ def test_glm_sizes_pictures_as_transformers_does(tiny, width, height, most):
 @given(st.integers(3, 400), st.integers(3, 400), st.integers(40, 300), st.booleans())
 def test_tiles_are_transformers(tiny, width, height, longest, splits):
     given, image = {"size": {"longest_edge": longest}, "do_image_splitting": splits}, picture(width, height)
-    views = open_model(str(tiny("idefics"))).vision.tuned(Config(given)).picture(image).views
+    views = open_model(str(tiny("idefics"))).vision.with_settings(Config(given)).picture(image).views
     processor = transformers.Idefics3ImageProcessorPil(max_image_size={"longest_edge": 64}, **given)
     theirs = processor([image], do_rescale=False, do_normalize=False)["pixel_values"][0]
     assert np.array_equal(np.concatenate([view.pixels for view in views]).transpose(0, 3, 1, 2), theirs)

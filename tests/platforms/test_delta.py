@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.delta import DeltaRule, DeltaShape, DeltaWeights
 from polystage.platforms.reference.pages import Layout
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support.engines import BACK_ENDS, CPU, kernels_of
 from tests.support.thread_ranks import assert_near, rehearse
 
@@ -99,8 +99,8 @@ def test_only_a_model_that_uses_it_has_it_checked(tiny):
             return super().__call__(x, controls, tails, memories.zero_(), index)
 
     def check(name):
-        bench = Bench(CPU, torch.float32, torch.bfloat16, 32, rehearse(tiny(name), "expanded")[1].forms)
-        return checked(broken, bench)
+        bench = CheckConfig(CPU, torch.float32, torch.bfloat16, 32, rehearse(tiny(name), "expanded")[1].forms)
+        return verified_kernels(broken, bench)
 
     broken = dataclasses.replace(Kernels(), delta=Forgetful)
     assert check("llama") == (broken, [])

@@ -7,7 +7,7 @@ import torch
 
 from polystage.platforms import registry
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.selfcheck import EVERY_FORM, PROBES, Bench, _Inputs
+from polystage.platforms.selfcheck import EVERY_FORM, PROBES, CheckConfig, _Inputs
 from tests.support import fused
 from tests.support.engines import prompt
 from tests.support.fused import ASCEND, ATTENTION, EXPERTS, KUNLUN, QUANTISED, STORE, SWIGLU
@@ -125,7 +125,7 @@ def test_kernels_give_the_references_shapes_on_the_meta_device_without_the_vendo
     fast = registry.get_platform(card.platform).kernels(card)
 
     def shapes(probe, kernels, device):
-        bench = Bench(torch.device(device), torch.float16, torch.float16, card.block_size, EVERY_FORM)
+        bench = CheckConfig(torch.device(device), torch.float16, torch.float16, card.block_size, EVERY_FORM)
         return [each.shape for each in PROBES[probe](kernels, _Inputs(bench))]
 
     for probe in PROBES:
@@ -155,7 +155,8 @@ _USERS = {
 def test_the_start_up_check_keeps_sound_kernels_and_drops_each_whose_operator_is_missing(on, name):
     notes, called = on(name)("""
         node.fused_calls.clear()
-        checked(fast, Bench(device, bfloat16, bfloat16, card.block_size, EVERY_FORM))[1], node.fused_calls
+        config = CheckConfig(device, bfloat16, bfloat16, card.block_size, EVERY_FORM)
+        verified_kernels(fast, config)[1], node.fused_calls
     """)
     assert not notes and set(called) == {each for users in _USERS[name].values() for each in users}
     for kernel, operators in _USERS[name].items():
@@ -166,7 +167,8 @@ def test_the_start_up_check_keeps_sound_kernels_and_drops_each_whose_operator_is
                 with mock.patch.dict(vars(ops)):
                     del ops.{operator}
                     alone = Kernels({kernel}=fast.{kernel})
-                    kernels, notes = checked(alone, Bench(device, bfloat16, bfloat16, card.block_size, forms))
+                    config = CheckConfig(device, bfloat16, bfloat16, card.block_size, forms)
+                    kernels, notes = verified_kernels(alone, config)
                 kernels == Kernels(), notes
             """)
             assert dropped and f"fast {kernel} kernel failed" in note and operator in note
@@ -177,26 +179,27 @@ def test_the_start_up_check_catches_an_offset_that_is_subtracted(on):
         def subtracting(*args, antiquant_offset, sound=ops.{QUANTISED}, **kwargs):
             return sound(*args, antiquant_offset=None if antiquant_offset is None else -antiquant_offset, **kwargs)
         with mock.patch.object(ops, "{QUANTISED}", subtracting):
-            _, notes = checked(Kernels(matrix=fast.matrix), Bench(device, float16, float16, 128, EVERY_FORM))
+            config = CheckConfig(device, float16, float16, 128, EVERY_FORM)
+            _, notes = verified_kernels(Kernels(matrix=fast.matrix), config)
         notes
     """)
     assert "matrix kernel differs" in note
 
 
 _ENGINE = """
-from polystage.engine.request import Limits, Request
-from polystage.engine.runner import Runner
+from polystage.engine.request import EngineConfig, Request
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
-from polystage.models.weight_builder import Site
+from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Mesh
 from tests.support.engines import answers
 
-model, scope = open_model({folder!r}).stages["language"].build(Site(device, {dtype}, fast, {mesh}))
-for parameter in scope.parameters:
+model, builder = open_model({folder!r}).stages["language"].build(ModelContext(device, {dtype}, fast, {mesh}))
+for parameter in builder.parameters:
     parameter.load()
-limits = Limits(256, 4, 96, card.block_size, 1024 // card.block_size, steps_in_flight=2)
-runner = Runner(model, scope, limits)
+limits = EngineConfig(256, 4, 96, card.block_size, 1024 // card.block_size, steps_in_flight=2)
+runner = ModelRunner(model, builder, limits)
 notes = runner.record()
 node.fused_calls.clear()
 """

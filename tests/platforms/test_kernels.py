@@ -189,9 +189,9 @@ def test_the_kernels_also_hold_with_narrower_vectors():
     script = """
 import torch
 from polystage.platforms.cpu import kernels, simd
-from polystage.platforms.selfcheck import EVERY_FORM, Bench, checked
-bench = Bench(torch.device("cpu"), torch.float32, torch.bfloat16, 32, EVERY_FORM)
-print(simd.LANES, checked(kernels.KERNELS, bench)[1])
+from polystage.platforms.selfcheck import EVERY_FORM, CheckConfig, verified_kernels
+bench = CheckConfig(torch.device("cpu"), torch.float32, torch.bfloat16, 32, EVERY_FORM)
+print(simd.LANES, verified_kernels(kernels.KERNELS, bench)[1])
 """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     result = subprocess.run([sys.executable, "-c", script], env=os.environ | target, capture_output=True, text=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from polystage.platforms import registry
-from polystage.platforms.base import Damage
+from polystage.platforms.base import Severity
 from polystage.platforms.cards import GIB
 from polystage.platforms.errors import PolystageError
 from tests.support.distributions import write_distribution
@@ -70,7 +70,7 @@ def test_the_cpu_is_a_platform_like_the_others():
     assert cpu.free_memory(cpu.activate("0")) == pytest.approx(device.capacity, abs=GIB)
     with pytest.raises(RuntimeError) as caught:
         torch.empty(1 << 60, dtype=torch.uint8)
-    assert cpu.diagnose(caught.value).damage is Damage.MEMORY
+    assert cpu.diagnose(caught.value).severity is Severity.MEMORY
 
 
 def test_a_plug_in_joins_the_catalogue_and_is_asked_first(plug_in):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.selfcheck import PROBES, Bench, checked
+from polystage.platforms.selfcheck import PROBES, CheckConfig, verified_kernels
 from tests.support.engines import CPU, kernels_of
 
-BENCH = Bench(CPU, torch.float32, torch.bfloat16, 32)
+BENCH = CheckConfig(CPU, torch.float32, torch.bfloat16, 32)
 
 
 def test_every_kernel_has_a_probe():
@@ -15,7 +15,7 @@ def test_every_kernel_has_a_probe():
 
 
 def test_sound_kernels_are_kept():
-    assert checked(kernels_of("cpu"), BENCH) == (kernels_of("cpu"), [])
+    assert verified_kernels(kernels_of("cpu"), BENCH) == (kernels_of("cpu"), [])
 
 
 def crash(*_):
@@ -32,6 +32,6 @@ def crash(*_):
     ],
 )
 def test_a_wrong_kernel_yields_to_its_reference_and_says_so(broken, words):
-    kernels, (note,) = checked(dataclasses.replace(kernels_of("cpu"), rms_norm=broken), BENCH)
+    kernels, (note,) = verified_kernels(dataclasses.replace(kernels_of("cpu"), rms_norm=broken), BENCH)
     assert kernels == dataclasses.replace(kernels_of("cpu"), rms_norm=Kernels().rms_norm)
     assert "rms_norm" in note and words in note

@@ -96,7 +96,7 @@ def test_a_missing_dtype_is_refused_however_it_arrives(on, name, dtype, text):
         "with torch.inference_mode(): torch.ones(2, device=device).to(torch.{})",
     ):
         refusal = on(name).refusal(source.format(dtype))
-        assert text in refusal.text and refusal.damage == "none" and "--dtype" in refusal.remedy
+        assert text in refusal.text and refusal.severity == "none" and "--dtype" in refusal.remedy
 
 
 def test_float8_is_stored_on_nvidia_multiplied_on_an_h100_and_never_copied_to_ascend(on):
@@ -136,7 +136,7 @@ def test_device_mix_ups_are_refused(on, name, inference):
 def test_a_card_outside_the_mask_is_refused(on, name, text):
     for source in ("vendor.set_device(1)", "torch.ones(2).to(device.type + ':1')"):
         refusal = on(name).refusal(source)
-        assert text in refusal.text and refusal.damage == "process" and "VISIBLE_DEVICES" in refusal.remedy
+        assert text in refusal.text and refusal.severity == "process" and "VISIBLE_DEVICES" in refusal.remedy
     assert on(name).refusal("platform.activate('3')").kind == "PolystageError"
 
 
@@ -184,7 +184,7 @@ def test_a_card_fills_up_without_filling_the_host(on, name, text):
         fill + "torch.ones(600, device=device) + 1",
     ):
         refusal = on(name).refusal(source)
-        assert (refusal.kind, refusal.damage) == ("OutOfMemoryError", "memory")
+        assert (refusal.kind, refusal.severity) == ("OutOfMemoryError", "memory")
         assert refusal.text.startswith(f"{text} out of memory. Tried to allocate")
     assert on(name)("card.memory - platform.free_memory(device)") == 0
 
@@ -231,16 +231,16 @@ def test_every_kind_of_wait_for_the_card_is_counted(on, inference):
 
 
 _ENGINE = """
-from polystage.engine.request import Request, Sampling
+from polystage.engine.request import Request, SamplingParams
 from polystage.models.registry import open_model
-from polystage.models.weight_builder import Site
+from polystage.models.weight_builder import ModelContext
 from tests.support.engines import answers, make_engine
 
 stage = open_model({folder!r}).stages["language"]
-model, scope = stage.build(Site(device, getattr(torch, {dtype}), platform.kernels(card)))
-for parameter in scope.parameters:
+model, builder = stage.build(ModelContext(device, getattr(torch, {dtype}), platform.kernels(card)))
+for parameter in builder.parameters:
     parameter.load()
-engine = make_engine((model, scope), steps_in_flight=2, max_num_batched_tokens=24)
+engine = make_engine((model, builder), steps_in_flight=2, max_num_batched_tokens=24)
 """
 
 
@@ -260,7 +260,7 @@ def test_a_decode_step_waits_for_the_card_once(on, tiny, name):
     start = _ENGINE.format(folder=str(tiny("granite")), dtype="card.dtypes[0]")
     steps = """
 engine.add(Request("a", [1, 2, 3], 9))
-engine.add(Request("b", [4, 5], 9, Sampling(0.9, top_k=20, top_p=0.9, min_p=0.01)))
+engine.add(Request("b", [4, 5], 9, SamplingParams(0.9, top_k=20, top_p=0.9, min_p=0.01)))
 reads = []
 for _ in range(4):
     before = node.host_reads
@@ -273,17 +273,17 @@ reads
 
 def test_a_frame_of_drama_waits_for_the_card_once(on, tmp_path):
     reads = on(ASCEND)(f"""
-        from polystage.engine.request import Request, Sampling
+        from polystage.engine.request import Request, SamplingParams
         from polystage.models.families.drama.rows import SAMPLING
-        from polystage.models.weight_builder import Site
+        from polystage.models.weight_builder import ModelContext
         from tests.support.drama import token_stage
         from tests.support.engines import make_engine
 
         stage = token_stage({str(write_drama(tmp_path))!r})
-        model, scope = stage.build(Site(device, torch.bfloat16, platform.kernels(card), weights="packed"))
-        scope.load()
-        engine, reads = make_engine((model, scope)), []
-        engine.add(Request("a", [1] * 12, 9, Sampling(**SAMPLING), phases=stage.rows.phases))
+        model, builder = stage.build(ModelContext(device, torch.bfloat16, platform.kernels(card), weights="packed"))
+        builder.load()
+        engine, reads = make_engine((model, builder)), []
+        engine.add(Request("a", [1] * 12, 9, SamplingParams(**SAMPLING), phases=stage.rows.phases))
         engine.add(Request("b", [4, 5], 9))
         for _ in range(2):
             before = node.host_reads
@@ -297,8 +297,9 @@ def test_a_frame_of_drama_waits_for_the_card_once(on, tmp_path):
 @pytest.mark.parametrize("name", [*VENDORS, SMALL])
 def test_the_self_check_passes_in_every_dtype_of_the_card(on, name):
     faults = on(name)("""
-        from polystage.platforms.selfcheck import PROBES, Bench, compare
-        benches = [Bench(device, getattr(torch, each), getattr(torch, each), card.block_size) for each in card.dtypes]
+        from polystage.platforms.selfcheck import PROBES, CheckConfig, compare
+        dtypes = [getattr(torch, each) for each in card.dtypes]
+        benches = [CheckConfig(device, each, each, card.block_size) for each in dtypes]
         [compare(probe, platform.kernels(card), bench) for probe in PROBES for bench in benches]
     """)
     assert set(faults) == {None}

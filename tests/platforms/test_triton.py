@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request
-from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
@@ -19,7 +19,7 @@ from polystage.platforms.reference.matrix import MatrixSpec
 from polystage.platforms.reference.packing import Packed, Packing
 from polystage.platforms.reference.pages import Layout, PageSpec
 from polystage.platforms.reference.rowwise import Rotation
-from polystage.platforms.selfcheck import Bench, checked
+from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support.engines import CPU, answers, prompt, small_limits
 from tests.support.tiny import write_model
 
@@ -56,15 +56,15 @@ def device(monkeypatch):
 
 
 @pytest.fixture(params=list(CASES), ids=lambda case: f"{case[0].name}-{case[1]}")
-def site(request, device):
+def ctx(request, device):
     card, dtype = request.param
     return ModelContext(device, getattr(torch, dtype), kernels_of(card))
 
 
-def both(site, *shape):
+def both(ctx, *shape):
     """The same random values for the card, and in float32 for the reference."""
-    values = torch.randn(shape).to(site.dtype)
-    return values.to(site.device, copy=True), values.float()
+    values = torch.randn(shape).to(ctx.dtype)
+    return values.to(ctx.device, copy=True), values.float()
 
 
 def close(actual, expected):
@@ -73,35 +73,35 @@ def close(actual, expected):
 
 
 @pytest.mark.parametrize("width", [1, 80, 2100])
-def test_norms(site, width):
+def test_norms(ctx, width):
     (x, wide), (update, wide_update), (weight, wide_weight) = (
-        both(site, 3, 4, width),
-        *(both(site, *shape) for shape in ((3, width), (width,))),
+        both(ctx, 3, 4, width),
+        *(both(ctx, *shape) for shape in ((3, width), (width,))),
     )
     for mine in (weight, weight.float()):
-        close(site.kernels.rms_norm(x[:, 1:3], mine, 0.1), REFERENCE.rms_norm(wide[:, 1:3], wide_weight, 0.1))
+        close(ctx.kernels.rms_norm(x[:, 1:3], mine, 0.1), REFERENCE.rms_norm(wide[:, 1:3], wide_weight, 0.1))
     expected = REFERENCE.add_rms_norm(wide[:, 2], wide_update, 0.6, wide_weight, 1e-6)
-    close(site.kernels.add_rms_norm(x[:, 2], update, 0.6, weight, 1e-6), expected)
+    close(ctx.kernels.add_rms_norm(x[:, 2], update, 0.6, weight, 1e-6), expected)
     close(x, wide)
 
 
-def test_a_norm_of_values_whose_squares_overflow_float16(site):
-    (x, wide), (weight, wide_weight) = both(site, 2, 64), both(site, 64)
-    close(site.kernels.rms_norm(x * 4096, weight, 1e-6), REFERENCE.rms_norm(wide * 4096, wide_weight, 1e-6))
+def test_a_norm_of_values_whose_squares_overflow_float16(ctx):
+    (x, wide), (weight, wide_weight) = both(ctx, 2, 64), both(ctx, 64)
+    close(ctx.kernels.rms_norm(x * 4096, weight, 1e-6), REFERENCE.rms_norm(wide * 4096, wide_weight, 1e-6))
 
 
 @pytest.mark.parametrize(("pairs", "interleaved"), [(20, False), (20, True), (3, False), (3, True)])
-def test_rotation_turns_only_its_own_channels(site, pairs, interleaved):
-    (x, wide), angles = both(site, 3, 15, 40), torch.randn(3, pairs)
-    for kernels, each in ((site.kernels, x), (REFERENCE, wide)):
+def test_rotation_turns_only_its_own_channels(ctx, pairs, interleaved):
+    (x, wide), angles = both(ctx, 3, 15, 40), torch.randn(3, pairs)
+    for kernels, each in ((ctx.kernels, x), (REFERENCE, wide)):
         rotation = Rotation(angles.cos().to(each.device), angles.sin().to(each.device), interleaved)
         kernels.rotate(each[:, :11], each[:, 11:13], rotation)
     close(x, wide)
 
 
-def matrices(site, spec):
+def matrices(ctx, spec):
     """The same random weights for the card, and in float32 for the reference."""
-    pair = site.kernels.matrix(spec, site.dtype, site.device), REFERENCE.matrix(spec, torch.float32, CPU)
+    pair = ctx.kernels.matrix(spec, ctx.dtype, ctx.device), REFERENCE.matrix(spec, torch.float32, CPU)
     shape, stored = (spec.rows, spec.columns), spec.stored
     for group in range(spec.groups):
         if isinstance(stored, Packing):
@@ -112,7 +112,7 @@ def matrices(site, spec):
             codes = torch.randint(16 if narrow else 256, shape, dtype=torch.uint8)
             block = Packed(stored.format, stored.width, codes, scales, zeros)
         else:
-            block = (torch.randn(shape) / 8).to(site.dtype)
+            block = (torch.randn(shape) / 8).to(ctx.dtype)
         for each in pair:
             for row in range(0, spec.rows, spec.outputs):
                 each.write(group, row, block[row : row + spec.outputs])
@@ -129,23 +129,23 @@ PACKINGS = [
 
 
 @pytest.mark.parametrize("stored", [torch.float16, *PACKINGS], ids=str)
-def test_products(site, monkeypatch, stored):
+def test_products(ctx, monkeypatch, stored):
     monkeypatch.setattr(matrix, "GATHERED_WEIGHTS", 1)
-    (gated, wide_gated), (bias, wide_bias) = matrices(site, MatrixSpec(38, 301, stored, gated=True)), both(site, 38)
+    (gated, wide_gated), (bias, wide_bias) = matrices(ctx, MatrixSpec(38, 301, stored, gated=True)), both(ctx, 38)
     for count in (1, 19):
-        x, wide = both(site, count, 301)
+        x, wide = both(ctx, count, 301)
         close(gated(x, bias), wide_gated(wide, wide_bias))
-    plain, wide_plain = matrices(site, MatrixSpec(150, 45, stored))
+    plain, wide_plain = matrices(ctx, MatrixSpec(150, 45, stored))
     for count, rows in ((2, range(21, 60)), (65, range(5, 147))):
-        x, wide = both(site, count, 45)
+        x, wide = both(ctx, count, 45)
         close(plain.only(rows, x), wide_plain.only(rows, wide))
 
 
-def test_every_fp8_code_has_the_value_that_torch_gives_it(site):
+def test_every_fp8_code_has_the_value_that_torch_gives_it(ctx):
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)[:, None]
-    made = site.kernels.matrix(MatrixSpec(254, 1, Packing("fp8", 1, 1, torch.float32)), site.dtype, site.device)
+    made = ctx.kernels.matrix(MatrixSpec(254, 1, Packing("fp8", 1, 1, torch.float32)), ctx.dtype, ctx.device)
     made.write(0, 0, Packed("fp8", 1, codes, torch.ones(254, 1)))
-    product = made(torch.ones(1, 1, dtype=site.dtype, device=site.device))
+    product = made(torch.ones(1, 1, dtype=ctx.dtype, device=ctx.device))
     assert torch.equal(product.cpu().float().T, codes.view(torch.float8_e4m3fn).float())
 
 
@@ -160,18 +160,18 @@ def test_every_fp8_code_has_the_value_that_torch_gives_it(site):
     ],
     ids=str,
 )
-def test_experts(site, monkeypatch, stored, count, choices):
+def test_experts(ctx, monkeypatch, stored, count, choices):
     monkeypatch.setattr(matrix, "_SCANNED_AT_ONCE", 32)
-    up, wide_up = matrices(site, MatrixSpec(48, 40, stored, 3, gated=True, routed=True))
-    down, wide_down = matrices(site, MatrixSpec(40, 24, stored, 3, routed=True))
-    (x, wide), weights = both(site, count, 40), torch.rand(count, 2)
+    up, wide_up = matrices(ctx, MatrixSpec(48, 40, stored, 3, gated=True, routed=True))
+    down, wide_down = matrices(ctx, MatrixSpec(40, 24, stored, 3, routed=True))
+    (x, wide), weights = both(ctx, count, 40), torch.rand(count, 2)
     ids = torch.rand(count, len(choices)).argsort(1)[:, :2] + choices.start
-    mixed = up.experts(down, x, ids.to(site.device), weights.to(site.device))
+    mixed = up.experts(down, x, ids.to(ctx.device), weights.to(ctx.device))
     close(mixed, wide_up.experts(wide_down, wide, ids, weights))
 
 
-def caches(site, spec, blocks):
-    pair = site.kernels.pages(spec, blocks, 16, site.dtype, site.device)
+def caches(ctx, spec, blocks):
+    pair = ctx.kernels.pages(spec, blocks, 16, ctx.dtype, ctx.device)
     pair = pair, REFERENCE.pages(spec, blocks, 16, torch.float32, CPU)
     for each in pair:
         each.keys.fill_(torch.nan)
@@ -179,55 +179,55 @@ def caches(site, spec, blocks):
     return pair
 
 
-def attend(site, pair, heads, layout, window, index=None):
+def attend(ctx, pair, heads, layout, window, index=None):
     (mine, reference), kv_heads = pair, pair[0].spec.kv_heads
-    rows = both(site, int(layout.counts.sum()), heads + 2 * kv_heads, mine.spec.head_size)
+    rows = both(ctx, int(layout.counts.sum()), heads + 2 * kv_heads, mine.spec.head_size)
     given, wide = (each.split([heads, kv_heads, kv_heads], 1) for each in rows)
     expected = reference.attend(*wide, reference.index(layout, 16, CPU), 0.2, window)
-    close(mine.attend(*given, index or mine.index(layout, 16, site.device), 0.2, window), expected)
+    close(mine.attend(*given, index or mine.index(layout, 16, ctx.device), 0.2, window), expected)
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window"), [(2, 2, 8, 0), (3, 1, 24, 45), (19, 1, 20, 1), (1, 1, 300, 0)]
 )
-def test_attention_in_steps_over_a_scrambled_and_dirty_cache(site, monkeypatch, heads, kv_heads, size, window):
+def test_attention_in_steps_over_a_scrambled_and_dirty_cache(ctx, monkeypatch, heads, kv_heads, size, window):
     monkeypatch.setattr(pages, "_TILE_ROWS", 32)
     monkeypatch.setattr(pages, "_LEAST_SPLIT", 32)
-    pair, tables = caches(site, PageSpec(kv_heads, size), 18), np.random.default_rng(0).permutation(18).reshape(3, 6)
+    pair, tables = caches(ctx, PageSpec(kv_heads, size), 18), np.random.default_rng(0).permutation(18).reshape(3, 6)
     starts = np.zeros(3, np.int64)
     for counts in map(np.array, [(37, 16, 1), (1, 1, 0), (33, 0, 2), (3, 1, 1)]):
         active = np.flatnonzero(counts)
-        attend(site, pair, heads, Layout(starts[active], counts[active], tables[active]), window)
+        attend(ctx, pair, heads, Layout(starts[active], counts[active], tables[active]), window)
         starts += counts
 
 
 @pytest.mark.parametrize("window", [0, 300])
-def test_a_long_context_is_split_with_either_index(site, monkeypatch, window):
-    pair, tables = caches(site, PageSpec(1, 32), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
+def test_a_long_context_is_split_with_either_index(ctx, monkeypatch, window):
+    pair, tables = caches(ctx, PageSpec(1, 32), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
     for mine, reference in ((pair[0].keys, pair[1].keys), (pair[0].values, pair[1].values)):
-        for each, values in zip((mine, reference), both(site, *mine.shape), strict=True):
+        for each, values in zip((mine, reference), both(ctx, *mine.shape), strict=True):
             each.copy_(values)
     grids = {}
     monkeypatch.setattr(pages, "launch", lambda *a, **k: (grids.update([a[:2]]), launch.launch(*a, **k)))
-    fixed = pair[0].fixed_index(2, 50, 16, site.device)
+    fixed = pair[0].fixed_index(2, 50, 16, ctx.device)
     for starts, index in (([690, 2], None), ([700, 3], fixed), ([15, 16], fixed)):
         layout = Layout(np.array(starts), np.array([1, 1]), tables[:, : max(starts) // 16 + 1])
         pair[0].refill(fixed, layout, 16)
-        attend(site, pair, 4, layout, window, index)
+        attend(ctx, pair, 4, layout, window, index)
         assert grids.pop("attention.attend")[2] > 1
 
 
 @pytest.mark.drill
-def test_the_start_up_check_passes_them_and_catches_each_that_fails(site, monkeypatch):
-    bench = Bench(site.device, site.dtype, torch.bfloat16, 16)
-    assert checked(site.kernels, bench) == (site.kernels, [])
+def test_the_start_up_check_passes_them_and_catches_each_that_fails(ctx, monkeypatch):
+    bench = CheckConfig(ctx.device, ctx.dtype, torch.bfloat16, 16)
+    assert verified_kernels(ctx.kernels, bench) == (ctx.kernels, [])
 
     def refuse(name):
         raise RuntimeError("cannot compile for this card")
 
     monkeypatch.setattr(launch, "program", refuse)
-    kernels, notes = checked(site.kernels, bench)
-    assert kernels == replace(REFERENCE, read=site.kernels.read)  # which compiles nothing
+    kernels, notes = verified_kernels(ctx.kernels, bench)
+    assert kernels == replace(REFERENCE, read=ctx.kernels.read)  # which compiles nothing
     assert len(notes) == 5 and all("cannot compile" in note for note in notes)
 
 
@@ -237,9 +237,9 @@ def test_a_model_with_recorded_steps_gives_the_references_answers(device, tmp_pa
     stage = open_model(str(write_model(tmp_path, name, num_hidden_layers=2 if FOUND else 1))).stages["language"]
     fast, limits, results = kernels_of(CARDS[0]), small_limits(max_num_seqs=4, block_size=16, steps_in_flight=2), []
     for place, kernels in ((device, fast), (CPU, REFERENCE)):
-        model, scope = stage.build(ModelContext(place, torch.float32, kernels, weights=weights))
-        scope.load()
-        runner = Runner(model, scope, limits)
+        model, builder = stage.build(ModelContext(place, torch.float32, kernels, weights=weights))
+        builder.load()
+        runner = ModelRunner(model, builder, limits)
         assert runner.record() == []
         requests = [Request(str(n), prompt(length, n), 40 if FOUND else 3) for n, length in enumerate((15, 2, 4))]
         results.append(answers(TokenEngine(runner, limits), *requests))

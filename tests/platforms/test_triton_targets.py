@@ -70,11 +70,11 @@ def test_a_plan_needs_no_triton_and_has_room_for_graphs_and_for_the_references(t
 
 
 def test_the_benchmark_counts_the_bytes_that_the_real_modules_hold(tmp_path):
-    _, scope = open_model(str(config_only(tmp_path, LLAMA_8B))).language.build(
+    _, builder = open_model(str(config_only(tmp_path, LLAMA_8B))).language.build(
         ModelContext(torch.device("meta"), torch.half)
     )
-    _, *read = (each.value.nbytes for each in scope.parameters if isinstance(each.value, Matrix))
-    position = sum(2 * each.kv_heads * each.head_size * 2 for each in scope.states)
+    _, *read = (each.value.nbytes for each in builder.parameters if isinstance(each.value, Matrix))
+    position = sum(2 * each.kv_heads * each.head_size * 2 for each in builder.states)
     assert gpu.Workload(gpu.FULL, 100, 20, 1).step_bytes(torch.half) == sum(read) + 110 * position
 
 

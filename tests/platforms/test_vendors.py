@@ -336,6 +336,6 @@ STOPPED = "The Inner error is reported as above. The process exits for this inne
         (nvidia, MemoryError(), "memory", "Lower"),
     ],
 )
-def test_diagnoses(platform, error, damage, remedy):
+def test_diagnoses(platform, error, severity, remedy):
     found = platform.diagnose(error)
-    assert found.damage.value == damage and remedy in found.remedy and bool(remedy) == bool(found.remedy)
+    assert found.severity.value == severity and remedy in found.remedy and bool(remedy) == bool(found.remedy)

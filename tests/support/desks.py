@@ -55,7 +55,7 @@ class Rankless:
 
     def _station(self, stage):
         async def value(inputs, watch):
-            from tests.support.filming import denoised, run_job
+            from tests.support.tiny_video import denoised, run_job
 
             if stage.kind == "chunk":
                 await self._pass(inputs.number)

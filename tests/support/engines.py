@@ -5,8 +5,8 @@ import random
 
 import torch
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import EngineConfig
-from polystage.engine.runner import Runner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
@@ -28,10 +28,10 @@ def load(name, back_end="cpu", dtype=torch.float32, stage="language", trusted=Fa
     stage = open_model(str(name), trusted=trusted).stages[stage]
     stage.check()
     stage.fetch()
-    model, scope = stage.build(ModelContext(CPU, dtype, kernels_of(back_end)))
-    scope.load()
-    stage.verify(model, scope)
-    return model, scope
+    model, builder = stage.build(ModelContext(CPU, dtype, kernels_of(back_end)))
+    builder.load()
+    stage.verify(model, builder)
+    return model, builder
 
 
 load_once = functools.cache(load)
@@ -44,7 +44,7 @@ def small_limits(**limits):
 
 def make_engine(loaded, drafter=None, **limits):
     limits = small_limits(**limits)
-    return TokenEngine(Runner(*loaded, limits), limits, drafter)
+    return TokenEngine(ModelRunner(*loaded, limits), limits, drafter)
 
 
 def drain(engine, *requests):

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.packing import PackedStep
 from polystage.engine.request import EngineConfig
-from polystage.engine.runner import Runner
 from tests.support.tiny import reference
 
 
@@ -14,7 +14,7 @@ def logits_in_steps(loaded, prompts, steps):
     """``steps`` gives, for each step, how many rows each prompt has in it."""
     per_sequence = -(-max(map(len, prompts)) // 32)
     blocks = per_sequence * len(prompts)
-    runner = Runner(*loaded, EngineConfig(32 * per_sequence, len(prompts), 4096, 32, blocks))
+    runner = ModelRunner(*loaded, EngineConfig(32 * per_sequence, len(prompts), 4096, 32, blocks))
     tables = np.random.default_rng(0).permutation(blocks).reshape(len(prompts), -1)
     starts, results = np.zeros(len(prompts), np.int64), [[] for _ in prompts]
     for counts in map(np.array, steps):
@@ -41,11 +41,11 @@ def check_scores(folder, request, outputs):
     """That a request's outputs have just the scores that it asked for, with transformers' values."""
     tokens, start = request.prompt + [token for each in outputs for token in each.tokens], len(request.prompt)
     logprobs = expected_logits(folder, [tokens]).log_softmax(-1)
-    asked = [(outputs[0].prompt_scores, request.prompt_alternatives, range(1, start))]
-    asked.append(([s for each in outputs for s in each.scores], request.alternatives, range(start, len(tokens))))
-    assert not any(each.prompt_scores for each in outputs[1:])
-    for scores, count, places in asked:
-        for score, at in zip(scores, () if count is None else places, strict=True):
+    asked = [(outputs[0].prompt_logprobs, request.prompt_top_logprobs, range(1, start))]
+    asked.append(([s for each in outputs for s in each.logprobs], request.top_logprobs, range(start, len(tokens))))
+    assert not any(each.prompt_logprobs for each in outputs[1:])
+    for given, count, places in asked:
+        for score, at in zip(given, () if count is None else places, strict=True):
             row = logprobs[at - 1]
             own, best = row[tokens[at]], row.topk(count).values
             assert abs(score[0] - own) < 1e-4 and (row > own + 1e-4).sum() < score[1] <= (row > own - 1e-4).sum()

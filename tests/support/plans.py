@@ -52,7 +52,7 @@ def plan_on(folder, fleet, **options):
     """``fleet`` is a description, a list of nodes, or None with ``simulate``."""
     if isinstance(fleet, list):
         return make_plan(str(folder), open_model(str(folder)), fleet, Options(**options))
-    return plan_or_problem(str(folder), Options().insisting(**options), None, fleet and str(fleet)).plans[0]
+    return plan_or_problem(str(folder), Options().with_flags(**options), None, fleet and str(fleet)).plans[0]
 
 
 def command(*arguments):

@@ -27,9 +27,9 @@ vendor = getattr(torch, device.type)
 class Refusal(Exception):
     """What a snippet raised, and what the platform made of it."""
 
-    def __init__(self, kind, text, damage, remedy, trace):
+    def __init__(self, kind, text, severity, remedy, trace):
         super().__init__(trace)
-        self.kind, self.text, self.damage, self.remedy = kind, text, damage, remedy
+        self.kind, self.text, self.severity, self.remedy = kind, text, severity, remedy
 
 
 class Rank:
@@ -83,8 +83,8 @@ def _serve():
             exec(compile(tree, "snippet", "exec"), names)
             reply = json.dumps([eval(compile(ast.Expression(last), "snippet", "eval"), names), None])
         except Exception as error:
-            damage, remedy = kept["platform"].diagnose(error) if "platform" in kept else (None, "")
-            fields = [type(error).__name__, str(error), damage and damage.value, remedy, traceback.format_exc()]
+            severity, remedy = kept["platform"].diagnose(error) if "platform" in kept else (None, "")
+            fields = [type(error).__name__, str(error), severity and severity.value, remedy, traceback.format_exc()]
             reply = json.dumps([None, fields])
         if not keep:
             names.clear()

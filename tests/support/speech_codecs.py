@@ -140,11 +140,11 @@ def write_drama_codec(folder):
 
 def loaded(stage, back_end="cpu", part=None):
     """The stage's model, or what its method ``part`` declares."""
-    scope = WeightBuilder(
+    builder = WeightBuilder(
         Checkpoint(stage.table, torch.float32), ModelContext(CPU, torch.float32, kernels_of(back_end))
     )
-    model = (part or stage.assemble)(scope)
-    scope.load()
+    model = (part or stage.assemble)(builder)
+    builder.load()
     return model
 
 

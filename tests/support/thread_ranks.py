@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from polystage.actors.protocol import wire
-from polystage.engine.runner import Runner
-from polystage.engine.token_engine import TokenEngine, follow
+from polystage.engine.model_runner import ModelRunner
+from polystage.engine.token_engine import TokenEngine, follow_driver
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Group, Mesh
@@ -67,9 +67,9 @@ def engine_on_ranks(stage, tensor=1, bounds=None, whole_experts=False, weights="
         for rank, group in enumerate(thread_groups(tensor)):
             place = range(bounds[part], bounds[part + 1]), part == 0, part == parts - 1
             mesh = Mesh(group, whole_experts, *place, links[part - 1][rank], links[part][rank])
-            model, scope = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu"), mesh, weights))
-            scope.load()
-            runners.append(Runner(model, scope, limits))
+            model, builder = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu"), mesh, weights))
+            builder.load()
+            runners.append(ModelRunner(model, builder, limits))
     inboxes = [queue.SimpleQueue() for _ in runners[1:]]
 
     def tell(message):
@@ -78,7 +78,7 @@ def engine_on_ranks(stage, tensor=1, bounds=None, whole_experts=False, weights="
 
     with ThreadPoolExecutor(len(inboxes)) as pool:
         orders = (map(wire.decode, iter(inbox.get, b"")) for inbox in inboxes)
-        followers = pool.map(follow, runners[1:], orders)
+        followers = pool.map(follow_driver, runners[1:], orders)
         try:
             yield TokenEngine(runners[0], limits, tell_peers=lambda order: tell(wire.encode(order)))
         finally:
@@ -91,8 +91,8 @@ def load_ranks(folder, back_end, weights, ranks=1, whole_experts=False, dtype=to
     stage.check()
     meshes = [Mesh(group, whole_experts) for group in thread_groups(ranks)]
     loaded = [stage.build(ModelContext(CPU, dtype, kernels_of(back_end), mesh, weights)) for mesh in meshes]
-    for _, scope in loaded:
-        scope.load()
+    for _, builder in loaded:
+        builder.load()
     return loaded
 
 
@@ -110,5 +110,5 @@ def assert_near(actual, expected, tolerance=5e-5):
 def rehearse(folder, weights, back_end="reference", mesh=None):
     """One rank's declarations, on the meta device."""
     dtype = torch.float32 if back_end == "cpu" else torch.bfloat16
-    site = ModelContext(torch.device("meta"), dtype, kernels_of(back_end), mesh or Mesh(), weights)
-    return open_model(str(folder)).stages["language"].build(site)
+    ctx = ModelContext(torch.device("meta"), dtype, kernels_of(back_end), mesh or Mesh(), weights)
+    return open_model(str(folder)).stages["language"].build(ctx)

@@ -18,10 +18,10 @@ from polystage.cluster.protocols.openai.body import (
     whole_characters,
 )
 from polystage.cluster.protocols.openai.messages import MediaPart, Message, Tool, within_limits
-from polystage.engine.request import MOST_ALTERNATIVES
+from polystage.engine.request import MAX_LOGPROBS
 
 MOST_CHOICES = 2048  # n times the prompts
-_Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _MOST_BIASED = 1 << 14
 _Messages = Annotated[List[Message], Field(max_length=10_000), BeforeValidator(within_limits)]
 _FORMS = ("json", "regex", "choice", "grammar")

@@ -5,13 +5,13 @@ from collections.abc import Callable, Container, Iterator
 from itertools import accumulate, takewhile
 from typing import Any
 
-from polystage.engine.request import MOST_ALTERNATIVES, Logprob
+from polystage.engine.request import MAX_LOGPROBS, Logprob
 
 _SPACES = re.compile(rb"\s{0,256}")
 _MOST_UNMATCHED = 256  # bytes
 
 
-def _alternatives(score: Logprob, most: int = MOST_ALTERNATIVES) -> list[tuple[int, float]]:
+def _alternatives(score: Logprob, most: int = MAX_LOGPROBS) -> list[tuple[int, float]]:
     return list(zip(map(int, score[2::2]), score[3::2], strict=True))[:most]
 
 

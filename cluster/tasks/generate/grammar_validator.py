@@ -46,7 +46,7 @@ class GrammarValidator:
             message = f"{subject(draft.param, draft.strict_tools)} cannot be enforced: {verdict['error']}. Simplify it."
             raise InvalidRequest(message, draft.param)
         grammar = Grammar(verdict["rules"], await asyncio.to_thread(lambda: self._payload))
-        return dataclasses.replace(grammar, patience=max(_LEAST_PATIENCE, grammar.patience / choices))
+        return dataclasses.replace(grammar, step_budget=max(_LEAST_PATIENCE, grammar.step_budget / choices))
 
     async def _verdict(self, rules: str) -> dict[str, str]:
         """One that is remembered waits for no compiler, and a short grammar goes before long ones."""

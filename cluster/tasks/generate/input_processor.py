@@ -36,7 +36,7 @@ from polystage.models.model import Model
 from polystage.models.stage import DecoderStage
 from polystage.models.text import Text
 from polystage.models.vision import STAGE as VISION
-from polystage.models.vision import Shown
+from polystage.models.vision import ProcessedMedia
 
 _Made = TypeVar("_Made")
 _LONG = 1 << 16  # characters
@@ -59,7 +59,7 @@ class InputProcessor:
         self._settings = Settings(self.text, self._vocab_size, self._context, pipeline.seeds)
         self._at_once = stage.limits.max_num_seqs * stage.data_parallel
         self._court = GrammarValidator(self._lexicon)
-        vision = model.vision and model.vision.tuned(Config(plan.options.picture_settings()))
+        vision = model.vision and model.vision.with_settings(Config(plan.options.picture_settings()))
         self._prompts = Prompts(plan.model, self.text, vision, self._context)
         # Long texts take memory and time, so few go at once, and nothing quicker queues behind them.
         self._pools = {kind: FairPool(count) for kind, count in _THREADS.items()}
@@ -111,7 +111,7 @@ class InputProcessor:
         if (body.prompt is None) != bool(body.messages):
             raise InvalidRequest("The body needs either prompt or messages.", "prompt")
 
-        def tokens(shown: dict[str, Shown]) -> list[int]:
+        def tokens(shown: dict[str, ProcessedMedia]) -> list[int]:
             most = max(self._context, _MOST_TOKENIZED)
             if body.prompt is None:
                 return self._prompts.build(body, shown, most).tokens
@@ -124,17 +124,17 @@ class InputProcessor:
         self._settings.check_tokens(tokens, "tokens")
         return self.text.decode(tokens)
 
-    async def _with_media(self, body: Body, work: Callable[[dict[str, Shown]], _Made]) -> _Made:
+    async def _with_media(self, body: Body, work: Callable[[dict[str, ProcessedMedia]], _Made]) -> _Made:
         """Read its pictures and videos, and then ``work`` on a thread."""
         async with contextlib.AsyncExitStack() as stack:
-            shown: dict[str, Shown] = {}
+            shown: dict[str, ProcessedMedia] = {}
             if isinstance(body, Conversation):
                 self._prompts.check_kinds(body.media)
                 shown = await stack.enter_async_context(self._media.read(body)) if self._media else {}
             size = _size(body) + pixel_bytes(shown.values()) // _PIXEL_BYTES
             return await self._pools["long" if size >= _LONG else "short"].run(size, functools.partial(work, shown))
 
-    def _answers(self, body: TextRequest, shown: dict[str, Shown]) -> tuple[Answers, Draft | None]:
+    def _answers(self, body: TextRequest, shown: dict[str, ProcessedMedia]) -> tuple[Answers, Draft | None]:
         text, chat, prompts = self.text, isinstance(body, ChatRequest), self._prompts_of(body, shown)
         name, markup = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", prompts[0].markup
         grammar = draft(body, markup, text.added)
@@ -160,7 +160,7 @@ class InputProcessor:
             choices.append(answer)
         return Answers(name, choices, body.n, self._at_once, text.spell), grammar
 
-    def _prompts_of(self, body: TextRequest, shown: dict[str, Shown]) -> list[Prompt]:
+    def _prompts_of(self, body: TextRequest, shown: dict[str, ProcessedMedia]) -> list[Prompt]:
         if isinstance(body, ChatRequest):
             return [self._prompts.build(body, shown, self._context)]
         prompts, count = [], 0

@@ -12,7 +12,7 @@ from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.protocols.openai.generate_schema import Conversation
 from polystage.cluster.protocols.openai.messages import MediaPart
 from polystage.models.config import Config
-from polystage.models.vision import Shown, Vision
+from polystage.models.vision import ProcessedMedia, Vision
 from polystage.platforms.errors import PolystageError
 
 HELD = 2 << 30  # bytes of files and pixels in hand, beyond which more are refused
@@ -27,7 +27,7 @@ class _Opened(NamedTuple):
     """A file whose header has been read."""
 
     pixels: int  # that must be decoded
-    decode: Callable[[], Shown]
+    decode: Callable[[], ProcessedMedia]
 
 
 class MediaReader:
@@ -38,7 +38,7 @@ class MediaReader:
         self._bytes = 0  # of requests that have not been accepted yet
 
     @contextlib.asynccontextmanager
-    async def read(self, body: Conversation) -> AsyncIterator[dict[str, Shown]]:
+    async def read(self, body: Conversation) -> AsyncIterator[dict[str, ProcessedMedia]]:
         """What the model is shown for each of the body's ``media``. It counts as in hand while the block lasts."""
         media, vision = body.media, self._tuned(body)
         if len(media) > _MOST_FILES:
@@ -50,7 +50,7 @@ class MediaReader:
 
     def _tuned(self, body: Conversation) -> Vision:
         try:
-            return self._vision.tuned(Config(body.mm_processor_kwargs, file="mm_processor_kwargs"))
+            return self._vision.with_settings(Config(body.mm_processor_kwargs, file="mm_processor_kwargs"))
         except PolystageError as error:
             raise InvalidRequest(str(error), "mm_processor_kwargs") from None
 
@@ -94,13 +94,13 @@ class MediaReader:
 
     async def _decode(
         self, media: dict[str, MediaPart], opened: dict[str, _Opened], held: contextlib.ExitStack
-    ) -> dict[str, Shown]:
-        def decode(param: str) -> Shown:
+    ) -> dict[str, ProcessedMedia]:
+        def decode(param: str) -> ProcessedMedia:
             self._check_room()  # again, since those ahead of it have now been decoded
             return opened[param].decode()
 
-        tasks: dict[str, asyncio.Task[Shown]] = {}
-        shown, tokens = dict[str, Shown](), 0
+        tasks: dict[str, asyncio.Task[ProcessedMedia]] = {}
+        shown, tokens = dict[str, ProcessedMedia](), 0
         with contextlib.ExitStack() as running:
             for kind in {part.kind for part in media.values()}:
                 params = [param for param, part in media.items() if part.kind == kind]
@@ -131,5 +131,5 @@ class MediaReader:
             raise Overloaded("The server has its limit of pictures in hand. Try again shortly.")
 
 
-def pixel_bytes(shown: Iterable[Shown]) -> int:
+def pixel_bytes(shown: Iterable[ProcessedMedia]) -> int:
     return sum(view.pixels.nbytes for each in shown for view in each.views)

@@ -12,7 +12,7 @@ from polystage.cluster.tasks.generate.escaping import MOST_CHARACTERS
 from polystage.cluster.tasks.generate.output_parser import Markup
 from polystage.models.control_tokens import unescape
 from polystage.models.text import Text
-from polystage.models.vision import Shown, View, Vision
+from polystage.models.vision import ProcessedMedia, View, Vision
 from polystage.platforms.errors import PolystageError
 
 
@@ -44,7 +44,7 @@ class Prompts:
             self._check_length(given, most, "prompt")
         return Prompt(self._text.encode(given, add_special_tokens) if isinstance(given, str) else given)
 
-    def build(self, body: Conversation, shown: dict[str, Shown], most: int) -> Prompt:
+    def build(self, body: Conversation, shown: dict[str, ProcessedMedia], most: int) -> Prompt:
         """The same for a chat. ``shown`` has what stands for each of the body's ``media``."""
         if not self._text.chats:
             message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."

@@ -23,7 +23,7 @@ from polystage.cluster.tasks.speech.voices import Recording, Voices
 from polystage.engine.request import Request, SamplingParams, nth_seed
 from polystage.models.codec import Samples
 from polystage.models.sentences import split_text
-from polystage.models.speech import Cue, Speech, Style, Voice
+from polystage.models.speech import Speech, SpeechPrompt, Style, Voice
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import state_folder
 
@@ -38,7 +38,7 @@ class SpeechService:
 
     def __init__(self, pipeline: Pipeline, speech: Speech) -> None:
         options = pipeline.plan.options
-        self._pipeline, self._speech, self._script = pipeline, speech, speech.script()
+        self._pipeline, self._speech, self._script = pipeline, speech, speech.processor()
         self._context = pipeline.plan.main.limits.max_model_len
         self._fetcher = Fetcher(options)
         # Least recently used first. There are too few styles for any to be dropped.
@@ -66,9 +66,9 @@ class SpeechService:
     async def prove(self, question: str) -> str:
         """Clone a voice from a moment of silence, and say a little in it."""
         reference = self._speech.reference
-        encoded = await self._pipeline.stages[reference.name].value(reference.blank(None))
+        encoded = await self._pipeline.stages[reference.name].value(reference.dummy_inputs(None))
         body = self.ask(question, response_format="wav", max_new_tokens=4, seed=0)
-        utterance = self._utterance(body, self._script.cloned(encoded, "Hm."), [question], self._writer(body))
+        utterance = self._utterance(body, self._script.cloned_voice(encoded, "Hm."), [question], self._writer(body))
         await utterance.whole()
         return f"{utterance.writer.seconds:.2f} s of sound"
 
@@ -101,7 +101,7 @@ class SpeechService:
 
     def _segments(self, text: str) -> list[str]:
         script = self._script
-        cut = split_text(text, script.segment_tokens, lambda part: len(script.words(script.escape(part))))
+        cut = split_text(text, script.segment_tokens, lambda part: len(script.tokenizer(script.escape(part))))
         if not (segments := script.continued([each.strip() for each in cut if each.strip()])):
             raise InvalidRequest("input is blank. Send some text.", "input")
         return segments
@@ -109,10 +109,10 @@ class SpeechService:
     def _utterance(self, body: SpeechRequest, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
         seed = self._pipeline.seeds.getrandbits(63) if body.seed is None else body.seed
         for segment in segments:
-            self._room(self._script.cue(segment, voice))
+            self._room(self._script.build_prompt(segment, voice))
 
         def request(number: int) -> Request:
-            cue = self._script.cue(segments[number], voice)
+            cue = self._script.build_prompt(segments[number], voice)
             return self._request(cue, nth_seed(seed, number), body.sampling, body.max_new_tokens)
 
         stages, codec = self._pipeline.stages, self._speech.codec
@@ -120,7 +120,7 @@ class SpeechService:
         most = body.max_new_tokens or math.inf
         return Utterance(self._pipeline.main, stages[codec.name], codec, self._script, voice, requests, writer, most)
 
-    def _room(self, cue: Cue) -> int:
+    def _room(self, cue: SpeechPrompt) -> int:
         if (room := self._context - len(cue.prompt)) < 2:
             raise InvalidRequest(
                 f"This model's maximum context length is {self._context} tokens, but the voice and a sentence take "
@@ -130,7 +130,7 @@ class SpeechService:
             )
         return room
 
-    def _request(self, cue: Cue, seed: int, settings: dict[str, Any], most: int | None = None) -> Request:
+    def _request(self, cue: SpeechPrompt, seed: int, settings: dict[str, Any], most: int | None = None) -> Request:
         settings = self._script.sampling | settings | {"seed": seed}
         # Beside its frames, an answer may have a token that opens it and one that ends it.
         count = min((most or cue.most_tokens) + 2, cue.most_tokens, self._room(cue))
@@ -177,15 +177,15 @@ class SpeechService:
     async def _clone(self, recording: Recording, audio_field: str, text_field: str) -> Voice:
         samples = await asyncio.to_thread(self._check, recording, audio_field, text_field)
         encoded = await self._pipeline.stages[self._speech.reference.name].value(samples)
-        return self._script.cloned(encoded, recording.transcript)
+        return self._script.cloned_voice(encoded, recording.transcript)
 
     async def _invent(self, style: Style, seed: int) -> Voice:
         """From a fixed sentence and seed, so that it is the same whatever it goes on to say."""
-        cue, count = self._script.audition(style), 0
+        cue, count = self._script.voice_design_prompt(style), 0
         if self._room(cue) < cue.most_tokens:
             needed = len(cue.prompt) + cue.most_tokens
             raise InvalidRequest(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
         with self._pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
             while not entry.finish:
                 count += len((await heard(entry, count))[0])
-            return self._script.invented(cue, *await heard(entry, 0))
+            return self._script.designed_voice(cue, *await heard(entry, 0))

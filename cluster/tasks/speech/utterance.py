@@ -13,7 +13,7 @@ from polystage.cluster.client.stage_client import StageClient
 from polystage.cluster.media.audio_writer import AudioWriter
 from polystage.engine.request import Request
 from polystage.models.codec import CodecStage, Samples
-from polystage.models.speech import Script, Voice
+from polystage.models.speech import SpeechProcessor, Voice
 
 _FIRST_CHUNK = 0.25  # seconds. Each later one is twice the one before
 _LONGEST_CHUNK = 128  # frames
@@ -43,7 +43,7 @@ class Utterance:
     language: StageClient
     decoder: StageClient
     codec: CodecStage
-    script: Script
+    script: SpeechProcessor
     voice: Voice
     requests: list[Callable[[], Request]]  # one for each segment. A prompt quotes the voice, so each is made when due
     writer: AudioWriter

@@ -8,8 +8,8 @@ from typing import Any
 
 from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.protocols.openai.video_schema import MOST_FRAMES, VideoRequest
-from polystage.models.stage import Bounds
-from polystage.models.video import Recipe, VideoParams, VideoPipeline
+from polystage.models.stage import FrameLimits
+from polystage.models.video import DenoiseParams, VideoParams, VideoPipeline
 from polystage.placement.options import LONGEST_SIDE, read_size
 
 _CHUNKS = 4  # in a video whose length is not given
@@ -34,7 +34,7 @@ class Brief:
         rest = dict(values)
         shot = dict(rest.pop("shot"))
         recipe = dict(shot.pop("recipe"))
-        return cls(shot=VideoParams(recipe=Recipe(tuple(recipe.pop("steps")), **recipe), **shot), **rest)
+        return cls(shot=VideoParams(recipe=DenoiseParams(tuple(recipe.pop("steps")), **recipe), **shot), **rest)
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -109,7 +109,7 @@ def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[
     """Also for a job that another server took, which may have had another plan or another variant."""
     asked, tokens = (shot.width, shot.height), video_pipeline.denoiser.size
     wider = math.prod(video_pipeline.canvas(*asked)) > math.prod(video_pipeline.canvas(*largest))
-    if wider or tokens(Bounds(*asked)) > tokens(Bounds(*largest)):
+    if wider or tokens(FrameLimits(*asked)) > tokens(FrameLimits(*largest)):
         raise InvalidRequest(
             f"size is {shot.width}x{shot.height}, but the server planned for {largest[0]}x{largest[1]}, "
             f"with sides rounded up to multiples of {video_pipeline.grid}. "
@@ -127,14 +127,14 @@ def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[
         )
 
 
-def _recipe(body: VideoRequest, video_pipeline: VideoPipeline) -> Recipe:
+def _recipe(body: VideoRequest, video_pipeline: VideoPipeline) -> DenoiseParams:
     usual = video_pipeline.recipe
     steps, levels = usual.steps, len(usual.steps)
     if body.pyramid_steps is not None:
         steps = tuple(body.pyramid_steps)
     elif total := body.num_inference_steps:
         steps = tuple(max(1, (total + levels - 1 - level) // levels) for level in range(levels))
-    return Recipe(
+    return DenoiseParams(
         steps,
         usual.guidance if body.guidance_scale is None else body.guidance_scale,
         usual.amplify_first_chunk if body.amplify_first_chunk is None else body.amplify_first_chunk,

@@ -36,7 +36,7 @@ class Reference:
 
     def runs(self) -> Iterator[Frames]:
         source = self._source
-        runs = self._film.quoted(source.frames if isinstance(source, Video) else 1)
+        runs = self._film.reference_runs(source.frames if isinstance(source, Video) else 1)
         if isinstance(source, Video):
             frames = map(self._fitted, source.read([index for run in runs for index in run]))
             return (np.stack([next(frames) for _ in run]) for run in runs)

@@ -55,7 +55,7 @@ class Render:
             for chunk in chunks:
                 tasks.append(asyncio.create_task(self._denoise(chunk, state)))
                 latents = (await asyncio.gather(*tasks))[-1]
-                state = self._film.after(state, latents)
+                state = self._film.next_state(state, latents)
                 tasks = [asyncio.create_task(self._develop(chunk, latents, state))]
             await asyncio.gather(*tasks)
         finally:
@@ -67,7 +67,7 @@ class Render:
         def watch(done: float) -> None:
             self.chunks = max(self.chunks, chunk + done)
 
-        latents = await self._ask(self._film.denoiser, self._film.denoising(self.brief.shot, state, chunk), watch)
+        latents = await self._ask(self._film.denoiser, self._film.denoiser_inputs(self.brief.shot, state, chunk), watch)
         watch(1)
         return latents
 
@@ -76,13 +76,13 @@ class Render:
         prompts = [await asyncio.to_thread(self._tokens, each) for each in self.brief.prompts.values()]
         rows = [await self._ask(video_pipeline.text, tokens) for tokens, _ in prompts]
         for frames in await asyncio.to_thread(self._quoted) if self.brief.reference else []:
-            job = await asyncio.to_thread(video_pipeline.encoding, frames)
+            job = await asyncio.to_thread(video_pipeline.encoder_inputs, frames)
             encoded.append(await self._ask(video_pipeline.encoder, job))
-        return await asyncio.to_thread(video_pipeline.opening, self.brief.shot, rows, encoded)
+        return await asyncio.to_thread(video_pipeline.initial_state, self.brief.shot, rows, encoded)
 
     async def _develop(self, chunk: int, latents: Tensor, state: State) -> None:
         video_pipeline = self._film
-        frames = await self._ask(video_pipeline.decoder, video_pipeline.decoding(self.brief.shot, latents, chunk))
+        frames = await self._ask(video_pipeline.decoder, video_pipeline.decoder_inputs(self.brief.shot, latents, chunk))
         await to_its_end(self._keep, chunk, frames.numpy(), state)
 
     async def _ask(self, stage: Stage[Any], inputs: Any, watch: Watcher | None = None) -> Any:

@@ -23,7 +23,7 @@ from polystage.cluster.storage.threads import closed_on_a_thread, to_its_end
 from polystage.cluster.tasks.video.job_params import Brief, check_shot, cut_prompts, read_brief
 from polystage.cluster.tasks.video.reference import Reference
 from polystage.cluster.tasks.video.render import REFERENCE, Render, watchable
-from polystage.models.video import Recipe, VideoParams, VideoPipeline
+from polystage.models.video import DenoiseParams, VideoParams, VideoPipeline
 from polystage.platforms.cards import GIB
 
 _KIND = "video"
@@ -52,7 +52,7 @@ class VideoService:
         video_pipeline, picture = self._film, io.BytesIO()
         Image.new("RGB", (1, 1)).save(picture, "PNG")
         shot = VideoParams(
-            video_pipeline.grid, video_pipeline.grid, 1, 0, Recipe((1,) * len(video_pipeline.recipe.steps), 1)
+            video_pipeline.grid, video_pipeline.grid, 1, 0, DenoiseParams((1,) * len(video_pipeline.recipe.steps), 1)
         )
         request = Brief(question, "", shot, video_pipeline.fps, "image_reference", []).as_json()
         async with closed_on_a_thread() as stack:

@@ -80,38 +80,38 @@ class BorrowedStage(TokenStage):
             table, head = module.get_input_embeddings().weight, getattr(module.get_output_embeddings(), "weight", None)
         return next(name for name, each in module.named_parameters() if each is table) if head is table else None
 
-    def assemble(self, scope: WeightBuilder) -> TokenModel:
+    def assemble(self, builder: WeightBuilder) -> TokenModel:
         with modules.explained(self.source):
-            whole = scope.site.mesh.layers is None or bool(scope.site.mesh.layers)
+            whole = builder.ctx.mesh.layers is None or bool(builder.ctx.mesh.layers)
             for spec in self._outline.pages if whole else ():
-                scope.state(spec)
-            return self._adopted(scope if whole else self._nowhere())
+                builder.state(spec)
+            return self._adopted(builder if whole else self._nowhere())
 
-    def verify(self, model: TokenModel, scope: WeightBuilder) -> None:
+    def verify(self, model: TokenModel, builder: WeightBuilder) -> None:
         """Two sequences, packed together and cut into steps, must give the logits that each does alone and eagerly."""
         assert isinstance(model, Borrowed)
-        site, steps = scope.site, np.array(_STEPS)
+        ctx, steps = builder.ctx, np.array(_STEPS)
         lengths = steps.sum(0).clip(max=self.context)
         prompts = [torch.from_numpy(np.random.default_rng(n).integers(self.vocab_size, size=n)) for n in lengths]
-        states = [site.kernels.pages(spec, 2, _BLOCK, site.dtype, site.device) for spec in self._outline.pages]
+        states = [ctx.kernels.pages(spec, 2, _BLOCK, ctx.dtype, ctx.device) for spec in self._outline.pages]
         ours: list[list[Tensor]] = [[], []]
         with modules.explained(self.source), torch.inference_mode():
             for starts, counts in zip(steps.cumsum(0) - steps, steps, strict=True):
                 if (starts + counts > lengths).any():
                     break
-                batch = _batch(prompts, Layout(starts, counts, np.array([[0], [1]])), states, site)
+                batch = _batch(prompts, Layout(starts, counts, np.array([[0], [1]])), states, ctx)
                 logits = model.logits(model.forward(batch, model.embed(batch))).cpu()
                 for kept, part in zip(ours, logits.split(counts.tolist()), strict=True):
                     kept.append(part)
             pairs = [(torch.cat(got), prompt) for got, prompt in zip(ours, prompts, strict=True) if got]
-            misses = [_miss(got, model.eager_logits(prompt[: len(got)].to(site.device)).cpu()) for got, prompt in pairs]
-        if not all(miss <= _TOLERANCE[site.dtype] for miss in misses):
-            why = f"batched in {site.dtype}, its logits differ from its own eager ones by {max(misses):.1%}"
+            misses = [_miss(got, model.eager_logits(prompt[: len(got)].to(ctx.device)).cpu()) for got, prompt in pairs]
+        if not all(miss <= _TOLERANCE[ctx.dtype] for miss in misses):
+            why = f"batched in {ctx.dtype}, its logits differ from its own eager ones by {max(misses):.1%}"
             raise modules.unsupported(self.source, why.replace("torch.", ""))
 
-    def _adopted(self, scope: WeightBuilder) -> Borrowed:
+    def _adopted(self, builder: WeightBuilder) -> Borrowed:
         module = modules.build(self.config, self.source)
-        adopt(module, scope)
+        adopt(module, builder)
         return Borrowed(module)
 
     def _nowhere(self) -> WeightBuilder:
@@ -155,11 +155,11 @@ class BorrowedStage(TokenStage):
         return {prefix * (bare and not name.startswith("lm_head.")) + name: each for name, each in table.items()}
 
 
-def _batch(prompts: list[Tensor], layout: Layout, states: list[Any], site: ModelContext) -> Batch:
+def _batch(prompts: list[Tensor], layout: Layout, states: list[Any], ctx: ModelContext) -> Batch:
     runs = [torch.arange(start, start + count) for start, count in zip(layout.starts, layout.counts, strict=True)]
-    tokens = torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).to(site.device)
-    index = site.kernels.pages.index(layout, _BLOCK, site.device)
-    return Batch(tokens, torch.cat(runs)[None].to(site.device), layout, index, tokens[:0], states)
+    tokens = torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).to(ctx.device)
+    index = ctx.kernels.pages.index(layout, _BLOCK, ctx.device)
+    return Batch(tokens, torch.cat(runs)[None].to(ctx.device), layout, index, tokens[:0], states)
 
 
 def _miss(got: Tensor, wanted: Tensor) -> float:

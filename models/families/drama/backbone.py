@@ -29,8 +29,8 @@ class DramaStage(DecoderStage):
     tower: TowerSpec
     rows: Rows
 
-    def assemble(self, scope: WeightBuilder) -> TokenModel:
-        return Drama(self.spec, self.tower, self.rows, scope)
+    def assemble(self, builder: WeightBuilder) -> TokenModel:
+        return Drama(self.spec, self.tower, self.rows, builder)
 
 
 def read_stage(source: Source, config: Config, codebook_sizes: Sequence[int] | None = None) -> DramaStage:
@@ -73,16 +73,16 @@ def _read_rows(config: Config, vocab_size: int, tower: TowerSpec, sizes: Sequenc
 class Drama(Decoder):
     """The tower is one of the model's ends: it runs on the ranks that sample."""
 
-    def __init__(self, spec: DecoderSpec, tower: TowerSpec, rows: Rows, scope: WeightBuilder) -> None:
-        super().__init__(spec, scope)
+    def __init__(self, spec: DecoderSpec, tower: TowerSpec, rows: Rows, builder: WeightBuilder) -> None:
+        super().__init__(spec, builder)
         self.code_width, self.code_values = tower.codebooks, tower.entries
         self.recurrent = True  # the tower's pages depend on the row after their own, so they could not be shared either
         self._audio = rows.audio
-        if scope.site.mesh.first:
-            table = scope / "audio_decoder" / "codebook_embeddings"
+        if builder.ctx.mesh.first:
+            table = builder / "audio_decoder" / "codebook_embeddings"
             self.codebook_embeddings = declare_table(table, tower.codebooks * tower.entries, spec.hidden_size)
-            self.tower = Tower(tower, scope, rows.sizes)
-            self._offsets = (torch.arange(tower.codebooks) * tower.entries)[:, None].to(scope.site.device)
+            self.tower = Tower(tower, builder, rows.sizes)
+            self._offsets = (torch.arange(tower.codebooks) * tower.entries)[:, None].to(builder.ctx.device)
 
     def embed(self, batch: Batch) -> Tensor:
         words = super().embed(batch)

@@ -20,8 +20,8 @@ from polystage.platforms.errors import PolystageError
 _ENCODER = r"^(encoder|quantizer\.(downsample|pre_module|(semantic_)?quantizer\.quantizers\.\d+\.in_proj))\."
 
 
-def convnext(scope: WeightBuilder, width: int) -> timeline.Layer:
-    return ConvNeXt(scope, PLAIN, width, 4 * width).layer(LayerNorm(scope / "norm", width, CONVNEXT_EPS))
+def convnext(builder: WeightBuilder, width: int) -> timeline.Layer:
+    return ConvNeXt(builder, PLAIN, width, 4 * width).layer(LayerNorm(builder / "norm", width, CONVNEXT_EPS))
 
 
 def code_vectors(spec: CodecSpec, quantizer: WeightBuilder) -> list[CodeVectors]:
@@ -32,16 +32,16 @@ def code_vectors(spec: CodecSpec, quantizer: WeightBuilder) -> list[CodeVectors]
 
 
 class CodeDecoder:
-    def __init__(self, spec: CodecSpec, scope: WeightBuilder) -> None:
-        self._spec, self._device = spec, scope.site.device
-        quantizer, width = scope / "quantizer", spec.width
+    def __init__(self, spec: CodecSpec, builder: WeightBuilder) -> None:
+        self._spec, self._device = spec, builder.ctx.device
+        quantizer, width = builder / "quantizer", spec.width
         self.codebooks = code_vectors(spec, quantizer)
         self.post_module = WindowedTransformer(spec.post_module, quantizer / "post_module")
         self.layers: list[timeline.Layer] = []
         for number, factor in enumerate(reversed(spec.factors)):
             step = quantizer / "upsample" / number
             self.layers += [PLAIN.transposed(step / 0, width, width, factor, factor), convnext(step / 1, width)]
-        self.layers += wave_generator(scope / "decoder.model", NORMED, spec.generator)
+        self.layers += wave_generator(builder / "decoder.model", NORMED, spec.generator)
 
     def source(self, keep: range) -> range:
         frames = timeline.source(self.layers, self._samples(keep))
@@ -84,10 +84,10 @@ class DramaCodec(CodecStage):
     def unused(self) -> tuple[str, ...]:
         return BUFFERS, _ENCODER
 
-    def decoder(self, scope: WeightBuilder) -> CodeDecoder:
-        return CodeDecoder(self.spec, scope)
+    def decoder(self, builder: WeightBuilder) -> CodeDecoder:
+        return CodeDecoder(self.spec, builder)
 
-    def blank_frames(self, count: int) -> Job:
+    def dummy_frames(self, count: int) -> Job:
         return {"codes": [[0] * len(self.spec.codebooks)] * count}
 
 

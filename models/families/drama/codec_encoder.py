@@ -24,9 +24,9 @@ _INPUTS_AT_ONCE = 1 << 18  # the first layers are as long as the recording and m
 
 
 class CodeEncoder:
-    def __init__(self, spec: CodecSpec, scope: WeightBuilder) -> None:
-        self._hop, self._device = spec.hop, scope.site.device
-        encoder, quantizer, channels = scope / "encoder.block", scope / "quantizer", spec.encoder_channels
+    def __init__(self, spec: CodecSpec, builder: WeightBuilder) -> None:
+        self._hop, self._device = spec.hop, builder.ctx.device
+        encoder, quantizer, channels = builder / "encoder.block", builder / "quantizer", spec.encoder_channels
         self.steps: list[Callable[[Tensor], Tensor]] = []
         layers = [NORMED(encoder / 0, 1, channels, 7)]
         for number, (stride, attending) in enumerate(zip(spec.encoder_strides, spec.encoder_transformers, strict=True)):
@@ -86,8 +86,8 @@ class DramaReference(ReferenceStage):
     def unused(self) -> tuple[str, ...]:
         return BUFFERS, _DECODER
 
-    def encoder(self, scope: WeightBuilder) -> CodeEncoder:
-        return CodeEncoder(self.spec, scope)
+    def encoder(self, builder: WeightBuilder) -> CodeEncoder:
+        return CodeEncoder(self.spec, builder)
 
 
 def reference_stage(source: Source) -> DramaReference:

@@ -14,17 +14,17 @@ _QUERIES = 128  # that attend at once
 
 
 class _Layer:
-    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
-        self._spec, self._kernels = spec, scope.site.kernels
-        width, heads, feed_forward = spec.width, spec.heads * spec.head_size, scope / "feed_forward"
-        self.attention_norm = RMSNorm(scope / "attention_norm", width, spec.eps)
-        self.wqkv = Linear(scope / "attention", {"wqkv": 3 * heads}, width, bias=False)
-        self.wo = Linear(scope / "attention", {"wo": width}, heads, bias=False)
-        self.attention_layer_scale = scope.tensor("attention_layer_scale.gamma", width)
-        self.ffn_norm = RMSNorm(scope / "ffn_norm", width, spec.eps)
-        self.w13 = scope.matrix(*(feed_forward.linear(name, spec.inner, width) for name in ("w1", "w3")), gated=True)
+    def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
+        self._spec, self._kernels = spec, builder.ctx.kernels
+        width, heads, feed_forward = spec.width, spec.heads * spec.head_size, builder / "feed_forward"
+        self.attention_norm = RMSNorm(builder / "attention_norm", width, spec.eps)
+        self.wqkv = Linear(builder / "attention", {"wqkv": 3 * heads}, width, bias=False)
+        self.wo = Linear(builder / "attention", {"wo": width}, heads, bias=False)
+        self.attention_layer_scale = builder.tensor("attention_layer_scale.gamma", width)
+        self.ffn_norm = RMSNorm(builder / "ffn_norm", width, spec.eps)
+        self.w13 = builder.matrix(*(feed_forward.linear(name, spec.inner, width) for name in ("w1", "w3")), gated=True)
         self.w2 = Linear(feed_forward, {"w2": width}, spec.inner, bias=False)
-        self.ffn_layer_scale = scope.tensor("ffn_layer_scale.gamma", width)
+        self.ffn_layer_scale = builder.tensor("ffn_layer_scale.gamma", width)
 
     def __call__(self, x: Tensor, count: int, rotation: Rotation, band: Tensor) -> Tensor:
         """The output for the last ``count`` rows."""
@@ -43,10 +43,10 @@ class _Layer:
 
 
 class WindowedTransformer:
-    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
+    def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
         self._spec = spec
-        self.layers = [_Layer(spec, scope / "layers" / number) for number in range(spec.layers)]
-        self.norm = RMSNorm(scope / "norm", spec.width, spec.eps)
+        self.layers = [_Layer(spec, builder / "layers" / number) for number in range(spec.layers)]
+        self.norm = RMSNorm(builder / "norm", spec.width, spec.eps)
         self.context = spec.layers * (spec.window - 1)  # the rows before one that it depends on
 
     def __call__(self, x: Tensor, count: int | None = None, offset: int = 0) -> Tensor:

@@ -81,36 +81,36 @@ def read_tower(config: Config, hidden: int, heads: AttentionSpec, context: int) 
     return spec
 
 
-def declare_table(scope: WeightBuilder, rows: int, hidden: int) -> Matrix:
-    return scope.matrix(scope.weight("weight", rows, hidden), weights="expanded")
+def declare_table(builder: WeightBuilder, rows: int, hidden: int) -> Matrix:
+    return builder.matrix(builder.weight("weight", rows, hidden), weights="expanded")
 
 
 class _Attention(Attention):
     output_name = "wo"
 
-    def inward(self, scope: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
+    def inward(self, builder: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
         """``wqkv`` has all the queries, all the gates, the keys and the values."""
         size = self._spec.head_size
         wide, narrow = self._spec.heads * size, self._spec.kv_heads * size
-        whole = scope.linear("wqkv", 2 * (wide + narrow), hidden)
+        whole = builder.linear("wqkv", 2 * (wide + narrow), hidden)
         parts = (queries, 0), (keys, 2 * wide), (keys, 2 * wide + narrow), (queries, wide)
         return [whole.narrow(rows=channels(heads, size, offset)) for heads, offset in parts]
 
 
 class _Layer:
-    def __init__(self, spec: TowerSpec, scope: WeightBuilder, table: str) -> None:
-        hidden, inner = spec.hidden_size, scope / "transformer_layer"
+    def __init__(self, spec: TowerSpec, builder: WeightBuilder, table: str) -> None:
+        hidden, inner = spec.hidden_size, builder / "transformer_layer"
 
-        def norm(scope: WeightBuilder) -> RMSNorm:
-            return RMSNorm(scope, hidden, spec.norm_eps, centered=True)
+        def norm(builder: WeightBuilder) -> RMSNorm:
+            return RMSNorm(builder, hidden, spec.norm_eps, centered=True)
 
-        self.embedding = declare_table(scope / table, spec.entries, hidden)
-        self.enorm, self.hnorm = norm(scope / "enorm"), norm(scope / "hnorm")
-        self.eh_proj = scope.matrix(scope.linear("eh_proj", hidden, 2 * hidden))
+        self.embedding = declare_table(builder / table, spec.entries, hidden)
+        self.enorm, self.hnorm = norm(builder / "enorm"), norm(builder / "hnorm")
+        self.eh_proj = builder.matrix(builder.linear("eh_proj", hidden, 2 * hidden))
         self.attention_norm, self.ffn_norm = norm(inner / "attention_norm"), norm(inner / "ffn_norm")
         self.attention = _Attention(spec.attention, inner / "attention", hidden)
         self.feed_forward = Dense(spec.feed_forward, inner / "feed_forward", hidden, names=("w1", "w3", "w2"))
-        self.final_layernorm = norm(scope / "final_layernorm")
+        self.final_layernorm = norm(builder / "final_layernorm")
 
     def __call__(self, hidden: Tensor, told: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
         stream = self.eh_proj(torch.cat([self.enorm(told), self.hnorm(hidden)], 1))
@@ -120,17 +120,17 @@ class _Layer:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, scope: WeightBuilder, sizes: tuple[int, ...]) -> None:
+    def __init__(self, spec: TowerSpec, builder: WeightBuilder, sizes: tuple[int, ...]) -> None:
         """``sizes`` counts each codebook's valid codes. The heads hold no others."""
-        shared, residual = scope / "audio_decoder_mtp_shared", scope / "audio_decoder_mtp"
+        shared, residual = builder / "audio_decoder_mtp_shared", builder / "audio_decoder_mtp"
         self.shared = [_Layer(spec, shared / "layers" / n, "semantic_embedding") for n in range(spec.shared_layers)]
         self.residual = [_Layer(spec, residual / "layers" / n, "codebook_embedding") for n in range(len(sizes) - 1)]
         heads = (residual.linear(f"heads.{n}", spec.entries, spec.hidden_size) for n in range(len(sizes) - 1))
         self.heads = [
-            scope.matrix(head.narrow(rows=range(size)), weights="expanded")
+            builder.matrix(head.narrow(rows=range(size)), weights="expanded")
             for head, size in zip(heads, sizes[1:], strict=True)
         ]
-        self.rotary = Rotary(spec.rotary, scope.site.device)
+        self.rotary = Rotary(spec.rotary, builder.ctx.device)
 
     def __call__(
         self, batch: Batch, hidden: Tensor, detail: Tensor, coming: Tensor, text: Tensor, sampled: Tensor, draw: Draw

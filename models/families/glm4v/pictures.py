@@ -9,7 +9,7 @@ import numpy as np
 
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.vision import LOW_DETAIL, Clip, Levels, Shown, View, Vision, processor_config, resampling
+from polystage.models.vision import LOW_DETAIL, Clip, Levels, ProcessedMedia, View, Vision, processor_config, resampling
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -68,12 +68,14 @@ class GlmVision(Vision):
             most_video_pixels=min(most, self.most_video_pixels),
         )
 
-    def picture(self, image: "Image", low_detail: bool = False) -> Shown:
+    def picture(self, image: "Image", low_detail: bool = False) -> ProcessedMedia:
         frames = self.shape.frames
         most = min(self.most_pixels, frames * LOW_DETAIL**2) if low_detail else self.most_pixels
-        return Shown(self.placeholder, [self._view([image], *self._grid(image.height, image.width, frames, most))])
+        return ProcessedMedia(
+            self.placeholder, [self._view([image], *self._grid(image.height, image.width, frames, most))]
+        )
 
-    def video(self, clip: Clip, tokens: int) -> Shown:
+    def video(self, clip: Clip, tokens: int) -> ProcessedMedia:
         depth, indices = self.shape.frames, self._sample(clip)
         count = len(indices) + -len(indices) % depth
         budget = min(tokens * depth * self.shape.token_side**2, self.most_pixels * count // depth)
@@ -85,7 +87,7 @@ class GlmVision(Vision):
             seconds = indices[first] / clip.rate
             stamp = int(seconds) if self.whole_seconds else f"{seconds:.1f} seconds"
             text += f"<|begin_of_image|>{self.placeholder}<|end_of_image|>{stamp}"
-        return Shown(text, views)
+        return ProcessedMedia(text, views)
 
     def positions(self, length: int, runs: list[tuple[int, View]]) -> list[list[int]]:
         """Text counts up on every axis. A view is one time, and a grid; what follows starts after its longer side."""

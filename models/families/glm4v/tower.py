@@ -14,7 +14,7 @@ from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
 from polystage.models.layers.feed_forward import Dense, DenseSpec
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
-from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.stage import BatchModel, BatchStage, FrameLimits
 from polystage.models.vision import Levels, Pixels
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
@@ -63,12 +63,12 @@ def read_tower(config: Config, output: int) -> TowerSpec:
 
 
 class _Block:
-    def __init__(self, spec: TowerSpec, scope: WeightBuilder) -> None:
-        width, self._heads, self._kernels = spec.width, spec.heads, scope.site.kernels
-        self.norm1, self.norm2 = (RMSNorm(scope / name, width, spec.eps) for name in ("norm1", "norm2"))
-        self.qkv = Linear(scope / "attn", {"qkv": 3 * width}, width, bias=spec.qkv_bias)
-        self.proj = Linear(scope / "attn", {"proj": width}, width, bias=False)
-        self.mlp = Dense(DenseSpec(spec.output), scope / "mlp", width)
+    def __init__(self, spec: TowerSpec, builder: WeightBuilder) -> None:
+        width, self._heads, self._kernels = spec.width, spec.heads, builder.ctx.kernels
+        self.norm1, self.norm2 = (RMSNorm(builder / name, width, spec.eps) for name in ("norm1", "norm2"))
+        self.qkv = Linear(builder / "attn", {"qkv": 3 * width}, width, bias=spec.qkv_bias)
+        self.proj = Linear(builder / "attn", {"proj": width}, width, bias=False)
+        self.mlp = Dense(DenseSpec(spec.output), builder / "mlp", width)
 
     def __call__(self, x: Tensor, rotation: Rotation, lengths: list[int]) -> None:
         q, k, v = self.qkv(self.norm1(x)).view(len(x), 3 * self._heads, -1).chunk(3, 1)
@@ -79,23 +79,23 @@ class _Block:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, levels: Levels, scope: WeightBuilder) -> None:
-        self._spec, self._levels, self._site = spec, levels, scope.site
+    def __init__(self, spec: TowerSpec, levels: Levels, builder: WeightBuilder) -> None:
+        self._spec, self._levels, self._ctx = spec, levels, builder.ctx
         (side, frames, merge), width, output = spec.shape, spec.width, spec.output
-        self.patch_embed = Linear(scope / "patch_embed", {"proj": width}, 3, frames, side, side)
-        self.post_conv_layernorm = RMSNorm(scope / "post_conv_layernorm", width, spec.eps)
-        self.position_embedding = scope.tensor(
+        self.patch_embed = Linear(builder / "patch_embed", {"proj": width}, 3, frames, side, side)
+        self.post_conv_layernorm = RMSNorm(builder / "post_conv_layernorm", width, spec.eps)
+        self.position_embedding = builder.tensor(
             "embeddings.position_embedding.weight", spec.learned_side**2, width, dtype=torch.float32
         )
-        self.blocks = [_Block(spec, scope / "blocks" / number) for number in range(spec.layers)]
-        self.post_layernorm = RMSNorm(scope / "post_layernorm", width, spec.eps)
-        self.downsample = Linear(scope, {"downsample": output}, width, merge, merge)
-        self.proj = Linear(scope / "merger", {"proj": output}, output, bias=False)
-        self.post_projection_norm = LayerNorm(scope / "merger" / "post_projection_norm", output, 1e-5)
-        self.merger = Dense(DenseSpec(spec.merger_width), scope / "merger", output)
+        self.blocks = [_Block(spec, builder / "blocks" / number) for number in range(spec.layers)]
+        self.post_layernorm = RMSNorm(builder / "post_layernorm", width, spec.eps)
+        self.downsample = Linear(builder, {"downsample": output}, width, merge, merge)
+        self.proj = Linear(builder / "merger", {"proj": output}, output, bias=False)
+        self.post_projection_norm = LayerNorm(builder / "merger" / "post_projection_norm", output, 1e-5)
+        self.merger = Dense(DenseSpec(spec.merger_width), builder / "merger", output)
         pairs = width // spec.heads // 4  # for each of the two axes
         frequencies = tuple(spec.theta ** (-pair / pairs) for pair in range(pairs))
-        self.rotary = Rotary(RotarySpec(frequencies * 2, 0, sections=(pairs, pairs)), scope.site.device)
+        self.rotary = Rotary(RotarySpec(frequencies * 2, 0, sections=(pairs, pairs)), builder.ctx.device)
 
     def __call__(self, views: list[Pixels]) -> list[Tensor]:
         side, _, merge = self._spec.shape
@@ -114,7 +114,7 @@ class Tower:
     def _patches(self, pixels: Pixels) -> Tensor:
         """A row for each patch, as channel, frame, y and x."""
         side, frames, _ = self._spec.shape
-        values = self._levels(pixels, self._site).expand(frames, -1, -1, -1)
+        values = self._levels(pixels, self._ctx).expand(frames, -1, -1, -1)
         patches = values.unflatten(2, (-1, side)).unflatten(1, (-1, side)).permute(1, 3, 5, 0, 2, 4)
         return self._by_square(patches.flatten(2))
 
@@ -138,12 +138,12 @@ class TowerStage(BatchStage):
     spec: TowerSpec
     vision: GlmVision
 
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
-        return Tower(self.spec, self.vision.levels, scope / "model.visual")
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
+        return Tower(self.spec, self.vision.levels, builder / "model.visual")
 
     def size(self, inputs: Pixels) -> int:
         return math.prod(inputs.shape[1:3]) // self.spec.shape.token_side**2
 
-    def blank(self, largest: Bounds | None) -> Pixels:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Pixels:
         shape, tokens = self.spec.shape, self.vision.most_tokens if largest else 1
         return np.zeros((shape.frames, shape.token_side, tokens * shape.token_side, 3), np.uint8)

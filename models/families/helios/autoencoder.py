@@ -15,7 +15,7 @@ from polystage.models.checkpoint.tensors import DIFFUSERS
 from polystage.models.config import Config
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, CHUNK_LATENTS, SPACE, TIME, latent_size
 from polystage.models.layers.borrowed import adopt
-from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.stage import BatchModel, BatchStage, FrameLimits
 from polystage.models.video import Frames
 from polystage.models.weight_builder import WeightBuilder
 
@@ -72,16 +72,16 @@ class _Half(BatchStage):
     def files(self) -> tuple[Files, ...]:
         return (Files(self.source, stem=DIFFUSERS),)
 
-    def _autoencoder(self, scope: WeightBuilder, *parts: str) -> Any:
+    def _autoencoder(self, builder: WeightBuilder, *parts: str) -> Any:
         from diffusers import AutoencoderKLWan
 
         with torch.device("meta"):
             whole = AutoencoderKLWan.from_config(self.config)
         for part in parts:
-            adopt(getattr(whole, part), scope.unrounded / part)
+            adopt(getattr(whole, part), builder.unrounded / part)
         return whole
 
-    def _largest(self, bounds: Bounds | None) -> tuple[int, int]:
+    def _largest(self, bounds: FrameLimits | None) -> tuple[int, int]:
         """The most latents that are on the device at once. Tiles are joined on the host."""
         height, width = latent_size(bounds, self.levels)
         side = bounds.tile // SPACE if bounds else 0
@@ -89,16 +89,16 @@ class _Half(BatchStage):
 
 
 class EncoderStage(_Half):
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
-        vae = self._autoencoder(scope, "encoder", "quant_conv")
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
+        vae = self._autoencoder(builder, "encoder", "quant_conv")
 
         def encode(job: Encoding) -> Tensor:
             def one(frames: Tensor) -> Tensor:
-                pixels = frames.to(scope.site.device).float().div_(127.5).sub_(1)
+                pixels = frames.to(builder.ctx.device).float().div_(127.5).sub_(1)
                 video = pixels.expand(-1, len(job.frames) * job.repeats, -1, -1)
                 return vae.encode(video[None]).latent_dist.parameters[0]
 
-            return _in_tiles(one, torch.from_numpy(job.frames).permute(3, 0, 1, 2), SPACE, 1, scope.site.tile // SPACE)
+            return _in_tiles(one, torch.from_numpy(job.frames).permute(3, 0, 1, 2), SPACE, 1, builder.ctx.tile // SPACE)
 
         return lambda jobs: [encode(each) for each in jobs]
 
@@ -106,21 +106,21 @@ class EncoderStage(_Half):
         count, height, width, _ = inputs.frames.shape
         return -(-(count * inputs.repeats + TIME - 1) // TIME * height * width // (SPACE**2 * _UNIT))
 
-    def blank(self, largest: Bounds | None) -> Encoding:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Encoding:
         height, width = self._largest(largest)
         return Encoding(np.zeros((CHUNK_FRAMES if largest else 1, height * SPACE, width * SPACE, 3), np.uint8), 1)
 
 
 class DecoderStage(_Half):
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
-        vae = self._autoencoder(scope, "decoder", "post_quant_conv")
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
+        vae = self._autoencoder(builder, "decoder", "post_quant_conv")
 
         def one(latents: Tensor) -> Tensor:
-            return vae.decode(latents.to(scope.site.device)[None]).sample[0]
+            return vae.decode(latents.to(builder.ctx.device)[None]).sample[0]
 
         def decode(job: Decoding) -> Tensor:
             latents = job.latents * self.latents.deviation + self.latents.mean
-            pixels, (count, height, width) = _in_tiles(one, latents, 1, SPACE, scope.site.tile // SPACE), job.crop
+            pixels, (count, height, width) = _in_tiles(one, latents, 1, SPACE, builder.ctx.tile // SPACE), job.crop
             top, left = (pixels.shape[2] - height) // 2, (pixels.shape[3] - width) // 2
             pixels = pixels[:, :count, top : top + height, left : left + width]
             return pixels.add_(1).mul_(127.5).round_().to(torch.uint8).permute(1, 2, 3, 0)
@@ -130,7 +130,7 @@ class DecoderStage(_Half):
     def size(self, inputs: Decoding) -> int:
         return -(-math.prod(inputs.latents.shape[1:]) // _UNIT)
 
-    def blank(self, largest: Bounds | None) -> Decoding:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Decoding:
         height, width = self._largest(largest)
         latents = torch.zeros(len(self.latents.mean), CHUNK_LATENTS if largest else 1, height, width)
         return Decoding(latents, (CHUNK_FRAMES, height * SPACE, width * SPACE))

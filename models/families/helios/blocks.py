@@ -52,14 +52,14 @@ class Words(NamedTuple):
 
 
 class _Attention:
-    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
-        self._spec, self._site, self._group = spec, scope.site, scope.site.mesh.tensor
+    def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
+        self._spec, self._ctx, self._group = spec, builder.ctx, builder.ctx.mesh.tensor
         hidden, mine = spec.hidden, channels(self._group.share(spec.heads), spec.head_size)
-        self.to_q, self.to_k, self.to_v = (Linear(scope, {f"to_{each}": hidden}, hidden, mine=mine) for each in "qkv")
+        self.to_q, self.to_k, self.to_v = (Linear(builder, {f"to_{each}": hidden}, hidden, mine=mine) for each in "qkv")
         self.norm_q, self.norm_k = (
-            scope.vector(scope.weight(f"norm_{each}.weight", hidden).narrow(columns=mine)) for each in "qk"
+            builder.vector(builder.weight(f"norm_{each}.weight", hidden).narrow(columns=mine)) for each in "qk"
         )
-        self.to_out = SummedLinear(scope, "to_out.0", hidden, hidden, mine)
+        self.to_out = SummedLinear(builder, "to_out.0", hidden, hidden, mine)
 
     def queries(self, x: Tensor) -> Tensor:
         return self._heads(self._normed(self.to_q(x), self.norm_q))
@@ -73,21 +73,21 @@ class _Attention:
     def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
         """Over all heads together, including those on other ranks."""
         if self._group.size == 1:
-            return self._site.kernels.rms_norm(x, weight, self._spec.eps)
+            return self._ctx.kernels.rms_norm(x, weight, self._spec.eps)
         wide = x.float()
         squares = self._group.all_reduce(wide.square().sum(-1, keepdim=True))
         return (wide * torch.rsqrt(squares / self._spec.hidden + self._spec.eps)).to(x.dtype).mul_(weight)
 
 
 class Block:
-    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
-        self._spec, self._site = spec, scope.site
-        hidden, mine = spec.hidden, scope.site.mesh.tensor.share(spec.ffn_width, 32)
-        self.attn1, self.attn2 = _Attention(spec, scope / "attn1"), _Attention(spec, scope / "attn2")
-        self.norm2 = [scope.tensor(f"norm2.{each}", hidden, dtype=torch.float32) for each in ("weight", "bias")]
-        self.ffn_in = Linear(scope, {"ffn.net.0.proj": spec.ffn_width}, hidden, mine=mine)
-        self.ffn_out = SummedLinear(scope, "ffn.net.2", hidden, spec.ffn_width, mine)
-        self.scale_shift_table = scope.tensor("scale_shift_table", 1, 6, hidden, dtype=torch.float32)
+    def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
+        self._spec, self._ctx = spec, builder.ctx
+        hidden, mine = spec.hidden, builder.ctx.mesh.tensor.share(spec.ffn_width, 32)
+        self.attn1, self.attn2 = _Attention(spec, builder / "attn1"), _Attention(spec, builder / "attn2")
+        self.norm2 = [builder.tensor(f"norm2.{each}", hidden, dtype=torch.float32) for each in ("weight", "bias")]
+        self.ffn_in = Linear(builder, {"ffn.net.0.proj": spec.ffn_width}, hidden, mine=mine)
+        self.ffn_out = SummedLinear(builder, "ffn.net.2", hidden, spec.ffn_width, mine)
+        self.scale_shift_table = builder.tensor("scale_shift_table", 1, 6, hidden, dtype=torch.float32)
 
     def __call__(self, stream: Tensor, moment: Moment, words: Words, last: bool) -> None:
         """Adds to ``stream``, which is float32. After the ``last`` layer nothing reads the history's rows."""
@@ -96,7 +96,7 @@ class Block:
 
         x = self._modulated(parts, shift, scale)
         queries, (keys, values) = self.attn1.queries(x), self.attn1.keys_and_values(x)
-        self._site.kernels.rotate(queries, keys, moment.rotation)
+        self._ctx.kernels.rotate(queries, keys, moment.rotation)
         if last:
             queries, parts = queries[moment.history :], (history[:0], chunk)
         # Attention does not depend on the order of its keys, so each rank's can simply follow the others'.
@@ -114,7 +114,7 @@ class Block:
         return torch.cat([self._layer_norm(x, 1 + scale[n], shift[n]) for n, x in enumerate(parts)])
 
     def _layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.layer_norm(x, weight.shape, weight, bias, self._spec.eps).to(self._site.dtype)
+        return F.layer_norm(x, weight.shape, weight, bias, self._spec.eps).to(self._ctx.dtype)
 
 
 def _add(parts: tuple[Tensor, Tensor], update: Tensor, gate: Tensor) -> None:

@@ -1,6 +1,6 @@
 """The sizes that Helios was trained with, which its configs do not state."""
 
-from polystage.models.stage import Bounds
+from polystage.models.stage import FrameLimits
 
 SPACE, TIME = 8, 4  # pixels along a latent's side, and frames in each latent but a chunk's first
 PATCH = 2  # latents along a token's side
@@ -13,7 +13,7 @@ MEMORIES = {"long": (4, range(1, 17)), "mid": (2, range(17, 19)), "short": (1, (
 HISTORY = 19
 
 
-def latent_size(bounds: Bounds | None, levels: int) -> tuple[int, int]:
+def latent_size(bounds: FrameLimits | None, levels: int) -> tuple[int, int]:
     """The height and width in latents of the canvas for this size, or of the least there is."""
     grid = GRID << levels - 1
     height, width = (bounds.height, bounds.width) if bounds else (1, 1)

@@ -6,12 +6,12 @@ from polystage.models.config import Config
 from polystage.models.families.helios.autoencoder import DecoderStage, EncoderStage, read_autoencoder
 from polystage.models.families.helios.denoiser import DenoiserStage
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, GRID, PROMPT_TOKENS
-from polystage.models.families.helios.pipeline import HeliosFilm
+from polystage.models.families.helios.pipeline import HeliosVideoPipeline
 from polystage.models.families.helios.sampling import Sampler
 from polystage.models.families.helios.text import TextStage
 from polystage.models.families.helios.transformer import read_transformer
 from polystage.models.model import Model
-from polystage.models.video import Recipe
+from polystage.models.video import DenoiseParams
 from polystage.platforms.errors import PolystageError
 
 _WIDE_RANGE = ("bfloat16", "float32")  # T5 overflows in float16, and the denoiser is not known to survive it
@@ -44,12 +44,12 @@ def helios(source: Source) -> Model | None:
     encoder = EncoderStage("encoder", *common, tensors=r"encoder\.|quant_conv\.")
     decoder = DecoderStage("decoder", *common, tensors=r"decoder\.|post_quant_conv\.")
     steps = 2 if sampler.distilled else 20 if pyramid else 50
-    video_pipeline = HeliosFilm(
+    video_pipeline = HeliosVideoPipeline(
         text,
         encoder,
         denoiser,
         decoder,
-        recipe=Recipe((steps,) * sampler.levels, 1.0 if sampler.distilled else 5.0, sampler.distilled),
+        recipe=DenoiseParams((steps,) * sampler.levels, 1.0 if sampler.distilled else 5.0, sampler.distilled),
         distilled=sampler.distilled,
         grid=GRID << sampler.levels - 1,
         trained=(640, 384),

@@ -20,7 +20,7 @@ _PROMPTS = ("prompt", "negative_prompt")
 
 
 @dataclass(frozen=True)
-class HeliosFilm(VideoPipeline):
+class HeliosVideoPipeline(VideoPipeline):
     source: Source
     latents: Latents
 
@@ -36,7 +36,7 @@ class HeliosFilm(VideoPipeline):
 
         return tokens
 
-    def quoted(self, count: int) -> list[list[int]]:
+    def reference_runs(self, count: int) -> list[list[int]]:
         """A video's first frame, and as many whole chunks from its end as the history can hold."""
         if count == 1:
             return [[0] * CHUNK_FRAMES]
@@ -44,36 +44,38 @@ class HeliosFilm(VideoPipeline):
         starts = range(count - chunks * CHUNK_FRAMES, count, CHUNK_FRAMES)
         return [[0], *(list(range(start, start + CHUNK_FRAMES)) for start in starts)]
 
-    def encoding(self, frames: Frames) -> Encoding:
+    def encoder_inputs(self, frames: Frames) -> Encoding:
         still = (frames == frames[0]).all()
         return Encoding(frames[:1], len(frames)) if still else Encoding(frames, 1)
 
-    def opening(self, shot: VideoParams, prompts: list[Tensor], encoded: list[Tensor]) -> State:
-        width, height = self.canvas(shot.width, shot.height)
+    def initial_state(self, params: VideoParams, prompts: list[Tensor], encoded: list[Tensor]) -> State:
+        width, height = self.canvas(params.width, params.height)
         history = torch.zeros(len(self.latents.mean), HISTORY, height // SPACE, width // SPACE)
         state = dict(zip(_PROMPTS, prompts, strict=False))
         if not encoded:
             return state | {"history": history}
-        generator, picture = draws(shot.seed, -1), len(encoded) == 1
+        generator, picture = draws(params.seed, -1), len(encoded) == 1
         # The encoder is causal, so the first latent of a still chunk is also that of the picture by itself.
         first, *rest = (self._drawn(each, generator) for each in [encoded[0][:, :1]] * picture + encoded)
         state["first"] = _blurred(first, generator)
         rest = [_blurred(each[:, -1:] if picture else each, generator) for each in rest]
         return state | {"history": torch.cat([history, *rest], 1)[:, -HISTORY:]}
 
-    def denoising(self, shot: VideoParams, state: State, chunk: int) -> Chunk:
+    def denoiser_inputs(self, params: VideoParams, state: State, chunk: int) -> Chunk:
         history = state["history"]
         memory = torch.cat([state.get("first", torch.zeros_like(history[:, :1])), history], 1)
-        return Chunk(Scene([state[each] for each in _PROMPTS if each in state], memory), shot.recipe, shot.seed, chunk)
+        return Chunk(
+            Scene([state[each] for each in _PROMPTS if each in state], memory), params.recipe, params.seed, chunk
+        )
 
-    def after(self, state: State, latents: Tensor) -> State:
+    def next_state(self, state: State, latents: Tensor) -> State:
         history = torch.cat([state["history"][:, CHUNK_LATENTS:], latents], 1)
         return {"first": latents[:, :1].clone()} | state | {"history": history}
 
-    def decoding(self, shot: VideoParams, latents: Tensor, chunk: int) -> Decoding:
+    def decoder_inputs(self, params: VideoParams, latents: Tensor, chunk: int) -> Decoding:
         """The decoder is causal too, so the last chunk stops at the latent that has the last frame."""
-        count = min(CHUNK_FRAMES, shot.frames - chunk * CHUNK_FRAMES)
-        return Decoding(latents[:, : 1 + -(-(count - 1) // TIME)], (count, shot.height, shot.width))
+        count = min(CHUNK_FRAMES, params.frames - chunk * CHUNK_FRAMES)
+        return Decoding(latents[:, : 1 + -(-(count - 1) // TIME)], (count, params.height, params.width))
 
     def _drawn(self, moments: Tensor, generator: torch.Generator) -> Tensor:
         mean, spread = moments.chunk(2)

@@ -14,8 +14,8 @@ from torch import Tensor
 from polystage.models.config import Config
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, MEMORIES, PATCH
 from polystage.models.families.helios.transformer import Order, Scene
-from polystage.models.stage import Pass
-from polystage.models.video import Recipe
+from polystage.models.stage import DenoiseStep
+from polystage.models.video import DenoiseParams
 from polystage.platforms.errors import PolystageError
 
 _STILL_STEPS = 2  # with zero-star guidance, the first steps have no flow
@@ -24,7 +24,7 @@ _STILL_STEPS = 2  # with zero-star guidance, the first steps have no flow
 @dataclass
 class Chunk:
     scene: Scene
-    recipe: Recipe
+    recipe: DenoiseParams
     seed: int
     number: int
 
@@ -84,7 +84,7 @@ class Sampler:
         known = inspect.signature(kind).parameters  # it would warn of any other key, for every chunk
         return kind.from_config({key: value for key, value in self.config.items() if key in known})
 
-    def denoise(self, chunk: Chunk) -> Generator[Pass, Tensor, Tensor]:
+    def denoise(self, chunk: Chunk) -> Generator[DenoiseStep, Tensor, Tensor]:
         recipe, scheduler, generator = chunk.recipe, self.scheduler(), draws(chunk.seed, chunk.number)
         scene: Scene | None = chunk.scene
         channels, _, height, width = chunk.scene.memory.shape
@@ -104,7 +104,7 @@ class Sampler:
                     flow = torch.zeros_like(latents)
                 else:
                     order = Order(latents, int(timestep) if self.pyramid else float(timestep), scene)
-                    flows = yield Pass(order, costs[level], done / total)
+                    flows = yield DenoiseStep(order, costs[level], done / total)
                     flow, scene = self._guided(flows.float(), recipe.guidance), None
                 latents, done = self._step(scheduler, flow, step, latents, start), done + costs[level]
         return latents

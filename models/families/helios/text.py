@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polystage.models.families.helios.geometry import PROMPT_TOKENS
 from polystage.models.layers.borrowed import adopt
-from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.stage import BatchModel, BatchStage, FrameLimits
 from polystage.models.weight_builder import WeightBuilder
 
 
@@ -18,7 +18,7 @@ class TextStage(BatchStage):
 
     config: dict[str, Any]
 
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
         from transformers import UMT5Config, UMT5EncoderModel
 
         config = UMT5Config(**{key: value for key, value in self.config.items() if key != "quantization_config"})
@@ -26,13 +26,13 @@ class TextStage(BatchStage):
             encoder: Any = UMT5EncoderModel(config).encoder
         # The config says that the table is not shared, though the files have only the shared one.
         del encoder.embed_tokens
-        name = scope.find("shared", "encoder.embed_tokens") or "shared"
-        table = scope.matrix(scope.weight(f"{name}.weight", config.vocab_size, config.d_model))
-        adopt(encoder, scope / "encoder")
+        name = builder.find("shared", "encoder.embed_tokens") or "shared"
+        table = builder.matrix(builder.weight(f"{name}.weight", config.vocab_size, config.d_model))
+        adopt(encoder, builder / "encoder")
 
         def encode(tokens: list[int]) -> Tensor:
             """Without padding, which would be masked out and thrown away."""
-            rows = table.lookup(torch.tensor(tokens).to(scope.site.device))
+            rows = table.lookup(torch.tensor(tokens).to(builder.ctx.device))
             return encoder(inputs_embeds=rows[None]).last_hidden_state[0]
 
         return lambda jobs: [encode(each) for each in jobs]
@@ -44,5 +44,5 @@ class TextStage(BatchStage):
     def size(self, inputs: list[int]) -> int:
         return len(inputs)
 
-    def blank(self, largest: Bounds | None) -> list[int]:
+    def dummy_inputs(self, largest: FrameLimits | None) -> list[int]:
         return [0] * (PROMPT_TOKENS if largest else 2)

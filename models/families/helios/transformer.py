@@ -69,43 +69,43 @@ def read_transformer(config: Config) -> TransformerSpec:
 class _Conditions:
     """The embeddings of the timestep and the prompt."""
 
-    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
-        hidden, self._site = spec.hidden, scope.site
-        wide = replace(scope, site=replace(scope.site, dtype=torch.float32))
+    def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
+        hidden, self._ctx = spec.hidden, builder.ctx
+        wide = replace(builder, ctx=replace(builder.ctx, dtype=torch.float32))
         self._frequencies = torch.exp(-math.log(10_000) * torch.arange(half := spec.time_width // 2) / half)
         self.time_1 = Linear(wide, {"time_embedder.linear_1": hidden}, spec.time_width)
         self.time_2 = Linear(wide, {"time_embedder.linear_2": hidden}, hidden)
-        self.time_proj = Linear(scope, {"time_proj": 6 * hidden}, hidden)
-        self.text_1 = Linear(scope, {"text_embedder.linear_1": hidden}, spec.text_width)
-        self.text_2 = Linear(scope, {"text_embedder.linear_2": hidden}, hidden)
+        self.time_proj = Linear(builder, {"time_proj": 6 * hidden}, hidden)
+        self.text_1 = Linear(builder, {"text_embedder.linear_1": hidden}, spec.text_width)
+        self.text_2 = Linear(builder, {"text_embedder.linear_2": hidden}, hidden)
 
     def time(self, timestep: float) -> tuple[Tensor, Tensor]:
         """Its embedding, and ``Moment.modulation``."""
         angles = torch.tensor([[0.0], [timestep]]) * self._frequencies
-        embedded = self.time_2(F.silu(self.time_1(torch.cat([angles.cos(), angles.sin()], 1).to(self._site.device))))
-        return embedded[1], self.time_proj(F.silu(embedded).to(self._site.dtype)).float().view(2, 6, -1)
+        embedded = self.time_2(F.silu(self.time_1(torch.cat([angles.cos(), angles.sin()], 1).to(self._ctx.device))))
+        return embedded[1], self.time_proj(F.silu(embedded).to(self._ctx.dtype)).float().view(2, 6, -1)
 
     def text(self, prompt: Tensor) -> tuple[Tensor, Tensor]:
         """Its rows and their bias. The model attends to the padding too, for all of which one weightier row stands."""
         padding = PROMPT_TOKENS - len(prompt)
         rows, bias = F.pad(prompt, (0, 0, 0, min(1, padding))), [0.0] * len(prompt)
         bias += [math.log(padding)] if padding else []
-        rows, biases = (each.to(self._site.dtype).to(self._site.device) for each in (rows, torch.tensor(bias)))
+        rows, biases = (each.to(self._ctx.dtype).to(self._ctx.device) for each in (rows, torch.tensor(bias)))
         return self.text_2(F.gelu(self.text_1(rows), approximate="tanh")), biases
 
 
 class Transformer:
-    def __init__(self, spec: TransformerSpec, scope: WeightBuilder) -> None:
-        self._spec, self._site, self._group = spec, scope.site, scope.site.mesh.sequence
-        ends, hidden, layers = scope.unrounded, spec.hidden, scope.site.mesh.layers
+    def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
+        self._spec, self._ctx, self._group = spec, builder.ctx, builder.ctx.mesh.sequence
+        ends, hidden, layers = builder.unrounded, spec.hidden, builder.ctx.mesh.layers
         coarseness = {"embedding": 1} | {name: each for name, (each, _) in MEMORIES.items()}
         self.patch = {
             name: Linear(ends, {f"patch_{name}": hidden}, spec.channels, each, PATCH * each, PATCH * each)
             for name, each in coarseness.items()
         }
         self.conditions = _Conditions(spec, ends / "condition_embedder")
-        self.blocks = [Block(spec, scope / "blocks" / number) for number in layers or range(spec.layers)]
-        self.scale_shift_table = scope.tensor("norm_out.scale_shift_table", 1, 2, hidden, dtype=torch.float32)[0]
+        self.blocks = [Block(spec, builder / "blocks" / number) for number in layers or range(spec.layers)]
+        self.scale_shift_table = builder.tensor("norm_out.scale_shift_table", 1, 2, hidden, dtype=torch.float32)[0]
         self.proj_out = Linear(ends, {"proj_out": spec.channels * PATCH**2}, hidden)
         self._prompts: list[Tensor] = []
         self._words: list[list[Words]] = []  # by prompt, then layer
@@ -116,16 +116,16 @@ class Transformer:
     @property
     def cache_bytes(self) -> int:
         """The keys and values of two prompts."""
-        return sum(4 * PROMPT_TOKENS * len(each.attn2.norm_k) for each in self.blocks) * self._site.dtype.itemsize
+        return sum(4 * PROMPT_TOKENS * len(each.attn2.norm_k) for each in self.blocks) * self._ctx.dtype.itemsize
 
-    def __call__(self, order: Order) -> Tensor:
+    def __call__(self, inputs: Order) -> Tensor:
         """The flow under each prompt, as [prompts, channels, time, height, width]."""
-        if order.scene:
-            self._read(order.scene.prompts)
-            self._remember(order.scene.memory)
-        rows, angles, count = self._tokens("embedding", order.latents, _CHUNK_TIMES, 1)
+        if inputs.scene:
+            self._read(inputs.scene.prompts)
+            self._remember(inputs.scene.memory)
+        rows, angles, count = self._tokens("embedding", inputs.latents, _CHUNK_TIMES, 1)
         cos, sin = torch.cat([*self._turns, angles]).transpose(0, 1).contiguous()
-        embedded, modulation = self.conditions.time(order.timestep)
+        embedded, modulation = self.conditions.time(inputs.timestep)
         history, deal = sum(map(len, self._history)), Deal(self._group, [*self._runs, count])
         moment = Moment(history, modulation, Rotation(cos, sin, interleaved=True), deal)
         shift, scale = self.scale_shift_table + embedded
@@ -134,8 +134,8 @@ class Transformer:
             stream = torch.cat([*self._history, rows]).float()
             for block, each in zip(self.blocks, words, strict=True):
                 block(stream, moment, each, last=block is self.blocks[-1])
-            stream = F.layer_norm(stream[history:], shift.shape, 1 + scale, shift, self._spec.eps).to(self._site.dtype)
-            flows.append(unpatched(Deal(self._group, [count]).gather(self.proj_out(stream)), order.latents.shape))
+            stream = F.layer_norm(stream[history:], shift.shape, 1 + scale, shift, self._spec.eps).to(self._ctx.dtype)
+            flows.append(unpatched(Deal(self._group, [count]).gather(self.proj_out(stream)), inputs.latents.shape))
         return torch.stack(flows)
 
     def _read(self, prompts: list[Tensor]) -> None:
@@ -156,8 +156,8 @@ class Transformer:
 
     def _tokens(self, name: str, latents: Tensor, times: Sequence[int], coarseness: int) -> tuple[Tensor, Tensor, int]:
         """This rank's share of the embedded patches and of their angles, and how many there are in all."""
-        spec, site = self._spec, self._site
+        spec, ctx = self._spec, self._ctx
         rows = patches(latents, coarseness)
         angles = turns(times, latents.shape[-2:], coarseness, spec.rotary_widths, spec.theta)
-        embedded = self.patch[name](share(self._group, rows).to(site.dtype).to(site.device))
-        return embedded, share(self._group, angles).to(site.device), len(rows)
+        embedded = self.patch[name](share(self._group, rows).to(ctx.dtype).to(ctx.device))
+        return embedded, share(self._group, angles).to(ctx.device), len(rows)

@@ -9,7 +9,7 @@ import numpy as np
 
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.vision import Levels, Shown, View, Vision, processor_config, resampling
+from polystage.models.vision import Levels, ProcessedMedia, View, Vision, processor_config, resampling
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -34,7 +34,7 @@ class TiledVision(Vision):
         longest = min(size.count("longest_edge", self.longest), _LONGEST)
         return dataclasses.replace(self, longest=longest, splits=settings.flag("do_image_splitting", self.splits))
 
-    def picture(self, image: "Image", low_detail: bool = False) -> Shown:
+    def picture(self, image: "Image", low_detail: bool = False) -> ProcessedMedia:
         tile, text, parts = self.tile, "", []
         image = self._scaled(image, self.longest, 2)
         if self.splits and not low_detail:
@@ -46,7 +46,7 @@ class TiledVision(Vision):
                 text += "\n"
         text += "\n" * bool(parts) + f"{_FRAME}{_WHOLE}{self.placeholder}{_FRAME}"
         parts.append(image.resize((tile, tile), self.resample))
-        return Shown(text, [View(np.array(each)[None], self.token_rows, self.token_rows) for each in parts])
+        return ProcessedMedia(text, [View(np.array(each)[None], self.token_rows, self.token_rows) for each in parts])
 
     def _scaled(self, image: "Image", longer: int, unit: int) -> "Image":
         """With its longer side as given, and the other rounded up to the ``unit``."""

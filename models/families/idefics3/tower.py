@@ -9,7 +9,7 @@ from torch import Tensor
 
 from polystage.models.config import Config
 from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
-from polystage.models.stage import BatchModel, BatchStage, Bounds
+from polystage.models.stage import BatchModel, BatchStage, FrameLimits
 from polystage.models.vision import Levels, Pixels
 from polystage.models.weight_builder import WeightBuilder
 
@@ -61,13 +61,13 @@ def read_tower(whole: Config, output: int) -> TowerSpec:
 
 
 class _Layer:
-    def __init__(self, spec: TowerSpec, scope: WeightBuilder) -> None:
+    def __init__(self, spec: TowerSpec, builder: WeightBuilder) -> None:
         self._spec, width = spec, spec.width
-        self.layer_norm1, self.layer_norm2 = (LayerNorm(scope / f"layer_norm{n}", width, spec.eps) for n in (1, 2))
-        self.qkv_proj = Linear(scope / "self_attn", dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width)
-        self.out_proj = Linear(scope / "self_attn", {"out_proj": width}, width)
-        self.fc1 = Linear(scope / "mlp", {"fc1": spec.inner}, width)
-        self.fc2 = Linear(scope / "mlp", {"fc2": width}, spec.inner)
+        self.layer_norm1, self.layer_norm2 = (LayerNorm(builder / f"layer_norm{n}", width, spec.eps) for n in (1, 2))
+        self.qkv_proj = Linear(builder / "self_attn", dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width)
+        self.out_proj = Linear(builder / "self_attn", {"out_proj": width}, width)
+        self.fc1 = Linear(builder / "mlp", {"fc1": spec.inner}, width)
+        self.fc2 = Linear(builder / "mlp", {"fc2": width}, spec.inner)
 
     def __call__(self, x: Tensor, lengths: list[int]) -> None:
         q, k, v = self.qkv_proj(self.layer_norm1(x)).view(len(x), 3 * self._spec.heads, -1).chunk(3, 1)
@@ -76,20 +76,20 @@ class _Layer:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, levels: Levels, scope: WeightBuilder) -> None:
-        self._spec, self._levels, self._site = spec, levels, scope.site
-        body, width = scope / "vision_model", spec.width
+    def __init__(self, spec: TowerSpec, levels: Levels, builder: WeightBuilder) -> None:
+        self._spec, self._levels, self._ctx = spec, levels, builder.ctx
+        body, width = builder / "vision_model", spec.width
         self.patch_embedding = Linear(body / "embeddings", {"patch_embedding": width}, 3, spec.patch, spec.patch)
         self.position_embedding = body.tensor("embeddings.position_embedding.weight", spec.patches, width)
         self.layers = [_Layer(spec, body / "encoder.layers" / number) for number in range(spec.layers)]
         self.post_layernorm = LayerNorm(body / "post_layernorm", width, spec.eps)
-        connector = scope / "connector.modality_projection"
+        connector = builder / "connector.modality_projection"
         self.proj = Linear(connector, {"proj": spec.output}, width * spec.merge**2, bias=False)
 
     def __call__(self, tiles: list[Pixels]) -> list[Tensor]:
         spec, count = self._spec, len(tiles)
         side, rows = spec.tile // spec.patch, spec.token_rows
-        values = self._levels(np.concatenate(tiles), self._site).view(count, side, spec.patch, side, spec.patch, 3)
+        values = self._levels(np.concatenate(tiles), self._ctx).view(count, side, spec.patch, side, spec.patch, 3)
         x = self.patch_embedding(values.permute(0, 1, 3, 5, 2, 4).reshape(count * spec.patches, -1))
         x.view(count, spec.patches, -1).add_(self.position_embedding)
         for layer in self.layers:
@@ -103,11 +103,11 @@ class TowerStage(BatchStage):
     spec: TowerSpec
     levels: Levels
 
-    def assemble(self, scope: WeightBuilder) -> BatchModel:
-        return Tower(self.spec, self.levels, scope / "model")
+    def assemble(self, builder: WeightBuilder) -> BatchModel:
+        return Tower(self.spec, self.levels, builder / "model")
 
     def size(self, inputs: Pixels) -> int:
         return self.spec.patches
 
-    def blank(self, largest: Bounds | None) -> Pixels:
+    def dummy_inputs(self, largest: FrameLimits | None) -> Pixels:
         return np.zeros((1, self.spec.tile, self.spec.tile, 3), np.uint8)

@@ -23,17 +23,17 @@ _ENCODER = (
 
 
 class Detokenizer:
-    def __init__(self, spec: BiCodecSpec, scope: WeightBuilder) -> None:
-        self._spec, self._device = spec, scope.site.device
-        speaker, prenet = scope / "speaker_encoder", scope / "prenet"
-        self.quantizer = CodeVectors(scope / "quantizer", "out_project", spec.codes, spec.code_width, spec.width)
+    def __init__(self, spec: BiCodecSpec, builder: WeightBuilder) -> None:
+        self._spec, self._device = spec, builder.ctx.device
+        speaker, prenet = builder / "speaker_encoder", builder / "prenet"
+        self.quantizer = CodeVectors(builder / "quantizer", "out_project", spec.codes, spec.code_width, spec.width)
         self.project_out = Linear(speaker / "quantizer", {"project_out": spec.voice_width}, DIGITS)
         self.project = Linear(speaker, {"project": spec.width}, spec.voice_width * spec.voice_tokens)
         self.linear_pre = Linear(prenet, {"linear_pre": spec.prenet.width}, spec.width)
         self.downsample = resamplers(prenet / "downsample", spec.prenet)
         self.vocos_backbone = ConditionedVocos(prenet / "vocos_backbone", spec.prenet, spec.width)
         self.linear = Linear(prenet, {"linear": spec.width}, spec.prenet.width)
-        self.decoder = wave_generator(scope / "decoder.model", Convolutions(normed=True), spec.generator)
+        self.decoder = wave_generator(builder / "decoder.model", Convolutions(normed=True), spec.generator)
 
     def source(self, keep: range) -> range:
         return timeline.source([*self.downsample, *self.vocos_backbone.shape, *self.decoder], self._samples(keep))
@@ -81,10 +81,10 @@ class SparkCodec(CodecStage):
     def unused(self) -> tuple[str, ...]:
         return (*UNUSED, _ENCODER)
 
-    def decoder(self, scope: WeightBuilder) -> Detokenizer:
-        return Detokenizer(self.spec, scope)
+    def decoder(self, builder: WeightBuilder) -> Detokenizer:
+        return Detokenizer(self.spec, builder)
 
-    def blank_frames(self, count: int) -> Job:
+    def dummy_frames(self, count: int) -> Job:
         return {"semantic": [0] * count, "voice": [0] * self.spec.voice_tokens}
 
 

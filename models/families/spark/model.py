@@ -5,10 +5,10 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.families.qwen import qwen2
 from polystage.models.families.spark.codec import codec_stage
+from polystage.models.families.spark.processor import SparkProcessor
 from polystage.models.families.spark.reference import reference_stage
-from polystage.models.families.spark.script import SparkScript
 from polystage.models.model import Model
-from polystage.models.speech import Speech, Words
+from polystage.models.speech import Speech, TextTokenizer
 from polystage.models.stage import DecoderStage
 
 _FOLDER = "LLM"
@@ -26,5 +26,5 @@ def spark(source: Source) -> Model | None:
     # In float16 its logits overflow, and it says "!" for ever.
     language = DecoderStage("language", inner, config.dtype, quantization, spec, dtypes=("bfloat16", "float32"))
     reference, codec = reference_stage(source), codec_stage(source)
-    speech = Speech(reference, codec, lambda: SparkScript(Words(inner), codec.spec, end))
+    speech = Speech(reference, codec, lambda: SparkProcessor(TextTokenizer(inner), codec.spec, end))
     return Model.of(source, reference, language, codec, speech=speech)

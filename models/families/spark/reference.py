@@ -24,16 +24,16 @@ _DECODER = r"^(decoder|prenet|quantizer\.out_project|speaker_encoder\.(project|q
 
 
 class Tokenizer:
-    def __init__(self, spec: BiCodecSpec, features: Wav2Vec2Spec, scope: WeightBuilder) -> None:
-        self._spec, self._device = spec, scope.site.device
-        self.wav2vec2 = Wav2Vec2(features, scope / "wav2vec2")
+    def __init__(self, spec: BiCodecSpec, features: Wav2Vec2Spec, builder: WeightBuilder) -> None:
+        self._spec, self._device = spec, builder.ctx.device
+        self.wav2vec2 = Wav2Vec2(features, builder / "wav2vec2")
         self.encoder = [
-            *vocos(scope / "encoder.encoder", spec.encoder, spec.encoder.inputs, spec.encoder.layers),
-            *resamplers(scope / "encoder.downsample", spec.encoder),
-            Step(Linear(scope / "encoder", {"project": spec.width}, spec.encoder.width)),
+            *vocos(builder / "encoder.encoder", spec.encoder, spec.encoder.inputs, spec.encoder.layers),
+            *resamplers(builder / "encoder.downsample", spec.encoder),
+            Step(Linear(builder / "encoder", {"project": spec.width}, spec.encoder.width)),
         ]
-        self.quantizer = NearestCodes(scope / "quantizer", "in_project", spec.codes, spec.code_width, spec.width)
-        self.speaker_encoder = SpeakerEncoder(spec, scope / "speaker_encoder")
+        self.quantizer = NearestCodes(builder / "quantizer", "in_project", spec.codes, spec.code_width, spec.width)
+        self.speaker_encoder = SpeakerEncoder(spec, builder / "speaker_encoder")
 
     def __call__(self, samples: Samples) -> dict[str, Tensor]:
         spec = self._spec
@@ -60,8 +60,8 @@ class SparkReference(ReferenceStage):
     def unused(self) -> tuple[str, ...]:
         return (*UNUSED, _DECODER, rf"^wav2vec2\.{self.features.unused}")
 
-    def encoder(self, scope: WeightBuilder) -> Tokenizer:
-        return Tokenizer(self.spec, self.features, scope)
+    def encoder(self, builder: WeightBuilder) -> Tokenizer:
+        return Tokenizer(self.spec, self.features, builder)
 
 
 def reference_stage(source: Source) -> SparkReference:

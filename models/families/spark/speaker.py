@@ -39,14 +39,16 @@ class _Unit:
 
 
 class _Block:
-    def __init__(self, scope: WeightBuilder, dilation: int) -> None:
-        self.first, self.last = (_Unit(scope / n / "conv", scope / n / "bn", _CHANNELS, _CHANNELS, 1) for n in (0, 2))
+    def __init__(self, builder: WeightBuilder, dilation: int) -> None:
+        self.first, self.last = (
+            _Unit(builder / n / "conv", builder / n / "bn", _CHANNELS, _CHANNELS, 1) for n in (0, 2)
+        )
         group = _CHANNELS // _GROUPS
         self.res2 = [
-            _Unit(scope / "1.convs" / n, scope / "1.bns" / n, group, group, 3, dilation) for n in range(_GROUPS - 1)
+            _Unit(builder / "1.convs" / n, builder / "1.bns" / n, group, group, 3, dilation) for n in range(_GROUPS - 1)
         ]
-        self.linear1 = Linear(scope / 3, {"linear1": _SQUEEZED}, _CHANNELS)
-        self.linear2 = Linear(scope / 3, {"linear2": _CHANNELS}, _SQUEEZED)
+        self.linear1 = Linear(builder / 3, {"linear1": _SQUEEZED}, _CHANNELS)
+        self.linear2 = Linear(builder / 3, {"linear2": _CHANNELS}, _SQUEEZED)
 
     def __call__(self, x: Tensor) -> Tensor:
         groups = list(self.first(x).chunk(_GROUPS, 1))
@@ -57,12 +59,12 @@ class _Block:
 
 
 class _PerceiverLayer:
-    def __init__(self, scope: WeightBuilder, width: int) -> None:
+    def __init__(self, builder: WeightBuilder, width: int) -> None:
         heads, inner = _HEADS * _HEAD_SIZE, width * 8 // 3
-        self.to_q = Linear(scope / 0, {"to_q": heads}, width, bias=False)
-        self.to_kv = Linear(scope / 0, {"to_kv": 2 * heads}, width, bias=False)
-        self.to_out = Linear(scope / 0, {"to_out": width}, heads, bias=False)
-        self.up, self.down = Linear(scope / 1, {"0": 2 * inner}, width), Linear(scope / 1, {"2": width}, inner)
+        self.to_q = Linear(builder / 0, {"to_q": heads}, width, bias=False)
+        self.to_kv = Linear(builder / 0, {"to_kv": 2 * heads}, width, bias=False)
+        self.to_out = Linear(builder / 0, {"to_out": width}, heads, bias=False)
+        self.up, self.down = Linear(builder / 1, {"0": 2 * inner}, width), Linear(builder / 1, {"2": width}, inner)
 
     def __call__(self, latents: Tensor, context: Tensor) -> Tensor:
         parts = (self.to_q(latents), *self.to_kv(torch.cat([latents, context])).chunk(2, 1))
@@ -73,8 +75,8 @@ class _PerceiverLayer:
 
 
 class SpeakerEncoder:
-    def __init__(self, spec: BiCodecSpec, scope: WeightBuilder) -> None:
-        ecapa, perceiver = scope / "speaker_encoder", scope / "perceiver_sampler"
+    def __init__(self, spec: BiCodecSpec, builder: WeightBuilder) -> None:
+        ecapa, perceiver = builder / "speaker_encoder", builder / "perceiver_sampler"
         width, joined = spec.voice_width, len(_DILATIONS) * _CHANNELS
         self.layer1 = _Unit(ecapa / "layer1.conv", ecapa / "layer1.bn", spec.mel.bands, _CHANNELS, 5)
         self.blocks = [_Block(ecapa / f"layer{n}.se_res2block", each) for n, each in enumerate(_DILATIONS, 2)]
@@ -83,8 +85,8 @@ class SpeakerEncoder:
         self.latents = perceiver.tensor("latents", spec.voice_tokens, width)
         self.layers = [_PerceiverLayer(perceiver / "layers" / number, width) for number in range(_DEPTH)]
         self.gamma = perceiver.tensor("norm.gamma", width)
-        self.project_in = Linear(scope / "quantizer", {"project_in": DIGITS}, width)
-        self._places = scope.derived((DIGITS,), lambda: LEVELS ** torch.arange(DIGITS))
+        self.project_in = Linear(builder / "quantizer", {"project_in": DIGITS}, width)
+        self._places = builder.derived((DIGITS,), lambda: LEVELS ** torch.arange(DIGITS))
 
     def __call__(self, mel: Tensor) -> Tensor:
         half = (LEVELS - 1) / 2 * 1.001

@@ -17,10 +17,10 @@ _PLAIN = Convolutions()
 
 
 class _Stack:
-    def __init__(self, scope: WeightBuilder, spec: VocosSpec, inputs: int, depth: int) -> None:
-        self.embed = _PLAIN(scope / "embed", inputs, spec.width, 7)
-        self.convnext = [ConvNeXt(scope / "convnext" / n, _PLAIN, spec.width, spec.inner) for n in range(depth)]
-        self.final_layer_norm = LayerNorm(scope / "final_layer_norm", spec.width, CONVNEXT_EPS)
+    def __init__(self, builder: WeightBuilder, spec: VocosSpec, inputs: int, depth: int) -> None:
+        self.embed = _PLAIN(builder / "embed", inputs, spec.width, 7)
+        self.convnext = [ConvNeXt(builder / "convnext" / n, _PLAIN, spec.width, spec.inner) for n in range(depth)]
+        self.final_layer_norm = LayerNorm(builder / "final_layer_norm", spec.width, CONVNEXT_EPS)
         self.norm_names = ["norm", *(f"convnext.{number}.norm" for number in range(depth))]
 
     def layers(self, norms: Sequence[Callable[[Tensor], Tensor]]) -> list[Layer]:
@@ -28,16 +28,16 @@ class _Stack:
         return [followed(self.embed, norms[0]), *blocks, Step(self.final_layer_norm)]
 
 
-def vocos(scope: WeightBuilder, spec: VocosSpec, inputs: int, depth: int) -> list[Layer]:
-    stack = _Stack(scope, spec, inputs, depth)
-    return stack.layers([LayerNorm(scope / name, spec.width, CONVNEXT_EPS) for name in stack.norm_names])
+def vocos(builder: WeightBuilder, spec: VocosSpec, inputs: int, depth: int) -> list[Layer]:
+    stack = _Stack(builder, spec, inputs, depth)
+    return stack.layers([LayerNorm(builder / name, spec.width, CONVNEXT_EPS) for name in stack.norm_names])
 
 
-def resamplers(scope: WeightBuilder, spec: VocosSpec) -> list[Layer]:
+def resamplers(builder: WeightBuilder, spec: VocosSpec) -> list[Layer]:
     """At a ratio of one, each of a resampler's three paths passes its input on, and they are added."""
     layers: list[Layer] = []
     for number in range(spec.resamplers):
-        first, *rest = vocos(scope / number / 1, spec, spec.width, 2)
+        first, *rest = vocos(builder / number / 1, spec, spec.width, 2)
         layers += [preceded(lambda x: 3 * x, first), *rest]
     return layers
 
@@ -45,10 +45,10 @@ def resamplers(scope: WeightBuilder, spec: VocosSpec) -> list[Layer]:
 class ConditionedVocos:
     """Its norms' weights and biases are linear in the speaker vector."""
 
-    def __init__(self, scope: WeightBuilder, spec: VocosSpec, condition: int) -> None:
-        self._stack, self._width = _Stack(scope, spec, spec.width, spec.layers), spec.width
+    def __init__(self, builder: WeightBuilder, spec: VocosSpec, condition: int) -> None:
+        self._stack, self._width = _Stack(builder, spec, spec.width, spec.layers), spec.width
         names = [f"{name}.{part}" for name in self._stack.norm_names for part in ("scale", "shift")]
-        self.styles = Linear(scope, dict.fromkeys(names, spec.width), condition)
+        self.styles = Linear(builder, dict.fromkeys(names, spec.width), condition)
 
     @property
     def shape(self) -> list[Layer]:

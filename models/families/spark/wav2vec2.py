@@ -75,26 +75,26 @@ def _config(source: Source, name: str) -> Config:
     return Config(values, file=source.subfolder + name)
 
 
-def _feature_layer(scope: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
-    weight = kernel_reader(scope / "conv", outputs, inputs, taps, normed=False)
-    conv = Direct(scope, weight, scope.tensor("conv.bias", outputs), inputs, taps, 1, Reach(taps, stride=stride))
-    norm = LayerNorm(scope / "layer_norm", outputs, 1e-5)
+def _feature_layer(builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+    weight = kernel_reader(builder / "conv", outputs, inputs, taps, normed=False)
+    conv = Direct(builder, weight, builder.tensor("conv.bias", outputs), inputs, taps, 1, Reach(taps, stride=stride))
+    norm = LayerNorm(builder / "layer_norm", outputs, 1e-5)
     return followed(conv, lambda x: F.gelu(norm(x)))
 
 
 class _Positions:
     """Adds a grouped convolution of its input to it."""
 
-    def __init__(self, spec: Wav2Vec2Spec, scope: WeightBuilder) -> None:
+    def __init__(self, spec: Wav2Vec2Spec, builder: WeightBuilder) -> None:
         taps, self._group = spec.position_taps, spec.width // spec.position_groups
-        weight = kernel_reader(scope, spec.width, self._group, taps, normed=True, axis=2)
+        weight = kernel_reader(builder, spec.width, self._group, taps, normed=True, axis=2)
 
         def groups() -> Iterator[Tensor]:
             return (each.mT.flatten(1) for each in weight().split(self._group))
 
         self.reach, self.width = Reach(taps, taps // 2, (taps - 1) // 2), taps * self._group
-        self.weights = scope.derived_matrices(spec.position_groups, self._group, self.width, groups)
-        self.bias = scope.tensor("bias", spec.width)
+        self.weights = builder.derived_matrices(spec.position_groups, self._group, self.width, groups)
+        self.bias = builder.tensor("bias", spec.width)
 
     def __call__(self, x: Tensor) -> Tensor:
         groups = zip(self.weights, x.split(self._group, 1), strict=True)
@@ -103,14 +103,14 @@ class _Positions:
 
 
 class _Layer:
-    def __init__(self, spec: Wav2Vec2Spec, scope: WeightBuilder) -> None:
+    def __init__(self, spec: Wav2Vec2Spec, builder: WeightBuilder) -> None:
         self._heads, width = spec.heads, spec.width
-        self.layer_norm = LayerNorm(scope / "layer_norm", width, spec.eps)
-        self.qkv_proj = Linear(scope / "attention", dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width)
-        self.out_proj = Linear(scope / "attention", {"out_proj": width}, width)
-        self.final_layer_norm = LayerNorm(scope / "final_layer_norm", width, spec.eps)
-        self.intermediate_dense = Linear(scope / "feed_forward", {"intermediate_dense": spec.inner}, width)
-        self.output_dense = Linear(scope / "feed_forward", {"output_dense": width}, spec.inner)
+        self.layer_norm = LayerNorm(builder / "layer_norm", width, spec.eps)
+        self.qkv_proj = Linear(builder / "attention", dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width)
+        self.out_proj = Linear(builder / "attention", {"out_proj": width}, width)
+        self.final_layer_norm = LayerNorm(builder / "final_layer_norm", width, spec.eps)
+        self.intermediate_dense = Linear(builder / "feed_forward", {"intermediate_dense": spec.inner}, width)
+        self.output_dense = Linear(builder / "feed_forward", {"output_dense": width}, spec.inner)
 
     def __call__(self, x: Tensor) -> None:
         q, k, v = self.qkv_proj(self.layer_norm(x)).view(len(x), 3 * self._heads, -1).chunk(3, 1)
@@ -119,20 +119,20 @@ class _Layer:
 
 
 class Wav2Vec2:
-    def __init__(self, spec: Wav2Vec2Spec, scope: WeightBuilder) -> None:
-        self._spec, self._device = spec, scope.site.device
+    def __init__(self, spec: Wav2Vec2Spec, builder: WeightBuilder) -> None:
+        self._spec, self._device = spec, builder.ctx.device
         self.front: list[Layer] = []
         channels = 1
         for number, (outputs, taps, stride) in enumerate(spec.convolutions):
-            layer = scope / "feature_extractor.conv_layers" / number
+            layer = builder / "feature_extractor.conv_layers" / number
             self.front.append(_feature_layer(layer, channels, outputs, taps, stride))
             channels = outputs
         self.front += [
-            Step(LayerNorm(scope / "feature_projection.layer_norm", channels, spec.eps)),
-            Step(Linear(scope / "feature_projection", {"projection": spec.width}, channels)),
-            _Positions(spec, scope / "encoder.pos_conv_embed.conv"),
+            Step(LayerNorm(builder / "feature_projection.layer_norm", channels, spec.eps)),
+            Step(Linear(builder / "feature_projection", {"projection": spec.width}, channels)),
+            _Positions(spec, builder / "encoder.pos_conv_embed.conv"),
         ]
-        self.layers = [_Layer(spec, scope / "encoder.layers" / number) for number in range(AVERAGED[-1])]
+        self.layers = [_Layer(spec, builder / "encoder.layers" / number) for number in range(AVERAGED[-1])]
 
     def __call__(self, samples: Tensor) -> Tensor:
         """From a clip on the host to the mean of the ``AVERAGED`` states, [frames, width]."""

@@ -64,12 +64,12 @@ def break_chunks(module):
 
 
 def break_runner(module):
-    start = module.Runner.start
+    start = module.ModelRunner.start
 
     def faulty(self, step):
         import torch
 
-        now = {} if self.site.device.type == "meta" else orders()
+        now = {} if self.ctx.device.type == "meta" else orders()
         if "poison" in now and step.tokens.tolist().count(now["poison"]) >= 5:
             os.kill(os.getpid(), signal.SIGKILL)
         if len(step.tokens) > now.get("most_rows", 1e9):
@@ -80,7 +80,7 @@ def break_runner(module):
             hold(now)
         return start(self, step)
 
-    module.Runner.start = faulty
+    module.ModelRunner.start = faulty
 
 
 def break_loading(module):
@@ -99,7 +99,7 @@ def break_loading(module):
 
 PATCHES = {
     "polystage.platforms.cpu.kernels": break_kernels,
-    "polystage.engine.runner": break_runner,
+    "polystage.engine.model_runner": break_runner,
     "polystage.engine.batch_engine": break_jobs,
     "polystage.engine.diffusion_engine": break_chunks,
     "polystage.models.weight_builder": break_loading,

@@ -4,23 +4,23 @@ import re
 from typing import Any, ClassVar
 
 from polystage.models.families.drama.rows import SAMPLING, Rows
-from polystage.models.speech import AUDITION, Cue, Script, Style, Voice, Words
+from polystage.models.speech import VOICE_DESIGN_TEXT, SpeechProcessor, SpeechPrompt, Style, TextTokenizer, Voice
 
 _SPEAKER = re.compile(r"(<\|speaker:(?:[0-9]|1[0-5])\|>)")
 _MOST_FRAMES = 1300  # a minute
 _AUDITION_FRAMES = 220
 
 
-class DramaScript(Script):
+class DramaProcessor(SpeechProcessor):
     sampling: ClassVar = SAMPLING
     segment_tokens = 100
     needs_transcript = True
     markup = _SPEAKER
 
-    def __init__(self, words: Words, rows: Rows) -> None:
-        self.words, self._rows = words, rows
+    def __init__(self, tokenizer: TextTokenizer, rows: Rows) -> None:
+        self.tokenizer, self._rows = tokenizer, rows
         for name in ("<|im_start|>", "<|im_end|>", "<|voice|>"):
-            words.id(name)
+            tokenizer.id(name)
 
     def continued(self, segments: list[str]) -> list[str]:
         """Each starts with the tag of whoever was speaking."""
@@ -30,16 +30,16 @@ class DramaScript(Script):
             speaker = _SPEAKER.findall(whole[-1])[-1]
         return [each for each in whole if _SPEAKER.sub("", each).strip()]
 
-    def cloned(self, encoded: dict[str, Any], transcript: str) -> Voice:
+    def cloned_voice(self, encoded: dict[str, Any], transcript: str) -> Voice:
         return Voice(transcript=transcript, frames=encoded["codes"].tolist())
 
-    def audition(self, style: Style) -> Cue:
-        return self.cue(AUDITION, Voice())._replace(most_tokens=_AUDITION_FRAMES)
+    def voice_design_prompt(self, style: Style) -> SpeechPrompt:
+        return self.build_prompt(VOICE_DESIGN_TEXT, Voice())._replace(most_tokens=_AUDITION_FRAMES)
 
-    def invented(self, cue: Cue, answer: list[int], codes: list[list[int]]) -> Voice:
-        return Voice(transcript=AUDITION, frames=self.frames(answer, codes))
+    def designed_voice(self, built: SpeechPrompt, answer: list[int], codes: list[list[int]]) -> Voice:
+        return Voice(transcript=VOICE_DESIGN_TEXT, frames=self.frames(answer, codes))
 
-    def cue(self, text: str, voice: Voice) -> Cue:
+    def build_prompt(self, text: str, voice: Voice) -> SpeechPrompt:
         task = "convert the provided text to speech" + " reference to the following:" * bool(voice.frames)
         pieces: list[Any] = self._each("<|im_start|>system\n", task)
         if voice.frames:
@@ -47,7 +47,7 @@ class DramaScript(Script):
             pieces += self._each(f"\n\n[Reference 1]\nText: {transcript}\nSpeech: ") + voice.frames
         pieces += self._each("<|im_end|>\n", "<|im_start|>user\n", self.escape(_tagged(text)), "<|im_end|>\n")
         tokens, codes = self._rows.prompt(pieces + self._each("<|im_start|>assistant\n<|voice|>"))
-        return Cue(tokens, self._rows.phases, [self._rows.end], _MOST_FRAMES, codes)
+        return SpeechPrompt(tokens, self._rows.phases, [self._rows.end], _MOST_FRAMES, codes)
 
     def frames(self, answer: list[int], codes: list[list[int]]) -> list[list[int]]:
         return self._rows.frames(answer, codes)
@@ -57,7 +57,7 @@ class DramaScript(Script):
 
     def _each(self, *texts: str) -> list[int]:
         """The model was trained on pieces that were tokenised apart."""
-        return [token for text in texts for token in self.words(text)]
+        return [token for text in texts for token in self.tokenizer(text)]
 
 
 def _tagged(text: str) -> str:

@@ -17,7 +17,7 @@ Place = tuple[str, str]  # a node, and a card's id or "cpu"
 _FAIR_CONTEXT = 8192  # what a model is sure of before the rest of a device is divided, unless it asks for more
 
 
-class Member(NamedTuple):
+class PlanRequest(NamedTuple):
     name: str
     model: Model
     options: Options
@@ -29,7 +29,7 @@ class _Part(NamedTuple):
     kind: str = ""
 
 
-def plan_together(members: list[Member], fleet: Fleet, fleet_flag: tuple[str, str] | None = None) -> list[Plan]:
+def plan_together(members: list[PlanRequest], fleet: Fleet, fleet_flag: tuple[str, str] | None = None) -> list[Plan]:
     alone = [make_plan(name, model, fleet, options, fleet_flag) for name, model, options in members]
     if len(members) == 1 or not all(plan.fits for plan in alone):
         return alone
@@ -61,7 +61,7 @@ def _capacities(fleet: Fleet) -> dict[Place, int]:
     return hosts | {(node.name, each.id): each.capacity for node in fleet for each in node.free_cards}
 
 
-def _least(member: Member, fleet: Fleet, taken: Counter[Place]) -> _Part | None:
+def _least(member: PlanRequest, fleet: Fleet, taken: Counter[Place]) -> _Part | None:
     """On as few cards as will do, and the emptiest."""
     options, room = member.options, _capacities(fleet)
     wanted, main = stage_options(member.model, options), member.model.main.name
@@ -125,7 +125,7 @@ def _portion(fleet: Fleet, mine: _Part, parts: list[_Part]) -> Fleet:
     return spoken_for(fleet, taken, barring=True)
 
 
-def _crowded_out(member: Member, fleet: Fleet, taken: Counter[Place], others: list[str]) -> Plan:
+def _crowded_out(member: PlanRequest, fleet: Fleet, taken: Counter[Place], others: list[str]) -> Plan:
     plan = make_plan(member.name, member.model, spoken_for(fleet, taken), member.options)
     plan.problems.insert(0, f"{plan.model} fits alone, but not beside {' and '.join(others)}.")
     return plan

@@ -5,25 +5,33 @@ from typing import Any, ClassVar
 
 from polystage.models.families.spark.settings import BiCodecSpec
 from polystage.models.phases import Phase, spans_of
-from polystage.models.speech import AUDITION, LEVELS, Cue, Script, Style, Voice, Words
+from polystage.models.speech import (
+    LEVELS,
+    VOICE_DESIGN_TEXT,
+    SpeechProcessor,
+    SpeechPrompt,
+    Style,
+    TextTokenizer,
+    Voice,
+)
 
 _MOST_FRAMES = 3000
 _MOST_ACOUSTIC = 16  # tokens in which the model says what pitch and speed it has chosen
 _ACOUSTIC = re.compile(r"<\|(end_acoustic_token|\w+_(value|label)_\d+)\|>")
 
 
-class SparkScript(Script):
+class SparkProcessor(SpeechProcessor):
     sampling: ClassVar = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
     segment_tokens = 50
     takes_styles = True
     first_channel = True
 
-    def __init__(self, words: Words, spec: BiCodecSpec, end: int) -> None:
+    def __init__(self, tokenizer: TextTokenizer, spec: BiCodecSpec, end: int) -> None:
         """``end`` is the language model's own end token."""
-        self.words, self._voice_tokens = words, spec.voice_tokens
-        self._semantic = [words.id(f"<|bicodec_semantic_{code}|>") for code in range(spec.codes)]
-        count = sum(name.startswith("<|bicodec_global_") for name in words.controls.ids)
-        self._global = [words.id(f"<|bicodec_global_{code}|>") for code in range(max(1, count))]
+        self.tokenizer, self._voice_tokens = tokenizer, spec.voice_tokens
+        self._semantic = [tokenizer.id(f"<|bicodec_semantic_{code}|>") for code in range(spec.codes)]
+        count = sum(name.startswith("<|bicodec_global_") for name in tokenizer.controls.ids)
+        self._global = [tokenizer.id(f"<|bicodec_global_{code}|>") for code in range(max(1, count))]
         self._frames = {token: code for code, token in enumerate(self._semantic)}
         self._ends = [*self._tokens("end_semantic_token"), end]
         # The model may or may not announce its first semantic token, and it cannot stop before one.
@@ -33,13 +41,13 @@ class SparkScript(Script):
             Phase.of(*self._semantic, *self._ends),
         ]
 
-    def cloned(self, encoded: dict[str, Any], transcript: str) -> Voice:
+    def cloned_voice(self, encoded: dict[str, Any], transcript: str) -> Voice:
         return Voice(encoded["voice"].tolist(), transcript, encoded["semantic"].tolist() if transcript else [])
 
-    def audition(self, style: Style) -> Cue:
+    def voice_design_prompt(self, style: Style) -> SpeechPrompt:
         labels = [f"gender_{int(style.gender == 'male')}", f"pitch_label_{LEVELS.index(style.pitch)}"]
         labels = ["start_style_label", *labels, f"speed_label_{LEVELS.index(style.speed)}", "end_style_label"]
-        acoustic = (token for name, token in self.words.controls.ids.items() if _ACOUSTIC.fullmatch(name))
+        acoustic = (token for name, token in self.tokenizer.controls.ids.items() if _ACOUSTIC.fullmatch(name))
         opening, start, end = self._tokens("start_acoustic_token", "start_global_token", "end_global_token")
         phases = [
             Phase.of(opening, count=1),
@@ -47,23 +55,23 @@ class SparkScript(Script):
             Phase.of(*self._global, count=self._voice_tokens),
             Phase(spans_of(end)),
         ]
-        prompt = self._content("task_controllable_tts", AUDITION) + self._tokens(*labels)
-        return Cue(prompt, phases, [end], _MOST_ACOUSTIC + self._voice_tokens + 2)
+        prompt = self._content("task_controllable_tts", VOICE_DESIGN_TEXT) + self._tokens(*labels)
+        return SpeechPrompt(prompt, phases, [end], _MOST_ACOUSTIC + self._voice_tokens + 2)
 
-    def invented(self, cue: Cue, answer: list[int], codes: list[list[int]]) -> Voice:
+    def designed_voice(self, built: SpeechPrompt, answer: list[int], codes: list[list[int]]) -> Voice:
         start, style = self._tokens("start_global_token", "start_style_label")
         acoustic, timbre = answer[: -self._voice_tokens - 1], answer[-self._voice_tokens - 1 : -1]
-        preamble = cue.prompt[cue.prompt.index(style) :] + [token for token in acoustic if token != start]
+        preamble = built.prompt[built.prompt.index(style) :] + [token for token in acoustic if token != start]
         return Voice([self._global.index(token) for token in timbre], preamble=preamble)
 
-    def cue(self, text: str, voice: Voice) -> Cue:
+    def build_prompt(self, text: str, voice: Voice) -> SpeechPrompt:
         prompt = self._content("task_controllable_tts" if voice.preamble else "task_tts", voice.transcript + text)
         start, end = self._tokens("start_global_token", "end_global_token")
         prompt += [*voice.preamble, start, *(self._global[code] for code in voice.timbre), end]
         if not voice.frames:
-            return Cue(prompt, self._speaking, self._ends, _MOST_FRAMES)
+            return SpeechPrompt(prompt, self._speaking, self._ends, _MOST_FRAMES)
         prompt += self._tokens("start_semantic_token") + [self._semantic[code] for code in voice.frames]
-        return Cue(prompt, self._speaking[1:], self._ends, _MOST_FRAMES)
+        return SpeechPrompt(prompt, self._speaking[1:], self._ends, _MOST_FRAMES)
 
     def frames(self, answer: list[int], codes: list[list[int]]) -> list[int]:
         return [self._frames[token] for token in answer if token in self._frames]
@@ -72,7 +80,7 @@ class SparkScript(Script):
         return {"semantic": frames, "voice": voice.timbre}
 
     def _content(self, task: str, text: str) -> list[int]:
-        return self._tokens(task, "start_content") + self.words(self.escape(text)) + self._tokens("end_content")
+        return self._tokens(task, "start_content") + self.tokenizer(self.escape(text)) + self._tokens("end_content")
 
     def _tokens(self, *names: str) -> list[int]:
-        return [self.words.id(f"<|{name}|>") for name in names]
+        return [self.tokenizer.id(f"<|{name}|>") for name in names]

@@ -1,6 +1,6 @@
 """The doctor's checks. Each runs in a process of its own, which a bad driver or kernel is free to take down.
 
-``python -m polystage.platforms.checkup JOB`` takes a JSON object and prints a line of JSON for each finding.
+``python -m polystage.platforms.doctor_checks JOB`` takes a JSON object and prints a line of JSON for each finding.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from polystage.platforms import selfcheck
 from polystage.platforms.base import Platform
 from polystage.platforms.cards import Card, Device
 from polystage.platforms.cpu.platform import cores
-from polystage.platforms.network import host_store, interface_of, visit_store
+from polystage.platforms.network import connect_store, host_store, interface_of
 from polystage.platforms.ports import quiet_port
 from polystage.platforms.registry import discover, get_platform, platforms
 
@@ -49,7 +49,7 @@ def kernels(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for name in job["kernels"]:
         faults = []
         for dtype in card.dtypes:
-            bench = selfcheck.Bench(
+            bench = selfcheck.CheckConfig(
                 device, getattr(torch, dtype), torch.bfloat16, card.block_size, selfcheck.EVERY_FORM
             )
             if fault := selfcheck.compare(name, platform.kernels(card), bench):
@@ -67,7 +67,7 @@ def collective(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         job["store"],
         datetime.timedelta(seconds=job["timeout"]),
     )
-    store = (visit_store if rank else host_store)(address, port, timeout)
+    store = (connect_store if rank else host_store)(address, port, timeout)
     dist.init_process_group(platform.backend, store=store, rank=rank, world_size=size)
     group = platform.group(dist.group.WORLD, one_host=False)
     yield {"fault": None if group.probe(getattr(torch, card.dtypes[0]), device) else "gave a wrong result"}

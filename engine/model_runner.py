@@ -16,26 +16,26 @@ from polystage.platforms.reference.pages import Layout, Pages
 _SCORED_AT_ONCE = 32  # rows of a prompt, each of whose logits are as wide as the vocabulary
 
 
-class Runner:
+class ModelRunner:
     """Every rank of a replica calls ``start`` for each step, and those of the first part then call ``finish``.
 
     Neither waits for the device.
     """
 
-    def __init__(self, model: TokenModel, scope: WeightBuilder, limits: EngineConfig) -> None:
+    def __init__(self, model: TokenModel, builder: WeightBuilder, limits: EngineConfig) -> None:
         self.model = model
-        self.site = site = scope.site
+        self.ctx = ctx = builder.ctx
         self._limits = limits
         self._states: list[Tensor | Pages] = [
-            torch.empty(limits.max_num_seqs, *spec.shape, dtype=spec.dtype, device=site.device)
+            torch.empty(limits.max_num_seqs, *spec.shape, dtype=spec.dtype, device=ctx.device)
             if isinstance(spec, SlotSpec)
-            else site.kernels.pages(spec, limits.blocks, limits.block_size, site.dtype, site.device)
-            for spec in scope.states
+            else ctx.kernels.pages(spec, limits.blocks, limits.block_size, ctx.dtype, ctx.device)
+            for spec in builder.states
         ]
-        self.pipelined = site.mesh.downstream is not None
+        self.pipelined = ctx.mesh.downstream is not None
         # Steps in flight overlap the parts of a pipeline, or else the device with the host.
         self.runs_ahead = limits.steps_in_flight > 1 and not self.pipelined
-        self._last = torch.zeros(limits.max_num_seqs, dtype=torch.int64, device=site.device)
+        self._last = torch.zeros(limits.max_num_seqs, dtype=torch.int64, device=ctx.device)
         self._latest: tuple[PackedStep, Batch] | None = None
         self._graphs: Graphs | None = None
 
@@ -45,8 +45,8 @@ class Runner:
 
     def graphs(self) -> Graphs | None:
         """New ones, not yet recorded, if the platform and the model allow any."""
-        sizes = recorded_sizes(self.model, self.site, self._limits)
-        return Graphs(self.model, self.site, self._limits, self._states, sizes) if sizes else None
+        sizes = recorded_sizes(self.model, self.ctx, self._limits)
+        return Graphs(self.model, self.ctx, self._limits, self._states, sizes) if sizes else None
 
     @torch.inference_mode()
     def record(self) -> list[str]:
@@ -60,7 +60,7 @@ class Runner:
     def start(self, step: PackedStep) -> Tensor | None:
         """Run this rank's layers. Returns the rows that ``finish`` needs, unless they go round a pipeline."""
         graphs = self._graphs if self._graphs and self._graphs.covers(step) else None
-        mesh, batch = self.site.mesh, self._batch(step, indexed=not graphs)
+        mesh, batch = self.ctx.mesh, self._batch(step, indexed=not graphs)
         hidden = self.model.embed(batch) if mesh.first else self._receive(len(step.tokens))
         hidden = graphs(step, hidden) if graphs else self.model.forward(batch, hidden)
         if self.model.code_width:
@@ -103,7 +103,7 @@ class Runner:
         def draw(logits: Tensor, number: int) -> Tensor:
             drawn = sampler.code(logits, number) if sampler else _blank(logits)
             finite.logical_and_(drawn.finite)
-            return self.site.mesh.tensor.broadcast(drawn.values)
+            return self.ctx.mesh.tensor.broadcast(drawn.values)
 
         codes = self.model.codes(batch, hidden, sampled, tokens, draw)
         if not sampler or not len(sampled):
@@ -121,23 +121,23 @@ class Runner:
             parts = [among(hidden[self._put(np.array(choice.rows))], choice) for choice in step.choices]
             order = self._put(np.concatenate([choice.rows for choice in step.choices]).argsort())
             tokens, finite = (torch.cat(each)[order] for each in zip(*parts, strict=True))
-        return Drawn(self.site.mesh.tensor.broadcast(tokens), finite)
+        return Drawn(self.ctx.mesh.tensor.broadcast(tokens), finite)
 
     def _put(self, array: Ints) -> Tensor:
-        return torch.from_numpy(array).to(self.site.device, non_blocking=True)
+        return torch.from_numpy(array).to(self.ctx.device, non_blocking=True)
 
     def _receive(self, rows: int) -> Tensor:
-        assert self.site.mesh.upstream is not None
-        return self.site.mesh.upstream.receive((rows, self.model.hidden_size), self.site.dtype, self.site.device)
+        assert self.ctx.mesh.upstream is not None
+        return self.ctx.mesh.upstream.receive((rows, self.model.hidden_size), self.ctx.dtype, self.ctx.device)
 
     def _batch(self, step: PackedStep, indexed: bool = True) -> Batch:
         layout, tokens = Layout(step.starts, step.counts, step.tables), self._put(step.tokens)
         if (step.tokens == UNREAD).any():
             tokens = torch.where(tokens == UNREAD, self._last[self._put(step.slots.repeat(step.counts))], tokens)
-        index = self.site.kernels.pages.index(layout, self._limits.block_size, self.site.device) if indexed else None
+        index = self.ctx.kernels.pages.index(layout, self._limits.block_size, self.ctx.device) if indexed else None
         batch = Batch(tokens, self._put(step.positions), layout, index, self._put(step.slots), self._states)
         if step.embedded_rows is not None:
-            batch.embedded = self._put(step.embedded_rows), step.embedded.to(self.site.dtype).to(self.site.device)
+            batch.embedded = self._put(step.embedded_rows), step.embedded.to(self.ctx.dtype).to(self.ctx.device)
         if step.codes is not None and step.following is not None:
             batch.codes, batch.following = self._put(step.codes), self._put(step.following)
         return batch

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 from polystage.actors.protocol import wire
-from polystage.engine.diffusion_engine import DiffusionEngine, follow_passes
-from polystage.engine.request import StageJob, Stepped
+from polystage.engine.diffusion_engine import DiffusionEngine, follow_denoise_steps
+from polystage.engine.request import JobProgress, StageJob
 from polystage.models.families.helios.sampling import draws
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
@@ -76,13 +76,13 @@ def pipeline_of(folder):
     return pipeline
 
 
-def reference_frames(folder, shot, prompt=PROMPT, **inputs):
+def reference_frames(folder, params, prompt=PROMPT, **inputs):
     """Diffusers' frames for the whole canvas, from the noise that this shot has."""
-    pipeline, generator, chunks = pipeline_of(folder), draws(shot.seed, -1), iter(range(1000))
-    prepare, recipe = type(pipeline).prepare_latents, shot.recipe
+    pipeline, generator, chunks = pipeline_of(folder), draws(params.seed, -1), iter(range(1000))
+    prepare, recipe = type(pipeline).prepare_latents, params.recipe
 
     def reseeded(*arguments, **keywords):
-        generator.set_state(draws(shot.seed, next(chunks)).get_state())
+        generator.set_state(draws(params.seed, next(chunks)).get_state())
         return prepare(pipeline, *arguments, **keywords)
 
     pipeline.prepare_latents = reseeded
@@ -91,10 +91,10 @@ def reference_frames(folder, shot, prompt=PROMPT, **inputs):
     else:
         inputs |= {"pyramid_num_inference_steps_list": list(recipe.steps)}
         inputs |= {"is_amplify_first_chunk": recipe.amplify_first_chunk}
-    width, height = open_model(str(folder)).video_pipeline.canvas(shot.width, shot.height)
+    width, height = open_model(str(folder)).video_pipeline.canvas(params.width, params.height)
     inputs |= {"width": width, "height": height, "guidance_scale": recipe.guidance, "generator": generator}
     # It drops up to three frames from the end of its last chunk.
-    frames = pipeline(prompt, num_frames=shot.frames + 3, **inputs).frames[0][: shot.frames]
+    frames = pipeline(prompt, num_frames=params.frames + 3, **inputs).frames[0][: params.frames]
     return torch.from_numpy(frames * 255).round().to(torch.uint8)
 
 
@@ -115,8 +115,8 @@ def played(data):
 
 
 def loaded(stage, back_end="cpu", mesh=None, weights="expanded", tile=0):
-    model, scope = stage.build(ModelContext(CPU, torch.float32, kernels_of(back_end), mesh or Mesh(), weights, tile))
-    scope.load()
+    model, builder = stage.build(ModelContext(CPU, torch.float32, kernels_of(back_end), mesh or Mesh(), weights, tile))
+    builder.load()
     return model
 
 
@@ -136,12 +136,12 @@ def denoised(stage, inputs, tensor=1, sequence=1, **how):
         for inbox in inboxes:
             inbox.put(message)
 
-    engine = DiffusionEngine(first, stage.denoise, lambda step: tell(wire.encode(step.order)))
+    engine = DiffusionEngine(first, stage.denoise, lambda step: tell(wire.encode(step.inputs)))
     engine.add(StageJob("chunk", wire.decode(wire.encode(inputs))))
     with ThreadPoolExecutor(len(meshes)) as pool:
-        followers = pool.map(follow_passes, others, (map(wire.decode, iter(each.get, b"")) for each in inboxes))
+        followers = pool.map(follow_denoise_steps, others, (map(wire.decode, iter(each.get, b"")) for each in inboxes))
         try:
-            while isinstance(result := engine.step(), Stepped):
+            while isinstance(result := engine.step(), JobProgress):
                 pass
         finally:
             tell(b"")
@@ -149,21 +149,25 @@ def denoised(stage, inputs, tensor=1, sequence=1, **how):
     return result[1]
 
 
-def opening(video_pipeline, shot, prompts=(PROMPT, ""), reference=None, **how):
+def opening(video_pipeline, params, prompts=(PROMPT, ""), reference=None, **how):
     tokens = video_pipeline.tokenizer()
-    rows = [run_job(video_pipeline.text, tokens(each)[0], **how) for each in prompts[: 1 + (shot.recipe.guidance > 1)]]
-    runs = [] if reference is None else video_pipeline.quoted(len(reference))
-    return video_pipeline.opening(
-        shot, rows, [run_job(video_pipeline.encoder, video_pipeline.encoding(reference[run]), **how) for run in runs]
+    rows = [
+        run_job(video_pipeline.text, tokens(each)[0], **how) for each in prompts[: 1 + (params.recipe.guidance > 1)]
+    ]
+    runs = [] if reference is None else video_pipeline.reference_runs(len(reference))
+    return video_pipeline.initial_state(
+        params,
+        rows,
+        [run_job(video_pipeline.encoder, video_pipeline.encoder_inputs(reference[run]), **how) for run in runs],
     )
 
 
-def our_frames(folder, shot, prompts=(PROMPT, ""), reference=None, **how):
+def our_frames(folder, params, prompts=(PROMPT, ""), reference=None, **how):
     """The stages, one after another in this process."""
     video_pipeline = open_model(str(folder)).video_pipeline
-    state, frames = opening(video_pipeline, shot, prompts, reference, **how), []
-    for chunk in range(video_pipeline.chunks(shot)):
-        latents = denoised(video_pipeline.denoiser, video_pipeline.denoising(shot, state, chunk), **how)
-        frames.append(run_job(video_pipeline.decoder, video_pipeline.decoding(shot, latents, chunk), **how))
-        state = video_pipeline.after(state, latents)
+    state, frames = opening(video_pipeline, params, prompts, reference, **how), []
+    for chunk in range(video_pipeline.chunks(params)):
+        latents = denoised(video_pipeline.denoiser, video_pipeline.denoiser_inputs(params, state, chunk), **how)
+        frames.append(run_job(video_pipeline.decoder, video_pipeline.decoder_inputs(params, latents, chunk), **how))
+        state = video_pipeline.next_state(state, latents)
     return torch.cat(frames)
