@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError
+
+from polystage.actors.ray_env import internals
 
 
 class NodeFailure(Exception):
@@ -44,8 +46,14 @@ class RayNode:
             raise NodeFailure(f"cannot run polystage ({cause}). Install the same release there.") from None
 
 
+def session_folder() -> Path:
+    """The folder that this cluster's processes on this node share."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())
+
+
 def alive() -> list[RayNode]:
-    nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
+    nodes, free = [node for node in ray.nodes() if node["Alive"]], internals.available_resources()
     uses = Counter(node["NodeName"] for node in nodes)
     found = [
         RayNode(

@@ -6,21 +6,18 @@ import os
 import secrets
 import signal
 import site
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node as RayNode
-from ray._private.parameter import RayParams
 
-from polystage.actors.ray_env import reaper
+from polystage.actors.ray_env import internals, reaper
 from polystage.placement.fleet import Fleet, Node
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import cache_folder
@@ -56,10 +53,6 @@ _EMBEDDED = {
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_debug_dump_period_milliseconds": "0",
 }
-# Ray's autoscaler, its forwarding of logs, and the dashboard's process, which starts even when it is off. An embedded
-# Ray has no use for them, they take seconds of processor time, and ``ray.init`` has no setting against them.
-_NOT_STARTED: dict[str, Any] = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT)
-_QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 
 
 def job_environment() -> dict[str, str]:
@@ -83,53 +76,95 @@ def private_environment(home: Path) -> dict[str, str]:
     }
 
 
+class EmbeddedRay(NamedTuple):
+    """What another process on this machine gives ``connected``. Whoever has the token can run code as this user."""
+
+    address: str
+    token: str
+
+
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
+def connected(address: str, token: str | None = None) -> Iterator[None]:
+    """Join the cluster at ``address``, or with a ``token`` another process's embedded Ray."""
     if ray.is_initialized():
         yield
         return
     if "://" in address:
         raise PolystageError(f"{address} is not a head's address. Give its host:port, such as HOST:6379, or auto.")
-    try:
-        with _hushed(), _errors_held():
-            ray.init(address, runtime_env={"env_vars": job_environment()}, **_QUIET)
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise PolystageError(
-            f"Could not join the Ray cluster at {address}: {cause}\n"
-            "Run this on one of its nodes, with its token in RAY_AUTH_TOKEN."
-        ) from None
-    try:
+    with contextlib.ExitStack() as stack:
+        if token:
+            stack.enter_context(_authenticated(token))
+        try:
+            with _private() if token else contextlib.nullcontext(job_environment()) as job, _stderr_held():
+                _init(address, job)
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            on_a_node = "Run this on one of its nodes, with its token in RAY_AUTH_TOKEN."
+            remedy = "Check that its server is still running." if token else on_a_node
+            raise PolystageError(f"Could not join the Ray cluster at {address}: {cause}\n{remedy}") from None
+        stack.callback(_shutdown)
         yield
+
+
+@contextlib.contextmanager
+def embedded(fleet: Fleet) -> Iterator[EmbeddedRay]:
+    """A Ray on this machine alone, with a node for each of the fleet's. None of its processes outlives the block."""
+    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+    others, daemons = set(psutil.Process().children()), None
+    with _authenticated(token, os.environ.get("RAY_AUTH_MODE", "token")):
+        try:
+            with _private() as job:
+                with _as_node(fleet[0]) as settings, internals.without_monitors():
+                    _init("local", job, include_dashboard=False, **settings)
+                for node in fleet[1:]:
+                    with _as_node(node) as settings:
+                        internals.start_node(**settings)
+            daemons = set(psutil.Process().children()) - others
+            with reaper.watching(daemons):
+                yield EmbeddedRay(ray.get_runtime_context().gcs_address, token)
+        finally:
+            _end(set(psutil.Process().children()) - others if daemons is None else daemons)
+
+
+def _init(address: str, job: dict[str, str], **settings: Any) -> None:
+    """``ray.init``, printing nothing and leaving the caller's SIGTERM handler in place."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with warnings.catch_warnings(), internals.without_error_printing():
+        warnings.simplefilter("ignore")
+        ray.init(
+            address, runtime_env={"env_vars": job}, logging_level=logging.CRITICAL, log_to_driver=False, **settings
+        )
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would exit without draining
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
+
+
+def _shutdown() -> None:
+    try:
+        if "ray.serve" in sys.modules:
+            internals.disconnect_serve()
     finally:
         ray.shutdown()
 
 
 @contextlib.contextmanager
-def embedded(fleet: Fleet) -> Iterator[None]:
-    """A Ray on this machine alone, with a node for each of the fleet's. None of its processes outlives the block."""
-    job = job_environment() | {"HOME": str(Path.home())}
-    # Ray reads the token once per process, so it stays set for any later Ray that this process starts.
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    if "RAY_AUTH_MODE" not in os.environ:
-        os.environ["RAY_AUTH_MODE"] = "token"
-        # Ray 2.60 read its variables when it was imported.
-        ray._raylet.Config.initialize("")  # type: ignore[attr-defined]
-    others = set(psutil.Process().children())
-    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    daemons = None
+def _authenticated(token: str, mode: str = "token") -> Iterator[None]:
     try:
-        with _environment(_unless_set(_EMBEDDED) | private_environment(cache_folder() / "ray-home")), _hushed():
-            with _as_node(fleet[0]) as settings, mock.patch.multiple(RayNode, **_NOT_STARTED):
-                ray.init("local", include_dashboard=False, runtime_env={"env_vars": job}, **settings, **_QUIET)
-            for node in fleet[1:]:
-                _add_node(node)
-        daemons = set(psutil.Process().children()) - others
-        with reaper.watching(daemons):
+        with _environment({"RAY_AUTH_MODE": mode, "RAY_AUTH_TOKEN": token}):
+            internals.reload_authentication()
             yield
     finally:
-        _end(set(psutil.Process().children()) - others if daemons is None else daemons)
-        ray_constants.ENABLE_RAY_CLUSTER = clustered
+        internals.reload_authentication()
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[dict[str, str]]:
+    """For starting or joining an embedded Ray. Yields the job's environment, which has the real home folder."""
+    job = job_environment() | {"HOME": str(Path.home())}
+    variables = _unless_set(_EMBEDDED) | private_environment(cache_folder() / "ray-home")
+    with _environment(variables), internals.loopback_only():
+        yield job
 
 
 @contextlib.contextmanager
@@ -144,23 +179,10 @@ def _as_node(node: Node) -> Iterator[dict[str, Any]]:
         yield {"num_gpus": resources.pop("GPU", 0), "resources": resources, "labels": node.selector}
 
 
-def _add_node(node: Node) -> None:
-    with _as_node(node) as settings:
-        settings |= {"gcs_address": ray.get_runtime_context().gcs_address, "node_ip_address": "127.0.0.1"}
-        settings |= {
-            "min_worker_port": 0,
-            "max_worker_port": 0,
-            "dashboard_agent_listen_port": 0,
-            "include_log_monitor": False,
-        }
-        parameters = RayParams(object_store_memory=256 << 20, **settings)
-        RayNode(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
-
-
 def _end(daemons: set[psutil.Process]) -> None:
     processes = reaper.with_descendants(daemons)
     try:
-        ray.shutdown()
+        _shutdown()
     finally:
         reaper.end(processes)
 
@@ -184,7 +206,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _errors_held() -> Iterator[None]:
+def _stderr_held() -> Iterator[None]:
     """Standard error is passed on after the block, unless it fails. Ray's C++ writes there whatever its log level."""
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
         os.dup2(held.fileno(), 2)
@@ -194,16 +216,3 @@ def _errors_held() -> Iterator[None]:
             os.dup2(real.fileno(), 2)
         held.seek(0)
         real.write(held.read())
-
-
-@contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    # Ray would print a paragraph for each rank that dies, on standard output, and has no setting against it.
-    with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages", lambda *_: None):
-        warnings.simplefilter("ignore")
-        yield
-    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would exit without draining
-    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)

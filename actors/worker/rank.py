@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -15,6 +14,7 @@ from ray.exceptions import RayError
 from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import Abort, Done, Failed, JobResult, Lost
 from polystage.actors.ray_env.gc_freeze import long_lived
+from polystage.actors.ray_env.nodes import session_folder
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.engine.request import Request
 from polystage.platforms.cards import Card
@@ -51,10 +51,8 @@ class Rank:
         with self._importing, long_lived():
             from polystage.actors.worker.worker import Worker
 
-        node: Any = ray._private.worker.global_worker.node
-        folder = Path(node.get_session_dir_path())
         self._worker = Worker(
-            wire.decode(assignment), ray.util.get_node_ip_address(), folder, self._inbox, self._outbox
+            wire.decode(assignment), ray.util.get_node_ip_address(), session_folder(), self._inbox, self._outbox
         )
         threading.Thread(target=self._worker.run, name="engine", daemon=True).start()
 

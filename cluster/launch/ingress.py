@@ -9,6 +9,7 @@ from ray import serve
 from ray.util.placement_group import PlacementGroup
 
 from polystage.actors.ray_env.gc_freeze import long_lived
+from polystage.actors.ray_env.internals import before_shutdown, begin_deleting, listen_on_the_nodes_address
 from polystage.actors.ray_env.tether import until_cut
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.request_context import logging_to
@@ -17,7 +18,7 @@ from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import Status
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.app import build_app
-from polystage.cluster.launch.serve_internals import BackPressure, before_shutdown, listen_on_the_nodes_address
+from polystage.cluster.http.back_pressure import BackPressure
 from polystage.placement.plan import Plan
 
 APPLICATION = "polystage-serve"
@@ -79,7 +80,7 @@ class Ingress:
         if launcher.started_serve and serve.status().applications.keys() == {APPLICATION}:
             await serve.shutdown_async()
         else:
-            serve.delete(APPLICATION, _blocking=False)
+            begin_deleting(APPLICATION)
 
 
 def deployment(kind: type[Ingress], actor: dict[str, Any], drain_timeout: int, **settings: Any) -> Any:

@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from polystage.actors.ray_env import nodes
+from polystage.actors.ray_env import internals, nodes
 from polystage.actors.ray_env.tether import any_launcher, tethered
 from polystage.cluster.http.access import Access
 from polystage.cluster.launch.ingress import APPLICATION, SERVE_LOGGING, Launcher, launched_application
@@ -122,7 +122,7 @@ def room_for(host: str, port: int, waiting: Callable[[], None] = lambda: None) -
 
 def _leave(shared: bool, started_serve: bool) -> None:
     if not shared:
-        serve.context._disconnect()  # the whole Ray is about to go
+        internals.disconnect_serve()  # the whole Ray is about to go
     elif started_serve and serve.status().applications.keys() <= {APPLICATION}:
         serve.shutdown()
     else:
@@ -164,13 +164,8 @@ def _start(host: str, port: int) -> Future[None]:
 
 
 def _running() -> _Running | None:
-    client = serve.context._get_global_client(raise_if_no_controller_running=False)
-    if client is None:
+    if (details := internals.serve_details()) is None:
         return None
-    try:
-        details = client.get_serve_details()
-    except RayError:
-        return None  # it has just shut down
     # A controller that is shutting down kills its proxies first, but goes on listing them.
     actors = {each["name"] for each in ray.util.list_named_actors(all_namespaces=True)}
     proxies = actors & {each["actor_name"] for each in details["proxies"].values()}

@@ -20,10 +20,10 @@ from polystage.cluster.frontend.drain import Drain
 from polystage.cluster.http import request_body
 from polystage.cluster.http.access import Access, ApiKeys
 from polystage.cluster.http.app import overall_state
+from polystage.cluster.http.back_pressure import BackPressure
 from polystage.cluster.http.downloads import download
 from polystage.cluster.http.middleware import Guard
 from polystage.cluster.http.streams import Stream
-from polystage.cluster.launch.serve_internals import BackPressure
 from polystage.cluster.protocols.openai.errors import error_response
 from polystage.cluster.protocols.openai.replies import Reply
 

@@ -1,31 +1,10 @@
-"""What the ingress needs of Ray Serve that its public API lacks. Written against Ray 2.60 and 2.61."""
+"""Sending a large reply no faster than its client reads it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
 from typing import Any
 
-import ray
-from ray.serve._private import replica
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-
-def listen_on_the_nodes_address() -> None:
-    """Once a replica's constructor has returned, Serve opens its gRPC port, on every interface."""
-    add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()  # type: ignore[attr-defined]
-    address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)  # type: ignore[attr-defined]
-
-
-def before_shutdown(hook: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Serve tells a replica that it is to stop only once its requests have ended, and kills it if they do not."""
-    shut_down, loop = replica.Replica.perform_graceful_shutdown, asyncio.get_running_loop()
-
-    async def hooked(self: Any) -> None:
-        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(hook(), loop))
-        await shut_down(self)
-
-    replica.Replica.perform_graceful_shutdown = hooked  # type: ignore[method-assign]
 
 
 class BackPressure:
