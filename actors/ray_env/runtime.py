@@ -28,6 +28,8 @@ _JOB = {
     # On a busy machine the defaults kill the proxy before it has started, or while ranks hold every core.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+    # A proxy is replaced after three failed checks. A dead one fails each at once, a busy one only after that timeout.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
     # Each hop between threads costs time on every streamed chunk.
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",

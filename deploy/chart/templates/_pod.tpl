@@ -67,6 +67,8 @@ spec:
         {{- /* Serve's defaults kill a proxy whose cores are busy. */}}
         {{- $_ := set $env "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S" "120" }}
         {{- $_ := set $env "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S" "120" }}
+        {{- /* A proxy that has died is replaced after three checks. */}}
+        {{- $_ := set $env "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S" "0.5" }}
         {{- /* Over gRPC, on one loop, the proxy takes a reply no faster than its client does. */}}
         {{- $_ := set $env "RAY_SERVE_PROXY_USE_GRPC" "1" }}
         {{- $_ := set $env "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" "0" }}
