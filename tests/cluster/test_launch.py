@@ -80,10 +80,12 @@ with polystage.serve(sys.argv[1], port=0, served_model_name="tiny", max_model_le
 again = polystage.run(sys.argv[1], "hi", temperature=0, max_tokens=9, quiet=True)
 print(json.dumps([reply.model, reply.choices[0].message.content, again, len(psutil.Process().children())]))
 """
-    command = [sys.executable, "-c", script, tiny("llama")]
+    command = [sys.executable, "-X", "faulthandler", "-c", script, tiny("llama")]
     result = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
     expected = expected_text(tiny("llama"), "hi", 9)
-    assert (result.stderr, json.loads(result.stdout)) == ("", ["tiny", expected, expected, 0])
+    printed = json.dumps(["tiny", expected, expected, 0]) + "\n"
+    report = f"exit status {result.returncode}\nstdout:\n{result.stdout}\nstderr:\n{result.stderr}"
+    assert (result.returncode, result.stdout, result.stderr) == (0, printed, ""), report
 
 
 @pytest.fixture(scope="module")
