@@ -94,9 +94,23 @@ def begin_deleting(application: str) -> None:
 
 
 def disconnect_serve() -> None:
-    """Serve caches its controller's handle by job id, and the first job of every new Ray has the same id."""
-    from ray.serve import context
+    """End this process's use of Serve, which ``ray.shutdown`` does not.
 
+    Its handles go on polling the controller from a thread, and a poll made while Ray shuts down starts another Ray,
+    with default settings. It also caches the controller by job id, which is the same for every new Ray's first job.
+    """
+    from ray.serve import context
+    from ray.serve._private.router import SharedRouterLongPollClient, SingletonThreadRouter
+
+    async def stop_routers(controller: Any) -> None:
+        shared = SharedRouterLongPollClient.get_or_create(controller, asyncio.get_running_loop())
+        shared.long_poll_client.stop()
+        for router in [router for routers in shared.routers.values() for router in routers]:
+            router.long_poll_client.stop()
+            await router.shutdown()
+
+    if (client := context._global_client) and (loop := SingletonThreadRouter._asyncio_loop):
+        asyncio.run_coroutine_threadsafe(stop_routers(client._controller), loop).result()
     context._disconnect()
 
 

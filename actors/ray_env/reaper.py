@@ -1,4 +1,4 @@
-"""Ending an embedded Ray's processes even if the launcher is killed outright.
+"""Killing an embedded Ray's processes even if the launcher is killed outright.
 
 Ray's daemons die with their parent, but its agents linger for minutes trying to report that, and a stuck rank would
 keep its card. This runs as a small process that waits for its standard input to close.
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 import psutil
 
-_CENSUS = 5.0  # seconds between looks for new descendants; once a parent is dead they cannot be found
+_SCAN_INTERVAL = 5.0  # seconds between looks for new descendants; once a parent is dead they cannot be found
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]
     return found
 
 
-def end(processes: set[psutil.Process]) -> None:
+def kill(processes: set[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -43,6 +43,6 @@ def end(processes: set[psutil.Process]) -> None:
 
 if __name__ == "__main__":
     _known = with_descendants(psutil.Process(pid) for pid in map(int, sys.argv[1:]) if psutil.pid_exists(pid))
-    while not select.select([sys.stdin], [], [], _CENSUS)[0]:
+    while not select.select([sys.stdin], [], [], _SCAN_INTERVAL)[0]:
         _known = with_descendants(_known)
-    end(with_descendants(_known))
+    kill(with_descendants(_known))

@@ -24,7 +24,7 @@ from polystage.platforms.folders import cache_folder
 from polystage.platforms.registry import get_platform
 
 # For every process that our job starts, Serve's controller and proxy among them.
-_JOB = {
+_JOB_ENV = {
     # On a busy machine the defaults kill the proxy before it has started, or while ranks hold every core.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
@@ -38,7 +38,7 @@ _JOB = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
-_EMBEDDED = {
+_EMBEDDED_ENV = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_agent_register_timeout_ms": "300000",
@@ -59,7 +59,7 @@ _EMBEDDED = {
 
 def job_environment() -> dict[str, str]:
     # Serve's proxy would dial the ingress by way of http_proxy. gRPC reads this first, and takes it to mean no proxy.
-    return _unless_set(_JOB) | {"grpc_proxy": ""}
+    return _with_user_overrides(_JOB_ENV) | {"grpc_proxy": ""}
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -97,7 +97,8 @@ def connected(address: str, token: str | None = None) -> Iterator[None]:
         if token:
             stack.enter_context(_authenticated(token))
         try:
-            with _private() if token else contextlib.nullcontext(job_environment()) as job, _stderr_held():
+            settings = _embedded_settings() if token else contextlib.nullcontext(job_environment())
+            with settings as job, _buffered_stderr():
                 _init(address, job)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition("\n")[0]
@@ -115,7 +116,7 @@ def embedded(fleet: Fleet) -> Iterator[EmbeddedRay]:
     others, daemons = set(psutil.Process().children()), None
     with _authenticated(token, os.environ.get("RAY_AUTH_MODE", "token")):
         try:
-            with _private() as job:
+            with _embedded_settings() as job:
                 with _as_node(fleet[0]) as settings, internals.without_monitors():
                     _init("local", job, include_dashboard=False, **settings)
                 for node in fleet[1:]:
@@ -125,7 +126,7 @@ def embedded(fleet: Fleet) -> Iterator[EmbeddedRay]:
             with reaper.watching(daemons):
                 yield EmbeddedRay(ray.get_runtime_context().gcs_address, token)
         finally:
-            _end(set(psutil.Process().children()) - others if daemons is None else daemons)
+            _stop(set(psutil.Process().children()) - others if daemons is None else daemons)
 
 
 def _init(address: str, job: dict[str, str], **settings: Any) -> None:
@@ -161,10 +162,10 @@ def _authenticated(token: str, mode: str = "token") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _private() -> Iterator[dict[str, str]]:
+def _embedded_settings() -> Iterator[dict[str, str]]:
     """For starting or joining an embedded Ray. Yields the job's environment, which has the real home folder."""
     job = job_environment() | {"HOME": str(Path.home())}
-    variables = _unless_set(_EMBEDDED) | private_environment(cache_folder() / "ray-home")
+    variables = _with_user_overrides(_EMBEDDED_ENV) | private_environment(cache_folder() / "ray-home")
     with _environment(variables), internals.loopback_only():
         yield job
 
@@ -181,15 +182,15 @@ def _as_node(node: Node) -> Iterator[dict[str, Any]]:
         yield {"num_gpus": resources.pop("GPU", 0), "resources": resources, "labels": node.selector}
 
 
-def _end(daemons: set[psutil.Process]) -> None:
+def _stop(daemons: set[psutil.Process]) -> None:
     processes = reaper.with_descendants(daemons)
     try:
         _shutdown()
     finally:
-        reaper.end(processes)
+        reaper.kill(processes)
 
 
-def _unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+def _with_user_overrides(defaults: Mapping[str, str]) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
@@ -208,13 +209,13 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _stderr_held() -> Iterator[None]:
+def _buffered_stderr() -> Iterator[None]:
     """Standard error is passed on after the block, unless it fails. Ray's C++ writes there whatever its log level."""
-    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
-        os.dup2(held.fileno(), 2)
+    with tempfile.TemporaryFile() as buffer, os.fdopen(os.dup(2), "wb") as real:
+        os.dup2(buffer.fileno(), 2)
         try:
             yield
         finally:
             os.dup2(real.fileno(), 2)
-        held.seek(0)
-        real.write(held.read())
+        buffer.seek(0)
+        real.write(buffer.read())
