@@ -14,6 +14,7 @@ from polystage.models.vision import Vision
 class Model:
     source: Source
     stages: dict[str, Stage[Any]]  # in the order that a request goes through them
+    task: str = "text"  # what it gives, which chooses the handler that serves it
     vision: Vision | None = None
     speech: Speech | None = None
     video_pipeline: VideoPipeline | None = None

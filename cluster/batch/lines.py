@@ -7,7 +7,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import NamedTuple
 
-from polystage.cluster.http.request_body import MOST_BODY
+from polystage.cluster.core.json_limits import MOST_BODY
 from polystage.platforms.errors import PolystageError
 
 _BLANK = " \t\r\n\ufeff\xa0\x1a"  # files that were joined have a mark at each seam

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from polystage.cluster.batch.lines import Line, read_lines
-from polystage.cluster.http.streams import compact
+from polystage.cluster.protocols.sse import compact
 from polystage.platforms.errors import PolystageError
 
 _START = b'{"id":"batch_req_'

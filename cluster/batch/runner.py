@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import hashlib
-import io
 import itertools
 import sqlite3
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
@@ -15,29 +14,17 @@ from pydantic import ValidationError
 from polystage.cluster.batch.lines import Line, read_lines
 from polystage.cluster.batch.output import BatchOutput
 from polystage.cluster.core.errors import InvalidRequest, Overloaded, RequestError, Unavailable, unexpected
+from polystage.cluster.core.json_limits import MOST_BODY, parse
 from polystage.cluster.core.request_context import log, request_context
+from polystage.cluster.core.schema import validation_error
 from polystage.cluster.frontend.frontend import Frontend
-from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.http.request_body import MOST_BODY
-from polystage.cluster.http.routes.generate import replying
-from polystage.cluster.http.streams import compact
-from polystage.cluster.protocols.json_limits import parse
-from polystage.cluster.protocols.openai.body import Body
-from polystage.cluster.protocols.openai.errors import error_body, status_of, validation_error
-from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TextRequest
-from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
-from polystage.cluster.protocols.openai.video_schema import VideoRequest
-from polystage.cluster.storage.job_store import Job, JobStore
-from polystage.cluster.storage.provenance import outdated
+from polystage.cluster.protocols.endpoint import BatchLine, TaskRequest
+from polystage.cluster.protocols.openai.errors import error_body, status_of
+from polystage.cluster.protocols.registry import ENDPOINTS
+from polystage.cluster.protocols.sse import compact
+from polystage.cluster.storage.job_store import JobStore
 from polystage.cluster.storage.threads import closed_on_a_thread
 
-ENDPOINTS: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/audio/speech": SpeechRequest,
-    "/v1/videos": VideoRequest,
-}
-_GIVES = {"/v1/audio/speech": "speech", "/v1/videos": "video"}
 # Stores a line's sound or video under a file's name. It returns the fields of the row that say where.
 Shelf = Callable[[str, IO[bytes]], Awaitable[dict[str, Any]]]
 _Made = TypeVar("_Made")
@@ -49,17 +36,11 @@ _SKIMMED = 64  # the most lines that are read at a time
 
 class BatchRunner:
     def __init__(self, services: Frontend, ledger: BatchOutput, shelf: Shelf, scope: str, endpoint: str = "") -> None:
-        """``scope`` keeps its videos' jobs apart from another batch's. Lines must be for ``endpoint``, if given."""
-        self._services, self._ledger, self._shelf, self._scope, self._endpoint = (
-            services,
-            ledger,
-            shelf,
-            scope,
-            endpoint,
-        )
-        self._asked: set[ServedModel] = set()  # the models that lines have been for
+        """``scope`` keeps its lines' jobs apart from another batch's. Lines must be for ``endpoint``, if given."""
+        self._services, self._ledger, self._shelf = services, ledger, shelf
+        self._scope, self._endpoint = scope, endpoint
+        self._capacity: dict[str, int] = {}  # the requests that each model runs at once, of those that lines are for
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
-        self._films: dict[int, tuple[ServedModel, Job]] = {}  # of lines that have no row yet
         self._away: RequestError | None = None
         self._disk = ThreadPoolExecutor(1)  # its own, so that a slow disk holds up nothing else
 
@@ -107,9 +88,9 @@ class BatchRunner:
 
     async def _take(self, line: Line, fields: dict[str, Any]) -> None:
         with contextlib.suppress(RequestError):
-            wanted = _GIVES.get(fields["url"], "text")
-            self._asked.update(self._services.giving(wanted, str(fields["body"].get("model") or "")))
-        window = max(1, 2 * sum(each.at_once for each in self._asked))
+            models = self._services.giving(ENDPOINTS[fields["url"]].task, str(fields["body"].get("model") or ""))
+            self._capacity |= {each.name: each.at_once for each in models}
+        window = max(1, 2 * sum(self._capacity.values()))
         while len(self._running) >= window or sum(self._running.values()) > MOST_BODY:
             await self._one_ends()
         self._running[asyncio.create_task(self._settle(line, fields))] = len(line.data)
@@ -140,9 +121,22 @@ class BatchRunner:
             )
 
     async def _settle(self, line: Line, fields: dict[str, Any]) -> None:
-        with request_context(self._ledger.row_id(line), background=True) as context:
+        row_id, fingerprint = self._ledger.row_id(line), None
+
+        async def save(suffix: str, file: IO[bytes]) -> dict[str, Any]:
+            """Under a name that no other model's result for the line has."""
+            return await self._shelf(f"{row_id}_{fingerprint}.{suffix}", file)
+
+        async def complete(body: TaskRequest) -> bytes:
+            nonlocal fingerprint
+            model = self._services.admit(endpoint.task, body.model)
+            fingerprint = model.pipeline.fingerprint
+            return await endpoint.complete(model, body, batch_line)
+
+        endpoint, batch_line = ENDPOINTS[fields["url"]], BatchLine(_job_name(self._scope, row_id), save)
+        with request_context(row_id, background=True) as context:
             try:
-                status, body, fault = 200, await self._patiently(line, fields), None
+                status, body, fault = 200, await _retry_when_busy(complete, await _body(line, fields)), None
             except RequestError as error:
                 if error.from_storage:
                     raise
@@ -150,77 +144,39 @@ class BatchRunner:
                     self._away = error
                     return
                 status, body, fault = status_of(error), compact(error_body(error)).encode(), _fault(line, error)
-            fingerprint = self._services.named(context.model).pipeline.fingerprint if context.model else None
             await self._on_disk(self._ledger.add, line, fields["custom_id"], status, body, fault, fingerprint)
             log(context, "answered", route=fields["url"], model=context.model, status=status)
-            await self._forget(line.ordinal)
+            if batch_line.clean_up:
+                await batch_line.clean_up()
 
-    async def _patiently(self, line: Line, fields: dict[str, Any]) -> bytes:
-        given = {key: value for key, value in fields["body"].items() if key not in _STREAMING}
-        validate = ENDPOINTS[fields["url"]].model_validate
+
+async def _body(line: Line, fields: dict[str, Any]) -> TaskRequest:
+    given = {key: value for key, value in fields["body"].items() if key not in _STREAMING}
+    validate: Callable[[Any], TaskRequest] = ENDPOINTS[fields["url"]].body.model_validate
+    try:
+        return validate(given) if len(line.data) < _LARGE else await asyncio.to_thread(validate, given)
+    except ValidationError as error:
+        raise validation_error(error.errors()) from None
+
+
+async def _retry_when_busy(complete: Callable[[TaskRequest], Awaitable[bytes]], body: TaskRequest) -> bytes:
+    while True:
         try:
-            body = validate(given) if len(line.data) < _LARGE else await asyncio.to_thread(validate, given)
-        except ValidationError as error:
-            raise validation_error(error.errors()) from None
-        while True:
-            try:
-                return await self._answer(line, body)
-            except Overloaded:
-                pass
-            except RequestError:
-                raise
-            except Exception as error:
-                if isinstance(error, OSError) and error.errno:  # the shelf's disk
-                    raise
-                raise unexpected(error) from None
+            return await complete(body)
+        except Overloaded:
             await asyncio.sleep(_BUSY)
-
-    async def _answer(self, line: Line, body: Body) -> bytes:
-        if isinstance(body, TextRequest):
-            return await (await replying(self._services, body)).whole()
-        if isinstance(body, SpeechRequest):
-            service = self._services.admit("speech", body.model)
-            utterance = await service.speak(body)
-            where = await self._shelve(line, service, body.response_format, io.BytesIO(await utterance.whole()))
-            clip = {"object": "audio.speech", "model": service.name, "media_type": utterance.writer.media_type}
-            return compact(
-                clip | {"duration": utterance.writer.seconds, "truncated": utterance.truncated} | where
-            ).encode()
-        assert isinstance(body, VideoRequest)
-        service = self._services.admit("video", body.model)
-        job = await self._film(line, service, body)
-        with (await service.studio.content(job.id))[1] as file:
-            return compact(service.studio.describe(job) | await self._shelve(line, service, "mp4", file)).encode()
-
-    async def _film(self, line: Line, service: ServedModel, body: VideoRequest) -> Job:
-        """A rerun finds the job by its name, and so carries on from its last chunk."""
-        while True:
-            job = await service.video_pipeline(body, _job_name(self._scope, self._ledger.row_id(line)))
-            self._films[line.ordinal] = service, job
-            try:
-                job = await service.filmed(job)
-            except RequestError as error:
-                if error.from_storage:  # the job has failed for good, but the line has not
-                    await self._forget(line.ordinal)
+        except Exception as error:
+            if isinstance(error, RequestError) or (isinstance(error, OSError) and error.errno):  # a result's disk
                 raise
-            if not outdated([job.fingerprint], [service.pipeline.fingerprint]):
-                return job
-            await self._forget(line.ordinal)  # another model finished it before the line got its row
-
-    async def _shelve(self, line: Line, service: ServedModel, suffix: str, file: IO[bytes]) -> dict[str, Any]:
-        """Under a name that no other model's result for the line has."""
-        return await self._shelf(f"{self._ledger.row_id(line)}_{service.pipeline.fingerprint}.{suffix}", file)
-
-    async def _forget(self, ordinal: int) -> None:
-        if found := self._films.pop(ordinal, None):
-            await found[0].studio.jobs.delete(found[1])
+            raise unexpected(error) from None
 
 
-def drop_videos(videos: JobStore, scope: str) -> None:
-    """Of a batch that will not be carried on, since they would otherwise still be made. It blocks."""
-    for job in videos.page(None, -1, False):
-        if job.id == videos.id_of(_job_name(scope, job.request_id)):
-            videos.delete(job)
+def drop_jobs(stores: Iterable[JobStore], scope: str) -> None:
+    """Of a batch that will not be carried on, since they would otherwise still be run. It blocks."""
+    for store in stores:
+        for job in store.page(None, -1, False):
+            if job.id == store.id_of(_job_name(scope, job.request_id)):
+                store.delete(job)
 
 
 def _job_name(scope: str, row_id: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from polystage.cluster.batch.output import BatchOutput
-from polystage.cluster.batch.runner import BatchRunner, drop_videos
+from polystage.cluster.batch.runner import BatchRunner, drop_jobs
 from polystage.cluster.core.errors import Conflict, InvalidRequest, RequestError, Unavailable
 from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.frontend.frontend import Frontend
@@ -16,6 +16,7 @@ from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import Content, Job, JobStore
 from polystage.cluster.storage.provenance import CHANGED, outdated
 from polystage.cluster.storage.threads import closed_on_a_thread, to_its_end
+from polystage.cluster.tasks.registry import HANDLERS
 
 _CONTENT, _INPUT = "content", "input.jsonl"
 _RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
@@ -36,7 +37,8 @@ class BatchService:
     def __init__(self, services: Frontend) -> None:
         self._services = services
         plans = [each.pipeline.plan for each in services.all]
-        self.files, self._videos, store = (JobStore.of(plans, kind) for kind in ("file", "video", "batch"))
+        self.files, store = JobStore.of(plans, "file"), JobStore.of(plans, "batch")
+        self._task_stores = [JobStore.of(plans, task) for task in HANDLERS]
         self.batches = JobQueue(store, self._work, self._slots, self._hindrance, store.expire_unserved)
         self._resting: dict[str, _Rest] = {}  # by batch
 
@@ -114,7 +116,7 @@ class BatchService:
                     raise
                 cause = {"code": "server_error", "message": f"{type(error).__name__}: {error}"}
                 ending["errors"] = {"object": "list", "data": [cause]}
-                await to_its_end(drop_videos, self._videos, job.id)
+                await to_its_end(drop_jobs, self._task_stores, job.id)
             await to_its_end(self._publish, job, ending)
             self._resting.pop(job.id, None)
         except RequestError as error:
@@ -135,7 +137,7 @@ class BatchService:
             self._resting.pop(job.id, None)
 
         async with closed_on_a_thread() as stack:
-            stack.callback(self._drop_videos_if_cancelled, job)
+            stack.callback(self._drop_jobs_if_cancelled, job)
             ledger = await to_its_end(self._open, job, stack)
             runner = BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"])
             running = asyncio.create_task(runner.run())
@@ -172,9 +174,9 @@ class BatchService:
         ledger.start_again(Path.unlink)
         log(current_request(), "job started again", job=job.id, text=warning)
 
-    def _drop_videos_if_cancelled(self, job: Job) -> None:
+    def _drop_jobs_if_cancelled(self, job: Job) -> None:
         if "cancelling_at" in self.batches.store.get(job.id).request:
-            drop_videos(self._videos, job.id)
+            drop_jobs(self._task_stores, job.id)
 
     def _as_files(self, job: Job, prefix: str = "") -> dict[str, str]:
         """Their ids, by field. They are links to the batch's own, which must not be written to again."""

@@ -18,6 +18,7 @@ from polystage.cluster.launch.planning import launched
 from polystage.cluster.launch.terminal import Terminal
 from polystage.cluster.storage.provenance import CHANGED, fingerprint_of, outdated
 from polystage.cluster.storage.threads import to_its_end
+from polystage.cluster.tasks.registry import handler_class
 from polystage.models.registry import open_model
 from polystage.placement.deployment import ModelSpec, resolve
 from polystage.placement.options import Options
@@ -35,7 +36,7 @@ def run_batch(
             stack.callback(terminal.done)
             if ledger.left or (ledger.fingerprints and outdated(ledger.fingerprints, map(_fingerprint, wanted))):
                 plans = stack.enter_context(launched(wanted, address, terminal))
-                for plan in (each for each in plans if each.task == "video"):  # its jobs are no server's
+                for plan in (each for each in plans if handler_class(each.task).has_jobs):  # its jobs are no server's
                     plan.options = dataclasses.replace(plan.options, state_dir=str(media.absolute() / ".jobs"))
                 run_with(plans, terminal, lambda services: _run(services, ledger, output, media, terminal))
     except OSError as error:
@@ -73,7 +74,7 @@ async def _run(services: Frontend, ledger: BatchOutput, output: Path, media: Pat
         return {"path": f"{media.name}/{name}"}
 
     # Not before the models have started, so that a launch that fails leaves the output as it was.
-    await asyncio.wait([each.intake for each in services.all])
+    await asyncio.wait([each.opening for each in services.all])
     if outdated(ledger.fingerprints, (each.pipeline.fingerprint for each in services.all)):
         await to_its_end(_start_again, ledger, output, terminal)
     running = asyncio.create_task(BatchRunner(services, ledger, shelve, "").run())

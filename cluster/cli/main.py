@@ -124,8 +124,9 @@ def run(
 ) -> None:
     """Answer one prompt, speak it, or make a video of it."""
     with long_lived():
-        from polystage.cluster.launch.one_shot import Question, answer_once
+        from polystage.cluster.launch.one_shot import answer_once
         from polystage.cluster.launch.terminal import Terminal
+        from polystage.cluster.tasks.question import Question
 
     if output:
         _check_writable(output)

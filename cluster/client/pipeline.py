@@ -1,6 +1,7 @@
 """One model's running stages, and how they stand as a whole."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from polystage.actors.supervisor.placer import Placer
 from polystage.actors.supervisor.replica import Replica
 from polystage.cluster.client.metrics import Metrics
 from polystage.cluster.client.stage_client import BEST_FIRST, StageClient
+from polystage.cluster.core.errors import Unavailable
 from polystage.cluster.core.request_context import log
 from polystage.placement.plan import Plan
 
@@ -21,6 +23,7 @@ class Pipeline:
         self.plan = plan
         self.seeds = random.Random(plan.options.seed)  # for requests that have none
         self.fingerprint: str | None = None  # of its model, once that has been opened
+        self.failure: str | None = None  # why its model could not be opened or proven
         self.news: deque[tuple[float, str]] = deque(maxlen=50)  # what the operator should hear of, and when
         self._change = asyncio.Event()
         # The main stage reserves its cards first, and the others then find theirs among them.
@@ -39,6 +42,34 @@ class Pipeline:
 
     async def next_change(self) -> None:
         await self._change.wait()
+
+    async def wait_ready(self, stages: list[str]) -> None:
+        """Wait for those of them that are restarting. The others' troubles are not this request's."""
+
+        async def recovery() -> None:
+            while self.weakest(stages).state == "restarting":
+                await self.next_change()
+
+        if self.weakest(stages).state == "restarting":
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(recovery(), self.plan.options.recovery_timeout)
+        if (weakest := self.weakest(stages)).state != "ready":
+            raise self.unavailable(weakest.state, weakest.detail)
+
+    def check_alive(self) -> None:
+        """Raises unless it is ready, starting or restarting."""
+        if self.failure:
+            raise self.unavailable("failed", self.failure)
+        if (weakest := self.weakest()).state in ("failed", "unplaced"):
+            raise self.unavailable(weakest.state, weakest.detail)
+
+    def unavailable(self, state: str, detail: str | None) -> Unavailable:
+        return Unavailable(f"{self.plan.model} is {state}. {detail or 'Try again shortly.'}")
+
+    @property
+    def ready_replicas(self) -> int:
+        """Of its main stage."""
+        return sum(each.shown_state == "ready" for each in self.main.replicas)
 
     def stop(self) -> None:
         for stage_client in self.stages.values():

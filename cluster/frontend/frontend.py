@@ -9,14 +9,14 @@ from polystage.cluster.core.errors import InvalidRequest, NotFound
 from polystage.cluster.core.request_context import current_request
 from polystage.cluster.frontend.admission import Admission
 from polystage.cluster.frontend.drain import Drain
-from polystage.cluster.frontend.served_model import ServedModel, Status
+from polystage.cluster.frontend.served_model import RouteOf, ServedModel, Status
 from polystage.placement.plan import Plan
 
 
 class Frontend:
-    def __init__(self, plans: list[Plan]) -> None:
+    def __init__(self, plans: list[Plan], route_of: RouteOf) -> None:
         placer, self.metrics = Placer(plans), Metrics()
-        self.all = self.metrics.services = [ServedModel(plan, placer, self.metrics) for plan in plans]
+        self.all = self.metrics.services = [ServedModel(plan, placer, self.metrics, route_of) for plan in plans]
         self.admission = Admission(sum(each.admission.most for each in self.all))
         self.drain = Drain()
         self.launching = True  # until they have first settled
@@ -42,13 +42,13 @@ class Frontend:
         raise NotFound(message, "model", "model_not_found")
 
     def giving(self, wanted: str, name: str | None = None) -> list[ServedModel]:
-        """The one that is named, or else all that give text, speech or video."""
+        """The one that is named, or else all that have this task."""
         among = [self.named(name)] if name else self.all
         if found := [each for each in among if each.task == wanted]:
             return found
         if len(among) > 1:
             raise InvalidRequest(f"No model here gives {wanted}. This server has {_names(among)}.", "model")
-        raise InvalidRequest(f"{among[0].name} gives {among[0].task}, not {wanted}. Use /v1/{among[0].route}.", "model")
+        raise InvalidRequest(f"{among[0].name} gives {among[0].task}, not {wanted}. Use {among[0].route}.", "model")
 
     def admit(self, wanted: str, name: str | None) -> ServedModel:
         """The model that a request is for. Each has its own limit, so that one's backlog turns nobody else away."""

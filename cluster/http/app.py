@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.errors import InvalidRequest, RequestError, unexpected
+from polystage.cluster.core.schema import validation_error
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel, Status
 from polystage.cluster.http.access import Access
@@ -18,10 +19,8 @@ from polystage.cluster.http.console.page import page
 from polystage.cluster.http.middleware import Guard
 from polystage.cluster.http.request_body import Refused
 from polystage.cluster.http.routes.batches import batch_routes
-from polystage.cluster.http.routes.generate import text_routes
-from polystage.cluster.http.routes.speech import speech_routes
-from polystage.cluster.http.routes.video import video_routes
-from polystage.cluster.protocols.openai.errors import ErrorResponse, error_response, validation_error
+from polystage.cluster.http.routes.tasks import task_routes
+from polystage.cluster.protocols.openai.errors import ErrorResponse, error_response
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -52,8 +51,8 @@ def build_app(services: Frontend, desk: BatchService, access: Access) -> FastAPI
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
     for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    for routes in (text_routes, speech_routes, video_routes):
-        app.include_router(routes(services))
+    for routes in task_routes(services):
+        app.include_router(routes)
     app.include_router(batch_routes(desk))
 
     def model_card(service: ServedModel) -> dict[str, Any]:

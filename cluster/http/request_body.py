@@ -9,10 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
 from polystage.cluster.core.errors import Overloaded, RequestError, RequestTimeout, TooLarge
-from polystage.cluster.protocols.json_limits import JsonGauge
+from polystage.cluster.core.json_limits import MOST_BODY, JsonGauge
 from polystage.cluster.protocols.openai.errors import status_of
 
-MOST_BODY = 128 << 20
 MOST_IN_HAND = 512 << 20  # over all requests. Parsed and checked, they take about four times as much
 STALL_SECONDS = 20.0
 _LEAST_RATE = 16 << 10  # bytes a second

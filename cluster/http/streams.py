@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -12,8 +11,6 @@ from starlette.types import Receive, Scope, Send
 from polystage.cluster.core.errors import RequestError, unexpected
 from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.protocols.openai.errors import status_of
-
-KEEP_ALIVE = ": keep-alive\n\n"
 
 
 class Stream(StreamingResponse):
@@ -58,12 +55,3 @@ class Stream(StreamingResponse):
         if not self._on_error:
             raise ConnectionAbortedError(str(error))
         await send({"type": "http.response.body", "body": self._on_error(error).encode()})
-
-
-def compact(value: Any) -> str:
-    """JSON in ASCII: some clients split lines at Unicode separators too."""
-    return json.dumps(value, separators=(",", ":"))
-
-
-def event(data: dict[str, Any], write: Callable[[Any], str] = compact) -> str:
-    return f"data: {write(data)}\n\n"

@@ -9,6 +9,7 @@ from typing import TypeVar
 from polystage.cluster.core.request_context import logging_to
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.launch.terminal import Terminal
+from polystage.cluster.protocols.registry import route_of
 from polystage.placement.plan import Plan
 
 _Result = TypeVar("_Result")
@@ -16,7 +17,7 @@ _Result = TypeVar("_Result")
 
 def run_with(plans: list[Plan], terminal: Terminal, work: Callable[[Frontend], Awaitable[_Result]]) -> _Result:
     async def whole() -> _Result:
-        services = Frontend(plans)
+        services = Frontend(plans, route_of)
         try:
             while not terminal.follow(services.statuses):
                 await asyncio.sleep(0.05)

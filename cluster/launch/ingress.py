@@ -19,6 +19,7 @@ from polystage.cluster.frontend.served_model import Status
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.app import build_app
 from polystage.cluster.http.back_pressure import BackPressure
+from polystage.cluster.protocols.registry import route_of
 from polystage.placement.plan import Plan
 
 APPLICATION = "polystage-serve"
@@ -42,7 +43,7 @@ class Ingress:
     def open(self, plans: list[Plan], access: Access) -> None:
         self._log = contextlib.ExitStack()
         self._log.enter_context(logging_to(plans[0].options.log_file))
-        self.services, self._access = Frontend(plans), access
+        self.services, self._access = Frontend(plans, route_of), access
         self._desk = BatchService(self.services)
         self._tasks = [asyncio.create_task(self._live())]
         self._drain_timeout = plans[0].options.drain_timeout
@@ -68,7 +69,7 @@ class Ingress:
 
     async def _live(self) -> None:
         with long_lived():
-            await asyncio.wait([each.intake for each in self.services.all])
+            await asyncio.wait([each.opening for each in self.services.all])
         await self.services.settled()
         await self._desk.batches.run()
 

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import os
 import sqlite3
 import subprocess
@@ -6,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from polystage.cluster.protocols.registry import ENDPOINTS
+
 
 @pytest.fixture
 def without_ranks(monkeypatch):
     """Lines of text go to the ``reply`` of ``desks.Rankless``, and whatever polls does so quickly."""
 
-    async def replying(services, body):
-        return SimpleNamespace(whole=lambda: services.admit("text", body.model).reply(body))
-
-    monkeypatch.setattr("polystage.cluster.batch.runner.replying", replying)
+    endpoint = dataclasses.replace(ENDPOINTS["/v1/completions"], complete=lambda model, body, line: model.reply(body))
+    monkeypatch.setitem(ENDPOINTS, endpoint.url, endpoint)
     for name in ("storage.job_queue._TICK", "batch.service._REPORT", "batch.service._RETRY"):
         monkeypatch.setattr(f"polystage.cluster.{name}", 0.02)
 

@@ -109,9 +109,9 @@ def test_a_batch_that_is_cancelled_between_runs_leaves_no_videos(tiny, tmp_path,
         async with server.running() as desk:
             lines = [line(each, "/v1/videos", prompt="a", size="64x64") for each in "ab"]
             name, _ = [await submit(desk, each, "/v1/videos") for each in (lines, lines[:1])]
-            await eventually(lambda: len(model.studio.jobs.store.open_jobs()) == 3)
+            await eventually(lambda: len(model.handler.jobs.store.open_jobs()) == 3)
         assert desk.describe(await desk.cancel(name))["status"] == "cancelled"
-        return model.studio.jobs.store.open_jobs()
+        return model.handler.jobs.store.open_jobs()
 
     assert len(asyncio.run(run())) == 1, "the other batch's"
 

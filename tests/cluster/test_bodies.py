@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TokenizeRequest
-from polystage.cluster.protocols.openai.speech_schema import SpeechRequest
-from polystage.cluster.protocols.openai.video_schema import VideoRequest
+from polystage.cluster.protocols.openai.speech import SpeechRequest
+from polystage.cluster.protocols.openai.video import VideoRequest
 
 ASK = {"messages": [{"role": "user", "content": "q"}]}
 

@@ -50,7 +50,7 @@ def accept(lexicon, signals, monkeypatch):
         body = ChatRequest(
             messages=[{"role": "user"}], tools=[{"function": f} for f in functions], tool_choice="required"
         )
-        return asyncio.run(court.accept(draft(body, Markup(HERMES, {}), {}), 1)).rules
+        return asyncio.run(court.accept(draft(body.to_input(), Markup(HERMES, {}), {}), 1)).rules
 
     monkeypatch.setattr(grammar_validator, "_ask", interrupted)
     monkeypatch.setattr(GrammarValidator, "_payload", lexicon)
@@ -97,7 +97,7 @@ def test_a_known_grammar_does_not_wait_for_busy_compilers(lexicon, monkeypatch):
 
     def accepted(pattern):
         body = ChatRequest(messages=[{"role": "user"}], guided_regex=pattern)
-        return asyncio.ensure_future(court.accept(draft(body, None, {}), 1))
+        return asyncio.ensure_future(court.accept(draft(body.to_input(), None, {}), 1))
 
     async def beside_slow_ones():
         first = await accepted("known")

@@ -37,7 +37,7 @@ def text(request, tmp_path_factory):
 def grammar_for(text, markup=None, **fields):
     tokenizer_info = TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
     verdict = _verdict(
-        draft(ChatRequest(messages=[{"role": "user"}], **fields), markup, text.added).rules, tokenizer_info
+        draft(ChatRequest(messages=[{"role": "user"}], **fields).to_input(), markup, text.added).rules, tokenizer_info
     )
     return Grammar(verdict["rules"], tokenizer_info)
 
@@ -111,7 +111,7 @@ def test_what_each_choice_of_tools_allows(text):
     for fields, expected in cases.values():
         grammar = grammar_for(text, markup, tools=TOOLS, **fields)
         assert [allows(text, grammar, each) for each in answers] == expected, fields
-    assert draft(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]), markup, text.added) is None
+    assert draft(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]).to_input(), markup, text.added) is None
 
 
 @pytest.mark.parametrize("dialect", [tool_formats.GRANITE, tool_formats.LLAMA])
@@ -127,7 +127,7 @@ def test_what_cannot_be_enforced_is_refused_only_if_it_is_strict(text):
     loose, strict = ({"type": "json_schema", "json_schema": {"schema": schema, "strict": s}} for s in (False, True))
     grammar = grammar_for(text, response_format=loose)
     assert allows(text, grammar, '["b"]') and not allows(text, grammar, "[1]")
-    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=strict), None, {}).rules
+    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=strict).to_input(), None, {}).rules
     assert "uniqueItems" in _verdict(rules, grammar.tokenizer_info)["error"]
 
 
@@ -237,5 +237,5 @@ def test_a_format_that_is_not_strict_loses_limits_but_has_its_mistakes_reported(
     )
     grammar = grammar_for(text, response_format=loose)
     assert allows(text, grammar, "1.5") and not allows(text, grammar, "[]")
-    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=wrong), None, {}).rules
+    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=wrong).to_input(), None, {}).rules
     assert "Invalid type" in _verdict(rules, grammar.tokenizer_info)["error"]

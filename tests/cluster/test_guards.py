@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from polystage import application, serve
 from polystage.cluster.cli.vllm_flags import translate
 from polystage.cluster.core.errors import RequestError
+from polystage.cluster.core.json_limits import JsonGauge
 from polystage.cluster.http.access import KEY_VARIABLES, Access, ApiKeys, api_keys
-from polystage.cluster.protocols.json_limits import JsonGauge
 from polystage.platforms.errors import PolystageError
 from tests.support.processes import polystage
 

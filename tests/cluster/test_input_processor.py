@@ -24,4 +24,4 @@ def holding(text):
 @pytest.mark.parametrize("where", holding(""))
 def test_a_request_is_long_wherever_its_text_is(where):
     short, long = (ChatRequest.model_validate({"messages": [ASKED]} | holding(x)[where]) for x in ("x", "x" * _LONG))
-    assert _size(short) < 1000 and _size(long) >= _LONG
+    assert _size(short.to_input()) < 1000 and _size(long.to_input()) >= _LONG

@@ -151,7 +151,7 @@ def test_a_video_model_opens_on_a_full_disk_so_that_its_jobs_can_be_deleted(disk
     store = opened(disk.folder)
     store.begin(job := store.add({}, {}, 9))
     with disk.full():
-        asyncio.run(Rankless(tiny("helios"), "m", disk.folder).studio.jobs.delete(job))
+        asyncio.run(Rankless(tiny("helios"), "m", disk.folder).handler.jobs.delete(job))
         assert store.open_jobs() == []
 
 

@@ -16,6 +16,7 @@ import torch
 from polystage.cluster.cli import batch as command
 from polystage.cluster.launch.terminal import Terminal
 from polystage.cluster.media.mp4 import encode_part
+from polystage.cluster.protocols.openai.video import VideoRequest, describe
 from polystage.cluster.tasks.video.job_params import Brief
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
@@ -36,15 +37,15 @@ def makers(data):
 
 
 async def video_of(model, job):
-    job = await ended(model.studio.jobs.store, job.id)
-    with (await model.studio.content(job.id))[1] as file:
-        return file.read(), [each for each in model.studio.describe(job)["warnings"] if "started again" in each]
+    job = await ended(model.handler.jobs.store, job.id)
+    with (await model.handler.content(job.id))[1] as file:
+        return file.read(), [each for each in describe(model.handler, job)["warnings"] if "started again" in each]
 
 
 async def half_made(model, **fields):
     async with LocalServer(model).running():
-        job = await model.video_pipeline(model.studio.ask(PROMPT, **FILM | fields))
-        await eventually(lambda: model.studio.jobs.store.get(job.id).done)
+        job = await model.handler.create(VideoRequest(prompt=PROMPT, **FILM | fields))
+        await eventually(lambda: model.handler.jobs.store.get(job.id).done)
     return job
 
 
@@ -65,7 +66,7 @@ def test_a_video_carries_on_with_a_copy_and_starts_again_with_a_fine_tune(tiny, 
         async with LocalServer(model := Rankless(folder, "m", tmp_path)).running():
             video, warnings = await video_of(model, job)
             assert (model.asked, len(warnings)) == (([0, 1], 1) if tuned else ([1], 0))
-            fresh = await model.video_pipeline(model.studio.ask(PROMPT, image_reference=picture, **FILM))
+            fresh = await model.handler.create(VideoRequest(prompt=PROMPT, image_reference=picture, **FILM))
             assert await video_of(model, fresh) == (video, [])
 
     asyncio.run(run())
@@ -76,7 +77,7 @@ def test_a_video_whose_reference_was_not_kept_fails_rather_than_mix(tiny, tmp_pa
         job = await half_made(Rankless(tiny("helios"), "m", tmp_path, gate="1"), image_reference=picture)
         (tmp_path / "jobs" / job.id / "reference").unlink()
         async with LocalServer(model := Rankless(tiny("helios"), "m", tmp_path, dtype="float32")).running():
-            return (await ended(model.studio.jobs.store, job.id)).error["code"], model.asked
+            return (await ended(model.handler.jobs.store, job.id)).error["code"], model.asked
 
     assert asyncio.run(run()) == ("model_changed", [])
 
@@ -118,7 +119,7 @@ def test_a_batch_does_not_take_a_video_that_another_model_finished(tiny, editabl
             name = await submit(
                 desk, [line("a", "/v1/videos", prompt=PROMPT, **FILM | {"num_frames": 1})], "/v1/videos"
             )
-            (job,) = await eventually(first.studio.jobs.store.open_jobs)
+            (job,) = await eventually(first.handler.jobs.store.open_jobs)
         first.gate, (alone := LocalServer(first)).statuses = "", []  # it makes videos, and runs no batch
         async with alone.running():
             old, _ = await video_of(first, job)
@@ -144,7 +145,7 @@ def run_batch(tmp_path, monkeypatch, capsys):
             yield [SimpleNamespace(task="text")]
 
         async def whole(work):
-            model.intake = asyncio.create_task(asyncio.sleep(0))
+            model.opening = asyncio.create_task(asyncio.sleep(0))
             async with (server := LocalServer(model)).running():
                 await work(server)
 
@@ -203,7 +204,7 @@ def test_a_store_of_version_2_opens_whole_and_its_work_carries_on(tiny, tmp_path
 
     async def run():
         text, films = Rankless(tiny("llama"), "llama", state), Rankless(tiny("helios"), "helios", state)
-        finished, half = await films.studio.jobs.page(None, 9, False)
+        finished, half = await films.handler.jobs.page(None, 9, False)
         assert (finished.status, half.done) == ("completed", 1)
         async with LocalServer(text, films).running() as desk:
             assert await video_of(films, finished) == (done.read_bytes(), [])

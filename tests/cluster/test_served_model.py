@@ -13,8 +13,10 @@ from polystage.cluster.client.pipeline import Pipeline
 from polystage.cluster.core.errors import RequestError, Unavailable
 from polystage.cluster.frontend import served_model as service_module
 from polystage.cluster.frontend.frontend import Frontend
-from polystage.cluster.protocols.openai.generate_schema import CompletionRequest
+from polystage.cluster.protocols.registry import route_of
 from polystage.cluster.tasks.generate.input_processor import InputProcessor
+from polystage.cluster.tasks.generate.inputs import GenerateInput
+from polystage.cluster.tasks.video.handler import VideoHandler
 from polystage.models.registry import open_model
 from tests.support.fake_ray import FakeRay, eventually
 from tests.support.plans import plan_on
@@ -22,17 +24,19 @@ from tests.support.plans import plan_on
 
 @pytest.fixture
 def drill(tiny, monkeypatch):
-    """Runs ``script(cluster, service)`` with this stand-in for the service's intake."""
+    """Runs ``script(cluster, service)`` with this stand-in for the model's handler."""
 
-    def run(script, **intake):
+    def run(script, **handler):
         plan = plan_on(tiny("llama"), None, simulate="1xascend-910b", dtype="float32", warm_spares=False)
         cluster = FakeRay(1)
-        monkeypatch.setattr(service_module, "_intake", lambda _: None)
+        monkeypatch.setattr(service_module, "open_handler", lambda _: None)
 
         async def launched():
-            (service,) = Frontend([plan]).all
-            service.intake = asyncio.Future()
-            service.intake.set_result(SimpleNamespace(ask=str, **intake))
+            (service,) = Frontend([plan], route_of).all
+            service.opening = asyncio.Future()
+            service.opening.set_result(
+                SimpleNamespace(has_chat_template=True, run_jobs=lambda: asyncio.sleep(0), **handler)
+            )
             await script(cluster, service)
 
         cluster.run(launched())
@@ -62,7 +66,7 @@ def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_tim
     async def script(cluster, service):
         await eventually(lambda: service.status.state == "ready")
         cluster.loading, cluster.ranks[0].alive = lambda rank: Failed("no good"), False
-        waiting = asyncio.ensure_future(service.filmed(job))
+        waiting = asyncio.ensure_future(VideoHandler.wait(SimpleNamespace(jobs=jobs, pipeline=service.pipeline), job))
         await eventually(lambda: service.status.state == "failed")
         began = time.monotonic()
         with pytest.raises(RequestError, match="no good"):
@@ -70,13 +74,13 @@ def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_tim
         assert time.monotonic() - began == pytest.approx(600, abs=1)
 
     jobs = SimpleNamespace(get=lambda _: asyncio.sleep(0, job))
-    drill(script, prove=lambda _: asyncio.sleep(0, "Paris"), jobs=jobs)
+    drill(script, prove=lambda _: asyncio.sleep(0, "Paris"))
 
 
 def test_a_servers_seed_makes_requests_without_one_repeatable(tiny):
     async def seeds(plan):
-        intake = InputProcessor(Pipeline(plan, Placer([plan]), Metrics()), open_model(*plan.origin))
-        answers = [intake._answers(CompletionRequest(prompt="a"), {})[0] for _ in range(3)]
+        processor = InputProcessor(Pipeline(plan, Placer([plan]), Metrics()), open_model(*plan.origin))
+        answers = [processor._answers(GenerateInput(prompts=["a"]), {})[0] for _ in range(3)]
         return [each.choices[0].request.sampling.seed for each in answers]
 
     plans = [plan_on(tiny("llama"), None, simulate="1xascend-910b", seed=seed) for seed in (0, 0, None, None)]

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.request_context import current_request
-from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.storage.provenance import fingerprint_of
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
@@ -22,28 +21,29 @@ class Rankless:
     Prompts of one letter, and chunks by their numbers, wait for as long as they are among the letters of ``gate``.
     """
 
-    video_pipeline, filmed = ServedModel.video_pipeline, ServedModel.filmed
-    at_once, padding, _is_away = 1, 0, False
+    at_once, padding = 1, 0
 
     def __init__(self, folder, name, state, gate="", **options):
         options = Options(served_model_name=name, state_dir=str(state), **options)
         self.name, self.gate, self.asked, self._folder = name, gate, [], folder
-        self._model, ready = open_model(str(folder)), SimpleNamespace(state="ready", shown_state="ready", detail=None)
+        self._model, ready = open_model(str(folder)), SimpleNamespace(state="ready", detail=None)
         stages = self._model.stages.values()
-        self.task = "video" if self._model.video_pipeline else "text"
+        self.task = self._model.task
         plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
         self.pipeline = SimpleNamespace(
             plan=plan,
             seeds=random.Random(0),
             fingerprint=fingerprint_of(self._model, options),
-            main=SimpleNamespace(replicas=[ready]),
+            main=SimpleNamespace(),
+            ready_replicas=1,
+            check_alive=lambda: None,
             weakest=lambda: ready,
             stages={each.name: SimpleNamespace(value=self._station(each)) for each in stages},
         )
         if self._model.video_pipeline:
-            from polystage.cluster.tasks.video.service import VideoService
+            from polystage.cluster.tasks.video.handler import VideoHandler
 
-            self.studio = VideoService(self.pipeline, self._model.video_pipeline)
+            self.handler = VideoHandler(self.pipeline, self._model)
 
     async def reply(self, body):
         await self._pass(*body.prompts)
@@ -84,7 +84,7 @@ class LocalServer:
     async def running(self):
         """Its desk. Leaving the block stops it, with its jobs where they are."""
         desk, before = BatchService(self), asyncio.all_tasks()
-        queues = [desk.batches, *(each.studio.jobs for each in self.giving("video"))]
+        queues = [desk.batches, *(each.handler.jobs for each in self.giving("video"))]
         tasks = [asyncio.create_task(each.run()) for each in queues]
         try:
             yield desk

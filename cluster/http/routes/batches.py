@@ -7,12 +7,12 @@ from fastapi import APIRouter, Form, Query, Request, UploadFile
 from fastapi.responses import Response
 from pydantic import Field
 
-from polystage.cluster.batch.runner import ENDPOINTS
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.errors import InvalidRequest
+from polystage.cluster.core.schema import Body, Name, Unicode
 from polystage.cluster.http.downloads import download
-from polystage.cluster.protocols.openai.body import Body, Name, Unicode
 from polystage.cluster.protocols.openai.listing import Order, listing
+from polystage.cluster.protocols.registry import ENDPOINTS
 
 _Key = Annotated[Unicode, Field(max_length=64)]
 _Value = Annotated[Unicode, Field(max_length=512)]

@@ -9,13 +9,15 @@ from fastapi.responses import JSONResponse, RedirectResponse, Response
 from pydantic import ValidationError
 
 from polystage.cluster.core.errors import InvalidRequest, RequestError
+from polystage.cluster.core.schema import validation_error
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.http.downloads import download
-from polystage.cluster.protocols.openai.errors import status_of, validation_error
+from polystage.cluster.protocols.openai.errors import status_of
 from polystage.cluster.protocols.openai.listing import Order, listing
-from polystage.cluster.protocols.openai.video_schema import MOST_FRAMES, MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
+from polystage.cluster.protocols.openai.video import VIDEOS, VideoRequest, describe
 from polystage.cluster.storage.job_store import Job
+from polystage.cluster.tasks.video.inputs import MOST_FRAMES, MOST_REFERENCE_BYTES, REFERENCES
 
 _POLL_MS = 500
 _MULTIPART, _FORM = "multipart/form-data", "application/x-www-form-urlencoded"
@@ -25,23 +27,23 @@ _DESCRIBED = {"requestBody": {"required": True, "content": {"application/json": 
 
 
 def video_routes(services: Frontend) -> APIRouter:
-    routes = APIRouter(prefix="/v1/videos")
+    routes = APIRouter(prefix=VIDEOS.url)
 
     def shown(service: ServedModel, job: Job) -> Response:
-        return JSONResponse(service.studio.describe(job), headers={"openai-poll-after-ms": str(_POLL_MS)})
+        return JSONResponse(describe(service.handler, job), headers={"openai-poll-after-ms": str(_POLL_MS)})
 
     async def made(request: Request, owner: contextlib.ExitStack | None = None) -> tuple[ServedModel, Job]:
-        services.giving("video")
+        services.giving(VIDEOS.task)
         body = await _body(request)
-        service = services.admit("video", body.model)
-        return service, await service.video_pipeline(body, owner=owner)
+        service = services.admit(VIDEOS.task, body.model)
+        return service, await service.handler.create(body, owner=owner)
 
     async def found(name: str) -> tuple[ServedModel, Job]:
         """With whichever model has it."""
         errors = []
-        for service in services.giving("video"):
+        for service in services.giving(VIDEOS.task):
             try:
-                return service, await service.studio.jobs.get(name)
+                return service, await service.handler.jobs.get(name)
             except RequestError as error:
                 errors.append(error)
         raise max(errors, key=status_of)
@@ -56,20 +58,20 @@ def video_routes(services: Frontend) -> APIRouter:
         with contextlib.ExitStack() as owner:
             service, job = await made(request, owner)
             try:
-                await service.filmed(job)
-                return download((await service.studio.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
+                await service.handler.wait(job)
+                return download((await service.handler.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
             finally:
-                await asyncio.shield(service.studio.jobs.delete(job))
+                await asyncio.shield(service.handler.jobs.delete(job))
 
     @routes.get("")
     async def videos(
         after: str | None = None, limit: Annotated[int, Query(ge=0, le=100)] = 20, order: Order = "desc"
     ) -> dict[str, Any]:
-        every, start = services.giving("video"), (await found(after))[1] if after else None
-        studios = [each.studio for each in [each for each in every if each.opened] or every]
-        jobs = [(job, each) for each in studios for job in await each.jobs.page(start, limit + 1, order == "desc")]
+        every, start = services.giving(VIDEOS.task), (await found(after))[1] if after else None
+        handlers = [each.handler for each in [each for each in every if each.opened] or every]
+        jobs = [(job, each) for each in handlers for job in await each.jobs.page(start, limit + 1, order == "desc")]
         jobs.sort(key=lambda pair: (pair[0].created_at, pair[0].id), reverse=order == "desc")
-        return listing([studio.describe(job) for job, studio in jobs], limit)
+        return listing([describe(handler, job) for job, handler in jobs], limit)
 
     @routes.get("/{name}")
     async def video(name: str) -> Response:
@@ -78,7 +80,7 @@ def video_routes(services: Frontend) -> APIRouter:
     @routes.delete("/{name}")
     async def delete(name: str) -> dict[str, Any]:
         service, job = await found(name)
-        await service.studio.jobs.delete(job)
+        await service.handler.jobs.delete(job)
         return {"id": name, "object": "video.deleted", "deleted": True}
 
     @routes.get("/{name}/content")
@@ -89,7 +91,7 @@ def video_routes(services: Frontend) -> APIRouter:
         chunks: Annotated[int | None, Query(ge=1)] = None,
     ) -> Response:
         wanted = {"video": 0, "thumbnail": 1}.get(variant, chunks or MOST_FRAMES)
-        job, file = await (await found(name))[0].studio.content(name, wanted)
+        job, file = await (await found(name))[0].handler.content(name, wanted)
         if variant == "video":
             return download(file, "video/mp4", f"{job.id}.mp4", job.id, request.headers)
         if variant == "preview":

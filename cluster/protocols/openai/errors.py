@@ -1,13 +1,12 @@
 """Errors as OpenAI's clients read them: a status, headers and a JSON body."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
 from starlette.responses import JSONResponse
 
 from polystage.cluster.core import errors
-from polystage.cluster.core.errors import InvalidRequest, RequestError
+from polystage.cluster.core.errors import RequestError
 
 _STATUSES: dict[type[RequestError], int] = {
     errors.InvalidRequest: 400,
@@ -60,20 +59,3 @@ def error_response(error: RequestError, status: int | None = None) -> JSONRespon
     # OpenAI's clients repeat a request that got a 5xx, and this one would only do the same damage again.
     otherwise = {"X-Should-Retry": "false"} if status >= 500 else None
     return JSONResponse(error_body(error), status, _HEADERS.get(status, otherwise))
-
-
-def validation_error(problems: Sequence[Any]) -> InvalidRequest:
-    """The first of pydantic's complaints, naming its field."""
-    problem = problems[0]
-    path = list(problem["loc"])
-    if path[:1] in (["body"], ["query"]):
-        del path[0]
-    if path[2:3] == ["content"]:
-        del path[4:5]  # pydantic puts a part's type in the path
-    if path[:1] == ["tool_choice"]:
-        message = 'tool_choice must be auto, none, required, or {"function": {"name": NAME}}.'
-        return InvalidRequest(message, "tool_choice")
-    if problem["type"] == "json_invalid" or not path:
-        return InvalidRequest("The body must be a JSON object, sent with Content-Type: application/json.")
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")[:200]
-    return InvalidRequest(f"{param}: {problem['msg'].removeprefix('Value error, ')[:300]}.", param)

@@ -1,29 +1,35 @@
-"""The bodies of requests for text."""
+"""The bodies of requests for text, and the input that each stands for."""
 
+import uuid
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from polystage.cluster.core.errors import RequestError
-from polystage.cluster.protocols.json_limits import parse
-from polystage.cluster.protocols.openai.body import (
+from polystage.cluster.core.errors import InvalidRequest
+from polystage.cluster.core.schema import (
     Body,
     Count,
     List,
     Name,
-    Object,
-    Seed,
-    Temperature,
     Unicode,
+    unsupported,
     whole_characters,
 )
-from polystage.cluster.protocols.openai.messages import MediaPart, Message, Tool, within_limits
+from polystage.cluster.protocols.endpoint import TaskRequest
+from polystage.cluster.tasks.generate.inputs import (
+    MOST_CHOICES,
+    Conversation,
+    GenerateInput,
+    MaxTokens,
+    Messages,
+    OutputFormat,
+    SamplingOptions,
+    Schema,
+    Structure,
+)
 from polystage.engine.request import MAX_LOGPROBS
 
-MOST_CHOICES = 2048  # n times the prompts
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-_MOST_BIASED = 1 << 14
-_Messages = Annotated[List[Message], Field(max_length=10_000), BeforeValidator(within_limits)]
 _FORMS = ("json", "regex", "choice", "grammar")
 _SWITCHES = (({"type": "enabled"}, True), ({"type": "disabled"}, False), (True, True), (False, False))
 _UNIMPLEMENTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
@@ -37,10 +43,6 @@ _UNIMPLEMENTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _prompts(given: Any) -> list[str | list[int]]:
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if len(prompts) > MOST_CHOICES:
@@ -51,20 +53,6 @@ def _prompts(given: Any) -> list[str | list[int]]:
     return [whole_characters(each) if isinstance(each, str) else each for each in prompts]
 
 
-def _schema(given: Any) -> Any:
-    try:
-        return parse(whole_characters(given).encode()) if isinstance(given, str) else given
-    except (ValueError, RequestError):
-        raise ValueError("must be a JSON schema within the limits on a body, as an object or as text") from None
-
-
-def _few_biases(given: Any) -> Any:
-    if isinstance(given, dict) and len(given) > _MOST_BIASED:
-        raise ValueError(f"is over the limit of {_MOST_BIASED:,} tokens; send fewer")
-    return given
-
-
-_Schema = Annotated[Object, BeforeValidator(_schema)]
 _Texts = str | list[int] | list[str] | list[list[int]]
 
 
@@ -74,7 +62,7 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
-    given: _Schema = Field(default={"type": "object"}, alias="schema")
+    given: Schema = Field(default={"type": "object"}, alias="schema")
     strict: bool = False
 
 
@@ -89,31 +77,8 @@ class ResponseFormat(Body):
         return self
 
 
-class Structure(Body):
-    """The form that an answer must have."""
-
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "disable_additional_properties": (False,),
-        "structural_tag": (),
-        "whitespace_pattern": (),
-    }
-
-    json_schema: _Schema | None = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: Unicode | None = None
-    choice: Annotated[List[Unicode], Field(min_length=1)] | None = None
-    grammar: Unicode | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> "Structure":
-        forms = (self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar)
-        if sum(each is not None for each in forms) != 1:
-            raise ValueError("needs exactly one of json, json_object, regex, choice and grammar")
-        return self
-
-
-class Generation(Body):
-    """What chat and completions share. A sampling field left out takes the model's own default."""
+class Generation(SamplingOptions, TaskRequest):
+    """What chat and completions share."""
 
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS | {
         "allowed_token_ids": (),
@@ -139,24 +104,7 @@ class Generation(Body):
         "web_search_options": (),
     }
 
-    model: Name | None = None
-    n: int = Field(default=1, ge=1, le=128)
     best_of: Count | None = None
-    min_tokens: int = Field(default=0, ge=0, lt=2**31)
-    temperature: Temperature | None = None
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)] = {}
-    seed: Seed | None = None
-    stop: Annotated[List[Name], Field(max_length=64), BeforeValidator(_listed)] = []
-    stop_token_ids: List[int] = Field(default=[], max_length=1024)
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
     response_format: ResponseFormat | None = None
     structured_outputs: Structure | None = None
     echo: bool = False
@@ -182,34 +130,36 @@ class Generation(Body):
         super().refuse_unimplemented(within)
         if self.structured_outputs:
             self.structured_outputs.refuse_unimplemented("structured_outputs.")
+        if self.best_of not in (None, self.n):
+            raise unsupported("best_of")
 
-    @property
-    def structure(self) -> tuple[str, Structure] | None:
-        """The form asked for, and the field that asked."""
+    def _input(self, id_prefix: str, **fields: Any) -> GenerateInput:
+        self.refuse_unimplemented()
+        return GenerateInput(
+            sampling=self,
+            output_format=self._output_format(),
+            echo=self.echo,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            id=f"{id_prefix}-{uuid.uuid4().hex}",
+            **fields,
+        )
+
+    def _output_format(self) -> OutputFormat | None:
+        kind = self.response_format.type if self.response_format else "text"
+        named = self.response_format.json_schema if self.response_format else None
+        strict = not named or named.strict
+        if kind == "text":
+            asked = self.structured_outputs
+            return OutputFormat(asked, "structured_outputs", strict) if asked else None
         if self.structured_outputs:
-            return "structured_outputs", self.structured_outputs
-        if not (asked := self.response_format) or asked.type == "text":
-            return None
-        schema = asked.json_schema.given if asked.json_schema else {"type": "object"}
-        return "response_format", Structure(json=schema)
+            raise InvalidRequest("response_format and structured_outputs are both given. Send one.", "response_format")
+        # The schema has been validated, and a large one would hold up the event loop a second time.
+        structure = Structure.model_construct(json=named.given if named else {"type": "object"})
+        return OutputFormat(structure, "response_format", strict)
 
 
-class Conversation(Body):
-    """What a chat's prompt is made from."""
-
-    messages: _Messages = Field(min_length=1)
-    tools: List[Tool] = Field(default=[], max_length=1024)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    documents: List[Object] = []
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    reasoning_effort: Name | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: Object = {}
-    mm_processor_kwargs: Object = {}
-
+class ChatFields(Conversation):
     @model_validator(mode="before")
     @classmethod
     def _take_other_spellings(cls, data: Any) -> Any:
@@ -225,27 +175,8 @@ class Conversation(Body):
             data |= {"reasoning": None, "reasoning_effort": data.get("reasoning_effort") or asked["effort"]}
         return {key: value for key, value in data.items() if value is not None}
 
-    @property
-    def several_calls(self) -> bool:
-        return self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
 
-    @property
-    def offered(self) -> list[Tool]:
-        """The tools that the model is told of."""
-        return [] if self.tool_choice == "none" else self.tools
-
-    @property
-    def media(self) -> dict[str, MediaPart]:
-        """The pictures and videos in order, by where each is."""
-        return {
-            f"messages[{number}].content[{at}]": part
-            for number, message in enumerate(self.messages)
-            for at, part in enumerate(message.content)
-            if isinstance(part, MediaPart)
-        }
-
-
-class ChatRequest(Generation, Conversation):
+class ChatRequest(Generation, ChatFields):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -256,9 +187,14 @@ class ChatRequest(Generation, Conversation):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
-    @property
-    def prompt_alternatives(self) -> int | None:
-        return self.prompt_logprobs
+    def to_input(self) -> GenerateInput:
+        return self._input(
+            "chatcmpl",
+            conversation=self,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=self.alternatives,
+            prompt_top_logprobs=self.prompt_logprobs,
+        )
 
 
 class CompletionRequest(Generation):
@@ -268,33 +204,47 @@ class CompletionRequest(Generation):
     }
 
     prompts: Annotated[Any, BeforeValidator(_prompts, json_schema_input_type=_Texts)] = Field(alias="prompt")
-    max_tokens: int | None = Field(
-        default=None, ge=0, lt=2**31, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    max_tokens: MaxTokens | None = Field(
+        default=None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
     add_special_tokens: bool = True
     alternatives: Annotated[_Alternatives | None, BeforeValidator(lambda given: None if given is False else given)] = (
         Field(default=None, alias="logprobs")
     )
 
-    @property
-    def prompt_alternatives(self) -> int | None:
+    def to_input(self) -> GenerateInput:
         asked = (self.prompt_logprobs, self.alternatives if self.echo else None)
-        return max((each for each in asked if each is not None), default=None)
+        return self._input(
+            "cmpl",
+            prompts=self.prompts,
+            add_special_tokens=self.add_special_tokens,
+            max_tokens=self.max_tokens,
+            top_logprobs=self.alternatives,
+            prompt_top_logprobs=max((each for each in asked if each is not None), default=None),
+            prompt_logprobs_param="logprobs" if self.prompt_logprobs is None else "prompt_logprobs",
+        )
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(TaskRequest, ChatFields):
     """It has a prompt or messages."""
 
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS
 
-    model: Name | None = None
     prompt: Unicode | None = None
-    messages: _Messages = []
+    messages: Messages = []
     return_token_strs: bool = False
 
+    def to_input(self) -> GenerateInput:
+        self.refuse_unimplemented()
+        if (self.prompt is None) != bool(self.messages):
+            raise InvalidRequest("The body needs either prompt or messages.", "prompt")
+        if self.prompt is None:
+            return GenerateInput(self)
+        special = self.add_special_tokens or "add_special_tokens" not in self.model_fields_set
+        return GenerateInput(prompts=[self.prompt], add_special_tokens=special)
 
-class DetokenizeRequest(Body):
-    model: Name | None = None
+
+class DetokenizeRequest(TaskRequest):
     tokens: List[int]
 
 

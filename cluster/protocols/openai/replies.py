@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 from polystage.cluster.core.errors import RequestError
-from polystage.cluster.http.streams import KEEP_ALIVE, compact, event
 from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, TextRequest
 from polystage.cluster.protocols.openai.logprobs import Logprobs
+from polystage.cluster.protocols.sse import KEEP_ALIVE, compact, event
 from polystage.cluster.tasks.generate.choices import Answers
 from polystage.cluster.tasks.generate.output_processor import Delta, OutputProcessor
 from polystage.cluster.tasks.generate.tool_parser import CallPart

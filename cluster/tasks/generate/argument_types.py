@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from polystage.cluster.protocols.openai.body import plain_json
+from polystage.cluster.core.schema import plain_json
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
 _NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}

@@ -9,8 +9,6 @@ from functools import cached_property
 from typing import Any
 
 from polystage.cluster.core.errors import InvalidRequest
-from polystage.cluster.protocols.openai.generate_schema import Conversation
-from polystage.cluster.protocols.openai.messages import MediaPart, Message, Tool
 from polystage.cluster.tasks.generate.chat_turns import (
     Turn,
     alternating,
@@ -20,6 +18,8 @@ from polystage.cluster.tasks.generate.chat_turns import (
     words,
 )
 from polystage.cluster.tasks.generate.escaping import Escaper
+from polystage.cluster.tasks.generate.inputs import Conversation
+from polystage.cluster.tasks.generate.messages import MediaPart, Message, Tool
 from polystage.cluster.tasks.generate.output_parser import Markup
 from polystage.cluster.tasks.generate.tool_formats import WORDS, dialect_of, thinking_of
 from polystage.models.control_tokens import unescape
@@ -43,15 +43,15 @@ class Chat:
             own |= {thinking.opening, thinking.closing, *thinking.wrapper}
         self._assistants_marks = re.compile(f"({'|'.join(map(re.escape, sorted(own)))})")
 
-    def render(self, body: Conversation) -> str:
+    def render(self, conversation: Conversation) -> str:
         """The prompt, for ``Text.encode_escaped``."""
         escape = Escaper(self._text.controls)
-        turns = [self._turn(message, escape) for message in body.messages]
-        variables = {name: escape(value) for name, value in self._variables(body).items()}
+        turns = [self._turn(message, escape) for message in conversation.messages]
+        variables = {name: escape(value) for name, value in self._variables(conversation).items()}
         if variables.get("documents") and not self._shows_documents(variables):
             listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in variables.pop("documents"))
             turns = with_system(turns, _DOCUMENTS.format(documents=listed))
-        if tools := escape([each.shown() for each in body.offered]):
+        if tools := escape([each.shown() for each in conversation.offered]):
             if self._shows_tools:
                 variables["tools"] = tools
             else:
@@ -67,35 +67,35 @@ class Chat:
             message = f"The model's chat template refused the messages: {unescape(str(refusal))[:300]}"
             raise InvalidRequest(message, "messages") from None
 
-    def markup(self, body: Conversation, rendered: str) -> Markup:
+    def markup(self, conversation: Conversation, rendered: str) -> Markup:
         """What the answer to ``rendered`` may hold."""
-        thinking, ending, tools = self._thinking, rendered[-100:].rstrip(), body.offered
+        thinking, ending, tools = self._thinking, rendered[-100:].rstrip(), conversation.offered
         already = bool(thinking and ending.endswith(thinking.opening))
-        if thinking and not already and (ending.endswith(thinking.closing) or body.continue_final_message):
+        if thinking and not already and (ending.endswith(thinking.closing) or conversation.continue_final_message):
             thinking = None
         schemas = {each.function.name: each.function.parameters for each in tools}
         closed = bool(self._thinking and rendered.endswith(self._thinking.closing))
-        return Markup(self._dialect, schemas, body.several_calls, thinking, already, closed)
+        return Markup(self._dialect, schemas, conversation.several_calls, thinking, already, closed)
 
-    def _variables(self, body: Conversation) -> dict[str, Any]:
-        for name in body.chat_template_kwargs.keys() & self._text.reserved_variables:
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        for name in conversation.chat_template_kwargs.keys() & self._text.reserved_variables:
             raise InvalidRequest(
                 f"chat_template_kwargs.{name} is not a template's variable. Leave it out.", "chat_template_kwargs"
             )
-        if body.continue_final_message and body.add_generation_prompt:
+        if conversation.continue_final_message and conversation.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt are both true. Leave out one."
             raise InvalidRequest(message, "continue_final_message")
-        opens = not body.continue_final_message and body.add_generation_prompt is not False
+        opens = not conversation.continue_final_message and conversation.add_generation_prompt is not False
         variables: dict[str, Any] = {"add_generation_prompt": opens}
-        variables |= {"continue_final_message": body.continue_final_message}
-        if body.documents:
-            variables["documents"] = body.documents
-        if effort := body.reasoning_effort:
+        variables |= {"continue_final_message": conversation.continue_final_message}
+        if conversation.documents:
+            variables["documents"] = conversation.documents
+        if effort := conversation.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if body.enable_thinking is not None:
-            self._check_switch(body.enable_thinking)
-            variables |= dict.fromkeys(_SWITCHES, body.enable_thinking)
-        variables |= body.chat_template_kwargs
+        if conversation.enable_thinking is not None:
+            self._check_switch(conversation.enable_thinking)
+            variables |= dict.fromkeys(_SWITCHES, conversation.enable_thinking)
+        variables |= conversation.chat_template_kwargs
         documents = variables.get("documents") or []
         if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
             raise InvalidRequest("chat_template_kwargs.documents must be a list of objects.", "chat_template_kwargs")

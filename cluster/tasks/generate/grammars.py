@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from polystage.cluster.core.errors import InvalidRequest
-from polystage.cluster.protocols.openai.generate_schema import ChatRequest, Structure, TextRequest
-from polystage.cluster.protocols.openai.messages import Function, Tool
+from polystage.cluster.tasks.generate.inputs import Conversation, GenerateInput, Structure
+from polystage.cluster.tasks.generate.messages import Function, Tool
 from polystage.cluster.tasks.generate.output_parser import Markup
 from polystage.cluster.tasks.generate.tool_formats import WORDS
 
@@ -25,22 +25,21 @@ class Draft(NamedTuple):
     fallback: str | None = None  # rules in which a tool that is not strict takes any object
 
 
-def draft(body: TextRequest, markup: Markup | None, added: dict[str, int]) -> Draft | None:
+def draft(given: GenerateInput, markup: Markup | None, added: dict[str, int]) -> Draft | None:
     """None if the answer is free. ``added`` are the tokenizer's added tokens."""
-    rules, (param, structure) = _Rules(added), body.structure or ("tools", None)
-    forced, tools = _callable(body) if isinstance(body, ChatRequest) else (False, [])
+    rules, output_format = _Rules(added), given.output_format
+    forced, tools = _callable(given.conversation) if given.conversation else (False, [])
     strict_tools = tuple(each.name for each in tools if each.strict)
-    if not forced and not structure and not strict_tools:
+    if not forced and not output_format and not strict_tools:
         return None
-    asked = body.response_format and body.response_format.json_schema
-    ways = [rules.structure(structure, strict=not asked or asked.strict)] if structure and not forced else []
+    ways = [rules.structure(output_format.structure, output_format.strict)] if output_format and not forced else []
     if markup and tools:
-        ways.append(rules.calls(tools, markup, after_text=not forced and not structure))
+        ways.append(rules.calls(tools, markup, after_text=not forced and not output_format))
     start = rules.after_reasoning(f"({' | '.join(ways)})", markup, may_call=bool(tools))
     main = {"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}
     loose = [each | {"json_schema": _OBJECT} if "tool" in each and not each["strict"] else each for each in rules.parts]
     full, fallback = (json.dumps({"grammars": [main, *parts]}) for parts in (rules.parts, loose))
-    param = "tools" if forced else param
+    param = output_format.param if output_format and not forced else "tools"
     if min(len(full), len(fallback)) > _MOST_BYTES:
         message = f"is over the limit of {_MOST_BYTES >> 20} MiB for a format. Shorten it."
         raise InvalidRequest(f"{subject(param, strict_tools)} {message}", param)
@@ -54,9 +53,9 @@ def subject(param: str, strict_tools: tuple[str, ...]) -> str:
     return f"{param} (with the strict tool{'s' * (len(strict_tools) > 1)} {names})" if names else param
 
 
-def _callable(body: ChatRequest) -> tuple[bool, list[Function]]:
+def _callable(conversation: Conversation) -> tuple[bool, list[Function]]:
     """Whether a tool must be called, and those that may be."""
-    choice, tools = body.tool_choice, [each.function for each in body.offered]
+    choice, tools = conversation.tool_choice, [each.function for each in conversation.offered]
     if isinstance(choice, Tool):
         tools = [each for each in tools if each.name == choice.function.name]
     forced = choice not in ("auto", "none")

@@ -1,35 +1,27 @@
-"""Turning a request's body into what the engine runs, with every check that can refuse it."""
+"""Turning an input into what the engine runs, with every check that can refuse it."""
 
 import contextlib
 import functools
-import io
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import InvalidRequest, RequestError
+from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.core.fair_queue import FairPool
-from polystage.cluster.media.fetch import Fetcher, data_url
-from polystage.cluster.protocols.openai.body import Body
-from polystage.cluster.protocols.openai.generate_schema import (
-    ChatRequest,
-    CompletionRequest,
-    Conversation,
-    TextRequest,
-    TokenizeRequest,
-)
-from polystage.cluster.protocols.openai.messages import TextPart
+from polystage.cluster.core.schema import Body
+from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.tasks.generate.choices import Answers
 from polystage.cluster.tasks.generate.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.tasks.generate.encoder_cache import EncoderCache
 from polystage.cluster.tasks.generate.grammar_validator import GrammarValidator
 from polystage.cluster.tasks.generate.grammars import Draft, draft
+from polystage.cluster.tasks.generate.inputs import GenerateInput
 from polystage.cluster.tasks.generate.media_reader import HELD, MediaReader, pixel_bytes
+from polystage.cluster.tasks.generate.messages import TextPart
 from polystage.cluster.tasks.generate.output_parser import OutputParser
 from polystage.cluster.tasks.generate.output_processor import OutputProcessor
 from polystage.cluster.tasks.generate.prompts import Prompt, Prompts
-from polystage.cluster.tasks.generate.sampling_params import COMPLETION_TOKENS, Settings
+from polystage.cluster.tasks.generate.sampling_params import Settings
 from polystage.engine.request import TokenizerInfo
 from polystage.models.config import Config
 from polystage.models.model import Model
@@ -70,117 +62,79 @@ class InputProcessor:
             self._encodings = encodings = EncoderCache(pipeline.stages[VISION].run, tokens, 2 * self._at_once)
             self._media = MediaReader(vision, self._context, Fetcher(plan.options), lambda: encodings.pixel_bytes)
 
-    def stages(self, body: TextRequest) -> list[str]:
-        """Those that it goes through."""
-        sees = self._encodings and isinstance(body, ChatRequest) and body.media
-        return [VISION] * bool(sees) + [self._pipeline.plan.main.name]
-
-    def ask(self, prompt: str, pictures: Sequence[dict[str, str]] = (), **fields: Any) -> TextRequest:
-        """A prompt, after any pictures, as this model takes it: a chat if it has a template."""
-        if not self.text.chats and not pictures:
-            return CompletionRequest.model_validate({"prompt": prompt, **fields})
-        parts = [*({"type": "image_url", "image_url": each} for each in pictures), {"type": "text", "text": prompt}]
-        return ChatRequest.model_validate({"messages": [{"role": "user", "content": parts}], **fields})
-
-    async def prove(self, question: str) -> str:
-        """A short greedy answer, within whatever context was planned. A model that sees is also shown a picture."""
-        if self._encodings and self.text.chats:
-            try:
-                await (await self.prepare(self.ask(question, [_small_picture()], max_tokens=1))).whole()
-            except RequestError as error:
-                if error.code != "context_length_exceeded":
-                    raise
-                raise InvalidRequest(
-                    f"A context of {self._context} has no room for a picture. Raise --max-model-len."
-                ) from None
-        tokens = self._prompts_of(self.ask(question), {})[0].tokens[-(self._context // 2) :]
-        count = min(COMPLETION_TOKENS, self._context - len(tokens))
-        answers = await self.prepare(CompletionRequest(prompt=tokens, max_tokens=count, temperature=0))
-        return (await answers.whole())[0].text
-
-    async def prepare(self, body: TextRequest) -> Answers:
-        body.refuse_unimplemented()
-        answers, grammar = await self._with_media(body, functools.partial(self._answers, body))
+    async def prepare(self, given: GenerateInput) -> Answers:
+        answers, grammar = await self._with_media(given, functools.partial(self._answers, given))
         accepted = grammar and await self._court.accept(grammar, min(len(answers.choices), self._at_once))
         for each in answers.choices:
             each.request.grammar = accepted
         return answers
 
-    async def tokenize(self, body: TokenizeRequest) -> list[int]:
-        body.refuse_unimplemented()
-        if (body.prompt is None) != bool(body.messages):
-            raise InvalidRequest("The body needs either prompt or messages.", "prompt")
-
-        def tokens(shown: dict[str, ProcessedMedia]) -> list[int]:
-            most = max(self._context, _MOST_TOKENIZED)
-            if body.prompt is None:
-                return self._prompts.build(body, shown, most).tokens
-            special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
-            return self._prompts.plain(body.prompt, special, most).tokens
-
-        return await self._with_media(body, tokens)
+    async def tokenize(self, given: GenerateInput) -> list[int]:
+        """Its prompt's tokens, even if they are more than the context."""
+        most = max(self._context, _MOST_TOKENIZED)
+        return await self._with_media(given, lambda shown: self.prompts_of(given, shown, most)[0].tokens)
 
     def detokenize(self, tokens: list[int]) -> str:
         self._settings.check_tokens(tokens, "tokens")
         return self.text.decode(tokens)
 
-    async def _with_media(self, body: Body, work: Callable[[dict[str, ProcessedMedia]], _Made]) -> _Made:
+    async def _with_media(self, given: GenerateInput, work: Callable[[dict[str, ProcessedMedia]], _Made]) -> _Made:
         """Read its pictures and videos, and then ``work`` on a thread."""
         async with contextlib.AsyncExitStack() as stack:
             shown: dict[str, ProcessedMedia] = {}
-            if isinstance(body, Conversation):
-                self._prompts.check_kinds(body.media)
-                shown = await stack.enter_async_context(self._media.read(body)) if self._media else {}
-            size = _size(body) + pixel_bytes(shown.values()) // _PIXEL_BYTES
+            if conversation := given.conversation:
+                self._prompts.check_kinds(conversation.media)
+                shown = await stack.enter_async_context(self._media.read(conversation)) if self._media else {}
+            size = _size(given) + pixel_bytes(shown.values()) // _PIXEL_BYTES
             return await self._pools["long" if size >= _LONG else "short"].run(size, functools.partial(work, shown))
 
-    def _answers(self, body: TextRequest, shown: dict[str, ProcessedMedia]) -> tuple[Answers, Draft | None]:
-        text, chat, prompts = self.text, isinstance(body, ChatRequest), self._prompts_of(body, shown)
-        name, markup = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", prompts[0].markup
-        grammar = draft(body, markup, text.added)
-        skipped = text.special_tokens if body.skip_special_tokens else frozenset()
+    def _answers(self, given: GenerateInput, shown: dict[str, ProcessedMedia]) -> tuple[Answers, Draft | None]:
+        text, options, prompts = self.text, given.sampling, self.prompts_of(given, shown, self._context)
+        markup = prompts[0].markup
+        grammar = draft(given, markup, text.added)
+        skipped = text.special_tokens if options.skip_special_tokens else frozenset()
         skipped -= {text.added.get(word) for word in markup.words} if markup else set()
         choices: list[OutputProcessor] = []
-        for index, request in enumerate(self._settings.requests(name, body, prompts, constrained=bool(grammar))):
-            prompt = prompts[index // body.n]
+        for index, request in enumerate(self._settings.requests(given, prompts, constrained=bool(grammar))):
+            prompt = prompts[index // options.n]
             answer = OutputProcessor(
                 index,
                 self._pipeline.main,
                 request,
-                Detokenizer(text.decode, skipped, () if chat else prompt.tokens),
+                Detokenizer(text.decode, skipped, () if given.conversation else prompt.tokens),
                 OutputParser(
-                    markup, StopMatcher([stop for stop in body.stop if stop], body.include_stop_str_in_output)
+                    markup, StopMatcher([stop for stop in options.stop if stop], options.include_stop_str_in_output)
                 ),
                 text.end_tokens,
                 prompt.runs,
                 self._encodings,
-                echo=choices[-1].echo if index % body.n else self._echo(body, index // body.n),
-                wanted=body.max_tokens != 0,
+                echo=choices[-1].echo if index % options.n else self._echo(given, index // options.n),
+                wanted=given.max_tokens != 0,
             )
             choices.append(answer)
-        return Answers(name, choices, body.n, self._at_once, text.spell), grammar
+        return Answers(given.id, choices, options.n, self._at_once, text.spell), grammar
 
-    def _prompts_of(self, body: TextRequest, shown: dict[str, ProcessedMedia]) -> list[Prompt]:
-        if isinstance(body, ChatRequest):
-            return [self._prompts.build(body, shown, self._context)]
+    def prompts_of(self, given: GenerateInput, shown: dict[str, ProcessedMedia], most: int) -> list[Prompt]:
+        if given.conversation:
+            return [self._prompts.build(given.conversation, shown, most)]
         prompts, count = [], 0
-        for each in body.prompts:
-            prompts.append(self._prompts.plain(each, body.add_special_tokens, self._context))
-            if (count := count + len(prompts[-1].tokens)) > max(self._context, _MOST_IN_ALL):
+        for each in given.prompts:
+            prompts.append(self._prompts.plain(each, given.add_special_tokens, most))
+            if (count := count + len(prompts[-1].tokens)) > max(most, _MOST_IN_ALL):
                 raise InvalidRequest(
                     f"The prompts are over the limit of {_MOST_IN_ALL:,} tokens in all. Send fewer.", "prompt"
                 )
         return prompts
 
-    def _echo(self, body: TextRequest, number: int) -> str:
+    def _echo(self, given: GenerateInput, number: int) -> str:
         """A prompt, or a chat's last message if the answer continues that."""
-        if not body.echo:
+        if not given.echo:
             return ""
-        if isinstance(body, CompletionRequest):
-            given = body.prompts[number]
-            return given if isinstance(given, str) else self.text.decode(given)
-        parts = body.messages[-1].content if body.messages[-1].role == "assistant" else []
-        return "\n".join(part.text for part in parts if isinstance(part, TextPart))
+        if not given.conversation:
+            prompt = given.prompts[number]
+            return prompt if isinstance(prompt, str) else self.text.decode(prompt)
+        last = given.conversation.messages[-1]
+        return "\n".join(part.text for part in last.content if isinstance(part, TextPart) and last.role == "assistant")
 
     def _lexicon(self) -> TokenizerInfo:
         if not self.text.end_tokens or not hasattr(self.text.tokenizer, "backend_tokenizer"):
@@ -188,18 +142,16 @@ class InputProcessor:
         return TokenizerInfo(self.text.description(), self._vocab_size, tuple(self.text.end_tokens))
 
 
-def _size(body: Body) -> int:
+def _size(given: GenerateInput) -> int:
     """About how many characters must be rendered, tokenised or made into a grammar."""
-    size = 0
-    rest: list[Any] = [body.response_format, body.structured_outputs] if isinstance(body, TextRequest) else []
-    if isinstance(body, CompletionRequest):
-        size += sum(map(len, body.prompts)) + 100 * len(body.prompts) * body.n
-    if isinstance(body, Conversation):
-        size += sum(len(part.text) for each in body.messages for part in each.content if isinstance(part, TextPart))
-        size += sum(100 + len(each.reasoning) for each in body.messages)
-        rest += [body.tools, body.documents, body.chat_template_kwargs]
-        rest += [value for each in body.messages for value in (each.tool_calls, each.model_extra) if value]
-    return size + _json_size(rest) + len(body.prompt or "" if isinstance(body, TokenizeRequest) else "")
+    size = sum(map(len, given.prompts)) + 100 * len(given.prompts) * given.sampling.n
+    rest: list[Any] = [given.output_format and given.output_format.structure]
+    if chat := given.conversation:
+        size += sum(len(part.text) for each in chat.messages for part in each.content if isinstance(part, TextPart))
+        size += sum(100 + len(each.reasoning) for each in chat.messages)
+        rest += [chat.tools, chat.documents, chat.chat_template_kwargs]
+        rest += [value for each in chat.messages for value in (each.tool_calls, each.model_extra) if value]
+    return size + _json_size(rest)
 
 
 def _json_size(values: list[Any]) -> int:
@@ -215,10 +167,3 @@ def _json_size(values: list[Any]) -> int:
         elif isinstance(value, str):
             size += len(value)
     return size
-
-
-def _small_picture() -> dict[str, str]:
-    from PIL import Image
-
-    Image.linear_gradient("L").resize((56, 56)).save(file := io.BytesIO(), "PNG")
-    return {"url": data_url(file.getvalue()), "detail": "low"}

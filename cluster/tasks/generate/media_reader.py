@@ -9,8 +9,8 @@ from typing import NamedTuple
 from polystage.cluster.core.errors import InvalidRequest, Overloaded
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.protocols.openai.generate_schema import Conversation
-from polystage.cluster.protocols.openai.messages import MediaPart
+from polystage.cluster.tasks.generate.inputs import Conversation
+from polystage.cluster.tasks.generate.messages import MediaPart
 from polystage.models.config import Config
 from polystage.models.vision import ProcessedMedia, Vision
 from polystage.platforms.errors import PolystageError
@@ -38,9 +38,9 @@ class MediaReader:
         self._bytes = 0  # of requests that have not been accepted yet
 
     @contextlib.asynccontextmanager
-    async def read(self, body: Conversation) -> AsyncIterator[dict[str, ProcessedMedia]]:
-        """What the model is shown for each of the body's ``media``. It counts as in hand while the block lasts."""
-        media, vision = body.media, self._tuned(body)
+    async def read(self, conversation: Conversation) -> AsyncIterator[dict[str, ProcessedMedia]]:
+        """The model's input for each of its ``media``, which counts against the limit while the block lasts."""
+        media, vision = conversation.media, self._tuned(conversation)
         if len(media) > _MOST_FILES:
             message = f"messages has {len(media)} pictures and videos, over the limit of {_MOST_FILES}. Send fewer."
             raise InvalidRequest(message, "messages")
@@ -48,9 +48,9 @@ class MediaReader:
             opened = await self._open(vision, media, await self._fetch(media, held)) if media else {}
             yield await self._decode(media, opened, held)
 
-    def _tuned(self, body: Conversation) -> Vision:
+    def _tuned(self, conversation: Conversation) -> Vision:
         try:
-            return self._vision.with_settings(Config(body.mm_processor_kwargs, file="mm_processor_kwargs"))
+            return self._vision.with_settings(Config(conversation.mm_processor_kwargs, file="mm_processor_kwargs"))
         except PolystageError as error:
             raise InvalidRequest(str(error), "mm_processor_kwargs") from None
 

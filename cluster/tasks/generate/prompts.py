@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 from polystage.cluster.core.errors import InvalidRequest
-from polystage.cluster.protocols.openai.generate_schema import Conversation
-from polystage.cluster.protocols.openai.messages import MediaPart
 from polystage.cluster.tasks.generate.chat_template import Chat
 from polystage.cluster.tasks.generate.encoder_cache import MultimodalItem
 from polystage.cluster.tasks.generate.escaping import MOST_CHARACTERS
+from polystage.cluster.tasks.generate.inputs import Conversation
+from polystage.cluster.tasks.generate.messages import MediaPart
 from polystage.cluster.tasks.generate.output_parser import Markup
 from polystage.models.control_tokens import unescape
 from polystage.models.text import Text
@@ -44,17 +44,17 @@ class Prompts:
             self._check_length(given, most, "prompt")
         return Prompt(self._text.encode(given, add_special_tokens) if isinstance(given, str) else given)
 
-    def build(self, body: Conversation, shown: dict[str, ProcessedMedia], most: int) -> Prompt:
-        """The same for a chat. ``shown`` has what stands for each of the body's ``media``."""
+    def build(self, conversation: Conversation, shown: dict[str, ProcessedMedia], most: int) -> Prompt:
+        """The same for a chat. ``shown`` has what stands for each of the conversation's ``media``."""
         if not self._text.chats:
             message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."
             raise InvalidRequest(message, "messages")
-        rendered = self._chat.render(body)
+        rendered = self._chat.render(conversation)
         self._check_length(rendered, most, "messages")
-        markup = self._chat.markup(body, rendered)
+        markup = self._chat.markup(conversation, rendered)
         if self._vision is None:
-            return Prompt(self._text.encode_escaped(rendered, body.add_special_tokens), markup=markup)
-        vision, media = self._vision, body.media
+            return Prompt(self._text.encode_escaped(rendered, conversation.add_special_tokens), markup=markup)
+        vision, media = self._vision, conversation.media
         first, *rest = re.split(f"({'|'.join(map(re.escape, vision.marks.values()))})", rendered)
         if rest[::2] != [vision.marks[part.kind] for part in media.values()]:
             message = "The model's chat template did not place every picture and video. Put them in user messages."
@@ -62,7 +62,7 @@ class Prompts:
         views: list[View] = []
         for param, after in zip(media, rest[1::2], strict=True):
             first, views = first + shown[param].text + after, views + shown[param].views
-        marked = self._text.encode_escaped(first, body.add_special_tokens)
+        marked = self._text.encode_escaped(first, conversation.add_special_tokens)
         return self._expand(vision, marked, views)._replace(markup=markup)
 
     def _check_length(self, text: str, most: int, param: str) -> None:

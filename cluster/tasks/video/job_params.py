@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polystage.cluster.core.errors import InvalidRequest
-from polystage.cluster.protocols.openai.video_schema import MOST_FRAMES, VideoRequest
+from polystage.cluster.tasks.video.inputs import MOST_FRAMES, VideoInput
 from polystage.models.stage import FrameLimits
 from polystage.models.video import DenoiseParams, VideoParams, VideoPipeline
 from polystage.placement.options import LONGEST_SIDE, read_size
@@ -44,28 +44,30 @@ class Brief:
 
 
 def read_brief(
-    body: VideoRequest,
+    given: VideoInput,
     video_pipeline: VideoPipeline,
     largest: tuple[int, int],
     reference: str | None = None,
     seed: int = 0,
 ) -> Brief:
-    """``seed`` is for a body that has none."""
-    body.refuse_unimplemented()
-    if not body.prompt.strip():
+    """``seed`` is for an input that has none."""
+    given.refuse_unimplemented()
+    if not given.prompt.strip():
         raise InvalidRequest("prompt is blank. Describe the video.", "prompt")
-    (width, height), fps = frame_size(body, video_pipeline), body.fps or video_pipeline.fps
-    frames = body.num_frames or (
-        max(1, round(body.seconds * fps)) if body.seconds else _CHUNKS * video_pipeline.chunk_frames
+    (width, height), fps = frame_size(given, video_pipeline), given.fps or video_pipeline.fps
+    frames = given.num_frames or (
+        max(1, round(given.seconds * fps)) if given.seconds else _CHUNKS * video_pipeline.chunk_frames
     )
     if frames > MOST_FRAMES:
         raise InvalidRequest(
             f"seconds gives {frames:,} frames, over the limit of {MOST_FRAMES:,}. Ask for fewer.", "seconds"
         )
-    shot = VideoParams(width, height, frames, seed if body.seed is None else body.seed, _recipe(body, video_pipeline))
+    shot = VideoParams(
+        width, height, frames, seed if given.seed is None else given.seed, _recipe(given, video_pipeline)
+    )
     check_shot(shot, video_pipeline, largest)
 
-    warnings = [f"extra_params has {name[:100]!r}, which was ignored." for name in body.unused[:20]]
+    warnings = [f"extra_params has {name[:100]!r}, which was ignored." for name in given.unused[:20]]
     if (width, height) != video_pipeline.trained:
         warnings.append(
             f"The model was trained on {video_pipeline.trained[0]}x{video_pipeline.trained[1]} only. "
@@ -74,9 +76,9 @@ def read_brief(
         )
     if video_pipeline.distilled and shot.recipe.guidance > 1:
         warnings.append("This model was distilled to need no guidance. With it, it is slower and may be worse.")
-    if body.negative_prompt and shot.recipe.guidance <= 1:
+    if given.negative_prompt and shot.recipe.guidance <= 1:
         warnings.append("negative_prompt has no effect unless guidance_scale is above 1.")
-    return Brief(body.prompt, body.negative_prompt, shot, fps, reference, warnings)
+    return Brief(given.prompt, given.negative_prompt, shot, fps, reference, warnings)
 
 
 def cut_prompts(
@@ -90,11 +92,11 @@ def cut_prompts(
     ]
 
 
-def frame_size(body: VideoRequest, video_pipeline: VideoPipeline) -> tuple[int, int]:
+def frame_size(given: VideoInput, video_pipeline: VideoPipeline) -> tuple[int, int]:
     size = (
-        read_size(body.size)
-        if body.size
-        else (body.width or video_pipeline.trained[0], body.height or video_pipeline.trained[1])
+        read_size(given.size)
+        if given.size
+        else (given.width or video_pipeline.trained[0], given.height or video_pipeline.trained[1])
     )
     if size is None:
         raise InvalidRequest("size must be a width and a height, such as 640x384.", "size")
@@ -127,15 +129,15 @@ def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[
         )
 
 
-def _recipe(body: VideoRequest, video_pipeline: VideoPipeline) -> DenoiseParams:
+def _recipe(given: VideoInput, video_pipeline: VideoPipeline) -> DenoiseParams:
     usual = video_pipeline.recipe
     steps, levels = usual.steps, len(usual.steps)
-    if body.pyramid_steps is not None:
-        steps = tuple(body.pyramid_steps)
-    elif total := body.num_inference_steps:
+    if given.pyramid_steps is not None:
+        steps = tuple(given.pyramid_steps)
+    elif total := given.num_inference_steps:
         steps = tuple(max(1, (total + levels - 1 - level) // levels) for level in range(levels))
     return DenoiseParams(
         steps,
-        usual.guidance if body.guidance_scale is None else body.guidance_scale,
-        usual.amplify_first_chunk if body.amplify_first_chunk is None else body.amplify_first_chunk,
+        usual.guidance if given.guidance_scale is None else given.guidance_scale,
+        usual.amplify_first_chunk if given.amplify_first_chunk is None else given.amplify_first_chunk,
     )

@@ -15,4 +15,4 @@ def drama(source: Source, config: Config) -> Model:
     reference, codec = reference_stage(source), codec_stage(source)
     language = read_stage(source, config, list(codec.spec.codebooks.values()))
     speech = Speech(reference, codec, lambda: DramaProcessor(TextTokenizer(source), language.rows))
-    return Model.of(source, reference, language, codec, speech=speech)
+    return Model.of(source, reference, language, codec, task="speech", speech=speech)

@@ -59,7 +59,7 @@ def helios(source: Source) -> Model | None:
         source=source,
         latents=latents,
     )
-    return Model.of(source, text, encoder, denoiser, decoder, video_pipeline=video_pipeline)
+    return Model.of(source, text, encoder, denoiser, decoder, task="video", video_pipeline=video_pipeline)
 
 
 def _config(source: Source, name: str) -> Config:

@@ -27,4 +27,4 @@ def spark(source: Source) -> Model | None:
     language = DecoderStage("language", inner, config.dtype, quantization, spec, dtypes=("bfloat16", "float32"))
     reference, codec = reference_stage(source), codec_stage(source)
     speech = Speech(reference, codec, lambda: SparkProcessor(TextTokenizer(inner), codec.spec, end))
-    return Model.of(source, reference, language, codec, speech=speech)
+    return Model.of(source, reference, language, codec, task="speech", speech=speech)

@@ -1,4 +1,4 @@
-"""Turning a speech request into an utterance, with every check that can refuse it."""
+"""The task of a speech model: turning an input into an utterance, with every check that can refuse it."""
 
 import asyncio
 import functools
@@ -17,13 +17,17 @@ from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.media.audio import read_audio
 from polystage.cluster.media.audio_writer import AudioWriter
 from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.protocols.openai.speech_schema import MOST_AUDIO_BYTES, SpeechRequest, VoiceStyle
+from polystage.cluster.tasks.handler import Handler
+from polystage.cluster.tasks.question import Question, Reporter, as_url
+from polystage.cluster.tasks.speech.inputs import MOST_AUDIO_BYTES, SpeechInput, VoiceStyle
 from polystage.cluster.tasks.speech.utterance import Utterance, heard
 from polystage.cluster.tasks.speech.voices import Recording, Voices
 from polystage.engine.request import Request, SamplingParams, nth_seed
 from polystage.models.codec import Samples
+from polystage.models.model import Model
 from polystage.models.sentences import split_text
-from polystage.models.speech import Speech, SpeechPrompt, Style, Voice
+from polystage.models.speech import SpeechPrompt, Style, Voice
+from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import state_folder
 
@@ -33,12 +37,12 @@ _PACE = 12  # characters a second
 _MOST_HELD = 1 << 28  # samples in a reply that is not streamed
 
 
-class SpeechService:
-    """Making one takes seconds, so do that on a thread."""
-
-    def __init__(self, pipeline: Pipeline, speech: Speech) -> None:
+class SpeechHandler(Handler[SpeechInput]):
+    def __init__(self, pipeline: Pipeline, model: Model) -> None:
+        super().__init__(pipeline, model)
+        assert model.speech
         options = pipeline.plan.options
-        self._pipeline, self._speech, self._script = pipeline, speech, speech.processor()
+        self._speech, self._script = model.speech, model.speech.processor()
         self._context = pipeline.plan.main.limits.max_model_len
         self._fetcher = Fetcher(options)
         # Least recently used first. There are too few styles for any to be dropped.
@@ -53,24 +57,49 @@ class SpeechService:
             except RequestError as error:
                 raise PolystageError(f"The voice {name} in {folder}: {error}") from None
 
-    def stages(self, body: SpeechRequest) -> list[str]:
-        """Those that it is sure to go through."""
-        return [self._speech.reference.name] * bool(body.ref_audio) + [
-            self._pipeline.plan.main.name,
-            self._speech.codec.name,
-        ]
-
-    def ask(self, prompt: str, **fields: Any) -> SpeechRequest:
-        return SpeechRequest.model_validate({"input": prompt, **fields})
+    async def speak(self, given: SpeechInput, streamed: bool = False) -> Utterance:
+        """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
+        stages = [self.pipeline.plan.main.name, self._speech.codec.name]
+        await self.pipeline.wait_ready([self._speech.reference.name] * bool(given.ref_audio) + stages)
+        writer, segments = self._writer(given, streamed), await asyncio.to_thread(self._segments, given.input)
+        return await asyncio.to_thread(self._utterance, given, await self._voice(given), segments, writer)
 
     async def prove(self, question: str) -> str:
         """Clone a voice from a moment of silence, and say a little in it."""
         reference = self._speech.reference
-        encoded = await self._pipeline.stages[reference.name].value(reference.dummy_inputs(None))
-        body = self.ask(question, response_format="wav", max_new_tokens=4, seed=0)
-        utterance = self._utterance(body, self._script.cloned_voice(encoded, "Hm."), [question], self._writer(body))
+        encoded = await self.pipeline.stages[reference.name].value(reference.dummy_inputs(None))
+        given = SpeechInput(input=question, response_format="wav", max_new_tokens=4, seed=0)
+        utterance = self._utterance(given, self._script.cloned_voice(encoded, "Hm."), [question], self._writer(given))
         await utterance.whole()
         return f"{utterance.writer.seconds:.2f} s of sound"
+
+    @classmethod
+    def read_question(cls, question: Question, model: Model, options: Options) -> SpeechInput:
+        question.check_settings(model.source.name, voice=True)
+        if question.file_format is None:
+            raise PolystageError(f"{model.source.name} gives sound. Name a file for it, such as -o out.wav.")
+        return SpeechInput.model_validate(
+            {
+                "input": question.prompt,
+                "voice": question.voice,
+                "response_format": question.file_format.replace("ogg", "opus") or "wav",
+                "ref_audio": question.ref_audio and as_url(question.ref_audio),
+                "ref_text": question.ref_text,
+                "max_new_tokens": question.max_tokens,
+                "seed": question.seed,
+                "temperature": question.temperature,
+            }
+        )
+
+    async def answer(self, given: SpeechInput, reporter: Reporter) -> bytes:
+        reporter.progress("speaking", None)
+        utterance = await self.speak(given)
+        clip = await utterance.whole()
+        if utterance.truncated:
+            overran = "the model did not finish a sentence within its limit"
+            cause = overran if utterance.overran else "--max-tokens was reached"
+            reporter.warn(f"The clip is cut off at {utterance.writer.seconds:.1f} s, since {cause}.")
+        return clip
 
     def _check(self, recording: Recording, audio_field: str, text_field: str) -> Samples:
         """Its samples, if the model can clone it."""
@@ -84,20 +113,15 @@ class SpeechService:
         self._check(recording := Recording(audio, transcript), "audio_sample", "ref_text")
         return self.voices.add(name, recording, consent, description)
 
-    async def prepare(self, body: SpeechRequest) -> Utterance:
-        body.refuse_unimplemented()
-        writer, segments = self._writer(body), await asyncio.to_thread(self._segments, body.input)
-        return await asyncio.to_thread(self._utterance, body, await self._voice(body), segments, writer)
-
-    def _writer(self, body: SpeechRequest) -> AudioWriter:
-        rate = body.sample_rate or (_PCM_RATE if body.response_format == "pcm" else None)
+    def _writer(self, given: SpeechInput, streamed: bool = False) -> AudioWriter:
+        rate = given.sample_rate or (_PCM_RATE if given.response_format == "pcm" else None)
         own = self._speech.codec.sample_rate
-        seconds = min(len(body.input) / _PACE, (body.max_new_tokens or math.inf) * self._speech.codec.hop / own)
-        if not body.streaming and seconds / body.speed * (rate or own) > _MOST_HELD:
+        seconds = min(len(given.input) / _PACE, (given.max_new_tokens or math.inf) * self._speech.codec.hop / own)
+        if not streamed and seconds / given.speed * (rate or own) > _MOST_HELD:
             raise InvalidRequest(
                 "input would give too much sound for one reply. Set stream_format, or send less.", "input"
             )
-        return AudioWriter(body.response_format, own, streamed=bool(body.streaming), speed=body.speed, sample_rate=rate)
+        return AudioWriter(given.response_format, own, streamed=streamed, speed=given.speed, sample_rate=rate)
 
     def _segments(self, text: str) -> list[str]:
         script = self._script
@@ -106,19 +130,19 @@ class SpeechService:
             raise InvalidRequest("input is blank. Send some text.", "input")
         return segments
 
-    def _utterance(self, body: SpeechRequest, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
-        seed = self._pipeline.seeds.getrandbits(63) if body.seed is None else body.seed
+    def _utterance(self, given: SpeechInput, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
+        seed = self.pipeline.seeds.getrandbits(63) if given.seed is None else given.seed
         for segment in segments:
             self._room(self._script.build_prompt(segment, voice))
 
         def request(number: int) -> Request:
             cue = self._script.build_prompt(segments[number], voice)
-            return self._request(cue, nth_seed(seed, number), body.sampling, body.max_new_tokens)
+            return self._request(cue, nth_seed(seed, number), given.sampling, given.max_new_tokens)
 
-        stages, codec = self._pipeline.stages, self._speech.codec
+        stages, codec = self.pipeline.stages, self._speech.codec
         requests: list[Callable[[], Request]] = [functools.partial(request, number) for number in range(len(segments))]
-        most = body.max_new_tokens or math.inf
-        return Utterance(self._pipeline.main, stages[codec.name], codec, self._script, voice, requests, writer, most)
+        most = given.max_new_tokens or math.inf
+        return Utterance(self.pipeline.main, stages[codec.name], codec, self._script, voice, requests, writer, most)
 
     def _room(self, cue: SpeechPrompt) -> int:
         if (room := self._context - len(cue.prompt)) < 2:
@@ -139,30 +163,30 @@ class SpeechService:
             name, cue.prompt, count, SamplingParams(**settings), cue.stop_tokens, codes=cue.codes, phases=cue.phases
         )
 
-    async def _voice(self, body: SpeechRequest) -> Voice:
-        if body.ref_text and not body.ref_audio:
+    async def _voice(self, given: SpeechInput) -> Voice:
+        if given.ref_text and not given.ref_audio:
             raise InvalidRequest("ref_text needs ref_audio, the recording of those words.", "ref_audio")
-        if body.x_vector_only_mode and self._script.needs_transcript:
+        if given.x_vector_only_mode and self._script.needs_transcript:
             raise InvalidRequest(
                 "This model clones only with a transcript. Leave out x_vector_only_mode.", "x_vector_only_mode"
             )
         found: Recording | Style
-        if body.ref_audio:
-            audio = await self._fetcher.fetch(body.ref_audio, MOST_AUDIO_BYTES, "ref_audio")
-            found, fields = Recording(audio, body.ref_text.strip()), ("ref_audio", "ref_text")
-        elif isinstance(body.voice, VoiceStyle):
+        if given.ref_audio:
+            audio = await self._fetcher.fetch(given.ref_audio, MOST_AUDIO_BYTES, "ref_audio")
+            found, fields = Recording(audio, given.ref_text.strip()), ("ref_audio", "ref_text")
+        elif isinstance(given.voice, VoiceStyle):
             if not self._script.takes_styles:
                 raise InvalidRequest(
                     "voice must be a name: this model does not make voices from a description.", "voice"
                 )
-            found = Style(body.voice.gender, body.voice.pitch, body.voice.speed)
+            found = Style(given.voice.gender, given.voice.pitch, given.voice.speed)
         else:
-            found, fields = await asyncio.to_thread(self.voices.find, body.voice), ("voice", "voice")
+            found, fields = await asyncio.to_thread(self.voices.find, given.voice), ("voice", "voice")
         if isinstance(found, Style):
-            name = body.voice if isinstance(body.voice, str) else " ".join(found)
+            name = given.voice if isinstance(given.voice, str) else " ".join(found)
             invent = functools.partial(self._invent, found, zlib.crc32(name.encode()))
             return await self._once(name, invent, self._invented)
-        found = found._replace(transcript="") if body.x_vector_only_mode else found
+        found = found._replace(transcript="") if given.x_vector_only_mode else found
         key = hashlib.sha256(found.audio).digest(), found.transcript
         return await self._once(key, functools.partial(self._clone, found, *fields), self._cloned)
 
@@ -176,7 +200,7 @@ class SpeechService:
 
     async def _clone(self, recording: Recording, audio_field: str, text_field: str) -> Voice:
         samples = await asyncio.to_thread(self._check, recording, audio_field, text_field)
-        encoded = await self._pipeline.stages[self._speech.reference.name].value(samples)
+        encoded = await self.pipeline.stages[self._speech.reference.name].value(samples)
         return self._script.cloned_voice(encoded, recording.transcript)
 
     async def _invent(self, style: Style, seed: int) -> Voice:
@@ -185,7 +209,7 @@ class SpeechService:
         if self._room(cue) < cue.most_tokens:
             needed = len(cue.prompt) + cue.most_tokens
             raise InvalidRequest(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
-        with self._pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
+        with self.pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
             while not entry.finish:
                 count += len((await heard(entry, count))[0])
             return self._script.designed_voice(cue, *await heard(entry, 0))

@@ -1,4 +1,4 @@
-"""The body of a request for a video, as JSON or as a form, whose values are all text."""
+"""What is asked of a video model, whatever protocol it came by. A form or a command line gives every value as text."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from polystage.cluster.protocols.openai.body import Body, Count, List, Name, Seed, Unicode
+from polystage.cluster.core.schema import Body, Count, List, Seed, Unicode
 
 MOST_REFERENCE_BYTES = 64 << 20
 MOST_FRAMES = 1_000_000
@@ -16,7 +16,7 @@ _Prompt = Annotated[Unicode, Field(max_length=32_000)]
 _Steps = Annotated[int, Field(ge=1, le=200)]
 
 
-def _parsed(given: Any) -> Any:
+def parsed_if_json(given: Any) -> Any:
     """A form carries a list or an object as JSON text."""
     if isinstance(given, str) and given.lstrip()[:1] in ("[", "{"):
         with contextlib.suppress(ValueError, RecursionError):
@@ -25,26 +25,13 @@ def _parsed(given: Any) -> Any:
 
 
 def _numbers(given: Any) -> Any:
-    given = _parsed(given)
+    given = parsed_if_json(given)
     return given.replace(",", " ").split() if isinstance(given, str) else given
 
 
-def _reference(given: Any) -> Any:
-    given = _parsed(given)
-    for key in ("image_url", "video_url", "url"):
-        given = given[key] if isinstance(given, dict) and key in given else given
-    if not isinstance(given, str | bytes):
-        raise ValueError('must be a file, a URL, or an object such as {"image_url": URL}')
-    return given
-
-
-_Reference = Annotated[Any, BeforeValidator(_reference)]  # a URL, or the bytes of an upload
-
-
-class VideoRequest(Body):
+class VideoInput(Body):
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = dict.fromkeys(_UNIMPLEMENTED, ())
 
-    model: Name | None = None
     prompt: _Prompt
     negative_prompt: _Prompt = ""
     size: Annotated[str, Field(max_length=100)] | None = None
@@ -62,15 +49,15 @@ class VideoRequest(Body):
     amplify_first_chunk: bool | None = Field(
         default=None, validation_alias=AliasChoices("is_amplify_first_chunk", "amplify_first_chunk")
     )
-    input_reference: _Reference = None
-    image_reference: _Reference = None
-    video_reference: _Reference = None
-    extra_params: Annotated[dict[str, Any], BeforeValidator(_parsed)] = Field(default_factory=dict)
+    input_reference: str | bytes | None = None  # a URL, or a file's content
+    image_reference: str | bytes | None = None
+    video_reference: str | bytes | None = None
+    extra_params: Annotated[dict[str, Any], BeforeValidator(parsed_if_json)] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
     def _take_extra_params(cls, data: Any) -> Any:
-        extra = _parsed(data.get("extra_params")) if isinstance(data, dict) else None
+        extra = parsed_if_json(data.get("extra_params")) if isinstance(data, dict) else None
         return {k: v for k, v in extra.items() if v is not None} | data if isinstance(extra, dict) else data
 
     @property

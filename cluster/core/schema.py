@@ -1,6 +1,7 @@
-"""What the bodies of all requests share. A null field is an absent one."""
+"""What the inputs of all tasks, and the bodies that extend them, are validated with. A null field is an absent one."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -54,3 +55,20 @@ class Body(BaseModel):
 
 def unsupported(param: str) -> RequestError:
     return InvalidRequest(f"{param} is not supported, and would change the result. Leave it out.", param)
+
+
+def validation_error(problems: Sequence[Any]) -> InvalidRequest:
+    """The first of pydantic's complaints, naming its field."""
+    problem = problems[0]
+    path = list(problem["loc"])
+    if path[:1] in (["body"], ["query"]):
+        del path[0]
+    if path[2:3] == ["content"]:
+        del path[4:5]  # pydantic puts a part's type in the path
+    if path[:1] == ["tool_choice"]:
+        message = 'tool_choice must be auto, none, required, or {"function": {"name": NAME}}.'
+        return InvalidRequest(message, "tool_choice")
+    if problem["type"] == "json_invalid" or not path:
+        return InvalidRequest("The body must be a JSON object, sent with Content-Type: application/json.")
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")[:200]
+    return InvalidRequest(f"{param}: {problem['msg'].removeprefix('Value error, ')[:300]}.", param)

@@ -1,51 +1,59 @@
-"""A video model's service: it takes requests as jobs, runs them, and says how they stand."""
+"""The task of a video model: it takes requests as jobs, runs them, and says how they stand."""
 
 import asyncio
 import contextlib
 import dataclasses
 import io
 import tempfile
+import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from PIL import Image
 
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.core.errors import Conflict, InvalidRequest, RequestError
+from polystage.cluster.core.errors import Conflict, InternalError, InvalidRequest, RequestError, Unavailable
 from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.protocols.openai.video_schema import MOST_REFERENCE_BYTES, REFERENCES, VideoRequest
 from polystage.cluster.storage.database import on_disk
 from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import Job, JobStore
 from polystage.cluster.storage.provenance import CHANGED, outdated
 from polystage.cluster.storage.threads import closed_on_a_thread, to_its_end
+from polystage.cluster.tasks.handler import Handler
+from polystage.cluster.tasks.question import Question, Reporter, as_url
+from polystage.cluster.tasks.video.inputs import MOST_REFERENCE_BYTES, REFERENCES, VideoInput
 from polystage.cluster.tasks.video.job_params import Brief, check_shot, cut_prompts, read_brief
 from polystage.cluster.tasks.video.reference import Reference
 from polystage.cluster.tasks.video.render import REFERENCE, Render, watchable
-from polystage.models.video import DenoiseParams, VideoParams, VideoPipeline
+from polystage.models.model import Model
+from polystage.models.video import DenoiseParams, VideoParams
+from polystage.placement.options import Options
 from polystage.platforms.cards import GIB
+from polystage.platforms.errors import PolystageError
 
 _KIND = "video"
 
 
-class VideoService:
-    """Making one takes seconds, so do that on a thread."""
+class VideoHandler(Handler[VideoInput]):
+    has_jobs = True
 
-    def __init__(self, pipeline: Pipeline, video_pipeline: VideoPipeline) -> None:
+    def __init__(self, pipeline: Pipeline, model: Model) -> None:
+        super().__init__(pipeline, model)
+        assert model.video_pipeline
         options = self._options = pipeline.plan.options
-        self._pipeline, self._film, self._tokens = pipeline, video_pipeline, video_pipeline.tokenizer()
+        self._film, self._tokens = model.video_pipeline, model.video_pipeline.tokenizer()
         self._fetcher = Fetcher(options)
         self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
-        self.jobs = JobQueue(JobStore.of([pipeline.plan], _KIND), self._render, self._slots, self._hindrance)
+        self.jobs = JobQueue(JobStore.of([pipeline.plan], _KIND), self._render, self._slots, self.waiting_for)
         self.jobs.store.open_jobs()  # a store that cannot be read stops the launch
-        with contextlib.suppress(RequestError):  # a full one does not, or nobody could delete from it
+        with contextlib.suppress(RequestError):  # a full one does not, or nogiven could delete from it
             self.jobs.store.sweep()
         pipeline.main.backlog = lambda: self.jobs.waiting
 
-    def ask(self, prompt: str, **fields: Any) -> VideoRequest:
-        return VideoRequest.model_validate({"prompt": prompt, **fields})
+    async def run_jobs(self) -> None:
+        await self.jobs.run()
 
     async def prove(self, question: str) -> str:
         """The least video there is, from a picture, so that it goes through every stage and the disk."""
@@ -59,27 +67,48 @@ class VideoService:
             folder = await to_its_end(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-")))
             store = JobStore(Path(folder), _KIND, [""], 60, GIB)
             job = await to_its_end(store.add, request, {REFERENCE: picture.getvalue()}, 1)
-            await Render(job, store, self._pipeline, video_pipeline, self._tokens).run()
+            await Render(job, store, self.pipeline, video_pipeline, self._tokens).run()
         return f"one frame of {shot.width}x{shot.height}"
 
     async def create(
-        self, body: VideoRequest, name: str | None = None, owner: contextlib.ExitStack | None = None
+        self, given: VideoInput, name: str | None = None, owner: contextlib.ExitStack | None = None
     ) -> Job:
-        """``name`` and ``owner`` are as for ``JobStore.add``."""
-        field, *others = [each for each in REFERENCES if getattr(body, each)] or [""]
+        """Check a request in full, and queue it. A job can wait for as long as a start or a restart takes.
+
+        ``name`` and ``owner`` are as for ``JobStore.add``.
+        """
+        self.pipeline.check_alive()
+        field, *others = [each for each in REFERENCES if getattr(given, each)] or [""]
         if others:
             raise InvalidRequest(f"{field} and {others[0]} are both given. Send one.", others[0])
-        seed = self._pipeline.seeds.getrandbits(53)
-        brief, files = read_brief(body, self._film, self._options.video_size, field or None, seed), {}
+        seed = self.pipeline.seeds.getrandbits(53)
+        brief, files = read_brief(given, self._film, self._options.video_size, field or None, seed), {}
         warnings = await asyncio.to_thread(cut_prompts, brief, self._film, self._tokens)
-        if given := field and getattr(body, field):
-            data = given if isinstance(given, bytes) else await self._fetcher.fetch(given, MOST_REFERENCE_BYTES, field)
+        if source := field and getattr(given, field):
+            data = (
+                source if isinstance(source, bytes) else await self._fetcher.fetch(source, MOST_REFERENCE_BYTES, field)
+            )
             async with self._reading:
                 warnings += await asyncio.to_thread(self._try, data, brief)
             files[REFERENCE] = data
         brief = dataclasses.replace(brief, warnings=brief.warnings + warnings)
-        most = self._pipeline.plan.main.data_parallel + self._options.max_queued_requests
+        most = self.pipeline.plan.main.data_parallel + self._options.max_queued_requests
         return await self.jobs.add(brief.as_json(), files, most, current_request(), name, owner)
+
+    async def wait(self, job: Job) -> Job:
+        """Until it is completed. As any request in flight does, it waits for a model that is away, for a time."""
+        last_alive = time.monotonic()
+        while not (job := await self.jobs.get(job.id)).ended:
+            try:
+                self.pipeline.check_alive()
+                last_alive = time.monotonic()
+            except Unavailable:
+                if time.monotonic() - last_alive > self.pipeline.plan.options.recovery_timeout:
+                    raise
+            await asyncio.sleep(0.1)
+        if job.error:
+            raise InternalError(job.error["message"], code=job.error["code"])
+        return job
 
     async def content(self, name: str, chunks: int = 0) -> tuple[Job, IO[bytes]]:
         """Its video. Until there is one, up to so many of its finished ``chunks`` will do."""
@@ -96,40 +125,46 @@ class VideoService:
                 raise
             return await self.content(name, chunks)  # it ended or started again meanwhile, and its parts have gone
 
+    @staticmethod
+    def params_of(job: Job) -> Brief:
+        return Brief.from_json(job.request)
+
     def progress(self, job: Job) -> float:
         """From 0 to 1. A chunk counts half when it is denoised and half when it is stored."""
         render, total = self._renders.get(job.id), self._film.chunks(Brief.from_json(job.request).shot)
         denoised = render.chunks if render and not job.ended else job.done
         return 1.0 if job.status == "completed" else min(0.99, (denoised + job.done) / 2 / total)
 
-    def describe(self, job: Job) -> dict[str, Any]:
-        brief = Brief.from_json(job.request)
-        shot, seconds = brief.shot, brief.shot.frames / brief.fps
-        return {
-            "id": job.id,
-            "object": "video",
-            "model": self._pipeline.plan.model,
-            "status": job.status,
-            "progress": int(100 * self.progress(job)),
-            "prompt": brief.prompt,
-            "seconds": f"{seconds:g}",
-            "size": f"{shot.width}x{shot.height}",
-            "created_at": int(job.created_at),
-            "completed_at": job.ended_at and int(job.ended_at),
-            "expires_at": job.expires_at and int(job.expires_at),
-            "remixed_from_video_id": None,
-            "error": job.error,
-            "waiting_for": self._hindrance(job) if job.status == "queued" else None,
-            "warnings": brief.warnings,
-            "seed": shot.seed,
-            "fps": int(brief.fps) if brief.fps == int(brief.fps) else brief.fps,
-            "num_frames": shot.frames,
-            "frames_ready": min(shot.frames, job.done * self._film.chunk_frames),
-            "duration_s": seconds,
-            "media_type": "video/mp4",
-            "file_name": f"{job.id}.mp4",
-            "inference_time_s": job.ended_at and job.started_at and job.ended_at - job.started_at,
-        }
+    def frames_ready(self, job: Job) -> int:
+        return min(Brief.from_json(job.request).shot.frames, job.done * self._film.chunk_frames)
+
+    @classmethod
+    def read_question(cls, question: Question, model: Model, options: Options) -> VideoInput:
+        name = model.source.name
+        question.check_settings(name, video=True, images=True)
+        if question.file_format not in ("", "mp4"):
+            raise PolystageError(f"{name} gives MP4 video. Name a file for it, such as -o out.mp4.")
+        if question.max_tokens is not None or question.temperature is not None:
+            raise PolystageError(f"{name} gives video. Leave out --max-tokens and --temperature.")
+        if len(question.images) + bool(question.video) > 1:
+            raise PolystageError("A video starts from one picture or one video. Give only one.")
+        fields = {key: getattr(question, key) for key in ("prompt", "seed", "size", "num_frames", "extra_params")}
+        fields["image_reference"] = as_url(question.images[0]) if question.images else None
+        fields["video_reference"] = question.video and as_url(question.video)
+        given = VideoInput.model_validate({key: value for key, value in fields.items() if value is not None})
+        assert model.video_pipeline
+        read_brief(given, model.video_pipeline, options.video_size)
+        return given
+
+    async def answer(self, given: VideoInput, reporter: Reporter) -> bytes:
+        job = await self.create(given)
+        for warning in job.request["warnings"]:
+            reporter.warn(warning)
+        while not (job := await self.jobs.get(job.id)).ended:
+            reporter.progress("making the video", self.progress(job))
+            await asyncio.sleep(0.1)
+        with (await self.content(job.id))[1] as file:
+            return file.read()
 
     def _try(self, data: bytes, brief: Brief) -> list[str]:
         """Read all of a reference that its job will, and give any warnings."""
@@ -140,20 +175,20 @@ class VideoService:
 
     def _slots(self) -> int:
         """A job for each denoiser that could get on with it."""
-        if self._pipeline.weakest().state != "ready":
+        if self.pipeline.weakest().state != "ready":
             return 0
-        return sum(each.shown_state == "ready" for each in self._pipeline.main.replicas)
+        return self.pipeline.ready_replicas
 
-    def _hindrance(self, job: Job) -> str | None:
+    def waiting_for(self, job: Job) -> str | None:
         try:
             check_shot(Brief.from_json(job.request).shot, self._film, self._options.video_size)
         except RequestError as error:
             return str(error)
-        return self._pipeline.weakest().detail
+        return self.pipeline.weakest().detail
 
     def _begin(self, job: Job) -> Job:
         """From its first chunk, if another model made those that it has. It blocks."""
-        store, brief, fingerprint = self.jobs.store, Brief.from_json(job.request), self._pipeline.fingerprint
+        store, brief, fingerprint = self.jobs.store, Brief.from_json(job.request), self.pipeline.fingerprint
         if job.done and outdated([job.fingerprint], [fingerprint]):
             cause = f"The model now has {CHANGED} than those that began this video"
             with on_disk(store.folder(job)):
@@ -168,7 +203,7 @@ class VideoService:
 
     async def _render(self, job: Job) -> None:
         job = await to_its_end(self._begin, job)
-        render = self._renders[job.id] = Render(job, self.jobs.store, self._pipeline, self._film, self._tokens)
+        render = self._renders[job.id] = Render(job, self.jobs.store, self.pipeline, self._film, self._tokens)
         try:
             await render.run()
         finally:

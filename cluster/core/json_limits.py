@@ -6,6 +6,7 @@ from typing import Any
 
 from polystage.cluster.core.errors import InvalidRequest, TooLarge
 
+MOST_BODY = 128 << 20  # bytes
 _DEEPEST = 64
 _MOST_VALUES = 1 << 21
 _MOST_PARTS = 1 << 18  # objects, lists and keys

@@ -7,8 +7,8 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from polystage.cluster.core.errors import RequestError
-from polystage.cluster.protocols.json_limits import parse
-from polystage.cluster.protocols.openai.body import Body, List, Name, Object, Unicode, plain_json, whole_characters
+from polystage.cluster.core.json_limits import parse
+from polystage.cluster.core.schema import Body, List, Name, Object, Unicode, plain_json, whole_characters
 
 _MOST_PARTS = 1 << 15
 _MOST_MARKS = 1 << 20
