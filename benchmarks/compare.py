@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.launch import serving
 from benchmarks.peers import Peer
 from benchmarks.table import Run, markdown
-from polystage.cluster.cli.loadgen import Report, Workload, connect, measure
+from polystage.cluster.cli.loadgen import LoadReport, Workload, connect, measure
 from polystage.platforms.errors import PolystageError
 
 FEWEST_REQUESTS = 4
@@ -83,7 +83,7 @@ def choose_peers(args: argparse.Namespace) -> list[Peer]:
     return chosen + [peers.transformers_serve(mode, args.model, slots, context) for mode in args.transformers]
 
 
-def take_turn(peer: Peer, round_number: int, args: argparse.Namespace, log: Path) -> Iterator[Report]:
+def take_turn(peer: Peer, round_number: int, args: argparse.Namespace, log: Path) -> Iterator[LoadReport]:
     """Start the peer, warm it, run each case and stop it. No other server is alive to take its cores or memory."""
     with serving(peer.command, log) as url:
         endpoint = connect(url, args.prompt_tokens, args.model, extra_body=peer.extra_body)

@@ -7,7 +7,7 @@ import statistics
 
 import torch
 
-from benchmarks.limits import Machine, least_seconds, measured, seconds
+from benchmarks.roofline import Machine, least_seconds, measured, seconds
 from polystage.cluster.launch.planning import plan_or_problem
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request
@@ -32,7 +32,7 @@ PROMPTS = {
 }
 
 
-class Bare:
+class BareEngine:
     """A model as a rank on the CPU would hold it, with nothing around it."""
 
     def __init__(self, name: str, quantization: str) -> None:
@@ -47,8 +47,8 @@ class Bare:
         self._runner = ModelRunner(built, self.builder, self.plan.limits)
         self.answer([[1] * 8], 4)
 
-    def answer(self, prompts: list[list[int]], count: int, guesses: int = 0) -> list[int]:
-        engine, tokens = TokenEngine(self._runner, dataclasses.replace(self.plan.limits, guesses=guesses)), []
+    def answer(self, prompts: list[list[int]], count: int, drafts: int = 0) -> list[int]:
+        engine, tokens = TokenEngine(self._runner, dataclasses.replace(self.plan.limits, max_draft_tokens=drafts)), []
         for number, prompt in enumerate(prompts):
             engine.add(Request(str(number), prompt, count))
         while engine.busy:
@@ -61,17 +61,17 @@ class Bare:
         return seconds(lambda: self.answer(prompts, ANSWER))
 
 
-def speed_up(bare: Bare, prompt: str, rounds: int) -> float:
+def speed_up(bare: BareEngine, prompt: str, rounds: int) -> float:
     """Of a whole request with 128 tokens out, interleaved."""
     tokenizer, messages = bare.text.tokenizer, [{"role": "user", "content": prompt}]
     chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     tokens, answers = tokenizer.encode(chat, add_special_tokens=False), []
 
-    def timed(guesses: int) -> float:
-        return seconds(lambda: answers.append(bare.answer([tokens], 128, guesses)))
+    def timed(drafts: int) -> float:
+        return seconds(lambda: answers.append(bare.answer([tokens], 128, drafts)))
 
-    ratio = statistics.median(timed(0) / timed(bare.plan.limits.guesses) for _ in range(rounds))
-    assert all(each == answers[0] for each in answers), "guessing changed an answer"
+    ratio = statistics.median(timed(0) / timed(bare.plan.limits.max_draft_tokens) for _ in range(rounds))
+    assert all(each == answers[0] for each in answers), "speculative decoding changed an answer"
     return ratio
 
 
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="*", choices=[*CASES, *PROMPTS], default=[*CASES, *PROMPTS])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    bare, tries, speeds = Bare(args.model, args.quantization), [measured()], {}
+    bare, tries, speeds = BareEngine(args.model, args.quantization), [measured()], {}
     for requests, length in (CASES[case] for case in args.cases if case in CASES):
         taken = statistics.median(bare.timed(requests, length) for _ in range(args.rounds))
         speeds[requests, length] = requests * ANSWER / taken
@@ -93,7 +93,7 @@ def main() -> None:
         limit = requests * ANSWER / least_seconds(bare.stage, bare.builder, machine, requests, length, ANSWER)
         print(f"{requests} at once, {length} in: {speed:.1f} tokens/s, {speed / limit:.0%} of {limit:.0f}", flush=True)
     for case in (case for case in args.cases if case in PROMPTS):
-        print(f"{case}: guessing gives {speed_up(bare, PROMPTS[case], args.rounds):.2f}x", flush=True)
+        print(f"{case}: speculative decoding gives {speed_up(bare, PROMPTS[case], args.rounds):.2f}x", flush=True)
 
 
 if __name__ == "__main__":

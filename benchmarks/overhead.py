@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import peers
-from benchmarks.engine import ANSWER, Bare
+from benchmarks.engine import ANSWER, BareEngine
 from benchmarks.launch import serving
 from polystage.cluster.cli.loadgen import Workload, connect, measure
 
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    bare = Bare(args.model, args.quantization)
+    bare = BareEngine(args.model, args.quantization)
     peer = peers.polystage(args.model, ["--quantization", args.quantization, "--max-draft-tokens", "0"])
     with tempfile.TemporaryDirectory() as logs, serving(peer.command, Path(logs, "server.log")) as url:
         endpoint = connect(url, PROMPT, args.model, extra_body=peer.extra_body)

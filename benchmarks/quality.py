@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polystage.engine.input_batch import PackedStep
 from polystage.engine.model_runner import ModelRunner
-from polystage.engine.packing import PackedStep
 from polystage.engine.request import EngineConfig
 from polystage.models.registry import open_model
 from polystage.models.stage import TokenStage

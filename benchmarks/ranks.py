@@ -18,10 +18,10 @@ from polystage.placement.plan import Plan
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "polystage.platforms.cpu.kernels"])
-_PATIENCE = 300
+_TIMEOUT = 300
 
 
-class _Box(MessageQueue):
+class _Queue(MessageQueue):
     """A mailbox between processes."""
 
     def __init__(self) -> None:
@@ -37,12 +37,12 @@ class _Box(MessageQueue):
             return []
 
 
-def _work(assignment: bytes, inbox: _Box, outbox: _Box) -> None:
+def _work(assignment: bytes, inbox: _Queue, outbox: _Queue) -> None:
     Worker(wire.decode(assignment), "127.0.0.1", Path(tempfile.gettempdir()), inbox, outbox).run()
 
 
-def _heard(outbox: _Box) -> Iterator[Any]:
-    while messages := outbox.take(_PATIENCE):
+def _receive(outbox: _Queue) -> Iterator[Any]:
+    while messages := outbox.take(_TIMEOUT):
         for message in messages:
             if isinstance(message, Failed) or (isinstance(message, Output) and message.error):
                 raise RuntimeError(message)
@@ -53,8 +53,8 @@ def _heard(outbox: _Box) -> Iterator[Any]:
 @contextlib.contextmanager
 def running(plan: Plan) -> Iterator[Callable[[list[Request]], list[list[int]]]]:
     """Once the ranks have loaded: a function from requests to their tokens."""
-    stage, outbox = dataclasses.replace(plan.main, turns=None), _Box()
-    inboxes, heard = [_Box() for _ in stage.ranks], _heard(outbox)
+    stage, outbox = dataclasses.replace(plan.main, turns=None), _Queue()
+    inboxes, heard = [_Queue() for _ in stage.ranks], _receive(outbox)
 
     def answer(requests: list[Request]) -> list[list[int]]:
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.peers import Peer
-from polystage.cluster.cli.loadgen import Percentiles, Report
+from polystage.cluster.cli.loadgen import LoadReport, Percentiles
 
 COLUMNS = ["At once", "Server", "Tokens/s", "Range", "First token, ms", "Inter-token, ms", "polystage is"]
 
@@ -15,7 +15,7 @@ COLUMNS = ["At once", "Server", "Tokens/s", "Range", "First token, ms", "Inter-t
 class Run:
     peer: Peer
     round: int
-    report: Report
+    report: LoadReport
 
 
 def markdown(runs: Sequence[Run]) -> str:

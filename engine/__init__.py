@@ -1,1 +1,1 @@
-"""What a stage does: scheduling, caching, running and sampling."""
+"""The engines that run a stage: scheduler, KV cache accounting, model runner and sampler."""

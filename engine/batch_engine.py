@@ -1,4 +1,4 @@
-"""The batch engine: jobs wait by precedence and age, and a step runs as many from the front as there is room for."""
+"""The engine of a batch stage (an encoder or a codec): each step runs as many waiting jobs as fit, by priority."""
 
 import heapq
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The chunk engine: jobs run one at a time, and a step is one pass of the first. So one can be stopped at any step."""
+"""The engine of a diffusion stage: one job at a time, one denoising step a call, so a job can stop at any step."""
 
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
@@ -19,7 +19,7 @@ class DiffusionEngine:
     ) -> None:
         self.waiting: dict[str, StageJob] = {}
         self._model, self._denoise, self._tell_peers = model, denoise, tell_peers
-        self._running: tuple[str, Loop, DenoiseStep] | None = None  # with its next pass
+        self._running: tuple[str, Loop, DenoiseStep] | None = None  # with its next step
 
     @property
     def busy(self) -> bool:
@@ -34,7 +34,7 @@ class DiffusionEngine:
             self._running = None
 
     def shrink_batch(self) -> bool:
-        """A pass cannot be made smaller."""
+        """A denoising step cannot be made smaller."""
         return False
 
     @torch.inference_mode()
@@ -59,7 +59,7 @@ class DiffusionEngine:
 
 
 @torch.inference_mode()
-def follow_denoise_steps(model: DiffusionModel, orders: Iterable[Any]) -> None:
-    """What every rank but the first does."""
-    for order in orders:
-        model(order)
+def follow_denoise_steps(model: DiffusionModel, commands: Iterable[Any]) -> None:
+    """Run on every other rank the steps that rank 0 sends."""
+    for command in commands:
+        model(command)

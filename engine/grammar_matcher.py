@@ -1,4 +1,4 @@
-"""Holding an answer to a grammar, through llguidance. It needs no torch, so a grammar can be tried anywhere."""
+"""Structured outputs: token masks from a grammar, through llguidance. It imports no torch."""
 
 import functools
 import threading
@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 
 from polystage.engine.request import Grammar, TokenizerInfo
 
-_CREDIT = 0.5  # seconds that a guide may be behind its patience
+_CREDIT = 0.5  # seconds by which a matcher may overrun its step budget
 _COMPILING = threading.Lock()  # so that the choices of one request compile their grammar once
 
 
 class GrammarMatcher:
-    """Where one answer stands in its grammar. That follows from the answer alone, so a replay needs nothing else."""
+    """One request's state in its grammar. It depends only on the output tokens, so a replay can rebuild it."""
 
     def __init__(self, grammar: Grammar) -> None:
         """This can take seconds, during which other threads run."""
         with _COMPILING:
             self._matcher = _compiled(grammar.rules, grammar.tokenizer_info).deep_copy()
         self._size, self._taken = grammar.tokenizer_info.size, 0
-        self._patience, self._credit = grammar.step_budget, _CREDIT
+        self._step_budget, self._credit = grammar.step_budget, _CREDIT
 
     @property
     def error(self) -> str | None:
@@ -36,7 +36,7 @@ class GrammarMatcher:
         self._matcher.consume_tokens(answer[self._taken :])
         self._taken, started = len(answer), time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._credit = min(_CREDIT, self._credit + self._patience - (time.thread_time() - started))
+        self._credit = min(_CREDIT, self._credit + self._step_budget - (time.thread_time() - started))
         return np.unpackbits(~bits, count=self._size, bitorder="little").view(np.bool_)
 
 

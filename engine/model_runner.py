@@ -1,23 +1,23 @@
-"""Running steps on one rank's part of a model. It owns the cache's memory."""
+"""The model runner: runs steps on one rank's shard of a model, and owns the KV cache's memory."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.engine.graphs import Graphs, recorded_sizes
-from polystage.engine.packing import Choice, Ints, PackedStep
+from polystage.engine.graph_runner import GraphRunner, capture_sizes
+from polystage.engine.input_batch import Ints, PackedStep, SamplingGroup
 from polystage.engine.request import EngineConfig
-from polystage.engine.sampler import Drawn, Sampler
-from polystage.engine.scheduler import UNREAD
+from polystage.engine.sampler import Sampler, SamplerOutput
+from polystage.engine.scheduler import PLACEHOLDER_TOKEN
 from polystage.models.batch import Batch, SlotSpec, TokenModel
 from polystage.models.weight_builder import WeightBuilder
-from polystage.platforms.reference.pages import Layout, Pages
+from polystage.platforms.reference.paged_attention import AttentionMetadata, PagedKVCache
 
 _SCORED_AT_ONCE = 32  # rows of a prompt, each of whose logits are as wide as the vocabulary
 
 
 class ModelRunner:
-    """Every rank of a replica calls ``start`` for each step, and those of the first part then call ``finish``.
+    """Every rank calls ``start`` for each step, and the ranks of the first pipeline stage then call ``finish``.
 
     Neither waits for the device.
     """
@@ -26,31 +26,31 @@ class ModelRunner:
         self.model = model
         self.ctx = ctx = builder.ctx
         self._limits = limits
-        self._states: list[Tensor | Pages] = [
+        self._states: list[Tensor | PagedKVCache] = [
             torch.empty(limits.max_num_seqs, *spec.shape, dtype=spec.dtype, device=ctx.device)
             if isinstance(spec, SlotSpec)
             else ctx.kernels.pages(spec, limits.blocks, limits.block_size, ctx.dtype, ctx.device)
             for spec in builder.states
         ]
         self.pipelined = ctx.mesh.downstream is not None
-        # Steps in flight overlap the parts of a pipeline, or else the device with the host.
-        self.runs_ahead = limits.steps_in_flight > 1 and not self.pipelined
+        # Steps in flight overlap pipeline stages, or else the device with the host, which is async scheduling.
+        self.async_scheduling = limits.steps_in_flight > 1 and not self.pipelined
         self._last = torch.zeros(limits.max_num_seqs, dtype=torch.int64, device=ctx.device)
         self._latest: tuple[PackedStep, Batch] | None = None
-        self._graphs: Graphs | None = None
+        self._graphs: GraphRunner | None = None
 
     @property
     def cache_bytes(self) -> int:
         return sum(state.nbytes for state in self._states)
 
-    def graphs(self) -> Graphs | None:
-        """New ones, not yet recorded, if the platform and the model allow any."""
-        sizes = recorded_sizes(self.model, self.ctx, self._limits)
-        return Graphs(self.model, self.ctx, self._limits, self._states, sizes) if sizes else None
+    def graphs(self) -> GraphRunner | None:
+        """New ones, not yet captured, if the platform and the model allow any."""
+        sizes = capture_sizes(self.model, self.ctx, self._limits)
+        return GraphRunner(self.model, self.ctx, self._limits, self._states, sizes) if sizes else None
 
     @torch.inference_mode()
     def record(self) -> list[str]:
-        """Record decode steps as graphs. Every rank calls it, before the first step. Returns notes for the user."""
+        """Capture decode steps as graphs. Every rank calls it, before the first step. Returns notes for the user."""
         graphs = self.graphs()
         if graphs and (fault := graphs.record()):
             return [f"Decode steps could not be recorded as graphs ({fault}), so they run eagerly, which is slower."]
@@ -85,12 +85,12 @@ class ModelRunner:
             for rows in hidden[len(step.sampled) :].split(_SCORED_AT_ONCE):
                 logits = self.model.logits(rows)
                 if sampler:
-                    sampler.scorer.score_prompts(logits)
+                    sampler.logprobs.add_prompt_logits(logits)
             hidden = hidden[: len(step.sampled)]
         if not len(step.sampled):
             return None
         tokens, finite = self._choose(step, hidden, sampler)
-        if self.runs_ahead:
+        if self.async_scheduling:
             self._last.index_copy_(0, self._put(step.slots.repeat(step.counts)[step.sampled]), tokens)
         return torch.stack([tokens, finite.to(tokens.dtype)], 1) if sampler else None
 
@@ -98,10 +98,10 @@ class ModelRunner:
         """Such a model sees every row again, sampled or not, since it may keep state about their codes."""
         batch = self._latest[1] if self._latest and self._latest[0] is step else self._batch(step)
         sampled = self._put(step.sampled)
-        tokens, finite = self._choose(step, hidden[sampled], sampler) if len(sampled) else _blank(sampled)
+        tokens, finite = self._choose(step, hidden[sampled], sampler) if len(sampled) else _empty_output(sampled)
 
         def draw(logits: Tensor, number: int) -> Tensor:
-            drawn = sampler.code(logits, number) if sampler else _blank(logits)
+            drawn = sampler.code(logits, number) if sampler else _empty_output(logits)
             finite.logical_and_(drawn.finite)
             return self.ctx.mesh.tensor.broadcast(drawn.values)
 
@@ -110,10 +110,10 @@ class ModelRunner:
             return None
         return torch.cat([tokens[:, None], finite[:, None].to(tokens.dtype), codes], 1)
 
-    def _choose(self, step: PackedStep, hidden: Tensor, sampler: Sampler | None) -> Drawn:
-        def among(rows: Tensor, choice: Choice | None) -> Drawn:
+    def _choose(self, step: PackedStep, hidden: Tensor, sampler: Sampler | None) -> SamplerOutput:
+        def among(rows: Tensor, choice: SamplingGroup | None) -> SamplerOutput:
             logits = self.model.logits(rows, choice.spans if choice else ())
-            return sampler.choose(logits, choice) if sampler else _blank(logits)
+            return sampler.choose(logits, choice) if sampler else _empty_output(logits)
 
         if step.choices is None or len(step.choices) == 1:
             tokens, finite = among(hidden, step.choices[0] if step.choices else None)
@@ -121,7 +121,7 @@ class ModelRunner:
             parts = [among(hidden[self._put(np.array(choice.rows))], choice) for choice in step.choices]
             order = self._put(np.concatenate([choice.rows for choice in step.choices]).argsort())
             tokens, finite = (torch.cat(each)[order] for each in zip(*parts, strict=True))
-        return Drawn(self.ctx.mesh.tensor.broadcast(tokens), finite)
+        return SamplerOutput(self.ctx.mesh.tensor.broadcast(tokens), finite)
 
     def _put(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.ctx.device, non_blocking=True)
@@ -131,9 +131,11 @@ class ModelRunner:
         return self.ctx.mesh.upstream.receive((rows, self.model.hidden_size), self.ctx.dtype, self.ctx.device)
 
     def _batch(self, step: PackedStep, indexed: bool = True) -> Batch:
-        layout, tokens = Layout(step.starts, step.counts, step.tables), self._put(step.tokens)
-        if (step.tokens == UNREAD).any():
-            tokens = torch.where(tokens == UNREAD, self._last[self._put(step.slots.repeat(step.counts))], tokens)
+        layout, tokens = AttentionMetadata(step.starts, step.counts, step.tables), self._put(step.tokens)
+        if (step.tokens == PLACEHOLDER_TOKEN).any():
+            tokens = torch.where(
+                tokens == PLACEHOLDER_TOKEN, self._last[self._put(step.slots.repeat(step.counts))], tokens
+            )
         index = self.ctx.kernels.pages.index(layout, self._limits.block_size, self.ctx.device) if indexed else None
         batch = Batch(tokens, self._put(step.positions), layout, index, self._put(step.slots), self._states)
         if step.embedded_rows is not None:
@@ -143,6 +145,6 @@ class ModelRunner:
         return batch
 
 
-def _blank(rows: Tensor) -> Drawn:
-    """Room for draws that are made elsewhere."""
-    return Drawn(rows.new_empty(len(rows), dtype=torch.int64), rows.new_empty(len(rows), dtype=torch.bool))
+def _empty_output(rows: Tensor) -> SamplerOutput:
+    """Buffers for tokens that rank 0 samples and broadcasts."""
+    return SamplerOutput(rows.new_empty(len(rows), dtype=torch.int64), rows.new_empty(len(rows), dtype=torch.bool))

@@ -1,4 +1,4 @@
-"""Guessing a sequence's next tokens from where its last few have stood before."""
+"""Speculative decoding by prompt lookup: draft tokens are what followed the latest match of the last n-gram."""
 
 from array import array
 
@@ -7,13 +7,13 @@ _LEAST, _MOST = 3, 48  # tokens that must match
 
 
 class NgramProposer:
-    """One sequence's. A guess that fails raises the match that the next one needs, and one that holds lengthens it."""
+    """One for each sequence. Rejected drafts raise the n-gram length, and accepted ones lengthen the next draft."""
 
     def __init__(self) -> None:
         self._data = bytearray()
         self._needed, self._reach = _LEAST, 1
 
-    def guess(self, tokens: list[int]) -> list[int]:
+    def propose(self, tokens: list[int]) -> list[int]:
         data = self._data
         data += array("i", tokens[len(data) // 4 :])
         ending, stop = data[-4 * self._needed :], len(data) - 4
@@ -24,8 +24,8 @@ class NgramProposer:
             stop = at + len(ending) - 1
         return []
 
-    def learn(self, guessed: int, kept: int) -> None:
-        if kept == guessed:
-            self._needed, self._reach = max(_LEAST, self._needed // 2), 2 * guessed + 1
-        elif 2 * kept < guessed:
+    def update(self, proposed: int, accepted: int) -> None:
+        if accepted == proposed:
+            self._needed, self._reach = max(_LEAST, self._needed // 2), 2 * proposed + 1
+        elif 2 * accepted < proposed:
             self._needed, self._reach = min(_MOST, 2 * self._needed), 1

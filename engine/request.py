@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out. Plain data, so that it can cross between nodes."""
+"""Requests, outputs and the engine's config. They are plain data, so that they can cross between nodes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +39,7 @@ def nth_seed(seed: int, number: int) -> int:
 
 @dataclass(frozen=True)
 class Embedding:
-    """Vectors that stand in for a run of the prompt's tokens."""
+    """Multimodal embeddings that replace a run of the prompt's placeholder tokens."""
 
     start: int
     values: Any  # a [rows, hidden] host tensor
@@ -79,16 +79,16 @@ class Request:
     phases: list[Phase] = field(default_factory=list)  # what the answer may hold, from its first token on
     grammar: Grammar | None = None
     matcher: Any = None  # the grammar, once the rank that runs this has compiled it
-    top_logprobs: int | None = None  # if given, each token of the answer has a score, with so many
-    prompt_top_logprobs: int | None = None  # the same for each of the prompt's but the first
+    top_logprobs: int | None = None  # if given, each output token has a logprob, with so many top ones
+    prompt_top_logprobs: int | None = None  # the same for each prompt token but the first
     priority: int = 0  # the lowest goes first
     salt: str = ""  # only requests with the same one share cached prefixes
-    group: str = ""  # the choices of one API request have the same, and together get one request's share of places
+    group: str = ""  # the same for the n choices of one API request, which are scheduled fairly as one
 
 
 @dataclass
 class StageJob:
-    """Work for a batch stage or a chunk stage."""
+    """Work for a batch stage or a diffusion stage."""
 
     id: str
     inputs: Any
@@ -97,7 +97,7 @@ class StageJob:
 
 @dataclass
 class JobProgress:
-    """A job has taken a step. It would start again from its beginning if it were interrupted."""
+    """A diffusion job has run one more step. If it were interrupted, it would start again from its beginning."""
 
     id: str
     done: float  # of its work
@@ -117,7 +117,7 @@ class Output:
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # all of them, with the answer's first token
 
     def prepend(self, earlier: "Output") -> None:
-        """Take in the one before, so that both leave as one."""
+        """Merge the output before this one into it, so that both are sent as one."""
         self.tokens, self.logprobs = earlier.tokens + self.tokens, earlier.logprobs + self.logprobs
         self.codes = (earlier.codes or []) + (self.codes or []) or None
 
@@ -132,7 +132,7 @@ class EngineConfig:
     block_size: int
     blocks: int
     prefix_caching: bool = True
-    kept_blocks: int | None = None  # idle cached blocks beyond this many are reused before untouched ones
+    max_idle_blocks: int | None = None  # idle cached blocks beyond this many are reused before untouched ones
     steps_in_flight: int = 1
-    guesses: int = 0  # the most tokens that a sequence may guess in a step
-    spare_rows: int = 32  # so many rows cost little more than one, and guesses may fill a step up to them
+    max_draft_tokens: int = 0  # for each sequence in a step
+    spare_rows: int = 32  # so many rows cost little more than one, and draft tokens may fill a step up to them

@@ -1,4 +1,4 @@
-"""From logits to tokens: the check for overflow, penalties, bans, and random draws that a replay repeats."""
+"""The sampler: overflow check, penalties, logit bias, grammar masks, and seeded sampling that a replay repeats."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.engine.packing import Choice, Ints
-from polystage.engine.scheduler import Entry
-from polystage.engine.scorer import Scorer
+from polystage.engine.input_batch import Ints, SamplingGroup
+from polystage.engine.logprobs import LogprobsCollector
+from polystage.engine.scheduler import ScheduledSequence
 from polystage.models.phases import Spans
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.reference.sampling import Draws
+from polystage.platforms.reference.sampling import SamplingMetadata
 
 _WORD = (1 << 64) - 1
 _LARGEST = 1e30  # logits are held below this, so that differences between them are finite
@@ -32,17 +32,17 @@ def uniform(seed: int, position: int, column: int = 0) -> float:
     return (_mix(_mix(seed & _WORD) ^ (position | column << 40)) >> 40) / (1 << 24)
 
 
-class Drawn(NamedTuple):
+class SamplerOutput(NamedTuple):
     values: Tensor
     finite: Tensor  # whether each row's logits were; if not, its draw is void
 
 
 class _Row(NamedTuple):
-    entry: Entry
+    entry: ScheduledSequence
     position: int  # of the token that it will give
 
-    def said(self, most: int | None = None) -> list[int]:
-        """The answer before it, or the end of that. A guessed row counts the guesses before it as said."""
+    def generated(self, most: int | None = None) -> list[int]:
+        """The output tokens before this row, or the last ``most`` of them. Earlier draft tokens count as output."""
         entry, known = self.entry, self.entry.sequence.tokens
         first = max(len(entry.sequence.request.prompt), 0 if most is None else self.position - most)
         return known[first:] + entry.tokens[max(first, len(known)) - entry.start : self.position - entry.start]
@@ -51,8 +51,8 @@ class _Row(NamedTuple):
 class Sampler:
     """Samples the rows of one step."""
 
-    def __init__(self, step: list[Entry], kernels: Kernels) -> None:
-        self.scorer = Scorer(step)
+    def __init__(self, step: list[ScheduledSequence], kernels: Kernels) -> None:
+        self.logprobs = LogprobsCollector(step)
         self._kernels = kernels
         self._rows = [
             _Row(entry, entry.start + len(entry.tokens) - back)
@@ -60,27 +60,27 @@ class Sampler:
             for back in reversed(range(entry.samples))
         ]
 
-    def choose(self, logits: Tensor, choice: Choice | None = None) -> Drawn:
-        """Tokens for the rows of ``choice``, whose logits are those of its spans, or else for all rows.
+    def choose(self, logits: Tensor, choice: SamplingGroup | None = None) -> SamplerOutput:
+        """Tokens for the rows of ``choice``, whose logits cover only its allowed tokens, or else for all rows.
 
         The logits are overwritten.
         """
         rows = self._rows if choice is None else [self._rows[number] for number in choice.rows]
         spans = choice.spans if choice else ()
         finite = _make_finite(logits)
-        self.scorer.keep(logits)
+        self.logprobs.keep(logits)
         _penalize(logits, rows, spans)
         _bias(logits, rows)
         _forbid(logits, rows)
         _drop_unlikely(logits, rows)
         columns = _avoid_repeats(self._draw(logits, rows, 0), logits, rows, spans)
-        self.scorer.score_drawn(columns)
-        return Drawn(_tokens(columns, spans), finite)
+        self.logprobs.add_sampled(columns)
+        return SamplerOutput(_tokens(columns, spans), finite)
 
-    def code(self, logits: Tensor, number: int) -> Drawn:
+    def code(self, logits: Tensor, number: int) -> SamplerOutput:
         """One code for every row. The rules that are about tokens do not apply. The logits are overwritten."""
         finite = _make_finite(logits)
-        return Drawn(self._draw(logits, self._rows, 1 + number), finite)
+        return SamplerOutput(self._draw(logits, self._rows, 1 + number), finite)
 
     def _draw(self, logits: Tensor, rows: list[_Row], column: int) -> Tensor:
         settings = [entry.sequence.request.sampling for entry, _ in rows]
@@ -88,7 +88,7 @@ class Sampler:
             uniform(each.seed, position, column) if each.temperature else 0
             for each, (_, position) in zip(settings, rows, strict=True)
         ]
-        draws = Draws(
+        draws = SamplingMetadata(
             temperature=np.array([each.temperature for each in settings], np.float32),
             top_k=np.array([each.top_k for each in settings], np.int64),
             top_p=np.array([each.top_p for each in settings], np.float32),
@@ -123,12 +123,12 @@ def _penalties(rows: list[_Row], spans: Spans, width: int) -> Iterator[tuple[np.
         sampling = sequence.request.sampling
         if not sampling.penalizes:
             continue
-        said = Counter(row.said())
-        seen = np.fromiter(said, np.int64, len(said))
-        costs = np.fromiter(said.values(), np.float32, len(said)) * sampling.frequency_penalty
+        generated = Counter(row.generated())
+        seen = np.fromiter(generated, np.int64, len(generated))
+        costs = np.fromiter(generated.values(), np.float32, len(generated)) * sampling.frequency_penalty
         costs += sampling.presence_penalty
         if sampling.repetition_penalty != 1:
-            seen = np.concatenate([seen, np.fromiter(sequence.prompt_tokens - said.keys(), np.int64)])
+            seen = np.concatenate([seen, np.fromiter(sequence.prompt_tokens - generated.keys(), np.int64)])
             costs = np.pad(costs, (0, len(seen) - len(costs)))
         if spans:
             seen = _columns(seen, spans)
@@ -144,13 +144,15 @@ def _bias(logits: Tensor, rows: list[_Row]) -> None:
 
 
 def _forbid(logits: Tensor, rows: list[_Row]) -> None:
-    """What a grammar rules out, and an end that would come too soon, unless the grammar leaves nothing else."""
+    """Apply the grammar's mask, and mask stop tokens before ``min_tokens`` unless the grammar allows nothing else."""
     for number, row in enumerate(rows):
         request = row.entry.sequence.request
         early = row.position - len(request.prompt) < request.sampling.min_tokens
         if not early and not request.matcher:
             continue
-        forbidden = request.matcher.forbidden(row.said()) if request.matcher else np.zeros(logits.shape[1], np.bool_)
+        forbidden = (
+            request.matcher.forbidden(row.generated()) if request.matcher else np.zeros(logits.shape[1], np.bool_)
+        )
         if early:
             stricter = forbidden.copy()
             stricter[[token for token in request.stop_tokens if token < len(stricter)]] = True
@@ -172,8 +174,8 @@ def _avoid_repeats(drawn: Tensor, logits: Tensor, rows: list[_Row], spans: Spans
         return drawn
     recent = np.full((len(rows), max(windows)), -1, np.int64)
     for number, (row, window) in enumerate(zip(rows, windows, strict=True)):
-        said = row.said(window)
-        recent[number, : len(said)] = said
+        generated = row.generated(window)
+        recent[number, : len(generated)] = generated
     columns = torch.from_numpy(_columns(recent, spans) if spans else recent).to(drawn.device)
     return torch.where((columns == drawn[:, None]).any(1), logits.argmax(-1), drawn)
 

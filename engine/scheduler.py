@@ -1,11 +1,11 @@
-"""Deciding what each step computes: continuous batching, chunked prefill, prefix caching and preemption.
+"""The scheduler: continuous batching, chunked prefill, prefix caching, preemption and speculative decoding.
 
 Prefill and decode are one thing. A sequence has tokens, some of which the cache covers, and a step covers more.
 
-Sequences take precedence by priority, then by how many elders they have in their group, then by their group's turn.
-So every group's first goes before any group's second: one group alone has all the places, and several have equal
-shares. The foremost is served first and is never preempted, one always fits the cache, and only a higher priority can
-get ahead of a group's eldest, so every request finishes.
+Sequences are ordered by priority, then by their index in their group, then by their group's turn. So every group's
+first goes before any group's second: one group alone has all the slots, and several have equal shares. The first in
+that order is never preempted, one sequence always fits the cache, and only a higher priority can get ahead of a
+group's oldest, so every request finishes.
 """
 
 import bisect
@@ -14,31 +14,31 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
-from polystage.engine.blocks import BlockPool
+from polystage.engine.block_pool import BlockPool
 from polystage.engine.request import EngineConfig, Logprob, Output, Request
 from polystage.engine.sequence import Precedence, Sequence, SequenceGroup
 
-UNREAD = -1  # stands for the token that the step before sampled, which only the device knows yet
+PLACEHOLDER_TOKEN = -1  # async scheduling: the token that the step before sampled, which only the device knows yet
 _REGROW = 1000  # steps after which a budget that was cut doubles again
-_HOLD = 64  # steps for which a group does not take back a place, lest each short request cost it a recomputation
+_HOLD = 64  # steps before a preempted group takes a slot back, or each short request would cost it a recomputation
 _PRECEDENCE = attrgetter("precedence")
 
-Drafter = Callable[[Sequence], list[int]]
+Proposer = Callable[[Sequence], list[int]]
 
 
-class Entry(NamedTuple):
+class ScheduledSequence(NamedTuple):
     """One sequence's rows in a step."""
 
     sequence: Sequence
     epoch: int
     start: int
     tokens: list[int]
-    samples: int  # how many of the last rows are sampled; all but the first of those are guesses
-    scored: range = range(0)  # the positions whose logits score the prompt's next token
+    samples: int  # how many of the last rows are sampled; all but the first of those are draft tokens
+    scored: range = range(0)  # the positions whose logits give prompt logprobs
 
 
-class Sampled(NamedTuple):
-    """What came of an entry's sampled rows."""
+class SampledTokens(NamedTuple):
+    """The results of one sequence's sampled rows."""
 
     tokens: list[int]
     codes: list[list[int]] | None = None
@@ -49,26 +49,26 @@ class Sampled(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: EngineConfig, run_ahead: bool = False, drafter: Drafter | None = None) -> None:
-        """With ``run_ahead``, a sequence may be scheduled before its last token has been read.
+    def __init__(self, limits: EngineConfig, async_scheduling: bool = False, proposer: Proposer | None = None) -> None:
+        """With ``async_scheduling``, a sequence may be scheduled before its last token has been read.
 
-        A ``drafter`` guesses the next tokens. They are checked in one step, and kept where sampling agrees.
+        A ``proposer`` gives draft tokens. They are verified in one step, and accepted where sampling agrees.
         """
         if limits.blocks * limits.block_size < limits.max_model_len - 1:
             raise ValueError("the cache must hold one sequence of the longest length")
         self.limits = limits
-        self.pool = BlockPool(limits.blocks, limits.kept_blocks)
-        self.waiting: list[Sequence] = []  # both foremost first
+        self.pool = BlockPool(limits.blocks, limits.max_idle_blocks)
+        self.waiting: list[Sequence] = []  # both in order of precedence
         self.running: list[Sequence] = []
         self.preemptions = self.num_draft_tokens = self.num_accepted_tokens = 0
         self._by_id: dict[str, Sequence] = {}
         self._groups: dict[str, SequenceGroup] = {}
-        self._shrunk: set[str] = set()  # groups whose members have yet to move up
+        self._shrunk: set[str] = set()  # groups that lost a member, and need renumbering
         self._turns, self._steps = itertools.count(), 0
         self._slots = list(reversed(range(limits.max_num_seqs)))
         self._budget, self._since_restart = limits.max_num_batched_tokens, 0
-        self._run_ahead = run_ahead
-        self._drafter = drafter
+        self._async_scheduling = async_scheduling
+        self._proposer = proposer
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -110,9 +110,9 @@ class Scheduler:
         while self.running:
             self._preempt()
 
-    def schedule(self) -> list[Entry]:
+    def schedule(self) -> list[ScheduledSequence]:
         """The next step. Empty if everything is waiting for a step in flight."""
-        step: list[Entry] = []
+        step: list[ScheduledSequence] = []
         self._steps += 1
         self._since_restart += 1
         if self._since_restart % _REGROW == 0:
@@ -123,7 +123,7 @@ class Scheduler:
         # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
         most = (
             len(self)
-            if self._run_ahead
+            if self._async_scheduling
             else -(-min(len(self), self.limits.max_num_seqs) // self.limits.steps_in_flight)
         )
         index = 0
@@ -138,12 +138,16 @@ class Scheduler:
             start, stop = sequence.scheduled, sequence.scheduled + len(tokens)
             if not self._grow(sequence, stop):
                 break
-            step.append(Entry(sequence, sequence.epoch, start, tokens, samples, sequence.unscored(start, stop)))
+            step.append(
+                ScheduledSequence(
+                    sequence, sequence.epoch, start, tokens, samples, sequence.prompt_logprob_positions(start, stop)
+                )
+            )
             sequence.scheduled, sequence.drafting = stop, samples > 1
             budget -= len(tokens)
         return step
 
-    def commit(self, step: list[Entry], results: list[Sampled]) -> list[Output]:
+    def commit(self, step: list[ScheduledSequence], results: list[SampledTokens]) -> list[Output]:
         """Take in a step's results. Steps are committed in the order they were scheduled."""
         outputs = []
         for entry, result in zip(step, results, strict=True):
@@ -167,48 +171,48 @@ class Scheduler:
             return
         while self._shrunk:
             group = self._groups[self._shrunk.pop()]
-            for elders, sequence in enumerate(group.members):
-                sequence.precedence = Precedence(sequence.request.priority, elders, group.turn)
+            for index_in_group, sequence in enumerate(group.members):
+                sequence.precedence = Precedence(sequence.request.priority, index_in_group, group.turn)
         self.running.sort(key=_PRECEDENCE)
         self.waiting.sort(key=_PRECEDENCE)
 
     def _displace(self) -> None:
-        """Start those that go before a running sequence, in its place if need be."""
+        """Admit waiting sequences that go before a running one, preempting it if need be."""
         while self.waiting and self.running and self.waiting[0].precedence < self.running[-1].precedence:
             if not self._admit():
                 group = self._groups[self.running[-1].group]
-                group.share, group.held_until = self.running[-1].precedence.elders, self._steps + _HOLD
+                group.share, group.held_until = self.running[-1].precedence.index_in_group, self._steps + _HOLD
                 self._preempt()
 
     def _held(self) -> bool:
-        """Whether the foremost waiting sequence would take back a place that its group has just given up."""
+        """Whether the first waiting sequence would take back a slot that its group has just given up."""
         if not self.waiting:
             return False
         group = self._groups[self.waiting[0].group]
-        return self._steps < group.held_until and 0 < group.share <= self.waiting[0].precedence.elders
+        return self._steps < group.held_until and 0 < group.share <= self.waiting[0].precedence.index_in_group
 
     def _next_rows(self, sequence: Sequence, budget: int) -> tuple[list[int], int]:
         start, known = sequence.scheduled, len(sequence.tokens)
         if start >= known:
-            blind = self._run_ahead and sequence.may_run_ahead(start + 1)
-            blind = blind and not sequence.drafting and start + 1 < sequence.limit
-            # One that has a guess waits for its token instead, and then guesses from there.
-            return ([UNREAD], 1) if blind and not self._guesses(sequence, 1) else ([], 0)
+            ahead = self._async_scheduling and sequence.allows_async(start + 1)
+            ahead = ahead and not sequence.drafting and start + 1 < sequence.limit
+            # One with a draft waits for its token instead, and then proposes from there.
+            return ([PLACEHOLDER_TOKEN], 1) if ahead and not self._draft_tokens(sequence, 1) else ([], 0)
         tokens = sequence.tokens[start : start + budget]
         if start + len(tokens) < known:
             return tokens, 0
-        guesses = self._guesses(sequence, min(budget - len(tokens), sequence.limit - known - 1))
-        return tokens + guesses, 1 + len(guesses)
+        drafts = self._draft_tokens(sequence, min(budget - len(tokens), sequence.limit - known - 1))
+        return tokens + drafts, 1 + len(drafts)
 
-    def _guesses(self, sequence: Sequence, most: int) -> list[int]:
-        """They use only rows and blocks that nobody else wants."""
-        if not self._drafter or sequence.request.phases or sequence.request.matcher or self.waiting:
+    def _draft_tokens(self, sequence: Sequence, most: int) -> list[int]:
+        """Drafts use only rows and blocks that no other sequence wants."""
+        if not self._proposer or sequence.request.phases or sequence.request.matcher or self.waiting:
             return []
         most = min(most, self.limits.spare_rows // len(self.running) - 1, self.pool.available * self.limits.block_size)
-        return self._drafter(sequence)[:most] if most > 0 else []
+        return self._proposer(sequence)[:most] if most > 0 else []
 
     def _admit(self) -> bool:
-        """Start the foremost waiting sequence, if there is room for all the tokens it has."""
+        """Start the first waiting sequence, if there is room for all the tokens it has."""
         if not self.waiting or not self._slots:
             return False
         sequence, size = self.waiting[0], self.limits.block_size
@@ -224,7 +228,7 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
-        """Get blocks for ``length`` positions, from those behind it if need be."""
+        """Get blocks for ``length`` positions, preempting later sequences if need be."""
         needed = -(-length // self.limits.block_size) - len(sequence.blocks)
         if needed <= 0:
             return True
@@ -236,9 +240,9 @@ class Scheduler:
         return True
 
     def _preempt(self) -> None:
-        hindmost = self.running[-1]
-        self._suspend(hindmost)
-        bisect.insort(self.waiting, hindmost, key=_PRECEDENCE)
+        last = self.running[-1]
+        self._suspend(last)
+        bisect.insort(self.waiting, last, key=_PRECEDENCE)
         self.preemptions += 1
 
     def _suspend(self, sequence: Sequence) -> None:
@@ -249,17 +253,17 @@ class Scheduler:
         sequence.blocks, sequence.drafting = [], False
         sequence.epoch += 1
 
-    def _extend(self, entry: Entry, result: Sampled, output: Output) -> None:
+    def _extend(self, entry: ScheduledSequence, result: SampledTokens, output: Output) -> None:
         sequence = entry.sequence
-        guesses = entry.tokens[len(entry.tokens) - entry.samples + 1 :]
-        for token, guess in zip(result.tokens, [*guesses, None], strict=False):
+        drafts = entry.tokens[len(entry.tokens) - entry.samples + 1 :]
+        for token, draft in zip(result.tokens, [*drafts, None], strict=False):
             sequence.tokens.append(token)
             output.tokens.append(token)
             if token in sequence.stop_tokens:
                 output.finish = "stop"
             elif len(sequence.tokens) == sequence.limit:
                 output.finish = "length"
-            if output.finish or token != guess:
+            if output.finish or token != draft:
                 break
         output.logprobs = (result.logprobs or [])[: len(output.tokens)]
         if sequence.prompt_logprobs is not None:
@@ -269,11 +273,11 @@ class Scheduler:
         if sequence.codes is not None and result.codes:
             output.codes = result.codes
             sequence.codes += result.codes
-        if guesses:
-            sequence.lookup.learn(len(guesses), kept := len(output.tokens) - 1)
+        if drafts:
+            sequence.proposer.update(len(drafts), accepted := len(output.tokens) - 1)
             self.num_draft_tokens, self.num_accepted_tokens = (
-                self.num_draft_tokens + len(guesses),
-                self.num_accepted_tokens + kept,
+                self.num_draft_tokens + len(drafts),
+                self.num_accepted_tokens + accepted,
             )
             sequence.scheduled, sequence.drafting = len(sequence.tokens) - 1, False
 

@@ -1,4 +1,4 @@
-"""A request while the engine has it."""
+"""A request's state inside the scheduler: its tokens, cache blocks and block hashes."""
 
 import hashlib
 from array import array
@@ -18,7 +18,7 @@ class Precedence(NamedTuple):
     """The least goes first."""
 
     priority: int
-    elders: int  # unfinished sequences of its group that came before it
+    index_in_group: int  # unfinished sequences of its group that came before it
     turn: int  # its group's
 
 
@@ -26,9 +26,9 @@ class Precedence(NamedTuple):
 class SequenceGroup:
     """The unfinished choices of one API request."""
 
-    turn: int  # its place in line, which it gives up each time its eldest leaves
-    members: list["Sequence"] = field(default_factory=list)  # eldest first
-    # Once it has had to give up a place: how many it kept, and the step until which it takes no more.
+    turn: int  # its place in line, which it gives up each time its oldest leaves
+    members: list["Sequence"] = field(default_factory=list)  # oldest first
+    # Once it has been preempted: how many slots it kept, and the step until which it takes no more.
     share: int = 0
     held_until: int = 0
 
@@ -66,7 +66,7 @@ class Sequence:
         return set(self.request.prompt)
 
     @cached_property
-    def lookup(self) -> NgramProposer:
+    def proposer(self) -> NgramProposer:
         return NgramProposer()
 
     @cached_property
@@ -79,8 +79,8 @@ class Sequence:
         """The leading positions whose logits are not needed, so that the prefix cache can stand in for them."""
         return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
 
-    def unscored(self, start: int, stop: int) -> range:
-        """Those of these positions whose logits score a token of the prompt."""
+    def prompt_logprob_positions(self, start: int, stop: int) -> range:
+        """Those of these positions whose logits give a prompt logprob that is still missing."""
         if self.prompt_logprobs is None:
             return range(0)
         return range(max(start, len(self.prompt_logprobs)), min(stop, len(self.request.prompt) - 1))
@@ -90,14 +90,14 @@ class Sequence:
         request = self.request
         return allowed_at(request.phases, self.tokens, len(request.prompt), position) if request.phases else ()
 
-    def may_run_ahead(self, position: int) -> bool:
+    def allows_async(self, position: int) -> bool:
         """Whether ``position`` can be sampled while the host does not know the token before it."""
         sampling = self.request.sampling
         looks_back = sampling.penalizes or sampling.repeat_window or self.codes is not None or self.request.matcher
         return not looks_back and self.allowed(position) is not None
 
     def key(self, block: int) -> bytes:
-        """Names everything that the cache's content up to the end of ``block``, a full one, depends on."""
+        """The prefix cache's hash of a full ``block``: of everything that the KV cache up to its end depends on."""
         while len(self._keys) <= block:
             start = len(self._keys) * self._block_size
             stop = start + self._block_size

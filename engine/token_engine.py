@@ -1,4 +1,4 @@
-"""The token engine. Rank 0 schedules steps, starts them and reads the oldest in flight; the other ranks follow."""
+"""The autoregressive engine. Rank 0 drives: it schedules, starts and reads steps, and the other ranks follow."""
 
 import dataclasses
 from collections import deque
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from polystage.engine.grammar_matcher import GrammarMatcher
+from polystage.engine.input_batch import PackedStep, pack
 from polystage.engine.model_runner import ModelRunner
-from polystage.engine.packing import PackedStep, pack
 from polystage.engine.request import EngineConfig, Output, Request
 from polystage.engine.sampler import Sampler
-from polystage.engine.scheduler import Drafter, Entry, Sampled, Scheduler
+from polystage.engine.scheduler import Proposer, SampledTokens, ScheduledSequence, Scheduler
 from polystage.models.batch import TokenModel
 from polystage.models.phases import Phase, Span, check_phases
 
@@ -21,8 +21,8 @@ from polystage.models.phases import Phase, Span, check_phases
 StepCommand = PackedStep | None
 
 
-class _Flight(NamedTuple):
-    step: list[Entry]
+class _PendingStep(NamedTuple):
+    step: list[ScheduledSequence]
     packed: PackedStep
     sampler: Sampler
     results: Callable[[], Tensor] | None  # on their way from the device; in a pipeline, not yet made
@@ -33,26 +33,28 @@ class TokenEngine:
         self,
         runner: ModelRunner,
         limits: EngineConfig,
-        drafter: Drafter | None = None,
-        tell_peers: Callable[[StepCommand], None] = lambda order: None,
+        proposer: Proposer | None = None,
+        tell_peers: Callable[[StepCommand], None] = lambda command: None,
     ) -> None:
         if runner.model.recurrent:
-            # Such state sums up a whole prefix: it cannot be shared by block, or wound back after a wrong guess.
+            # Recurrent state covers a whole prefix: it cannot be shared by block, or rolled back for a rejected draft.
             limits = dataclasses.replace(limits, prefix_caching=False)
         if runner.model.recurrent or runner.model.code_width:
-            drafter = None
-        elif limits.guesses:
-            drafter = drafter or (lambda sequence: sequence.lookup.guess(sequence.tokens)[: limits.guesses])
-        self.scheduler = Scheduler(limits, runner.runs_ahead, drafter)
+            proposer = None
+        elif limits.max_draft_tokens:
+            proposer = proposer or (
+                lambda sequence: sequence.proposer.propose(sequence.tokens)[: limits.max_draft_tokens]
+            )
+        self.scheduler = Scheduler(limits, runner.async_scheduling, proposer)
         self._runner = runner
         self._tell_peers = tell_peers
         self._depth = limits.steps_in_flight
         self._rows = 0  # in the latest step
-        self._flights: deque[_Flight] = deque()
+        self._pending: deque[_PendingStep] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(len(self.scheduler) or self._flights)
+        return bool(len(self.scheduler) or self._pending)
 
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that cannot be run."""
@@ -63,23 +65,23 @@ class TokenEngine:
 
     def shrink_batch(self) -> bool:
         """After a step has run out of memory: begin again with steps half its size. False if it had only one row."""
-        self._flights.clear()
+        self._pending.clear()
         self.scheduler.restart(self._rows // 2 or 1)
         return self._rows > 1
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         runner = self._runner
-        while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
+        while len(self._pending) < self._depth and (step := self.scheduler.schedule()):
             packed = pack(step, runner.model.axes)
             self._rows = len(packed.tokens)
             self._tell_peers(packed)
             hidden, sampler = runner.start(packed), Sampler(step, runner.ctx.kernels)
             results = None if runner.pipelined else self._finish(packed, hidden, sampler)
-            self._flights.append(_Flight(step, packed, sampler, results))
-        if not self._flights:
+            self._pending.append(_PendingStep(step, packed, sampler, results))
+        if not self._pending:
             return []
-        step, packed, sampler, results = self._flights.popleft()
+        step, packed, sampler, results = self._pending.popleft()
         if runner.pipelined:
             self._tell_peers(None)
             results = self._finish(packed, None, sampler)
@@ -89,16 +91,18 @@ class TokenEngine:
         results = self._runner.finish(packed, hidden, sampler)
         return None if results is None else self._runner.ctx.kernels.read(results)
 
-    def _read(self, step: list[Entry], sampler: Sampler, results: Callable[[], Tensor] | None) -> list[Sampled]:
+    def _read(
+        self, step: list[ScheduledSequence], sampler: Sampler, results: Callable[[], Tensor] | None
+    ) -> list[SampledTokens]:
         rows, read = iter([] if results is None else results().tolist()), []
-        for entry, logprobs in zip(step, sampler.scorer.read(), strict=True):
+        for entry, logprobs in zip(step, sampler.logprobs.read(), strict=True):
             mine, matcher = [next(rows) for _ in range(entry.samples)], entry.sequence.request.matcher
             if not all(row[1] for row in mine):
-                read.append(Sampled([], error=self._overflow()))
+                read.append(SampledTokens([], error=self._overflow()))
             elif matcher and (error := matcher.error):
-                read.append(Sampled([], error=f"The answer cannot be held to its format: {error}", refused=True))
+                read.append(SampledTokens([], error=f"The answer cannot be held to its format: {error}", refused=True))
             else:
-                read.append(Sampled([row[0] for row in mine], [row[2:] for row in mine], None, False, *logprobs))
+                read.append(SampledTokens([row[0] for row in mine], [row[2:] for row in mine], None, False, *logprobs))
         return read
 
     def _overflow(self) -> str:
@@ -110,7 +114,7 @@ class TokenEngine:
 
 
 def compile_grammar(request: Request) -> Request:
-    """The request with its grammar compiled, and followed as far as its answer goes. Any thread may do this ahead."""
+    """The request with a matcher, advanced past its output so far. Any thread may do this before ``add``."""
     if request.grammar is None:
         return request
     matcher = GrammarMatcher(request.grammar)
@@ -119,7 +123,7 @@ def compile_grammar(request: Request) -> Request:
 
 
 def validate_request(request: Request, model: TokenModel) -> Request:
-    """The request with the phases and codes that the model implies. Ones that would fail a whole step are refused."""
+    """The request with the model's default phases and codes. Raises ValueError for one that would fail a step."""
     sampling = request.sampling
     if request.phases:
         check_phases(request.phases, model.answers or (Span(0, model.vocab_size),))
@@ -144,10 +148,10 @@ def validate_request(request: Request, model: TokenModel) -> Request:
 
 
 @torch.inference_mode()
-def follow_driver(runner: ModelRunner, orders: Iterable[StepCommand]) -> None:
+def follow_driver(runner: ModelRunner, commands: Iterable[StepCommand]) -> None:
     """Do on another rank what rank 0 does."""
     started: deque[PackedStep] = deque()
-    for step in orders:
+    for step in commands:
         if not runner.ctx.mesh.first:
             if step is not None:
                 runner.start(step)

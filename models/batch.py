@@ -1,4 +1,4 @@
-"""What the engine gives a token model on each step, and what it expects of one."""
+"""The input batch that the runner gives a token model, and the interface of such a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.phases import Spans
-from polystage.platforms.reference.pages import Layout
+from polystage.platforms.reference.paged_attention import AttentionMetadata
 
 # From float32 logits, and a number that tells apart one position's draws, to a code for each sampled row.
 Draw = Callable[[Tensor, int], Tensor]
@@ -17,7 +17,7 @@ Draw = Callable[[Tensor, int], Tensor]
 
 @dataclass(frozen=True)
 class SlotSpec:
-    """State of a fixed size that a layer keeps for each request, in place of pages."""
+    """Recurrent state of a fixed size that a layer keeps for each request, in place of a paged KV cache."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -29,15 +29,15 @@ class Batch:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [axes, rows]: rotary positions, which need not be places in the sequence
-    layout: Layout
-    index: Any  # the layout as the platform's attention wants it
+    layout: AttentionMetadata
+    index: Any  # the attention metadata in the platform's own form
     # [sequences]: each one's row in a layer's slot state. That row is stale for a sequence that starts at 0.
     slots: Tensor
-    states: list[Any]  # Pages, or a [slots, *shape] tensor, as each layer declared
+    states: list[Any]  # PagedKVCache, or a [slots, *shape] tensor, as each layer declared
     embedded: tuple[Tensor, Tensor] | None = None  # rows, and the vectors that replace their tokens' embeddings
     codes: Tensor | None = None  # [rows, code_width]
     following: Tensor | None = None  # [rows, 1 + code_width]: the next row's token and codes; zeros if it is sampled
-    delta_index: Any = None  # the layout as the gated-delta kernel wants it. The first such layer fills it in
+    delta_index: Any = None  # the same for the gated-delta kernel. The first such layer fills it in
 
 
 class TokenModel(ABC):

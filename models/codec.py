@@ -1,4 +1,4 @@
-"""The two stages that a speech model has besides its decoder: from tokens to sound, and from a recording to tokens.
+"""The audio stages of a speech model: the codec decoder (tokens to samples) and the reference audio encoder.
 
 Their weights are never quantised: it would be heard, and most of them are not in linear layers.
 """
@@ -20,7 +20,7 @@ from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 Samples = NDArray[np.float32]  # mono, with full scale at one
-Job = dict[str, Any]
+CodecJob = dict[str, Any]
 CODEC, REFERENCE = "codec", "reference"
 
 
@@ -28,7 +28,7 @@ class WaveDecoder(Protocol):
     def source(self, keep: range) -> range:
         """The frames that the samples of these depend on, in a clip without ends."""
 
-    def __call__(self, job: Job, keep: range) -> Tensor:
+    def __call__(self, job: CodecJob, keep: range) -> Tensor:
         """The samples of the frames ``keep``."""
 
 
@@ -52,7 +52,7 @@ class CodecStage(BatchStage):
     def decoder(self, builder: WeightBuilder) -> WaveDecoder: ...
 
     @abstractmethod
-    def dummy_frames(self, count: int) -> Job:
+    def dummy_frames(self, count: int) -> CodecJob:
         """A job without its ``keep``."""
 
     @cached_property
@@ -63,18 +63,18 @@ class CodecStage(BatchStage):
         return -frames[0], frames[-1]
 
     def assemble(self, builder: WeightBuilder) -> BatchModel:
-        decoder = self.decoder(builder.unrounded)
+        decoder = self.decoder(builder.unquantized)
         return lambda jobs: [decoder(job, self._keep(job)) for job in jobs]
 
-    def size(self, inputs: Job) -> int:
+    def size(self, inputs: CodecJob) -> int:
         first, stop = inputs["keep"]
         return stop - first
 
-    def dummy_inputs(self, largest: FrameLimits | None) -> Job:
+    def dummy_inputs(self, largest: FrameLimits | None) -> CodecJob:
         (left, right), kept = (self.context, self.most_frames) if largest else ((0, 0), 2)
         return self.dummy_frames(left + kept + right) | {"keep": [left, left + kept]}
 
-    def _keep(self, job: Job) -> range:
+    def _keep(self, job: CodecJob) -> range:
         (first, stop), count = job["keep"], len(job[self.frames])
         if not 0 <= first < stop <= min(count, first + self.most_frames):
             raise PolystageError(f"keep is {first} to {stop}. Ask for 1 to {self.most_frames} of the {count} frames.")
@@ -83,7 +83,7 @@ class CodecStage(BatchStage):
 
 @dataclass(eq=False)
 class ReferenceStage(BatchStage):
-    """A job is a recording at ``sample_rate``, and its result is the tokens that a prompt quotes it by."""
+    """A job is a recording at ``sample_rate``, and its result is the audio tokens that stand for it in a prompt."""
 
     least_seconds: ClassVar[float] = 0.1
     most_seconds: ClassVar[int] = 30
@@ -96,7 +96,7 @@ class ReferenceStage(BatchStage):
     def encoder(self, builder: WeightBuilder) -> Callable[[Samples], dict[str, Tensor]]: ...
 
     def assemble(self, builder: WeightBuilder) -> BatchModel:
-        encoder = self.encoder(builder.unrounded)
+        encoder = self.encoder(builder.unquantized)
         return lambda jobs: [encoder(self._samples(job)) for job in jobs]
 
     def size(self, inputs: Samples) -> int:

@@ -1,4 +1,4 @@
-"""Keeping what a user types from being read as a tokenizer's control tokens.
+"""Escaping user text, so that the tokenizer does not read special tokens in it.
 
 ``ControlTokens.escape`` puts a guard, a number that nobody can guess, inside whatever could become one. Being digits, a
 guard comes through any template unchanged. The encoders here find no token across it, and then drop it before they cut

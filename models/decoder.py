@@ -1,4 +1,4 @@
-"""The one decoder. A family describes its layers, and this assembles a rank's part of them."""
+"""The decoder-only transformer that all families share. A family gives a spec, and this builds a rank's shard."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,11 @@ from torch import Tensor
 
 from polystage.models.batch import Batch, TokenModel
 from polystage.models.layers.attention import Attention, AttentionSpec
-from polystage.models.layers.delta import DeltaSpec, GatedDelta
 from polystage.models.layers.feed_forward import Dense, DenseSpec, Experts, ExpertsSpec
+from polystage.models.layers.gated_delta import DeltaSpec, GatedDelta
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
-from polystage.models.layers.vocabulary import Vocabulary
+from polystage.models.layers.vocab_embedding import VocabParallelEmbedding
 from polystage.models.phases import Spans
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
@@ -49,7 +49,7 @@ class DecoderSpec:
         return RMSNorm(builder, self.hidden_size, self.norm_eps, self.centered_norms)
 
 
-class Layer:
+class DecoderLayer:
     def __init__(self, spec: DecoderSpec, layer: LayerSpec, builder: WeightBuilder) -> None:
         hidden, inner = spec.hidden_size, layer.feed_forward
         self._scale = spec.residual_scale
@@ -82,7 +82,7 @@ class Layer:
 
 
 class Decoder(TokenModel):
-    """The first ranks of a pipeline hold both ends of the model, so tied weights exist once and rank 0 can sample."""
+    """The first pipeline stage holds the embedding and the LM head, so tied weights exist once and rank 0 samples."""
 
     def __init__(self, spec: DecoderSpec, builder: WeightBuilder) -> None:
         self._spec = spec
@@ -92,15 +92,17 @@ class Decoder(TokenModel):
         body, mesh = builder / spec.prefix, builder.ctx.mesh
         mine = range(len(spec.layers)) if mesh.layers is None else mesh.layers
         if mesh.first:
-            self.embed_tokens = Vocabulary(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
+            self.embed_tokens = VocabParallelEmbedding(body / "embed_tokens", spec.vocab_size, spec.hidden_size)
             self.norm = spec.norm(body / "norm")
             held = range(spec.answers[0].start, spec.answers[-1].stop) if spec.answers else None
             self.lm_head = (
                 self.embed_tokens
                 if spec.tied
-                else Vocabulary(builder / "lm_head", spec.vocab_size, spec.hidden_size, head=True, held=held)
+                else VocabParallelEmbedding(
+                    builder / "lm_head", spec.vocab_size, spec.hidden_size, head=True, held=held
+                )
             )
-        self.layers = [Layer(spec, spec.layers[number], body / "layers" / number) for number in mine]
+        self.layers = [DecoderLayer(spec, spec.layers[number], body / "layers" / number) for number in mine]
         self.rotary = Rotary(spec.rotary, builder.ctx.device)
         replayer = builder.ctx.kernels.replayer
         self._replay = replayer() if replayer and mesh.tensor.replayable and not self.recurrent else None

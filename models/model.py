@@ -1,4 +1,4 @@
-"""A model as its family declares it: its stages, and what it takes or gives besides text."""
+"""A model as its family declares it: its stages, and its vision, speech or video processing."""
 
 from dataclasses import dataclass
 from typing import Any

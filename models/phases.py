@@ -1,4 +1,4 @@
-"""Limiting an answer to the tokens that are legal at each point of it. Plain data, which crosses between nodes."""
+"""Restricting the tokens allowed in each phase of an output, as speech models need. Plain data, sent between nodes."""
 
 import contextlib
 import math

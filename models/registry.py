@@ -1,4 +1,4 @@
-"""Recognising a model's family from its config."""
+"""The model registry: from a config's ``model_type`` to its family."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,13 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import ernie, granite, llama, qwen, qwen3_5
-from polystage.models.families.borrowed.modules import unsupported
-from polystage.models.families.borrowed.stage import borrowed
 from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v
 from polystage.models.families.helios.model import helios
 from polystage.models.families.idefics3.model import idefics3
 from polystage.models.families.spark.model import spark
+from polystage.models.families.transformers_backend.modules import unsupported
+from polystage.models.families.transformers_backend.stage import transformers_backend
 from polystage.models.model import Model
 from polystage.models.stage import DecoderStage
 from polystage.platforms.errors import PolystageError
@@ -64,7 +64,7 @@ def open_model(name: str, revision: str | None = None, trusted: bool = False) ->
     if not all(each.endswith(_GENERATIVE) for each in classes):
         raise unsupported(source, "it does not generate text")
     if family not in FAMILIES:
-        return borrowed(source, config)
+        return transformers_backend(source, config)
     model = FAMILIES[family](source, config)
     config.refuse_unread()
     return model

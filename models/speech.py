@@ -1,4 +1,4 @@
-"""The speech side of a model: how a text and a voice become a prompt, and an answer becomes frames for the codec."""
+"""Text-to-speech processing: from a text and a voice to a prompt, and from output tokens to codec frames."""
 
 import re
 from abc import ABC, abstractmethod
@@ -24,16 +24,16 @@ class Style(NamedTuple):
 
 @dataclass(frozen=True)
 class Voice:
-    """A voice as a prompt quotes it. Each family uses the parts that it has."""
+    """A voice as it appears in a prompt. Each family uses the parts that it has."""
 
     timbre: list[int] = field(default_factory=list)
     transcript: str = ""
     frames: list[Any] = field(default_factory=list)  # of a recording of the transcript
-    preamble: list[int] = field(default_factory=list)  # tokens with which the model described a voice that it invented
+    preamble: list[int] = field(default_factory=list)  # the tokens with which the model described a designed voice
 
 
 class SpeechPrompt(NamedTuple):
-    """What to ask of the token stage."""
+    """The prompt, allowed tokens and limits of a request to the token stage."""
 
     prompt: list[int]
     phases: list[Phase]
@@ -98,11 +98,11 @@ class SpeechProcessor(ABC):
 
     @abstractmethod
     def voice_design_prompt(self, style: Style) -> SpeechPrompt:
-        """Has the model invent a voice."""
+        """A prompt that has the model make up a voice in this style."""
 
     @abstractmethod
     def designed_voice(self, built: SpeechPrompt, answer: list[int], codes: list[list[int]]) -> Voice:
-        """From the answer to an audition."""
+        """The voice in the output for a ``voice_design_prompt``."""
 
     @abstractmethod
     def build_prompt(self, text: str, voice: Voice) -> SpeechPrompt: ...

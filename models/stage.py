@@ -1,4 +1,4 @@
-"""What a family tells the rest of the system about each of its stages."""
+"""The kinds of stage that a model is made of: token (autoregressive), batch (encoder or codec) and diffusion."""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from polystage.models.batch import TokenModel
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.source import Source
-from polystage.models.checkpoint.tensors import Stored, differ
+from polystage.models.checkpoint.tensors import StoredTensor, differ
 from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
@@ -28,7 +28,7 @@ BatchModel = Callable[[list[Any]], list[Any]]
 
 
 class FrameLimits(NamedTuple):
-    """What a deployment allows, where the model itself sets no limit."""
+    """The largest video frames that a deployment allows, since the model itself sets no limit."""
 
     width: int = 0  # of a video
     height: int = 0
@@ -48,7 +48,7 @@ class Stage(ABC, Generic[_Model]):
     declared_dtype: torch.dtype
     quantization: Quantization | None
     _: KW_ONLY
-    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the compute types it survives
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the dtypes that it does not overflow in
     tensors: str = ""  # where stages share files, a pattern for the names that are this one's
 
     @abstractmethod
@@ -56,9 +56,9 @@ class Stage(ABC, Generic[_Model]):
         """Declare one rank's parameters."""
 
     @property
-    def files(self) -> tuple[Files, ...]:
+    def files(self) -> tuple[CheckpointFiles, ...]:
         """The checkpoints that its tensors come from."""
-        return (Files(self.source),)
+        return (CheckpointFiles(self.source),)
 
     @property
     def unused(self) -> tuple[str, ...]:
@@ -71,7 +71,7 @@ class Stage(ABC, Generic[_Model]):
         return False
 
     @cached_property
-    def table(self) -> dict[str, Stored] | None:
+    def table(self) -> dict[str, StoredTensor] | None:
         """None unless every one of its checkpoints can be listed without downloading it."""
         tables = [each.table() for each in self.files]
         return None if None in tables else self._join([each for each in tables if each])
@@ -108,7 +108,7 @@ class Stage(ABC, Generic[_Model]):
     def verify(self, model: _Model, builder: WeightBuilder) -> None:
         """Once it has loaded: refuse a model that gives wrong values, where only running it can tell."""
 
-    def _join(self, tables: list[dict[str, Stored]]) -> dict[str, Stored]:
+    def _join(self, tables: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
         mine = re.compile(self.tensors).match
         return {name: stored for table in tables for name, stored in table.items() if mine(name)}
 
@@ -162,7 +162,7 @@ class TokenStage(Stage[TokenModel]):
 
     @property
     def caveat(self) -> str | None:
-        """What its plan should say of it."""
+        """A limitation to note in its plan."""
         return None
 
     def splits(self, ranks: int, whole_experts: bool = False) -> bool:
@@ -234,7 +234,7 @@ class DecoderStage(TokenStage):
 class BatchStage(Stage[BatchModel]):
     """An encoder or a codec: it takes jobs, keeps nothing between them, and fits on one device.
 
-    On a card, jobs that wait together run together. Its model reads no value back, so that it can be rehearsed.
+    On a card, jobs that wait together run together. Its model reads no value back, so that it can be profiled.
     """
 
     kind: ClassVar[str] = "batch"
@@ -247,11 +247,11 @@ class BatchStage(Stage[BatchModel]):
 
     @abstractmethod
     def dummy_inputs(self, largest: FrameLimits | None) -> Any:
-        """The inputs of the largest job that is allowed, which is rehearsed, or of a small one, which proves a rank."""
+        """The inputs of the largest job allowed, for the profile run, or with None of a small one, for warm-up."""
 
 
 class DenoiseStep(NamedTuple):
-    """One step of a chunk."""
+    """One forward pass of a chunk's denoising loop."""
 
     inputs: Any  # what every rank's model is called with; anything the wire can carry
     cost: float  # a measure that its time grows with
@@ -264,7 +264,7 @@ class DiffusionModel(Protocol):
         """The most that its layers keep between passes."""
 
     def __call__(self, inputs: Any) -> Tensor:
-        """The same on every rank. It reads no value back, so that it can be rehearsed."""
+        """The same on every rank. It reads no value back, so that it can be profiled."""
 
 
 @dataclass(eq=False)
@@ -287,7 +287,7 @@ class DiffusionStage(Stage[DiffusionModel]):
 
     @abstractmethod
     def dummy_inputs(self, largest: FrameLimits | None) -> Any:
-        """The order for the largest pass that is allowed, which is rehearsed, or a small one, which proves a rank."""
+        """The inputs of the largest step allowed, for the profile run, or with None of a small one, for warm-up."""
 
     @abstractmethod
     def prepare(self) -> None:

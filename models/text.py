@@ -1,4 +1,4 @@
-"""The text side of a model: its tokenizer, its chat template and its own generation defaults."""
+"""A model's tokenizer, chat template and generation defaults."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""What a video model tells a pipeline: its stages, its size rules, and what goes from each stage to the next."""
+"""The interface of a video model: its stages, its size rules, and the inputs that each stage takes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

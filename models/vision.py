@@ -1,4 +1,4 @@
-"""The picture side of a model: how a picture or a video becomes views for its tower, and places in its prompt."""
+"""Multimodal processing: from an image or a video to inputs for the vision tower, and placeholders in the prompt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ LOW_DETAIL = 512  # the side of a picture whose ``detail`` is low
 
 
 class View(NamedTuple):
-    """One job for the tower, and one run of the prompt: a picture, a tile of one, or a moment of a video."""
+    """One job for the vision tower, and one run of placeholders: an image, a tile of one, or frames of a video."""
 
     pixels: Pixels
     rows: int  # of tokens
@@ -35,7 +35,7 @@ class View(NamedTuple):
 
 
 class ProcessedMedia(NamedTuple):
-    """What replaces a template's mark for a picture or a video."""
+    """What replaces the chat template's marker for an image or a video."""
 
     text: str  # with one placeholder for each view
     views: list[View]
@@ -85,14 +85,14 @@ class Vision(ABC):
 
 
 @dataclass(frozen=True)
-class Levels:
+class PixelNormalization:
     """From a pixel's bytes to the values that a tower was trained on."""
 
     scale: tuple[float, ...]  # for each channel
     shift: tuple[float, ...]
 
     @classmethod
-    def read(cls, config: Config, mean: tuple[float, ...], std: tuple[float, ...]) -> "Levels":
+    def read(cls, config: Config, mean: tuple[float, ...], std: tuple[float, ...]) -> "PixelNormalization":
         """``mean`` and ``std`` are the family's defaults."""
         factor = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1
         mean, std = (_channels(config, key, default) for key, default in (("image_mean", mean), ("image_std", std)))

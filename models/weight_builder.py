@@ -15,8 +15,8 @@ from polystage.models.checkpoint.weights import Checkpoint, Weight
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.cpu.memory import return_freed_memory
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
-from polystage.platforms.reference.pages import PageSpec
+from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
+from polystage.platforms.reference.paged_attention import KVCacheSpec
 
 LOADERS = 4  # threads that read and convert weights
 
@@ -51,7 +51,7 @@ class WeightBuilder:
     ctx: ModelContext
     prefix: str = ""
     parameters: list[Parameter] = field(default_factory=list)
-    states: list[PageSpec | SlotSpec] = field(default_factory=list)
+    states: list[KVCacheSpec | SlotSpec] = field(default_factory=list)
     optional_kernels: set[str] = field(default_factory=set)
 
     def __truediv__(self, name: str | int) -> "WeightBuilder":
@@ -60,7 +60,7 @@ class WeightBuilder:
         )
 
     @property
-    def unrounded(self) -> "WeightBuilder":
+    def unquantized(self) -> "WeightBuilder":
         """The same, for weights that are never quantised."""
         return replace(self, ctx=replace(self.ctx, weights="expanded"))
 
@@ -75,7 +75,7 @@ class WeightBuilder:
         return self.checkpoint.flat(self.prefix + name, *shape)
 
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
-        """The matrix of a linear layer. An empty name means the module that this scope is in."""
+        """The matrix of a linear layer. An empty name means the module that this builder's prefix names."""
         return self.checkpoint.linear((self.prefix + module).removesuffix("."), outputs, inputs)
 
     def linears(self, modules: dict[str, int], inputs: int, fused: tuple[str, ...]) -> list[Weight]:
@@ -108,7 +108,7 @@ class WeightBuilder:
     def matrix(
         self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None, weights: str | None = None
     ) -> Matrix:
-        """Declare a matrix whose rows are those of ``parts``, in order. The other settings override the site's."""
+        """Declare a matrix whose rows are those of ``parts``, in order. The other settings override the context's."""
         conversion = Conversion(list(parts), weights or self.ctx.weights, dtype or self.ctx.dtype)
         if dtype and isinstance(conversion.stored, torch.dtype):
             conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
@@ -165,7 +165,7 @@ class WeightBuilder:
         self.parameters.append(Parameter(value, load, conversion.overhead))
         return value
 
-    def state(self, spec: PageSpec | SlotSpec) -> int:
+    def state(self, spec: KVCacheSpec | SlotSpec) -> int:
         """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
         self.states.append(spec)
         return len(self.states) - 1
@@ -188,7 +188,7 @@ class WeightBuilder:
         return sizes.most_common(1)[0][0] if sizes else str(self.ctx.dtype).removeprefix("torch.")
 
     @property
-    def forms(self) -> frozenset[Form | str]:
+    def forms(self) -> frozenset[MatrixVariant | str]:
         """The kinds of matrix and the optional kernels that have been declared, and so the code that will run."""
         matrices = (each.value.spec.form for each in self.parameters if isinstance(each.value, Matrix))
         return frozenset([*matrices, *self.optional_kernels])
@@ -196,28 +196,28 @@ class WeightBuilder:
     @property
     def load_overhead(self) -> int:
         """The most host memory that ``load`` uses beyond the parameters."""
-        files = sum(each.overhead for each in self.checkpoint.pickles)
+        files = sum(each.overhead for each in self.checkpoint.state_dicts)
         return files + sum(sorted(parameter.overhead for parameter in self.parameters)[-LOADERS:])
 
     def load(self, progress: Callable[[float], None] = lambda fraction: None) -> None:
         """Fill every parameter that has been declared."""
         done, total = 0, self.nbytes
-        with _dealer(self.ctx.device) as deal:
-            loads = deal(torch.inference_mode()(lambda each: each.load()), self.parameters)
+        with _loading_map(self.ctx.device) as load_all:
+            loads = load_all(torch.inference_mode()(lambda each: each.load()), self.parameters)
             for parameter, _ in zip(self.parameters, loads, strict=True):
                 done += parameter.value.nbytes
                 progress(done / total)
-            for each in self.checkpoint.pickles:
+            for each in self.checkpoint.state_dicts:
                 each.close()
 
 
 @contextmanager
-def _dealer(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
+def _loading_map(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
     """A ``map`` for loading. A card is bound to one thread, so only the CPU's may use others."""
     if device.type != "cpu":
         yield map
         return
-    # Blocks are too small to share among threads, so whole parameters are dealt out instead.
+    # Blocks are too small to share among threads, so each thread loads whole parameters.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

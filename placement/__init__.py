@@ -1,1 +1,1 @@
-"""Fleets, memory estimates and the planner."""
+"""The planner: fleets, memory estimates, parallel sizes and device placement."""

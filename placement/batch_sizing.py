@@ -1,4 +1,4 @@
-"""Fitting a batch stage onto devices, each of which holds a whole replica."""
+"""Sizing a batch stage (an encoder or a codec): one whole replica on each device."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ import torch
 from polystage.engine.request import EngineConfig
 from polystage.models.stage import BatchStage, FrameLimits
 from polystage.models.weight_builder import ModelContext
-from polystage.placement.layouts import Seat, Shares
 from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
 from polystage.placement.precision import choose_dtype
-from polystage.placement.rehearsal import rehearse_call
+from polystage.placement.profile_run import profile_call
+from polystage.placement.rank_layout import DeviceSlot, RankBudgets
 from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 from polystage.platforms.registry import get_platform
@@ -38,15 +38,18 @@ def _needs(stage: BatchStage, card: Card, dtype: str, weights: str, bounds: Fram
     singly = card.host or not stage.batches
     count = 1 if singly else min(max(1, _FULL // size), _MOST_LARGEST)
     limits = EngineConfig(size, 1 if singly else _MOST_JOBS, count * size, card.block_size, blocks=0)
-    peak = rehearse_call(stage.name, model, [stage.dummy_inputs(bounds)] * count)
+    peak = profile_call(stage.name, model, [stage.dummy_inputs(bounds)] * count)
     return _Needs(builder.nbytes, builder.weight_format, builder.load_overhead, peak, limits)
 
 
-def size_batch(stage: BatchStage, seats: list[Seat], options: Options, tile: int) -> StagePlan:
-    """The plan for a replica on each seat, whether or not it fits."""
-    card, shares = seats[0].device.card, Shares(seats, options)
+def size_batch(stage: BatchStage, slots: list[DeviceSlot], options: Options, tile: int) -> StagePlan:
+    """The plan for a replica on each slot, whether or not it fits."""
+    card, shares = slots[0].device.card, RankBudgets(slots, options)
     dtype, _ = choose_dtype(stage, card, options.dtype)
-    weights, bounds = options.rounding or "expanded", FrameLimits(*options.video_size, tile if stage.tiles else 0)
+    weights, bounds = (
+        options.online_quantization or "expanded",
+        FrameLimits(*options.video_size, tile if stage.tiles else 0),
+    )
     needs, platform = _needs(stage, card, dtype, weights, bounds), get_platform(card.platform)
     activations = shares.activations(needs.activations, needs.load_overhead)
     return StagePlan(
@@ -56,9 +59,9 @@ def size_batch(stage: BatchStage, seats: list[Seat], options: Options, tile: int
         weights=weights,
         weight_format=needs.weight_format,
         limits=needs.limits,
-        ranks=[shares.rank(seat, needs.weights, needs.load_overhead, 0, activations) for seat in seats],
+        ranks=[shares.rank(slot, needs.weights, needs.load_overhead, 0, activations) for slot in slots],
         resource=platform.resource,
         environment=platform.rank_environment(),
-        data_parallel=len(seats),
+        data_parallel=len(slots),
         tile=bounds.tile,
     )

@@ -26,7 +26,7 @@ class ModelSpec(NamedTuple):
 
 def resolve(model: str, options: Options) -> list[ModelSpec]:
     """The models that a command's MODEL stands for, and their options. A flag that was given beats the file."""
-    path, options = Path(model).expanduser(), _anchored(options, Path.cwd())
+    path, options = Path(model).expanduser(), _with_absolute_paths(options, Path.cwd())
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
         return [ModelSpec(model, options)]
     return read_models(Value.read(path).versioned(FORMAT, "models"), options, path.parent)
@@ -47,7 +47,7 @@ def read_models(models: Value, options: Options, folder: Path) -> list[ModelSpec
 
 def read_flags(keys: dict[str, Value]) -> Options:
     """As if they were given to a command."""
-    return _anchored(Options().with_flags(**_settings(keys)), Path.cwd())
+    return _with_absolute_paths(Options().with_flags(**_settings(keys)), Path.cwd())
 
 
 def _read_model(item: Value, options: Options, folder: Path) -> ModelSpec:
@@ -58,11 +58,11 @@ def _read_model(item: Value, options: Options, folder: Path) -> ModelSpec:
     settings["served_model_name"] = settings.get("served_model_name") or name
     pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.explicit})
-    options = _anchored(dataclasses.replace(options, **settings, pins=pins, pin=origin), folder.absolute())
+    options = _with_absolute_paths(dataclasses.replace(options, **settings, pins=pins, pin=origin), folder.absolute())
     return ModelSpec(str(beside) if beside.is_dir() else name, options)
 
 
-def _anchored(options: Options, base: Path) -> Options:
+def _with_absolute_paths(options: Options, base: Path) -> Options:
     """With absolute folders and the template's own text, since the ingress may have another working folder."""
     given: dict[str, Any] = {key: getattr(options, key) for key in PATHS if getattr(options, key)}
     given = {key: str(base / Path(each).expanduser()) for key, each in given.items()}

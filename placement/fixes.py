@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from polystage.models.model import Model
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet
-from polystage.placement.layouts import Choice
 from polystage.placement.options import DEGREES, Options, flag
 from polystage.placement.plan import Fix
+from polystage.placement.rank_layout import MainStageChoice
 
-Solver = Callable[[Fleet, dict[str, Any]], Choice | None]  # the main stage's choice, if all fit with these flags added
+Solver = Callable[
+    [Fleet, dict[str, Any]], MainStageChoice | None
+]  # the main stage's choice, if all fit with these flags added
 
 _MOST_FIXES = 4
 _ANY_SPLIT: dict[str, Any] = dict.fromkeys((*DEGREES, "enable_expert_parallel"))

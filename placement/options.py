@@ -1,4 +1,4 @@
-"""What a user may ask of a deployment. The command line's flags and the Python API's keywords are these fields."""
+"""The options of a deployment. The command line's flags and the Python API's keywords are these fields."""
 
 import ipaddress
 import json
@@ -51,18 +51,20 @@ class Options:
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer. Default: all that fit.")
     max_num_seqs: int | None = _option(None, "The most requests that run at once.")
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step; longer prompts take several.")
-    enable_prefix_caching: bool = _option(True, "Reuse the cache of a prompt's beginning.")
+    enable_prefix_caching: bool = _option(True, "Reuse the KV cache of prompts that share a prefix.")
     enable_chunked_prefill: bool = _option(True, "Always on; accepted so that other servers' commands carry over.")
     enable_output_caching: bool = _option(True, "Always on: the prefix cache holds answers too.")
     seed: int | None = _option(None, "Gives repeatable seeds, in order of arrival, to requests that have none.")
-    max_draft_tokens: int | None = _option(None, "Tokens to guess ahead from the text so far. Default: 5 on the CPU.")
+    max_draft_tokens: int | None = _option(
+        None, "Draft tokens a step, for n-gram speculative decoding. Default: 5 on the CPU."
+    )
     tensor_parallel_size: int | None = _option(None, "Ranks that split each layer. Give no size, and all are chosen.")
-    pipeline_parallel_size: int | None = _option(None, "Parts that the layers are divided into.")
+    pipeline_parallel_size: int | None = _option(None, "Pipeline stages that the layers are divided into.")
     data_parallel_size: int | None = _option(None, "Replicas of the whole model.")
-    min_replicas: int | None = _option(None, "Scale with the queue, from so many replicas to all that are planned.")
-    scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it drains and goes.")
+    min_replicas: int | None = _option(None, "Autoscale with the queue, from so many replicas to all that are planned.")
+    scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it is drained.")
     sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens, each with the same weights.")
-    enable_expert_parallel: bool | None = _option(None, "Deal out whole experts to the tensor-parallel ranks.")
+    enable_expert_parallel: bool | None = _option(None, "Shard MoE layers by expert among tensor-parallel ranks.")
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
     simulate: str | None = _option(None, "Run on the CPU under the rules of this fleet, such as 2xascend-910b.")
@@ -71,9 +73,11 @@ class Options:
     hang_timeout: int = _option(15, "Seconds of silence, at the least, after which a rank counts as stuck.")
     recovery_timeout: int = _option(600, "Seconds that a request waits for a failed model to come back.")
     drain_timeout: int = _option(60, "Seconds that requests in flight are given to finish on SIGTERM.")
-    warm_spares: bool = _option(True, "Keep a started process beside each rank, so that a restart is quick.")
+    warm_spares: bool = _option(True, "Keep a standby process beside each rank, so that a restart is quick.")
     threads_per_rank: int | None = _option(None, "CPU threads for each rank. Default: its share of the node's cores.")
-    mm_processor_kwargs: str | None = _option(None, "JSON: settings for sizing pictures, unless a request has its own.")
+    mm_processor_kwargs: str | None = _option(
+        None, "JSON: the image processor's settings, unless a request has its own."
+    )
     allowed_media_networks: str | None = _option(None, "Private networks that URLs may lead to: 10.0.0.0/8,::1 or all.")
     allowed_local_media_path: str | None = _option(None, "A folder that file:// URLs may read from.")
     voices_dir: str | None = _option(None, "A folder of recordings with transcripts, each of which is a voice.")
@@ -128,7 +132,7 @@ class Options:
         return tuple(each or 1 for each in given) if any(given) else None
 
     @property
-    def rounding(self) -> str | None:
+    def online_quantization(self) -> str | None:
         """The format that weights are converted to as they load, if any."""
         return self.quantization if self.quantization in ("int8", "int4") else None
 
@@ -142,7 +146,7 @@ class Options:
         return size
 
     def with_flags(self, **flags: Any) -> "Options":
-        """As if these were added to the command."""
+        """As if these were added to the command line."""
         return replace(self, **flags, explicit=self.explicit | flags.keys())
 
     def for_stage(self, name: str, main: bool, bulky: bool = False) -> "Options":

@@ -1,4 +1,4 @@
-"""What a deployment file says about one stage: its own settings, and where it goes."""
+"""What a deployment file pins for one stage: its own settings, its nodes and its cards."""
 
 from dataclasses import dataclass, field
 from typing import Any

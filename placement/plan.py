@@ -61,7 +61,7 @@ class StagePlan:
     weights: str  # what the loader does with them: "expanded", "packed", "int8" or "int4"
     weight_format: str  # how most of them are then held
     limits: EngineConfig
-    ranks: list[RankPlan]  # by replica, then part of the pipeline or of the sequence, then tensor rank
+    ranks: list[RankPlan]  # by replica, then pipeline or sequence rank, then tensor rank
     resource: str | None  # Ray's name for its cards
     environment: dict[str, str]  # what a rank's process starts with
     tensor_parallel: int = 1

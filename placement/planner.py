@@ -1,4 +1,4 @@
-"""Turning a model, a fleet and the user's options into a plan, with a reason for each choice and each refusal."""
+"""The planner's entry point: from a model, a fleet and options to a plan, with a note for each choice."""
 
 import uuid
 from collections import defaultdict
@@ -8,14 +8,14 @@ from typing import Any
 from polystage.models.config import Config
 from polystage.models.model import Model
 from polystage.models.stage import DiffusionStage, Stage, TokenStage
-from polystage.placement.arrangement import Arrangement, arrange
+from polystage.placement.feasibility import check_pins
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
-from polystage.placement.layouts import Choice
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan, StagePlan
 from polystage.placement.precision import choose_dtype
-from polystage.placement.refusals import check_pins
+from polystage.placement.rank_layout import MainStageChoice
+from polystage.placement.stage_placement import Placement, place_stages
 from polystage.platforms.registry import get_platform
 
 
@@ -43,12 +43,12 @@ def make_plan(
     if model.main.table is None:
         plan.notes.append("There are no weights here, so their names and types are taken from the config.")
 
-    def solve(fleet: Fleet, flags: dict[str, Any]) -> Choice | None:
-        tried = arrange(model, fleet, stage_options(model, options.with_flags(**flags)))
+    def solve(fleet: Fleet, flags: dict[str, Any]) -> MainStageChoice | None:
+        tried = place_stages(model, fleet, stage_options(model, options.with_flags(**flags)))
         return None if tried.problems else tried.choice
 
     asked = stage_options(model, options)
-    made = arrange(model, fleet, asked)
+    made = place_stages(model, fleet, asked)
     plan.stages, plan.problems = list(made.stages.values()), made.problems
     for each in plan.stages:
         each.model, each.fixed_threads = plan.model, bool(asked[each.name].threads_per_rank)
@@ -110,7 +110,7 @@ def _reason_for_small(stage: Stage[Any], planned: StagePlan, options: Options, f
     return note
 
 
-def _reasons(stage: TokenStage | DiffusionStage, choice: Choice, made: Arrangement, fleet: Fleet) -> list[str]:
+def _reasons(stage: TokenStage | DiffusionStage, choice: MainStageChoice, made: Placement, fleet: Fleet) -> list[str]:
     planned = made.stages[stage.name]
     options, layout = choice.options, choice.layout
     card = layout.card
@@ -139,7 +139,11 @@ def _reasons(stage: TokenStage | DiffusionStage, choice: Choice, made: Arrangeme
 
     cards = sum(each.card.name == card.name and not each.barred for node in fleet for each in node.cards)
     chosen = options.degrees is None and (cards > 1 or layout.degrees.ranks > 1)
-    notes += _of_tokens(stage, choice, chosen) if isinstance(stage, TokenStage) else _of_chunks(stage, choice, chosen)
+    notes += (
+        _token_notes(stage, choice, chosen)
+        if isinstance(stage, TokenStage)
+        else _diffusion_notes(stage, choice, chosen)
+    )
     if layout.crosses_nodes:
         notes.append("A group of ranks crosses nodes, since none has enough. Every layer will wait on the network.")
     if layout.splits_island:
@@ -150,21 +154,22 @@ def _reasons(stage: TokenStage | DiffusionStage, choice: Choice, made: Arrangeme
     return notes
 
 
-def _of_tokens(stage: TokenStage, choice: Choice, chosen: bool) -> Iterator[str]:
+def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> Iterator[str]:
     planned, options, degrees, limits = choice.plan, choice.options, choice.layout.degrees, choice.plan.limits
     if stage.caveat:
         yield stage.caveat
     if chosen:
         yield (
-            f"The degrees give the most replicas that fit, {degrees.data}, each on {degrees.tensor * degrees.pipeline} "
-            f"{choice.layout.card.name}, with tensor parallel preferred to pipeline parallel."
+            f"The parallel sizes give the most replicas that fit, {degrees.data}, each on "
+            f"{degrees.tensor * degrees.pipeline} {choice.layout.card.name}, "
+            "with tensor parallel preferred to pipeline parallel."
         )
     if planned.expert_parallel > 1 and options.enable_expert_parallel is None:
-        yield "Experts are dealt out whole, since slices of them would be too thin to be fast."
+        yield "Expert parallelism is used, since tensor parallelism would cut each expert too thin to be fast."
     if options.enable_expert_parallel and planned.expert_parallel == 1:
         yield "--enable-expert-parallel has no effect without both experts and tensor parallel."
     if not stage.splits_evenly(degrees.tensor):
-        yield f"The key heads do not divide by {degrees.tensor}, so some ranks do more than others."
+        yield f"The KV heads do not divide by {degrees.tensor}, so some ranks do more than others."
     if limits.max_model_len < (options.max_model_len or stage.context):
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
     yield (
@@ -173,10 +178,10 @@ def _of_tokens(stage: TokenStage, choice: Choice, chosen: bool) -> Iterator[str]
     )
 
 
-def _of_chunks(stage: DiffusionStage, choice: Choice, chosen: bool) -> Iterator[str]:
+def _diffusion_notes(stage: DiffusionStage, choice: MainStageChoice, chosen: bool) -> Iterator[str]:
     width, height = choice.options.video_size
     if chosen:
-        yield f"Stage {stage.name} is split by tensor only as far as it must be to fit, and then by sequence for speed."
+        yield f"Stage {stage.name} uses the least tensor parallelism that fits, then sequence parallelism for speed."
     if stage.heads % choice.plan.tensor_parallel:
         yield f"The heads do not divide by {choice.plan.tensor_parallel}, so some ranks do more than others."
     yield f"Videos may be up to {width}x{height}, and of any length. --max-video-size changes that."

@@ -1,4 +1,4 @@
-"""Choosing a stage's compute type from what its card does natively and what its family survives."""
+"""Choosing a stage's dtype from what its card supports natively and what the model runs in without overflow."""
 
 from typing import Any
 

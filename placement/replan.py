@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from polystage.models.registry import open_model
-from polystage.placement.arrangement import arrange, occupied
 from polystage.placement.fleet import Fleet, Node
 from polystage.placement.options import DEGREES, Options
 from polystage.placement.pin import Pin
 from polystage.placement.plan import Cards, Plan, StagePlan
+from polystage.placement.stage_placement import place_stages, with_ranks_placed
 from polystage.platforms.errors import PolystageError
 
 
@@ -29,7 +29,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> S
     neighbours = [rank for each in standing.placed for rank in each.ranks if rank.place in each.cards - own]
     # What is free on a card now leaves out a neighbour's weights but not its activations, so its plan is used instead.
     capacities = {rank.place: rank.capacity for rank in neighbours} | dict.fromkeys(own | standing.faulty, 0)
-    free = occupied([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
+    free = with_ranks_placed([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
 
     def options(name: str, **changes: Any) -> Options:
         before = plan.options.for_stage(name, name == plan.main.name, model.stages[name].bulky)
@@ -37,7 +37,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> S
 
     company = {name: options(name, data_parallel_size=1) for name in standing.displaced if stage.name == plan.main.name}
     for changes in _ways(stage):
-        made = arrange(model, free, company | {stage.name: options(stage.name, **changes)})
+        made = place_stages(model, free, company | {stage.name: options(stage.name, **changes)})
         if not made.problems and made.choice and made.stages[stage.name].dtype != stage.dtype:
             made.problems.append(f"Stage {stage.name} needs cards that compute in {stage.dtype}.")
         if not made.problems:

@@ -1,4 +1,4 @@
-"""Remembering what was measured of a stage, for as long as the stage is in use."""
+"""A cache of per-stage measurements, which lives only as long as the stage."""
 
 import functools
 from collections.abc import Callable, Hashable

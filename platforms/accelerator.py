@@ -1,4 +1,4 @@
-"""What the vendors share: a tool that lists cards, a mask over that list, and a module shaped like torch.cuda."""
+"""The base of the accelerator platforms: an SMI tool, a visible-devices variable, and a module like torch.cuda."""
 
 import importlib
 import itertools
@@ -20,7 +20,7 @@ MIB = 1 << 20
 LESS_MEMORY = "Lower --gpu-memory-utilization or --max-num-batched-tokens."
 
 
-class Reading(NamedTuple):
+class CardInfo(NamedTuple):
     """One card, as its vendor's tool reports it."""
 
     model: str
@@ -30,8 +30,8 @@ class Reading(NamedTuple):
     capability: tuple[int, ...] = ()
 
 
-class Sign(NamedTuple):
-    """Something in an error's text, and what it means."""
+class ErrorPattern(NamedTuple):
+    """A regular expression for an error's text, with its severity and its remedy."""
 
     pattern: str
     severity: Severity
@@ -40,11 +40,11 @@ class Sign(NamedTuple):
 
 class Accelerator(Platform):
     mask: str
-    signs: Sequence[Sign]  # the most telling first
+    error_patterns: Sequence[ErrorPattern]  # the most specific first
     system = System()
 
     @abstractmethod
-    def readings(self) -> list[Reading]:
+    def query_cards(self) -> list[CardInfo]:
         """Every card on the node, masked or not, in the order that masks number them."""
 
     @abstractmethod
@@ -57,14 +57,14 @@ class Accelerator(Platform):
     def discover(self) -> list[Device]:
         return [
             Device(catalogue.identify(self.name, each.model, each.total, each.capability >= (8, 0)), id_, each.free)
-            for id_, each in self.visible(self.readings()).items()
+            for id_, each in self.visible(self.query_cards()).items()
         ]
 
     def masked_ids(self) -> list[str] | None:
         """The mask's entries, in the order that torch numbers them. None if there is no mask."""
         return split_mask(self.mask)
 
-    def visible(self, readings: list[Reading]) -> dict[str, Reading]:
+    def visible(self, readings: list[CardInfo]) -> dict[str, CardInfo]:
         """What the mask lets through, by id. As in CUDA, an entry that names no card hides all those after it."""
         ids = self.masked_ids()
         if ids is None:
@@ -113,13 +113,13 @@ class Accelerator(Platform):
     def diagnose(self, error: BaseException) -> Diagnosis:
         """The text decides before the type: a stopped device can raise an ordinary-looking OutOfMemoryError."""
         text = f"{error}\n{error.__cause__ or ''}"
-        seen = [sign for sign in self.signs if re.search(sign.pattern, text)]
+        seen = [each for each in self.error_patterns if re.search(each.pattern, text)]
         if not seen:
             return super().diagnose(error)
-        return Diagnosis(max((sign.severity for sign in seen), key=list(Severity).index), seen[0].remedy)
+        return Diagnosis(max((each.severity for each in seen), key=list(Severity).index), seen[0].remedy)
 
     def mismatches(self) -> list[str]:
-        readings = self.readings()
+        readings = self.query_cards()
         visible = self.visible(readings)
         lost = [id_ for id_ in self.masked_ids() or [] if id_ not in visible]
         if not readings or not lost:

@@ -1,4 +1,4 @@
-"""What a vendor supplies. Nothing here, or in a subclass, does anything on import."""
+"""The platform interface. Nothing here, or in a subclass, does anything on import."""
 
 import enum
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from polystage.platforms.kernels import Kernels
 
 
 class Severity(enum.Enum):
-    """What an error leaves behind."""
+    """What must be done before work can go on after an error."""
 
     NONE = "none"
     MEMORY = "memory"  # an allocation failed; the process is sound, and less work may fit

@@ -1,4 +1,4 @@
-"""What a kind of device can do. Code asks this, never who made the device."""
+"""Descriptions of device types and devices. Code asks these about capabilities, never about the vendor."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Card:
     host: bool = False  # its memory is the node's own, shared with everything else and taken only when touched
 
     def answers_to(self, device: str) -> bool:
-        """Whether ``--device`` admits it."""
+        """Whether this value of ``--device`` selects it."""
         return device in ("auto", self.platform, self.name)
 
 

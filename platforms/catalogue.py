@@ -10,7 +10,7 @@ from typing import NamedTuple
 from polystage.platforms.cards import GIB, Card
 
 
-class Entry(NamedTuple):
+class CatalogueEntry(NamedTuple):
     card: Card
     model: str  # one name that the vendor's tool gives it
     pattern: str  # matches them all
@@ -18,13 +18,13 @@ class Entry(NamedTuple):
 
 
 @functools.cache
-def entries(platform: str) -> dict[str, Entry]:
+def entries(platform: str) -> dict[str, CatalogueEntry]:
     text = resources.files(f"polystage.platforms.{platform}").joinpath("cards.json").read_text()
     found = {}
     for name, row in json.loads(text).items():
         memory, reserve = (int(row[key] * GIB) for key in ("memory_gib", "reserve_gib"))
         card = Card(name, platform, memory, reserve, tuple(row["dtypes"]), **row.get("layout", {}))
-        found[name] = Entry(card, row["model"], row["pattern"], row.get("capability", ""))
+        found[name] = CatalogueEntry(card, row["model"], row["pattern"], row.get("capability", ""))
     return found
 
 

@@ -1,4 +1,4 @@
-"""How the ranks of one stage replica combine their work."""
+"""Process groups of one replica: tensor-parallel collectives, pipeline links and a rank's mesh."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 class Group:
     """Ranks that split the same layers. Tensors must be contiguous.
 
-    This base class has no peers to talk to. That is right for a lone rank, and gives a rehearsal the right shapes.
+    This base class has no peers to talk to. That is right for a lone rank, and gives a profile run the right shapes.
     """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
@@ -107,11 +107,11 @@ class Link:
 class Mesh:
     """One rank's place among the others.
 
-    A pipeline is a ring. Its first part holds both ends of the model, and the last part sends its output back there.
+    A pipeline is a ring. Its first stage holds the embedding and the LM head, and the last sends its output back there.
     """
 
     tensor: Group = field(default_factory=Group)
-    whole_experts: bool = False  # the tensor group deals out experts rather than slicing each
+    whole_experts: bool = False  # expert parallelism: each tensor-parallel rank holds some experts whole
     layers: Sequence[int] | None = None  # its part of a pipeline; None is all of them
     first: bool = True
     last: bool = True

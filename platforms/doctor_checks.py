@@ -1,4 +1,4 @@
-"""The doctor's checks. Each runs in a process of its own, which a bad driver or kernel is free to take down.
+"""The checks of ``polystage doctor``. Each runs in a process of its own, which a bad driver or kernel may crash.
 
 ``python -m polystage.platforms.doctor_checks JOB`` takes a JSON object and prints a line of JSON for each finding.
 """
@@ -49,10 +49,10 @@ def kernels(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for name in job["kernels"]:
         faults = []
         for dtype in card.dtypes:
-            bench = selfcheck.CheckConfig(
+            config = selfcheck.CheckConfig(
                 device, getattr(torch, dtype), torch.bfloat16, card.block_size, selfcheck.EVERY_FORM
             )
-            if fault := selfcheck.compare(name, platform.kernels(card), bench):
+            if fault := selfcheck.compare(name, platform.kernels(card), config):
                 faults.append(f"in {dtype} it {fault}")
         yield {"fault": "; ".join(faults) or None}
 

@@ -1,4 +1,4 @@
-"""Where polystage keeps things."""
+"""polystage's cache and state folders."""
 
 import os
 from pathlib import Path

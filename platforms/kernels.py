@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from polystage.platforms.reference import convolution, rowwise, sampling
-from polystage.platforms.reference.delta import DeltaRule
+from polystage.platforms.reference.gated_delta import DeltaRule
 from polystage.platforms.reference.matrix import Matrix
-from polystage.platforms.reference.pages import Pages
+from polystage.platforms.reference.paged_attention import PagedKVCache
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 OPTIONAL = frozenset({"convolve", "delta", "gate"})
@@ -36,12 +36,12 @@ class Kernels:
     """
 
     matrix: type[Matrix] = Matrix
-    pages: type[Pages] = Pages
+    pages: type[PagedKVCache] = PagedKVCache
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = rowwise.rms_norm
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float], Tensor] = rowwise.add_rms_norm
     rotate: Callable[[Tensor, Tensor, rowwise.Rotation], None] = rowwise.rotate
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]] = rowwise.route
-    sample: Callable[[Tensor, sampling.Draws], Tensor] = sampling.sample
+    sample: Callable[[Tensor, sampling.SamplingMetadata], Tensor] = sampling.sample
     delta: type[DeltaRule] = DeltaRule
     gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate
     convolve: Callable[[Tensor, Tensor, Tensor | None, Sequence[int]], Tensor] = convolution.convolve

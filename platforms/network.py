@@ -1,4 +1,4 @@
-"""Listening and talking on the network that Ray knows a node by, and on no other."""
+"""Binding process groups' stores to the network interface that Ray knows a node by, and to no other."""
 
 import datetime
 import socket

@@ -11,45 +11,45 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.kernels import OPTIONAL, Kernels
-from polystage.platforms.reference.delta import DeltaShape, DeltaWeights
-from polystage.platforms.reference.matrix import Form, Matrix, MatrixSpec
-from polystage.platforms.reference.packing import Packed, Packing
-from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
+from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
+from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
+from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
 from polystage.platforms.reference.rowwise import Rotation
-from polystage.platforms.reference.sampling import Draws
+from polystage.platforms.reference.sampling import SamplingMetadata
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
-EVERY_FORM: frozenset[Form | str] = OPTIONAL | frozenset(
-    Form(stored, routed)
+EVERY_FORM: frozenset[MatrixVariant | str] = OPTIONAL | frozenset(
+    MatrixVariant(stored, routed)
     for stored in (
         torch.bfloat16,
-        Packing("fp8", 128, 128, torch.float32),
-        Packing("int8", 1, 32, torch.float16),
-        Packing("int4", 1, 32, torch.float16),
+        QuantSpec("fp8", 128, 128, torch.float32),
+        QuantSpec("int8", 1, 32, torch.float16),
+        QuantSpec("int4", 1, 32, torch.float16),
     )
     for routed in (False, True)
 )
 
 
 class CheckConfig(NamedTuple):
-    """The conditions that kernels are tried under: those they will serve under."""
+    """The conditions that kernels are checked under, which are those that they will serve under."""
 
     device: torch.device
     dtype: torch.dtype
     stored: torch.dtype
     block_size: int
     # A model's kinds of matrix, by default dense and routed ones of ``stored``, and the optional kernels it uses.
-    forms: frozenset[Form | str] = frozenset()
+    forms: frozenset[MatrixVariant | str] = frozenset()
 
 
-def verified_kernels(kernels: Kernels, bench: CheckConfig) -> tuple[Kernels, list[str]]:
+def verified_kernels(kernels: Kernels, config: CheckConfig) -> tuple[Kernels, list[str]]:
     """``kernels`` with the reference in place of each one that disagrees with it, and a note for each of those."""
     reference, notes = Kernels(), []
     for name in PROBES:
-        if name in OPTIONAL and name not in bench.forms:
+        if name in OPTIONAL and name not in config.forms:
             continue
-        if getattr(kernels, name) is not getattr(reference, name) and (fault := compare(name, kernels, bench)):
+        if getattr(kernels, name) is not getattr(reference, name) and (fault := compare(name, kernels, config)):
             kernels = dataclasses.replace(kernels, **{name: getattr(reference, name)})
             notes.append(f"The fast {name} kernel {fault}, so the slower reference runs in its place.")
             if name == "pages" and kernels.capture:  # recorded, the reference would read the longest context each time
@@ -59,18 +59,18 @@ def verified_kernels(kernels: Kernels, bench: CheckConfig) -> tuple[Kernels, lis
 
 
 @torch.inference_mode()
-def compare(name: str, kernels: Kernels, bench: CheckConfig) -> str | None:
+def compare(name: str, kernels: Kernels, config: CheckConfig) -> str | None:
     """What is wrong with one kernel beside its reference on the CPU, if anything."""
-    expected = PROBES[name](Kernels(), _Inputs(bench._replace(device=torch.device("cpu"))))
+    expected = PROBES[name](Kernels(), _Inputs(config._replace(device=torch.device("cpu"))))
     try:
-        actual = [each.cpu() for each in PROBES[name](kernels, _Inputs(bench))]
+        actual = [each.cpu() for each in PROBES[name](kernels, _Inputs(config))]
     except Exception as error:
         return f"failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
     for wanted, got in zip(expected, actual, strict=True):
         if got.shape != wanted.shape:
             return f"gave shape {tuple(got.shape)} for {tuple(wanted.shape)}"
         miss = float((got.float() - wanted.float()).abs().max() / wanted.float().abs().max())
-        if not miss <= (_TOLERANCE[bench.dtype] if wanted.is_floating_point() else 0):
+        if not miss <= (_TOLERANCE[config.dtype] if wanted.is_floating_point() else 0):
             return f"differs from its reference by {miss:.1e} of the largest value"
     return None
 
@@ -78,19 +78,19 @@ def compare(name: str, kernels: Kernels, bench: CheckConfig) -> str | None:
 class _Inputs:
     """The same random values on any device."""
 
-    def __init__(self, bench: CheckConfig) -> None:
-        self.bench = bench
+    def __init__(self, config: CheckConfig) -> None:
+        self.config = config
         self._generator = torch.Generator().manual_seed(0)
 
     def host(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
     def wide(self, *shape: int) -> Tensor:
-        return self.host(*shape).to(self.bench.device)
+        return self.host(*shape).to(self.config.device)
 
-    def weights(self, rows: int, columns: int, stored: torch.dtype | Packing) -> Tensor | Packed:
+    def weights(self, rows: int, columns: int, stored: torch.dtype | QuantSpec) -> Tensor | QuantizedRows:
         """On the host, and small enough that products stay near one."""
-        if not isinstance(stored, Packing):
+        if not isinstance(stored, QuantSpec):
             return (self.host(rows, columns) / 11).to(stored)
 
         def shared(values: Tensor) -> Tensor:
@@ -102,26 +102,28 @@ class _Inputs:
         narrow, groups = stored.format == "int4", -(-columns // stored.width)
         scales = shared(self.host(rows, groups) / (70 if narrow else 1000)).to(stored.scales)
         zeros = shared(below(256, groups)) if narrow else None
-        return Packed(stored.format, stored.width, below(16 if narrow else 256, columns), scales, zeros)
+        return QuantizedRows(stored.format, stored.width, below(16 if narrow else 256, columns), scales, zeros)
 
     def __call__(self, *shape: int) -> Tensor:
-        return self.host(*shape).to(self.bench.dtype).to(self.bench.device)
+        return self.host(*shape).to(self.config.dtype).to(self.config.device)
 
 
 def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    bench, results = random.bench, []
-    ids = (torch.arange(22).view(11, 2) % 4).to(bench.device)
+    config, results = random.config, []
+    ids = (torch.arange(22).view(11, 2) % 4).to(config.device)
 
     def filled(spec: MatrixSpec) -> Matrix:
-        made = kernels.matrix(spec, bench.dtype, bench.device)
+        made = kernels.matrix(spec, config.dtype, config.device)
         for group in range(spec.groups):
             for row in range(0, spec.rows, spec.outputs):
                 made.write(group, row, random.weights(spec.outputs, spec.columns, spec.stored))
         return made
 
-    forms = [each for each in bench.forms if isinstance(each, Form)]
-    for stored, routed in sorted(forms or [Form(bench.stored, False), Form(bench.stored, True)], key=str):
-        if isinstance(stored, Packing):
+    forms = [each for each in config.forms if isinstance(each, MatrixVariant)]
+    for stored, routed in sorted(
+        forms or [MatrixVariant(config.stored, False), MatrixVariant(config.stored, True)], key=str
+    ):
+        if isinstance(stored, QuantSpec):
             stored = stored._replace(height=math.gcd(stored.height, 128), width=min(stored.width, 128))
         if routed:
             up, down = (filled(MatrixSpec(rows, 128, stored, 3, rows == 256, routed)) for rows in (256, 128))
@@ -135,14 +137,14 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 
 def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    device, dtype, block_size = random.bench.device, random.bench.dtype, random.bench.block_size
-    pages = kernels.pages(PageSpec(kv_heads=2, head_size=64), 4, block_size, dtype, device)
+    device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
+    pages = kernels.pages(KVCacheSpec(kv_heads=2, head_size=64), 4, block_size, dtype, device)
     tables, results = np.array([[2, 0], [3, 1]]), []
     for starts, counts, window in (([0, 0], [block_size + 3, 5], 0), ([block_size + 3, 5], [1, 4], 7)):
-        index = kernels.pages.index(Layout(np.array(starts), np.array(counts), tables), block_size, device)
+        index = kernels.pages.index(AttentionMetadata(np.array(starts), np.array(counts), tables), block_size, device)
         queries, keys, values = random(sum(counts), 8, 64).split([4, 2, 2], dim=1)
         results.append(pages.attend(queries, keys, values, index, 0.125, window))
-    layout = Layout(np.array([block_size + 4, 9]), np.array([1, 1]), tables)
+    layout = AttentionMetadata(np.array([block_size + 4, 9]), np.array([1, 1]), tables)
     if kernels.capture:
         index = kernels.pages.fixed_index(2, 3, block_size, device)
         kernels.pages.refill(index, layout, block_size)
@@ -155,13 +157,13 @@ def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 def _chunks(kernels: Kernels, random: _Inputs, size: int) -> list[Tensor]:
     """Prompts, a later chunk and a decode step, in 16 bits. Vendors choose an operator for each by the head size."""
-    device, dtype, block_size = random.bench.device, random.bench.dtype, random.bench.block_size
+    device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
     if dtype == torch.float32:
         return []
-    pages = kernels.pages(PageSpec(kv_heads=2, head_size=size), 4, block_size, dtype, device)
+    pages = kernels.pages(KVCacheSpec(kv_heads=2, head_size=size), 4, block_size, dtype, device)
     tables, starts, results = np.array([[2, 0], [3, 1]]), np.zeros(2, np.int64), []
     for counts in np.array([[block_size - 2, 5], [4, 1], [1, 1]]):
-        index = kernels.pages.index(Layout(starts, counts, tables), block_size, device)
+        index = kernels.pages.index(AttentionMetadata(starts, counts, tables), block_size, device)
         queries, keys, values = random(int(counts.sum()), 8, size).split([4, 2, 2], dim=1)
         results.append(pages.attend(queries, keys, values, index, 0.125, 0))
         starts = starts + counts
@@ -195,18 +197,20 @@ def _sample(kernels: Kernels, random: _Inputs) -> list[Tensor]:
         [[0, 1, 0.7, 1, 1.3], [1, 1, 1, 0.8, 0.9], [0, 0, 0, 0, 0.05], [0.5, 0.3, 0.9, 0.6, 0.2]], np.float32
     )
     return [
-        kernels.sample(random.wide(5, 100) * 3, Draws(temperature, np.array([0, 0, 5, 0, 20]), top_p, min_p, uniform))
+        kernels.sample(
+            random.wide(5, 100) * 3, SamplingMetadata(temperature, np.array([0, 0, 5, 0, 20]), top_p, min_p, uniform)
+        )
     ]
 
 
 def _delta(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    device, shape = random.bench.device, DeltaShape(key_heads=2, value_heads=4, key_size=32, value_size=48, taps=4)
+    device, shape = random.config.device, DeltaShape(key_heads=2, value_heads=4, key_size=32, value_size=48, taps=4)
     weights = DeltaWeights(random.wide(4, shape.channels), random.wide(4) - 2, random.wide(4), random.wide(48), 1e-6)
     rule, slots, results = kernels.delta(shape, weights), torch.tensor([2, 0]).to(device), []
-    tails = torch.full((3, *rule.tail_shape), torch.nan, dtype=random.bench.dtype, device=device)
+    tails = torch.full((3, *rule.tail_shape), torch.nan, dtype=random.config.dtype, device=device)
     memories = torch.full((3, *rule.memory_shape), torch.nan, device=device)
     for starts, counts in (([0, 0], [67, 2]), ([67, 2], [1, 4])):
-        index = rule.index(Layout(np.array(starts), np.array(counts), np.zeros((2, 0), np.int64)), slots)
+        index = rule.index(AttentionMetadata(np.array(starts), np.array(counts), np.zeros((2, 0), np.int64)), slots)
         results.append(rule(random(sum(counts), shape.channels + 192), random(sum(counts), 8), tails, memories, index))
     return results
 
@@ -222,7 +226,7 @@ def _convolve(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 def _capture(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     """That a replay reads its tensors afresh. Each of a model's own graphs is checked when it is recorded."""
-    x, out, block_size = random(3, 80), random(3, 80), random.bench.block_size
+    x, out, block_size = random(3, 80), random(3, 80), random.config.block_size
 
     def work() -> None:
         torch.mul(x, 2, out=out)
@@ -231,7 +235,7 @@ def _capture(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     replay = kernels.capture(work) if kernels.capture and not x.is_meta else None
     x.copy_(random(3, 80))
     if replay:
-        replay(kernels.pages.fixed_index(1, 1, block_size, random.bench.device))
+        replay(kernels.pages.fixed_index(1, 1, block_size, random.config.device))
     else:
         work()
     return [out]

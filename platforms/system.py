@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-_PATIENCE = 30  # seconds; a management tool hangs when its driver does
+_TIMEOUT = 30  # seconds; a management tool hangs when its driver does
 
 
 class System:
@@ -19,7 +19,7 @@ class System:
         """What a tool prints."""
         try:
             done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_PATIENCE
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT
             )
         except (OSError, subprocess.TimeoutExpired):
             return ""

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from polystage.engine.packing import PackedStep
+from polystage.engine.input_batch import PackedStep
 
 _MARGIN = 5
 _FIRST_STEP = 10  # times the least deadline: nothing has been timed yet, and kernels may still be compiling

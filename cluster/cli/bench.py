@@ -10,7 +10,7 @@ import typer
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
-    from polystage.cluster.cli.loadgen import Report
+    from polystage.cluster.cli.loadgen import LoadReport
 
 
 def bench(
@@ -39,7 +39,7 @@ def bench(
         raise PolystageError(f"{report.failed} of {workload.requests} requests failed. First: {report.first_error}")
 
 
-def render(report: "Report") -> str:
+def render(report: "LoadReport") -> str:
     workload = report.workload
     lines = [
         f"{report.model}, {min(workload.concurrency, workload.requests)} at once, seed {workload.seed}",

@@ -58,7 +58,7 @@ class Workload:
 
 
 @dataclass
-class Answer:
+class RequestResult:
     """One request as the client saw it. Times are seconds since it was sent."""
 
     arrivals: list[float] = field(default_factory=list)  # one for each chunk that held text
@@ -83,7 +83,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
-class Report:
+class LoadReport:
     """Figures cover the requests that succeeded; `seconds` covers them all.
 
     A chunk may hold several tokens, and the client cannot see when each was made. So `inter_token_ms` takes one
@@ -131,12 +131,12 @@ def connect(
     return asyncio.run(probe())
 
 
-def measure(endpoint: Endpoint, workload: Workload) -> Report:
+def measure(endpoint: Endpoint, workload: Workload) -> LoadReport:
     """Keep `concurrency` requests in flight until all have ended."""
     rng = random.Random(workload.seed)
     words = max(FEWEST_WORDS, round((workload.prompt_tokens - endpoint.fixed_tokens) / endpoint.tokens_per_word))
     bodies = iter([_body(endpoint, rng, words, workload.output_tokens) for _ in range(workload.requests)])
-    answers: list[Answer] = []
+    answers: list[RequestResult] = []
 
     async def user(session: aiohttp.ClientSession) -> None:
         for body in bodies:
@@ -152,7 +152,7 @@ def measure(endpoint: Endpoint, workload: Workload) -> Report:
     return summarize(endpoint, workload, answers, seconds)
 
 
-def summarize(endpoint: Endpoint, workload: Workload, answers: Sequence[Answer], seconds: float) -> Report:
+def summarize(endpoint: Endpoint, workload: Workload, answers: Sequence[RequestResult], seconds: float) -> LoadReport:
     errors = [answer.error for answer in answers if answer.error]
     good = [answer for answer in answers if not answer.error]
     prompts = [answer.prompt_tokens for answer in good if answer.prompt_tokens is not None]
@@ -164,7 +164,7 @@ def summarize(endpoint: Endpoint, workload: Workload, answers: Sequence[Answer],
         for answer in good
         if len(answer.arrivals) > 1 and answer.tokens
     ]
-    return Report(
+    return LoadReport(
         model=endpoint.model,
         workload=workload,
         succeeded=len(good),
@@ -185,7 +185,7 @@ def summarize(endpoint: Endpoint, workload: Workload, answers: Sequence[Answer],
     )
 
 
-def _notes(endpoint: Endpoint, workload: Workload, good: Sequence[Answer]) -> list[str]:
+def _notes(endpoint: Endpoint, workload: Workload, good: Sequence[RequestResult]) -> list[str]:
     notes = []
     if any(answer.output_tokens is None for answer in good):
         notes.append("The server reports no usage, so a chunk counts as one token and a prompt word as one too.")
@@ -227,7 +227,7 @@ async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
         raise PolystageError(f"{url}/models lists no model. Name one with --model.") from None
 
 
-async def _negotiate(session: aiohttp.ClientSession, endpoint: Endpoint) -> tuple[Endpoint, Answer]:
+async def _negotiate(session: aiohttp.ClientSession, endpoint: Endpoint) -> tuple[Endpoint, RequestResult]:
     """Drop optional features, the least valuable first, until the server accepts the shortest prompt."""
     for usage, system_role, ignore_eos in itertools.product((True, False), repeat=3):
         endpoint = replace(endpoint, usage=usage, system_role=system_role, ignore_eos=ignore_eos)
@@ -241,7 +241,9 @@ async def _negotiate(session: aiohttp.ClientSession, endpoint: Endpoint) -> tupl
     raise PolystageError(f"{endpoint.url}/chat/completions failed: {answer.error}")
 
 
-async def _calibrate(session: aiohttp.ClientSession, endpoint: Endpoint, shortest: Answer, target: int) -> Endpoint:
+async def _calibrate(
+    session: aiohttp.ClientSession, endpoint: Endpoint, shortest: RequestResult, target: int
+) -> Endpoint:
     """Fit tokens = fixed + words x slope through the shortest prompt and one of about half the target."""
     if shortest.prompt_tokens is None:
         return endpoint
@@ -269,8 +271,8 @@ def _body(endpoint: Endpoint, rng: random.Random, words: int, output_tokens: int
     return {**body, "stream": True, **endpoint.extra_body}
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]) -> Answer:
-    answer = Answer()
+async def _ask(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]) -> RequestResult:
+    answer = RequestResult()
     start = time.perf_counter()
     try:
         async with session.post(f"{url}/chat/completions", json=body) as response:
@@ -287,7 +289,7 @@ async def _ask(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]
     return answer
 
 
-async def _read_stream(response: aiohttp.ClientResponse, answer: Answer, start: float) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, answer: RequestResult, start: float) -> None:
     finished = False
     async for now, data in _events(response):
         if data == b"[DONE]":

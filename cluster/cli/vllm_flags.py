@@ -1,4 +1,4 @@
-"""Letting a command line that was written for vLLM carry over.
+"""Translating a command line that was written for vLLM.
 
 A flag that polystage lacks is dropped if answers are the same without it, and refused by name if they are not.
 """
@@ -122,11 +122,11 @@ def _object(name: str, path: str | None, value: str) -> dict[str, Any]:
 
 
 def _draft_tokens(config: dict[str, Any]) -> str:
-    """Its other keys tune the guesses, and no guess is kept that sampling would not have drawn."""
+    """Its other keys only tune the drafts, and no draft token is accepted that sampling would not have drawn."""
     if (method := config.get("method") or config.get("model")) not in _NGRAM:
         raise PolystageError(
             f"--speculative-config with {method or 'no method'} is not supported. Leave it out, or give the method "
-            "ngram or --max-draft-tokens, which guess from the text so far."
+            "ngram or --max-draft-tokens, which propose draft tokens from the text so far."
         )
     if type(count := config.get("num_speculative_tokens")) is not int or count < 1:
         raise PolystageError("--speculative-config needs num_speculative_tokens. Give a whole number from 1 up.")

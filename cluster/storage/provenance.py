@@ -21,7 +21,7 @@ def fingerprint_of(model: "Model", options: Options) -> str:
 
     asked = {name: options.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
     settings = {
-        "stages": {name: [own.dtype, own.rounding] for name, own in asked.items()},
+        "stages": {name: [own.dtype, own.online_quantization] for name, own in asked.items()},
         "chat_template": options.chat_template,
         "pictures": options.picture_settings(),
     }

@@ -1,4 +1,4 @@
-"""Choosing the form in which a rank holds a matrix, and bringing its slice into that form a block of rows at a time."""
+"""Converting a rank's shard of a matrix to the format that it is served in, a block of rows at a time."""
 
 import functools
 import math
@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from polystage.models.checkpoint.rounding import GROUP, ROUNDED, round_to
+from polystage.models.checkpoint.online_quantization import GROUP, ROUNDED, quantize
 from polystage.models.checkpoint.tensors import MAPPED_BYTES
 from polystage.models.checkpoint.weights import Weight
-from polystage.platforms.reference.packing import BITS, Packed, Packing
+from polystage.platforms.reference.quantization import BITS, QuantizedRows, QuantSpec
 
 BLOCK_WEIGHTS = 1 << 20  # how many are read and stored at a time
 TRANSPOSED_BYTES = 1 << 22  # a longer read, since each one touches pages all through the tensor
@@ -22,12 +22,12 @@ class Conversion:
     """For the ``parts`` of one matrix or stack, all with the same columns. ``mode`` is as ``ModelContext.weights``."""
 
     def __init__(self, parts: list[Weight], mode: str, dtype: torch.dtype) -> None:
-        forms = {part.encoding.form: part for part in parts}
-        packings = [form for form in forms if isinstance(form, Packing)]
+        forms = {part.format.form: part for part in parts}
+        packings = [form for form in forms if isinstance(form, QuantSpec)]
         # Parts that are packed in different ways, or with a scale for every weight, cannot stay packed.
         kept = packings[0] if len(forms) == len(packings) == 1 and packings[0].width > 1 else None
         self._rounds = mode in ROUNDED and (kept is None or BITS[kept.format] > BITS[mode])
-        self.stored: torch.dtype | Packing
+        self.stored: torch.dtype | QuantSpec
         if self._rounds:
             self.stored = ROUNDED[mode].cut(parts[0].columns)
         elif kept and mode != "expanded":
@@ -40,21 +40,21 @@ class Conversion:
         # The most host memory that ``blocks`` and the storing of its results take.
         self.overhead = max(self._overhead(part, max(len(each.rows) for each in parts)) for part in forms.values())
 
-    def blocks(self, part: Weight) -> Iterator[Tensor | Packed]:
+    def blocks(self, part: Weight) -> Iterator[Tensor | QuantizedRows]:
         """The rows of ``part`` in order, as ``Matrix.write`` takes them."""
         columns = self._columns(part)
         reads, step = self._heights(part)
         for top in range(0, len(part.rows), reads):
-            read = part.encoding.read(part.rows[top : top + reads], columns)
+            read = part.format.read(part.rows[top : top + reads], columns)
             for start in range(0, len(read), step):
                 yield self._convert(read[start : start + step], part.columns)
 
     def _overhead(self, part: Weight, rows: int) -> int:
-        form, columns = part.encoding.form, self._columns(part)
+        form, columns = part.format.form, self._columns(part)
         read, block = (min(height, rows) * len(columns) for height in self._heights(part))
         # One read lives on during the next.
-        each = 4 + 16 / form.cut(columns).width if isinstance(form, Packing) else 2.5 * form.itemsize
-        strided = part.encoding.transposed or len(columns) < part.inputs
+        each = 4 + 16 / form.cut(columns).width if isinstance(form, QuantSpec) else 2.5 * form.itemsize
+        strided = part.format.transposed or len(columns) < part.inputs
         as_it_is = isinstance(form, torch.dtype) and form == self.stored and not strided
         mapped = 0 if as_it_is else min(MAPPED_BYTES, 16 * rows * part.inputs)
         return int(_FRAGMENTATION * (read * each + block * (64 if self._rounds else 2 if as_it_is else 16) + mapped))
@@ -67,8 +67,8 @@ class Conversion:
 
     def _heights(self, part: Weight) -> tuple[int, int]:
         """The rows in one read, and in one block."""
-        form = part.encoding.form
-        read = TRANSPOSED_BYTES if part.encoding.transposed else BLOCK_WEIGHTS
+        form = part.format.form
+        read = TRANSPOSED_BYTES if part.format.transposed else BLOCK_WEIGHTS
         if isinstance(form, torch.dtype):
             read = max(BLOCK_WEIGHTS, read // form.itemsize)
         elif form.cut(part.columns).width < 8:  # the scales would outweigh the codes
@@ -76,18 +76,20 @@ class Conversion:
         block = _ROUNDED_WEIGHTS if self._rounds else BLOCK_WEIGHTS
         return _height(read // len(part.columns)), _height(block // len(part.columns))
 
-    def _convert(self, block: Tensor | Packed, columns: range) -> Tensor | Packed:
-        if isinstance(block, Packed) and (self._rounds or not isinstance(self.stored, Packing)):
+    def _convert(self, block: Tensor | QuantizedRows, columns: range) -> Tensor | QuantizedRows:
+        if isinstance(block, QuantizedRows) and (self._rounds or not isinstance(self.stored, QuantSpec)):
             block = block.decode()
         if not self._rounds:
             return block
-        assert isinstance(self.stored, Packing) and isinstance(block, Tensor)
-        whole, skip, width = round_to(self.stored.format, block), columns.start % GROUP, self.stored.width
+        assert isinstance(self.stored, QuantSpec) and isinstance(block, Tensor)
+        whole, skip, width = quantize(self.stored.format, block), columns.start % GROUP, self.stored.width
         if not skip and whole.codes.shape[1] == len(columns):
             return whole
         groups = torch.arange(skip, skip + len(columns), width) // GROUP
         zeros = None if whole.zeros is None else whole.zeros[:, groups]
-        return Packed(whole.format, width, whole.codes.narrow(1, skip, len(columns)), whole.scales[:, groups], zeros)
+        return QuantizedRows(
+            whole.format, width, whole.codes.narrow(1, skip, len(columns)), whole.scales[:, groups], zeros
+        )
 
 
 def _height(most: int) -> int:

@@ -1,15 +1,15 @@
-"""One checkpoint among a model's files, in either format, and the names that a stage knows its tensors by."""
+"""The weight files of one checkpoint, safetensors or pickled, and the mapping of their tensor names."""
 
 from dataclasses import dataclass, replace
 
-from polystage.models.checkpoint.pickles import Pickle
 from polystage.models.checkpoint.source import Source
-from polystage.models.checkpoint.tensors import INDEX, TRANSFORMERS, Stored, no_weights, read_table, weight_files
+from polystage.models.checkpoint.state_dicts import StateDictFile
+from polystage.models.checkpoint.tensors import INDEX, TRANSFORMERS, StoredTensor, no_weights, read_table, weight_files
 from polystage.platforms.errors import PolystageError
 
 
 @dataclass(frozen=True)
-class Files:
+class CheckpointFiles:
     source: Source
     pickle: str = ""  # the pickled state dict that holds the tensors. Without one, the folder's safetensors do
     strip: str = ""  # a prefix that names may have in the file
@@ -17,18 +17,18 @@ class Files:
     stem: str = TRANSFORMERS  # how the names of its safetensors files begin
 
     @classmethod
-    def of_transformers(cls, source: Source, prefix: str = "") -> "Files":
+    def of_transformers(cls, source: Source, prefix: str = "") -> "CheckpointFiles":
         """Its safetensors if it has any, or else its pickle, as transformers chooses. Names are given ``prefix``."""
         pickle, single = "pytorch_model.bin", f"{TRANSFORMERS}.safetensors"
         here = {name for name in (pickle, single, TRANSFORMERS + INDEX) if (source.folder / name).exists()}
         safe = bool(here - {pickle}) if here else source.has(single)  # the hub is not asked about what was fetched
         return cls(source, "" if safe else pickle, strip=prefix, under=prefix)
 
-    def table(self) -> dict[str, Stored] | None:
+    def table(self) -> dict[str, StoredTensor] | None:
         """Every tensor by name, or None if there are no weights. A pickle that is still on the hub counts as none."""
         if self.pickle:
             path = self.source.folder / self.pickle
-            found = Pickle(path).table() if path.exists() else None
+            found = StateDictFile(path).table() if path.exists() else None
         else:
             found = read_table(self.source, self.stem)
         if found is None or not (self.strip or self.under):
@@ -36,7 +36,7 @@ class Files:
         renamed = (replace(each, name=self.under + name.removeprefix(self.strip)) for name, each in found.items())
         return {each.name: each for each in renamed}
 
-    def fetch(self) -> dict[str, Stored]:
+    def fetch(self) -> dict[str, StoredTensor]:
         """Bring the weights to this node, and list them."""
         source = self.source
         source.fetch([self.pickle] if self.pickle else weight_files(source, self.stem))

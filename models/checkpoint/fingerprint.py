@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.source import Source
 from polystage.platforms.errors import PolystageError
 
@@ -35,7 +35,10 @@ class _Span(NamedTuple):
 
 
 def fingerprint(
-    source: Source, checkpoints: Iterable[Files], settings: object, patterns: tuple[str, ...] = _CONFIGS + _TOKENIZER
+    source: Source,
+    checkpoints: Iterable[CheckpointFiles],
+    settings: object,
+    patterns: tuple[str, ...] = _CONFIGS + _TOKENIZER,
 ) -> str:
     """``settings`` is whatever else decides the results, as JSON. It blocks, and downloads nothing.
 
@@ -48,12 +51,12 @@ def fingerprint(
     return _digest(json.dumps([files, settings], sort_keys=True).encode())[:24]
 
 
-def weights_fingerprint(source: Source, checkpoints: Iterable[Files]) -> str:
+def weights_fingerprint(source: Source, checkpoints: Iterable[CheckpointFiles]) -> str:
     """Of only what a rank reads."""
     return fingerprint(source, checkpoints, None, ("config.json", "config.yaml"))
 
 
-def _contents(source: Source, checkpoints: list[Files], patterns: tuple[str, ...]) -> dict[str, str]:
+def _contents(source: Source, checkpoints: list[CheckpointFiles], patterns: tuple[str, ...]) -> dict[str, str]:
     folders = {source, *map(source.within, _WEIGHTLESS), *(each.source for each in checkpoints)}
     found = {
         folder.subfolder + path.name: _digest(path.read_bytes())
@@ -67,7 +70,7 @@ def _contents(source: Source, checkpoints: list[Files], patterns: tuple[str, ...
     return found
 
 
-def _spans(checkpoint: Files) -> list[_Span]:
+def _spans(checkpoint: CheckpointFiles) -> list[_Span]:
     where = checkpoint.source.subfolder
     if checkpoint.pickle:
         path = checkpoint.source.folder / checkpoint.pickle

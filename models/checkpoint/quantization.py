@@ -1,4 +1,4 @@
-"""What config.json says about a quantised checkpoint. A setting that is not understood is refused by name."""
+"""Reading ``quantization_config`` in config.json. A setting that is not understood is refused by name."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from polystage.models.config import Config
 UNUSED_SCALES = r"\.((input|output|activation|kv|[qkv]|prob)_(scale|zero_point)|input_scale_ub)$"
 
 _PROJECTIONS, _ROUTED = r"_proj(_qkv|_z)?$", r"\.experts\.\d+\."
-# Settings for activations, the cache, calibration and other servers' kernels. None changes what a weight is worth.
+# Settings for activations, the cache, calibration and other servers' kernels. None changes a weight's value.
 _INERT = re.compile(
     r"""activation_scheme | activation_scale_ub | kv_cache_\w+ | is_channel_wise | has_zero_point | scale_fmt
     | is_(moe_)?quantized | is_permuted | image_moe_quant_type | quantization_status | global_compression_ratio

@@ -38,7 +38,7 @@ _AGAIN = "Download or copy it again."
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor in a file."""
 
     name: str
@@ -70,7 +70,7 @@ class Stored:
         return out.view(self.dtype)
 
 
-def differ(one: Stored, other: Stored) -> bool:
+def differ(one: StoredTensor, other: StoredTensor) -> bool:
     """Whether a sample of two matrices' rows differs by more than their types explain. False until both are here."""
     if one.shape != other.shape:
         return True
@@ -86,7 +86,7 @@ def weight_files(source: Source, stem: str) -> list[str]:
     return _files(_weight_map(source, stem), stem)
 
 
-def read_table(source: Source, stem: str) -> dict[str, Stored] | None:
+def read_table(source: Source, stem: str) -> dict[str, StoredTensor] | None:
     """Every tensor by name, or None if there are configs and no weights. Nothing is downloaded."""
     weight_map, index = _weight_map(source, stem), stem + INDEX
     files = _files(weight_map, stem)
@@ -94,7 +94,7 @@ def read_table(source: Source, stem: str) -> dict[str, Stored] | None:
         tables = list(pool.map(lambda name: _read_file(source, name), files))
     if all(table is None for table in tables):
         return None
-    copies: dict[str, dict[str, Stored]] = {}  # of each tensor, by file
+    copies: dict[str, dict[str, StoredTensor]] = {}  # of each tensor, by file
     for file, table in zip(files, tables, strict=True):
         if table is None:
             raise PolystageError(f"The shard {source.folder / file} is missing, though {index} lists it. {_AGAIN}")
@@ -134,7 +134,7 @@ def _files(weight_map: dict[str, str], stem: str) -> list[str]:
     return sorted(set(weight_map.values())) or [f"{stem}.safetensors"]
 
 
-def _meant(name: str, copies: dict[str, Stored], listed: str | None, source: Source, index: str) -> Stored:
+def _meant(name: str, copies: dict[str, StoredTensor], listed: str | None, source: Source, index: str) -> StoredTensor:
     """The copy of a tensor in the shard that the index lists, or else the only one."""
     first, *others = copies
     if listed in copies:
@@ -152,7 +152,7 @@ def no_weights(source: Source, stem: str) -> PolystageError:
     return PolystageError(f"{source.name} has no weights: {name} is missing. Add the model's safetensors files.")
 
 
-def _read_file(source: Source, name: str) -> dict[str, Stored] | None:
+def _read_file(source: Source, name: str) -> dict[str, StoredTensor] | None:
     path = source.folder / name
     if not path.exists():
         header = source.remote_header(name) if source.revision else None
@@ -172,7 +172,7 @@ def _read_file(source: Source, name: str) -> dict[str, Stored] | None:
     return table
 
 
-def _parse(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored]:
+def _parse(header: dict[str, Any], path: Path, start: int) -> dict[str, StoredTensor]:
     table = {}
     for name, entry in header.items():
         if name == "__metadata__":
@@ -181,7 +181,7 @@ def _parse(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored]:
             raise PolystageError(
                 f"{name} in {path} has the unsupported type {entry['dtype']}. Use a 16-bit checkpoint."
             )
-        table[name] = Stored(
+        table[name] = StoredTensor(
             name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, start + entry["data_offsets"][0]
         )
     return table

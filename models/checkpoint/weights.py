@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from polystage.models.checkpoint.encodings import Encoding, Fp8, Int4, Plain
-from polystage.models.checkpoint.pickles import Pickle, Pickled
 from polystage.models.checkpoint.quantization import UNUSED_SCALES, Quantization
-from polystage.models.checkpoint.tensors import Stored
+from polystage.models.checkpoint.state_dicts import StateDictFile, StateDictTensor
+from polystage.models.checkpoint.tensors import StoredTensor
+from polystage.models.checkpoint.weight_formats import Fp8, Int4, Unquantized, WeightFormat
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.reference.packing import Packing
+from polystage.platforms.reference.quantization import QuantSpec
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 BYTES = (torch.float8_e4m3fn, torch.int8, torch.uint8)  # what headers call FP8
@@ -25,7 +25,7 @@ _MISMATCH = "config.json and the weights do not belong together; download the mo
 class Weight:
     """A rectangle of one matrix, as [outputs, inputs]."""
 
-    encoding: Encoding
+    format: WeightFormat
     rows: range
     columns: range
     inputs: int  # the columns of the whole matrix
@@ -33,7 +33,7 @@ class Weight:
     def narrow(self, rows: range | None = None, columns: range | None = None) -> "Weight":
         """A part of this one; the ranges count from its own corner."""
         return Weight(
-            self.encoding,
+            self.format,
             self.rows if rows is None else self.rows[rows.start : rows.stop],
             self.columns if columns is None else self.columns[columns.start : columns.stop],
             self.inputs,
@@ -41,21 +41,21 @@ class Weight:
 
     def flipped(self) -> "Weight":
         """A whole unquantised one, transposed."""
-        assert isinstance(self.encoding, Plain)
-        return Weight(replace(self.encoding, transposed=True), self.columns, self.rows, len(self.rows))
+        assert isinstance(self.format, Unquantized)
+        return Weight(replace(self.format, transposed=True), self.columns, self.rows, len(self.rows))
 
     def read(self) -> Tensor:
         """Its values all at once, which suits a small one."""
-        values = self.encoding.read(self.rows, self.columns)
+        values = self.format.read(self.rows, self.columns)
         return values if isinstance(values, Tensor) else values.decode()
 
 
 class Checkpoint:
-    """Hands out weights, and remembers which, so that a tensor nobody asked for is noticed."""
+    """Hands out weights and records which, so that an unexpected tensor is noticed."""
 
     def __init__(
         self,
-        table: dict[str, Stored] | None,
+        table: dict[str, StoredTensor] | None,
         dtype: torch.dtype,
         quantization: Quantization | None = None,
         transposed: bool = False,
@@ -76,9 +76,9 @@ class Checkpoint:
         return table is not None and (name in table or any(f"{name}.{each}" in table for each in _MATRICES))
 
     @property
-    def pickles(self) -> set[Pickle]:
+    def state_dicts(self) -> set[StateDictFile]:
         """The files that stay open from the first read of one of their tensors until they are closed."""
-        return {each.pickle for each in (self._table or {}).values() if isinstance(each, Pickled)}
+        return {each.pickle for each in (self._table or {}).values() if isinstance(each, StateDictTensor)}
 
     def weight(self, name: str, *shape: int) -> Weight:
         """The unquantised tensor ``name``, which must have ``shape``. Its leading axes are flattened into rows."""
@@ -91,16 +91,16 @@ class Checkpoint:
         return Weight(plain, range(shape[0]), range(columns), columns)
 
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
-        """The matrix of a linear layer, however it is spelled."""
+        """The matrix of a linear layer, in whichever format it is stored."""
         quantization = self._quantization
-        encoding: Encoding
+        weight_format: WeightFormat
         if quantization is None or not self._is_quantized(module, quantization):
-            encoding = self._floats(f"{module}.weight", (outputs, inputs), self._transposed)
+            weight_format = self._floats(f"{module}.weight", (outputs, inputs), self._transposed)
         elif quantization.format == "fp8":
-            encoding = self._fp8(module, outputs, inputs, quantization)
+            weight_format = self._fp8(module, outputs, inputs, quantization)
         else:
-            encoding = self._int4(module, outputs, inputs, quantization)
-        return Weight(encoding, range(outputs), range(inputs), inputs)
+            weight_format = self._int4(module, outputs, inputs, quantization)
+        return Weight(weight_format, range(outputs), range(inputs), inputs)
 
     def refuse_unclaimed(self, harmless: str) -> None:
         """After the whole model is built: fail on any tensor it left, unless ``harmless`` matches the name."""
@@ -114,7 +114,7 @@ class Checkpoint:
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise PolystageError(f"The checkpoint has the unexpected tensor {left[0]}{more}. {_MISMATCH}")
 
-    def _is_filler(self, stored: Stored) -> bool:
+    def _is_filler(self, stored: StoredTensor) -> bool:
         """AutoGPTQ gives a bias of zeros to each layer that has none."""
         module, _, last = stored.name.rpartition(".")
         if last != "bias" or f"{module}.qweight" not in self._claimed:
@@ -129,11 +129,13 @@ class Checkpoint:
 
     def _fp8(self, module: str, outputs: int, inputs: int, quantization: Quantization) -> Fp8:
         height, width = quantization.block[0], quantization.block[1] or inputs
-        form, flip = Packing("fp8", height, width, torch.float32), self._transposed
+        form, flip = QuantSpec("fp8", height, width, torch.float32), self._transposed
         if self._table is None:
-            return Fp8(form, Plain(torch.uint8, None, flip), Plain(torch.float32), height)
+            return Fp8(form, Unquantized(torch.uint8, None, flip), Unquantized(torch.float32), height)
         name = f"{module}.quant_weight" if f"{module}.quant_weight" in self._table else f"{module}.weight"
-        codes = Plain(torch.uint8, self._claim(name, (inputs, outputs) if flip else (outputs, inputs), BYTES), flip)
+        codes = Unquantized(
+            torch.uint8, self._claim(name, (inputs, outputs) if flip else (outputs, inputs), BYTES), flip
+        )
         name = f"{module}.weight_scale_inv"  # for most writers a factor too, despite its name
         name = name if name in self._table else f"{module}.weight_scale"
         shape = self._table[name].shape if name in self._table else None
@@ -150,7 +152,7 @@ class Checkpoint:
         groups = -(-inputs // width)
         scales = self._floats(f"{module}.scales", (outputs, groups), transposed=True)
         # With act-order, no two neighbours need share a scale.
-        form = Packing("int4", 1, 1 if quantization.act_order else width, scales.form)
+        form = QuantSpec("int4", 1, 1 if quantization.act_order else width, scales.form)
         if self._table is None:
             return Int4(form._replace(scales=torch.float16), scales)
         shape = (inputs, words) if quantization.awq else (-(-inputs // 8), outputs)
@@ -160,13 +162,13 @@ class Checkpoint:
         order = self._claim(f"{module}.g_idx", (inputs,), (*WORDS, torch.int64)) if ordered else None
         return Int4(form, scales, codes, zeros, order, quantization.awq, quantization.zero_offset)
 
-    def _floats(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Plain:
+    def _floats(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Unquantized:
         if self._table is None:
-            return Plain(self._dtype, None, transposed)
+            return Unquantized(self._dtype, None, transposed)
         stored = self._claim(name, shape[::-1] if transposed else shape, FLOATS)
-        return Plain(stored.dtype, stored, transposed)
+        return Unquantized(stored.dtype, stored, transposed)
 
-    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Stored:
+    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
         stored = (self._table or {}).get(name)
         if stored is None:
             raise PolystageError(f"The checkpoint lacks the tensor {name}. {_MISMATCH}")

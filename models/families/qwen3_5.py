@@ -7,8 +7,8 @@ from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
 from polystage.models.families.llama import read_attention, read_experts, with_biases
 from polystage.models.layers.attention import AttentionSpec
-from polystage.models.layers.delta import DeltaSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
+from polystage.models.layers.gated_delta import DeltaSpec
 from polystage.models.layers.rotary import read_rotary
 
 NESTED = "model.language_model"

@@ -9,7 +9,7 @@ from polystage.models.checkpoint.weights import Weight
 from polystage.models.layers.heads import GroupedHeads, channels
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.weight_builder import WeightBuilder
-from polystage.platforms.reference.pages import PageSpec
+from polystage.platforms.reference.paged_attention import KVCacheSpec
 from polystage.platforms.reference.rowwise import Rotation
 
 
@@ -34,7 +34,7 @@ class Attention:
         queries, keys = spec.share(self._group)
         self._heads = [len(queries), len(keys), len(keys)] + [len(queries)] * spec.gated
 
-        self.qkv_proj = builder.matrix(*self.inward(builder, hidden, queries, keys))
+        self.qkv_proj = builder.matrix(*self.input_weights(builder, hidden, queries, keys))
         outward = builder.linear(self.output_name, hidden, spec.heads * size)
         self.o_proj = builder.matrix(outward.narrow(columns=channels(queries, size)))
         self.qkv_bias = self.o_bias = self.q_norm = self.k_norm = None
@@ -48,9 +48,9 @@ class Attention:
             self.k_norm = RMSNorm(builder / "k_norm", size, spec.qk_norm_eps, spec.centered_norms)
         if spec.gated:
             builder.uses("gate")
-        self._pages = builder.state(PageSpec(len(keys), size))
+        self._pages = builder.state(KVCacheSpec(len(keys), size))
 
-    def inward(self, builder: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
+    def input_weights(self, builder: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
         """The weights of these heads' queries, keys, values and any gates, in that order."""
         whole = builder.linears(self._widths, hidden, fused=("qkv_proj",))
         return [whole[n].narrow(rows=run) for n, run in self._runs(queries, keys)]

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polystage.models.layers.timeline import Layer, Reach
+from polystage.models.layers.receptive_field import ReceptiveField, TemporalLayer
 from polystage.models.weight_builder import WeightBuilder
 
-Reader = Callable[[], Tensor]
+TensorReader = Callable[[], Tensor]
 
 _NORMED = (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1"))
 # Where Winograd's polynomials are evaluated, besides infinity. Points near one keep float32's rounding small.
@@ -25,13 +25,13 @@ _TILE = len(_POINTS) + 2 - _TAPS
 _WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than the products
 
 
-def reader(builder: WeightBuilder, name: str, *shape: int) -> Reader:
+def reader(builder: WeightBuilder, name: str, *shape: int) -> TensorReader:
     """Claim a tensor now, and read it as float32 later."""
     weight = builder.weight(name, *shape)
     return lambda: weight.read().float().view(shape)
 
 
-def kernel_reader(builder: WeightBuilder, *shape: int, normed: bool, axis: int = 0) -> Reader:
+def kernel_reader(builder: WeightBuilder, *shape: int, normed: bool, axis: int = 0) -> TensorReader:
     """The same for a module's weight. A ``normed`` one is a direction, and a gain for each index of ``axis``."""
     if not normed:
         return reader(builder, "weight", *shape)
@@ -61,7 +61,7 @@ class Convolutions:
 
     def __call__(
         self, builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int = 1, dilation: int = 1
-    ) -> Layer:
+    ) -> TemporalLayer:
         reach = self._reach((taps - 1) * dilation + 1, stride)
         weight, bias = self._claim(builder, outputs, (outputs, inputs, taps))
         exact = builder.ctx.kernels.matrix.exact  # Winograd's way magnifies rounding
@@ -69,31 +69,40 @@ class Convolutions:
             return _Winograd(builder, weight, bias, inputs, dilation, reach)
         if stride == 1 and taps > 1 and taps * outputs <= inputs:
             return _Narrowing(builder, weight, bias, inputs, taps, dilation, reach)
-        return Direct(builder, weight, bias, inputs, taps, dilation, reach)
+        return DirectConvolution(builder, weight, bias, inputs, taps, dilation, reach)
 
-    def transposed(self, builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+    def transposed(self, builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> TemporalLayer:
         spare = taps - stride
         left = 0 if self.causal else spare // 2
         weight, bias = self._claim(builder, outputs, (inputs, outputs, taps))
-        return _Transposed(builder, weight, bias, inputs, Reach(taps, left, spare - left, stride, transposed=True))
+        return _Transposed(
+            builder, weight, bias, inputs, ReceptiveField(taps, left, spare - left, stride, transposed=True)
+        )
 
-    def depthwise(self, builder: WeightBuilder, channels: int, taps: int) -> Layer:
+    def depthwise(self, builder: WeightBuilder, channels: int, taps: int) -> TemporalLayer:
         return _Depthwise(builder, *self._claim(builder, channels, (channels, 1, taps)), self._reach(taps, 1))
 
-    def _reach(self, span: int, stride: int) -> Reach:
+    def _reach(self, span: int, stride: int) -> ReceptiveField:
         right = 0 if self.causal else (span - stride) // 2
-        return Reach(span, span - stride - right, right, stride)
+        return ReceptiveField(span, span - stride - right, right, stride)
 
-    def _claim(self, builder: WeightBuilder, outputs: int, shape: tuple[int, int, int]) -> tuple[Reader, Tensor]:
+    def _claim(self, builder: WeightBuilder, outputs: int, shape: tuple[int, int, int]) -> tuple[TensorReader, Tensor]:
         builder = builder / self.module if self.module else builder
         return kernel_reader(builder, *shape, normed=self.normed), builder.tensor("bias", outputs)
 
 
-class Direct:
+class DirectConvolution:
     """One product with the patches."""
 
     def __init__(
-        self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+        self,
+        builder: WeightBuilder,
+        weight: TensorReader,
+        bias: Tensor,
+        inputs: int,
+        taps: int,
+        dilation: int,
+        reach: ReceptiveField,
     ) -> None:
         (self.weight,) = builder.derived_matrices(1, len(bias), taps * inputs, lambda: [weight().mT.flatten(1)])
         self.bias, self.reach, self.width = bias, reach, max(len(bias), taps * inputs)
@@ -107,7 +116,14 @@ class _Narrowing:
     """With few outputs, it is cheaper to multiply by every tap first and shift the results."""
 
     def __init__(
-        self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, taps: int, dilation: int, reach: Reach
+        self,
+        builder: WeightBuilder,
+        weight: TensorReader,
+        bias: Tensor,
+        inputs: int,
+        taps: int,
+        dilation: int,
+        reach: ReceptiveField,
     ) -> None:
         rows = taps * len(bias)
         (self.weight,) = builder.derived_matrices(1, rows, inputs, lambda: [weight().permute(2, 0, 1).flatten(0, 1)])
@@ -129,7 +145,13 @@ class _Winograd:
     """
 
     def __init__(
-        self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, dilation: int, reach: Reach
+        self,
+        builder: WeightBuilder,
+        weight: TensorReader,
+        bias: Tensor,
+        inputs: int,
+        dilation: int,
+        reach: ReceptiveField,
     ) -> None:
         spread, taps, gather = _transforms()
 
@@ -169,7 +191,9 @@ def _transforms() -> list[np.ndarray]:
 class _Transposed:
     """Each input times all the taps, then overlapped and added."""
 
-    def __init__(self, builder: WeightBuilder, weight: Reader, bias: Tensor, inputs: int, reach: Reach) -> None:
+    def __init__(
+        self, builder: WeightBuilder, weight: TensorReader, bias: Tensor, inputs: int, reach: ReceptiveField
+    ) -> None:
         rows = reach.span * len(bias)
         (self.weight,) = builder.derived_matrices(1, rows, inputs, lambda: [weight().mT.flatten(1).T])
         self.bias, self.reach, self.width = bias, reach, rows
@@ -183,7 +207,7 @@ class _Transposed:
 
 
 class _Depthwise:
-    def __init__(self, builder: WeightBuilder, weight: Reader, bias: Tensor, reach: Reach) -> None:
+    def __init__(self, builder: WeightBuilder, weight: TensorReader, bias: Tensor, reach: ReceptiveField) -> None:
         self.weight = builder.derived((reach.span, len(bias)), lambda: weight()[:, 0].T)
         self.bias, self.reach, self.width = bias, reach, len(bias)
 

@@ -1,4 +1,4 @@
-"""What encoders and denoisers have that the decoder does not: plain linear layers, layer norm, unmasked attention."""
+"""Layers of encoders and diffusion models: linear layers, layer norm and unmasked attention."""
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,7 @@ class Linear:
         return self.weight(x.contiguous(), self.bias)
 
 
-class SummedLinear:
+class RowParallelLinear:
     """A layer of which each tensor-parallel rank has some of the inputs."""
 
     def __init__(self, builder: WeightBuilder, name: str, outputs: int, inputs: int, mine: range) -> None:

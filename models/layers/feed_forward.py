@@ -1,4 +1,4 @@
-"""Gated feed-forward layers: one dense, or many experts behind a router."""
+"""Gated feed-forward layers: the dense MLP and the mixture of experts."""
 
 from dataclasses import dataclass
 
@@ -68,7 +68,7 @@ class Dense:
 
 
 class Experts:
-    """Every rank routes every row. It holds a slice of each expert, or some experts whole; one sum joins either."""
+    """Every rank routes every row, and holds a slice of each expert or, with expert parallelism, some whole."""
 
     def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
         mesh = builder.ctx.mesh

@@ -1,4 +1,4 @@
-"""Rotary positions: the frequencies that each scaling gives, and the angles for a batch."""
+"""Rotary position embeddings (RoPE): the frequencies of each scaling method, and the angles for a batch."""
 
 import math
 from collections.abc import Callable

@@ -1,11 +1,11 @@
-"""Recording decode steps as NPU graphs."""
+"""Capturing decode steps as NPU graphs."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from polystage.platforms.ascend import operators
-from polystage.platforms.ascend.pages import Index
+from polystage.platforms.ascend.paged_attention import Index
 from polystage.platforms.kernels import Replay
 
 

@@ -2,12 +2,12 @@
 
 from polystage.platforms.ascend import graphs, rowwise
 from polystage.platforms.ascend.matrix import AscendMatrix
-from polystage.platforms.ascend.pages import AscendPages
+from polystage.platforms.ascend.paged_attention import AscendKVCache
 from polystage.platforms.kernels import Kernels
 
 KERNELS = Kernels(
     matrix=AscendMatrix,
-    pages=AscendPages,
+    pages=AscendKVCache,
     rms_norm=rowwise.rms_norm,
     add_rms_norm=rowwise.add_rms_norm,
     rotate=rowwise.rotate,

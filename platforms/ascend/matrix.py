@@ -1,4 +1,4 @@
-"""Products on Ascend: fused SwiGLU, grouped experts, and int8 and int4 weights that are never expanded."""
+"""Matmuls on Ascend: fused SwiGLU, grouped experts, and int8 and int4 weights that are never dequantised."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polystage.platforms.ascend import operators
 from polystage.platforms.reference.matrix import Matrix
-from polystage.platforms.reference.packing import ZERO_STEPS, Packed, split_nibbles
+from polystage.platforms.reference.quantization import ZERO_STEPS, QuantizedRows, split_nibbles
 
 _MOST_EXPERTS = 1024
 _MOST_CHOICES = 512
@@ -50,8 +50,8 @@ class AscendMatrix(Matrix):
             return 0
         return None if packing.width % _GROUP_UNIT else packing.width
 
-    def write(self, group: int, row: int, block: Tensor | Packed) -> None:
-        if self._group is not None and isinstance(block, Packed):
+    def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:
+        if self._group is not None and isinstance(block, QuantizedRows):
             block = dataclasses.replace(block, scales=block.scales.to(self.dtype))
             if block.zeros is not None:
                 offsets = (_SIGN - block.zeros / ZERO_STEPS).to(self.dtype)  # eight bits, which either type holds
@@ -104,7 +104,7 @@ class AscendMatrix(Matrix):
             return super()._decode(codes, per_row)
         assert self.packing and self.scales is not None
         zeros = (_SIGN - per_row(self.zeros).float()) * ZERO_STEPS
-        packed = Packed("int4", self.packing.width, split_nibbles(codes) ^ _SIGN, per_row(self.scales), zeros)
+        packed = QuantizedRows("int4", self.packing.width, split_nibbles(codes) ^ _SIGN, per_row(self.scales), zeros)
         return packed.decode().to(self.dtype)
 
     def _activate(self, y: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""torch_npu's products and attention. On the meta device each allocates its results and needs no torch_npu.
+"""torch_npu's matmuls and attention. On the meta device each allocates its results and needs no torch_npu.
 
 Callers keep to the limits here, which are those that Huawei documents for the 910B and 910C.
 """

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from polystage.platforms.accelerator import LESS_MEMORY, MIB, Accelerator, Reading, Sign, unless_set
+from polystage.platforms.accelerator import LESS_MEMORY, MIB, Accelerator, CardInfo, ErrorPattern, unless_set
 from polystage.platforms.ascend.kernels import KERNELS
 from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
@@ -26,22 +26,32 @@ _BUILT_FOR = {
     (8, 3): ("2.8.0", "2.7.1"),
 }
 _TRACE = "Run again with ASCEND_LAUNCH_BLOCKING=1 to find the operator."
-_SIGNS = (
-    Sign(
+_ERRORS = (
+    ErrorPattern(
         r"UCE ERROR|HBM MULTI BIT ECC ERROR|HCCS LINK ERROR",
         Severity.HARDWARE,
         "Leave this card out of ASCEND_RT_VISIBLE_DEVICES and check it with npu-smi info -t health.",
     ),
-    Sign(r"EL0004|\b207001\b", Severity.PROCESS, f"CANN had no room for an operator's workspace. {LESS_MEMORY}"),
-    Sign(r"NPU out of memory", Severity.MEMORY, LESS_MEMORY),
-    Sign(r"\b5070(11|14|15|18|34|35)\b", Severity.PROCESS, f"An operator faulted or timed out. {_TRACE}"),
-    Sign(r"\b10700[12]\b", Severity.PROCESS, "Check that ASCEND_RT_VISIBLE_DEVICES numbers this node's cards from 0."),
-    Sign(r"EJ0003|EI0019", Severity.PROCESS, "HCCL's ports are taken: stop the other job on this card."),
-    Sign(r"Unsupported data type for HCCL", Severity.NONE, "HCCL lacks this type: choose another --dtype."),
-    Sign(r"ERR02200", Severity.PROCESS, "HCCL failed: check the other ranks, HCCL_SOCKET_IFNAME and /etc/hccn.conf."),
-    Sign(r"EZ1001|\b161002\b", Severity.NONE, "An operator lacks this type or shape here: try another --dtype."),
-    Sign(r"EZ9999|\b561103\b", Severity.NONE, "Install the CANN kernels, or use the image, made for this chip."),
-    Sign(r"The Inner error is reported as above", Severity.PROCESS, f"The card's queue has stopped. {_TRACE}"),
+    ErrorPattern(
+        r"EL0004|\b207001\b", Severity.PROCESS, f"CANN had no room for an operator's workspace. {LESS_MEMORY}"
+    ),
+    ErrorPattern(r"NPU out of memory", Severity.MEMORY, LESS_MEMORY),
+    ErrorPattern(r"\b5070(11|14|15|18|34|35)\b", Severity.PROCESS, f"An operator faulted or timed out. {_TRACE}"),
+    ErrorPattern(
+        r"\b10700[12]\b", Severity.PROCESS, "Check that ASCEND_RT_VISIBLE_DEVICES numbers this node's cards from 0."
+    ),
+    ErrorPattern(r"EJ0003|EI0019", Severity.PROCESS, "HCCL's ports are taken: stop the other job on this card."),
+    ErrorPattern(r"Unsupported data type for HCCL", Severity.NONE, "HCCL lacks this type: choose another --dtype."),
+    ErrorPattern(
+        r"ERR02200", Severity.PROCESS, "HCCL failed: check the other ranks, HCCL_SOCKET_IFNAME and /etc/hccn.conf."
+    ),
+    ErrorPattern(
+        r"EZ1001|\b161002\b", Severity.NONE, "An operator lacks this type or shape here: try another --dtype."
+    ),
+    ErrorPattern(
+        r"EZ9999|\b561103\b", Severity.NONE, "Install the CANN kernels, or use the image, made for this chip."
+    ),
+    ErrorPattern(r"The Inner error is reported as above", Severity.PROCESS, f"The card's queue has stopped. {_TRACE}"),
 )
 
 
@@ -51,12 +61,12 @@ class AscendPlatform(Accelerator):
     resource = "NPU"
     mask = "ASCEND_RT_VISIBLE_DEVICES"
     backend = "hccl"
-    signs = _SIGNS
+    error_patterns = _ERRORS
 
-    def readings(self) -> list[Reading]:
+    def query_cards(self) -> list[CardInfo]:
         # CANN numbers the chips it can reach from 0, so the host's numbers that npu-smi prints are no use as ids.
         return [
-            Reading(model, int(total) * MIB, (int(total) - int(used)) * MIB)
+            CardInfo(model, int(total) * MIB, (int(total) - int(used)) * MIB)
             for model, used, total in _CHIP.findall(self.system.run("npu-smi", "info"))
             if int(total)
         ]
@@ -106,7 +116,7 @@ class AscendPlatform(Accelerator):
         found = super().mismatches()
         extension, own, cann = self.system.version("torch_npu"), self.system.version("torch"), self._cann()
         wanted = ".".join(map(str, release(own)))
-        if self.readings():
+        if self.query_cards():
             if not extension:
                 found.append(f"This node has Ascend cards but no torch_npu. Install torch-npu=={wanted}.*.")
             if not cann and "ASCEND_HOME_PATH" not in os.environ:

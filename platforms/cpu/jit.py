@@ -70,7 +70,7 @@ def kernel(function: Compiled) -> Compiled:
 def launch(compiled: Compiled, out: Tensor, *arguments: Any) -> Tensor:
     """Call a kernel with each tensor as its address, and return ``out``.
 
-    Nothing runs on the meta device. Callers allocate all memory through torch, so a rehearsal still sees it.
+    Nothing runs on the meta device. Callers allocate all memory through torch, so a profile run still sees it.
     """
     if not out.is_meta:
         values = [each.data_ptr() if type(each) is Tensor else each for each in (out, *arguments)]
@@ -86,8 +86,8 @@ def resolved(compiled: Any, values: Sequence[Any]) -> Compiled:
 
 
 @contextlib.contextmanager
-def overheard(listener: Listener) -> Iterator[None]:
-    """It is told of this thread's launches: the kernel, its arguments as given, and as the kernel got them."""
+def observe_launches(listener: Listener) -> Iterator[None]:
+    """Tell the listener of this thread's launches: the kernel, its arguments as given, and as it got them."""
     token = _listener.set(listener)
     try:
         yield

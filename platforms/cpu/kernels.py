@@ -1,15 +1,15 @@
 """The CPU's kernels. They compute in float32, and give a row the same bits in any batch and under any chunking."""
 
 from polystage.platforms.cpu import convolution, rowwise, sampling
-from polystage.platforms.cpu.delta import PanelDeltaRule
+from polystage.platforms.cpu.gated_delta import PanelDeltaRule
 from polystage.platforms.cpu.matrix import PanelMatrix
-from polystage.platforms.cpu.pages import PanelPages
-from polystage.platforms.cpu.tape import Tapes
+from polystage.platforms.cpu.paged_attention import PanelKVCache
+from polystage.platforms.cpu.replay import KernelReplayer
 from polystage.platforms.kernels import Kernels
 
 KERNELS = Kernels(
     matrix=PanelMatrix,
-    pages=PanelPages,
+    pages=PanelKVCache,
     rms_norm=rowwise.rms_norm,
     add_rms_norm=rowwise.add_rms_norm,
     rotate=rowwise.rotate,
@@ -18,5 +18,5 @@ KERNELS = Kernels(
     delta=PanelDeltaRule,
     gate=rowwise.gate,
     convolve=convolution.convolve,
-    replayer=Tapes,
+    replayer=KernelReplayer,
 )

@@ -1,4 +1,4 @@
-"""Matrix products and grouped experts, in float32, from weights kept as narrow as the checkpoint has them.
+"""Matmuls and grouped experts, in float32, from weights kept as narrow as the checkpoint has them.
 
 A matrix is cut into panels of ``LANES`` outputs, each stored input by input, so a product reads its weights once and
 in address order. In a gated matrix, each panel of gates is followed by its panel of ups. Scales and zeros are
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polystage.platforms.cpu.claims import COUNTERS, MOST_THREADS, claim, reset
 from polystage.platforms.cpu.jit import by_types, kernel, launch, routine, threaded
 from polystage.platforms.cpu.memory import for_weights
+from polystage.platforms.cpu.microkernel import HEIGHT, accumulate, accumulate_codes, clear
 from polystage.platforms.cpu.panels import ELEMENTS, HALF, put_rows, take_rows
 from polystage.platforms.cpu.simd import (
     CODES,
@@ -30,9 +30,9 @@ from polystage.platforms.cpu.simd import (
     stack,
     store_some,
 )
-from polystage.platforms.cpu.tile import HEIGHT, accumulate, accumulate_codes, clear
+from polystage.platforms.cpu.work_stealing import COUNTERS, MOST_THREADS, claim, reset
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec
-from polystage.platforms.reference.packing import E4M3_GAIN, Packed
+from polystage.platforms.reference.quantization import E4M3_GAIN, QuantizedRows
 
 _SUMS = HEIGHT * LANES
 _BOTH_SUMS = 2 * _SUMS
@@ -83,9 +83,9 @@ class PanelMatrix(Matrix):
             panels(groups, LANES, torch.uint8) if narrow else None,
         )
 
-    def write(self, group: int, row: int, block: Tensor | Packed) -> None:
+    def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:
         half, row = divmod(row, self._outputs)
-        given = (block.codes, block.scales, block.zeros) if isinstance(block, Packed) else (block, None, None)
+        given = (block.codes, block.scales, block.zeros) if isinstance(block, QuantizedRows) else (block, None, None)
         for table, values in zip((self.data, self.scales, self.zeros), given, strict=True):
             if table is not None and values is not None:
                 put_rows(table[group, :, half], row, values.to(table.dtype))
@@ -95,7 +95,7 @@ class PanelMatrix(Matrix):
         found = take_rows(self.data, panels, lanes)
         if self.packing and self.scales is not None:
             zeros = None if self.zeros is None else take_rows(self.zeros, panels, lanes)
-            found = Packed(
+            found = QuantizedRows(
                 self.format, self.packing.width, found, take_rows(self.scales, panels, lanes), zeros
             ).decode()
         return found.to(self.dtype).contiguous()

@@ -1,4 +1,4 @@
-"""Moving rows into and out of panels, each of which holds ``LANES`` rows side by side.
+"""Packing matrices into GEMM panels, each of which holds ``LANES`` rows side by side, and unpacking them.
 
 A panel's last axis is ``LANES`` long, or half that for 4-bit codes, or one for a value that all its rows share.
 """

@@ -23,12 +23,12 @@ from polystage.platforms.cpu.simd import (
     total,
     where_at_least,
 )
-from polystage.platforms.reference.sampling import Draws
+from polystage.platforms.reference.sampling import SamplingMetadata
 
 _ONE = int(np.float32(1).view(np.int32))  # positive floats are ordered as their bits are
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingMetadata) -> Tensor:
     rows, size = logits.shape
     threads, padded = min(rows, torch.get_num_threads()), -(-size // LANES) * LANES
     tokens, scratch = logits.new_empty(rows, dtype=torch.int64), logits.new_empty((threads, padded))

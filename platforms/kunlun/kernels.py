@@ -5,7 +5,7 @@ from torch import Tensor
 
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun import operators
-from polystage.platforms.kunlun.pages import KunlunPages
+from polystage.platforms.kunlun.paged_attention import KunlunKVCache
 from polystage.platforms.reference import rowwise
 from polystage.platforms.reference.matrix import Matrix
 
@@ -36,4 +36,4 @@ class KunlunMatrix(Matrix):
         return out
 
 
-KERNELS = Kernels(matrix=KunlunMatrix, pages=KunlunPages, rms_norm=rms_norm, add_rms_norm=add_rms_norm)
+KERNELS = Kernels(matrix=KunlunMatrix, pages=KunlunKVCache, rms_norm=rms_norm, add_rms_norm=add_rms_norm)

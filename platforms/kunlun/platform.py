@@ -4,24 +4,26 @@ import os
 import re
 
 from polystage.platforms import catalogue
-from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, split_mask, unless_set
+from polystage.platforms.accelerator import MIB, Accelerator, CardInfo, ErrorPattern, split_mask, unless_set
 from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun.kernels import KERNELS
-from polystage.platforms.nvidia.errors import CUDA_SIGNS, NCCL_FAILURE
+from polystage.platforms.nvidia.errors import CUDA_ERRORS, NCCL_FAILURE
 from polystage.platforms.system import System, labelled, release
 
 _OWN_MASK = "XPU_VISIBLE_DEVICES"
 # A line of xpu-smi -m: fields 17 and 18 are used and total MiB, and the model comes later, in quotes.
 _CARD = re.compile(r'^ *[\da-fA-F]+:\S+(?: +\S+){16} +(\d+) +(\d+)(?:[^"\n]*"([^"\n]+)")?', re.MULTILINE)
-_SIGNS = (
-    Sign(
+_ERRORS = (
+    ErrorPattern(
         r"addr_window check failed", Severity.PROCESS, "BKCL cannot reach its peers on this host: ask for a driver fix."
     ),
-    Sign(r"compute capability", Severity.NONE, "Something took this card for NVIDIA's: report it with the log."),
-    *CUDA_SIGNS,
-    Sign(
+    ErrorPattern(
+        r"compute capability", Severity.NONE, "Something took this card for NVIDIA's: report it with the log."
+    ),
+    *CUDA_ERRORS,
+    ErrorPattern(
         rf"{NCCL_FAILURE}|(?i:BKCL.*(error|fail|timeout))",
         Severity.PROCESS,
         "BKCL failed: check the other ranks and BKCL_SOCKET_IFNAME, and keep groups of four on cards 0-3 or 4-7.",
@@ -35,17 +37,17 @@ class KunlunPlatform(Accelerator):
     resource = "GPU"
     mask = "CUDA_VISIBLE_DEVICES"
     backend = "nccl"
-    signs = _SIGNS
+    error_patterns = _ERRORS
 
-    def readings(self) -> list[Reading]:
+    def query_cards(self) -> list[CardInfo]:
         listed = _listed(self.system)
         if listed or not poses_as_cuda(self.system):
             return listed
         # A container may have the devices without the tool.
         entry = catalogue.entries(self.name)["kunlun-p800"]
-        return [Reading(entry.model, entry.card.memory, entry.card.memory)] * len(self.system.files("/dev/xpu[0-9]*"))
+        return [CardInfo(entry.model, entry.card.memory, entry.card.memory)] * len(self.system.files("/dev/xpu[0-9]*"))
 
-    def visible(self, readings: list[Reading]) -> dict[str, Reading]:
+    def visible(self, readings: list[CardInfo]) -> dict[str, CardInfo]:
         """A card must pass both masks."""
         found, allowed = super().visible(readings), split_mask(_OWN_MASK)
         if allowed is None:
@@ -84,7 +86,7 @@ class KunlunPlatform(Accelerator):
         return {name: version for name, version in found.items() if version}
 
     def mismatches(self) -> list[str]:
-        if not self.readings():
+        if not self.query_cards():
             return []
         found, own, cuda = super().mismatches(), split_mask(_OWN_MASK), self.masked_ids()
         if own is not None and cuda and own != cuda:
@@ -106,9 +108,9 @@ def poses_as_cuda(system: System) -> bool:
     return system.has_module("torch_xmlir") and bool(system.files("/dev/xpuctrl") or _listed(system))
 
 
-def _listed(system: System) -> list[Reading]:
+def _listed(system: System) -> list[CardInfo]:
     """Intel has a tool of the same name, whose output matches nothing here."""
     return [
-        Reading(model or "XPU", int(total) * MIB, (int(total) - int(used)) * MIB)
+        CardInfo(model or "XPU", int(total) * MIB, (int(total) - int(used)) * MIB)
         for used, total, model in _CARD.findall(system.run("xpu-smi", "-m"))
     ]

@@ -8,9 +8,9 @@ from torch import Tensor
 from polystage.platforms.cards import Card
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import rowwise
-from polystage.platforms.nvidia.capture import Capture
+from polystage.platforms.nvidia.graphs import GraphCapture
 from polystage.platforms.nvidia.matrix import SmallBlockMatrix, TritonMatrix
-from polystage.platforms.nvidia.pages import SmallBlockPages, TritonPages
+from polystage.platforms.nvidia.paged_attention import SmallBlockKVCache, TritonKVCache
 
 
 def triton_kernels(card: Card) -> Kernels:
@@ -18,11 +18,11 @@ def triton_kernels(card: Card) -> Kernels:
     ampere = "bfloat16" in card.dtypes
     return Kernels(
         matrix=TritonMatrix if ampere else SmallBlockMatrix,
-        pages=TritonPages if ampere else SmallBlockPages,
+        pages=TritonKVCache if ampere else SmallBlockKVCache,
         rms_norm=rowwise.rms_norm,
         add_rms_norm=rowwise.add_rms_norm,
         rotate=rowwise.rotate,
-        capture=Capture(),
+        capture=GraphCapture(),
         read=_read_early,
     )
 

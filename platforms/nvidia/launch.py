@@ -6,7 +6,7 @@ from typing import Any
 
 
 def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """The first argument is a tensor. Programs allocate nothing, so a rehearsal on the meta device skips them."""
+    """The first argument is a tensor. Programs allocate nothing, so they are skipped on the meta device."""
     if not arguments[0].is_meta:
         program(name)[grid](*arguments, **constants)
 

@@ -1,4 +1,4 @@
-"""Products that read codes and experts where they lie. Plain dense ones are left to cuBLAS."""
+"""Triton matmuls that read quantised weights and experts in place. Plain dense ones are left to cuBLAS."""
 
 import math
 from typing import Any, ClassVar, NamedTuple
@@ -54,7 +54,9 @@ class TritonMatrix(Matrix):
         assert isinstance(down, TritonMatrix)
         ids, count, groups, width = ids.contiguous(), ids.numel(), self.spec.groups, down.spec.outputs
         queues = _Queues(*(x.new_empty(shape, dtype=torch.int32) for shape in ((groups, count), (covering(groups),))))
-        launch("experts.deal", (len(queues.lengths),), ids, *queues, count, GROUPS=groups, BLOCK=_SCANNED_AT_ONCE)
+        launch(
+            "experts.sort_by_expert", (len(queues.lengths),), ids, *queues, count, GROUPS=groups, BLOCK=_SCANNED_AT_ONCE
+        )
         inner = self._activate(self._multiply(x, count, range(self.spec.rows), queues))
         results = down._activate(down._multiply(inner, count, range(down.spec.rows), queues))
         out, grid = x.new_empty((len(x), width)), (len(x), pieces(width, _SCANNED_AT_ONCE))
@@ -70,7 +72,7 @@ class TritonMatrix(Matrix):
         groups, out = self.spec.groups if queues else 1, x.new_empty((count, len(rows)))
         blocks = self.thin if count <= groups * self.thin.lines else self.thick
         launch(
-            "products.multiply",
+            "matmul.multiply",
             (min(count, pieces(count, blocks.lines) + groups - 1), pieces(len(rows), blocks.outputs)),
             *(x.contiguous(), out, self.data, self.scales, self.zeros, *(queues or (None, None))),
             *(count, rows.start, len(rows)),
@@ -88,7 +90,7 @@ class TritonMatrix(Matrix):
             self._constants(self.thin),
         )
         grid = pieces(len(rows), constants["OUTPUTS"]), pieces(self.spec.columns, constants["DEPTH"])
-        launch("products.expand", grid, out, self.data, self.scales, self.zeros, rows.start, len(rows), **constants)
+        launch("matmul.expand", grid, out, self.data, self.scales, self.zeros, rows.start, len(rows), **constants)
         return out
 
     def _constants(self, blocks: _Blocks) -> dict[str, Any]:

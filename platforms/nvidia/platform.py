@@ -5,29 +5,33 @@ import re
 
 import torch
 
-from polystage.platforms.accelerator import MIB, Accelerator, Reading, Sign, unless_set
+from polystage.platforms.accelerator import MIB, Accelerator, CardInfo, ErrorPattern, unless_set
 from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun.platform import poses_as_cuda
-from polystage.platforms.nvidia.errors import CUDA_SIGNS, NCCL_FAILURE
+from polystage.platforms.nvidia.errors import CUDA_ERRORS, NCCL_FAILURE
 from polystage.platforms.nvidia.kernels import triton_kernels
 from polystage.platforms.system import System, release
 
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major release of CUDA
-_SIGNS = (
-    Sign(
+_ERRORS = (
+    ErrorPattern(
         r"uncorrectable (ECC|NVLink) error|fallen off the bus",
         Severity.HARDWARE,
         "Leave this card out of CUDA_VISIBLE_DEVICES and check it with nvidia-smi -q.",
     ),
-    Sign(r"no kernel image is available", Severity.NONE, "Install a torch built for this card: see docs/nvidia.md."),
-    Sign(
+    ErrorPattern(
+        r"no kernel image is available", Severity.NONE, "Install a torch built for this card: see docs/nvidia.md."
+    ),
+    ErrorPattern(
         r"driver .*(is too old|is insufficient)", Severity.PROCESS, "Update the driver, or use an older CUDA's torch."
     ),
-    *CUDA_SIGNS,
-    Sign(NCCL_FAILURE, Severity.PROCESS, "NCCL failed: check the other ranks, then run again with NCCL_DEBUG=INFO."),
+    *CUDA_ERRORS,
+    ErrorPattern(
+        NCCL_FAILURE, Severity.PROCESS, "NCCL failed: check the other ranks, then run again with NCCL_DEBUG=INFO."
+    ),
 )
 
 
@@ -37,14 +41,14 @@ class NvidiaPlatform(Accelerator):
     resource = "GPU"
     mask = "CUDA_VISIBLE_DEVICES"
     backend = "nccl"
-    signs = _SIGNS
+    error_patterns = _ERRORS
 
-    def readings(self) -> list[Reading]:
+    def query_cards(self) -> list[CardInfo]:
         fields = ["name", "memory.total", "memory.free", "uuid"]
         # Old drivers refuse a whole query that asks for the capability.
         rows = self._query(*fields, "compute_cap") or [[*row, ""] for row in self._query(*fields)]
         return [
-            Reading(model, int(total) * MIB, int(free) * MIB, uuid, release(capability))
+            CardInfo(model, int(total) * MIB, int(free) * MIB, uuid, release(capability))
             for model, total, free, uuid, capability in rows
             if total.isdigit() and free.isdigit()
         ]
@@ -80,7 +84,7 @@ class NvidiaPlatform(Accelerator):
         return {name: version for name, version in found.items() if version}
 
     def mismatches(self) -> list[str]:
-        found, cards = super().mismatches(), self.visible(self.readings()).values()
+        found, cards = super().mismatches(), self.visible(self.query_cards()).values()
         if not cards:
             return found
         cuda, targets = self.system.cuda_build(), self.system.cuda_targets()

@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polystage.platforms.reference.packing import Packed, Packing, join_nibbles, split_nibbles
+from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec, join_nibbles, split_nibbles
 
 # The most weights that are copied at once when experts are gathered or codes are decoded.
 GATHERED_WEIGHTS = 1 << 26
 
 
-class Form(NamedTuple):
+class MatrixVariant(NamedTuple):
     """What decides which variant of a kernel a matrix needs."""
 
-    stored: torch.dtype | Packing
+    stored: torch.dtype | QuantSpec
     routed: bool
 
 
@@ -25,7 +25,7 @@ class Form(NamedTuple):
 class MatrixSpec:
     rows: int  # outputs; a gated matrix counts its gate rows and its up rows
     columns: int  # inputs
-    stored: torch.dtype | Packing  # a type is the narrowest that holds the checkpoint's values exactly
+    stored: torch.dtype | QuantSpec  # a type is the narrowest that holds the checkpoint's values exactly
     groups: int = 1  # experts
     gated: bool = False  # rows are [gate; up], and a product is silu(gate) * up
     routed: bool = False  # it is used through ``experts``
@@ -35,8 +35,8 @@ class MatrixSpec:
         return self.rows // 2 if self.gated else self.rows
 
     @property
-    def form(self) -> Form:
-        return Form(self.stored, self.routed)
+    def form(self) -> MatrixVariant:
+        return MatrixVariant(self.stored, self.routed)
 
 
 class Matrix:
@@ -48,7 +48,7 @@ class Matrix:
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.spec = spec
         self.dtype = dtype
-        self.packing = spec.stored if isinstance(spec.stored, Packing) else None
+        self.packing = spec.stored if isinstance(spec.stored, QuantSpec) else None
         self.data, self.scales, self.zeros = self._allocate(device)
 
     def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -72,12 +72,12 @@ class Matrix:
         """How the weights are held, as the plan names it."""
         return self.packing.format if self.packing else str(self.data.dtype).removeprefix("torch.")
 
-    def write(self, group: int, row: int, block: Tensor | Packed) -> None:
+    def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:
         """Store ``block``, [n, columns] on the host, from ``row`` on. It never spans gate and up rows.
 
         It is packed if this matrix is, and then the rows that share a scale here have the same one in it.
         """
-        if isinstance(block, Packed):
+        if isinstance(block, QuantizedRows):
             assert self.packing
             height = self.packing.height
             for table, given in ((self.scales, block.scales), (self.zeros, block.zeros)):
@@ -120,7 +120,7 @@ class Matrix:
         # nothing is read back from the device.
         height = max(1, count * top_k // groups)
         tiles = min(count * top_k, groups + count * top_k // height)
-        places, owners = _deal(ids.flatten(), groups, height, tiles)
+        places, owners = _sort_by_expert(ids.flatten(), groups, height, tiles)
         sources = torch.zeros(tiles * height + 1, dtype=torch.int64, device=x.device)
         sources[places] = torch.arange(count * top_k, device=x.device) // top_k
         sources = sources[:-1].view(tiles, height)
@@ -168,7 +168,9 @@ class Matrix:
         zeros = None if self.zeros is None else per_row(self.zeros)
         if zeros is not None:
             codes = split_nibbles(codes)[..., : self.spec.columns]
-        return Packed(self.format, self.packing.width, codes, per_row(self.scales), zeros).decode().to(self.dtype)
+        return (
+            QuantizedRows(self.format, self.packing.width, codes, per_row(self.scales), zeros).decode().to(self.dtype)
+        )
 
     def _activate(self, y: Tensor) -> Tensor:
         if not self.spec.gated:
@@ -177,7 +179,7 @@ class Matrix:
         return F.silu(gate) * up
 
 
-def _deal(ids: Tensor, groups: int, height: int, tiles: int) -> tuple[Tensor, Tensor]:
+def _sort_by_expert(ids: Tensor, groups: int, height: int, tiles: int) -> tuple[Tensor, Tensor]:
     """Give each id a row in a tile of its expert. Returns the rows, and the expert of each tile.
 
     Foreign ids all get the row after the last tile.

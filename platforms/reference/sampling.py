@@ -1,4 +1,4 @@
-"""Choosing a token from a row of logits."""
+"""Sampling a token from logits: temperature, top-k, top-p and min-p."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to sample each row. These stay on the host, so that a kernel can skip work without a device read."""
 
     temperature: NDArray[np.float32]  # 0 takes the first largest logit
@@ -18,7 +18,7 @@ class Draws(NamedTuple):
     uniform: NDArray[np.float32]  # the row's only source of randomness, in [0, 1)
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingMetadata) -> Tensor:
     """Draw one token per row of float32 ``logits``, which hold no NaN and no +inf.
 
     Top-k, then top-p, then min-p each raise a floor on the probability; tokens that tie with the floor stay. The

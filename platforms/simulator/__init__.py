@@ -1,4 +1,4 @@
-"""A vendor's cards, played by the CPU under those cards' rules. docs/simulator.md says what that proves."""
+"""A vendor's cards, emulated on the CPU under those cards' rules. docs/simulator.md says what that proves."""
 
 from polystage.platforms.simulator.install import check, simulate
 

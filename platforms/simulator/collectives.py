@@ -9,11 +9,11 @@ import torch.cuda.nccl
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from polystage.platforms.simulator.node import Node
+from polystage.platforms.simulator.node import SimulatedNode
 
 
 class Collectives:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: SimulatedNode) -> None:
         self._node = node
         self._groups: set[str] = set()  # the names of those that were asked for on the vendor's back end
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from polystage.platforms.simulator.node import Node
+from polystage.platforms.simulator.node import SimulatedNode
 
 _UPDATABLE = "npu_fused_infer_attention_score"
 
@@ -35,7 +35,7 @@ class _Task:
 class Graph:
     """It holds every tensor that its operators made, where a card's pool would reuse their memory."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: SimulatedNode) -> None:
         self._node = node
         self._tasks: list[_Task] = []
         self._own: set[int] = set()  # the storages that the capture made
@@ -105,7 +105,7 @@ class Graph:
 
 
 class Event:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: SimulatedNode) -> None:
         self._node = node
         self._recorded_at = -1
 

@@ -16,8 +16,8 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.registry import get_platform
 from polystage.platforms.simulator import modules
 from polystage.platforms.simulator.collectives import Collectives
-from polystage.platforms.simulator.names import Names
-from polystage.platforms.simulator.node import Node
+from polystage.platforms.simulator.device_names import DeviceNameMode
+from polystage.platforms.simulator.node import SimulatedNode
 from polystage.platforms.simulator.rules import RULES
 from polystage.platforms.simulator.system import SimulatedSystem
 from polystage.platforms.simulator.tensors import CardTensor, Operators
@@ -37,7 +37,7 @@ def check(devices: Sequence[Device]) -> None:
         )
 
 
-def simulate(devices: Sequence[Device]) -> Node:
+def simulate(devices: Sequence[Device]) -> SimulatedNode:
     """Make ``devices`` this node's cards, for good. Call it once, before a platform is activated.
 
     Only the calling thread can make tensors on them.
@@ -52,7 +52,7 @@ def simulate(devices: Sequence[Device]) -> Node:
         os.environ.setdefault(platform.mask, ",".join(ids))  # only a mask gives a real node such ids
     os.environ.pop("XPU_VISIBLE_DEVICES", None)  # it speaks of the real node's cards
 
-    node = Node(platform, devices)
+    node = SimulatedNode(platform, devices)
     Accelerator.system = SimulatedSystem(node)
     module = modules.device_module(node)
     modules.install(node, module)
@@ -65,7 +65,7 @@ def simulate(devices: Sequence[Device]) -> Node:
     # Module.to would otherwise assign to each parameter's data, which cannot change a tensor's class.
     torch.__future__.set_swap_module_params_on_conversion(True)
     CardTensor.operators.__enter__()
-    Names(node).__enter__()
+    DeviceNameMode(node).__enter__()
     return node
 
 

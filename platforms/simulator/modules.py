@@ -9,18 +9,18 @@ from typing import Any, NoReturn
 import torch
 
 from polystage.platforms.simulator import npu_operators, xpu_operators
+from polystage.platforms.simulator.device_names import NO_CUDA
 from polystage.platforms.simulator.graphs import Event, Graph
-from polystage.platforms.simulator.names import NO_CUDA
-from polystage.platforms.simulator.node import Node, Slot
+from polystage.platforms.simulator.node import SimulatedCard, SimulatedNode
 from polystage.platforms.system import release
 
 _CAPABILITY_QUERIES = ("get_device_capability", "get_device_properties", "is_bf16_supported")
 
 
-def device_module(node: Node) -> ModuleType:
+def device_module(node: SimulatedNode) -> ModuleType:
     """What torch.npu and torch.cuda have in common."""
 
-    def slot(device: Any) -> Slot:
+    def slot(device: Any) -> SimulatedCard:
         return node.slot(node.index(device))
 
     def synchronize(device: Any = None) -> None:
@@ -31,7 +31,7 @@ def device_module(node: Node) -> ModuleType:
         return SimpleNamespace(name=slot(device).model, total_memory=slot(device).total, major=major, minor=minor)
 
     def reset_peak(device: Any = None) -> None:
-        slot(device).ledger.peak = slot(device).ledger.live
+        slot(device).tracker.peak = slot(device).tracker.live
 
     return _module(
         node.private_type,
@@ -42,9 +42,9 @@ def device_module(node: Node) -> ModuleType:
         synchronize=synchronize,
         empty_cache=lambda: None,  # memory is given back as soon as it is freed
         mem_get_info=lambda device=None: (slot(device).free, slot(device).total),
-        memory_allocated=lambda device=None: slot(device).ledger.live,
-        memory_reserved=lambda device=None: slot(device).ledger.live,
-        max_memory_allocated=lambda device=None: slot(device).ledger.peak,
+        memory_allocated=lambda device=None: slot(device).tracker.live,
+        memory_reserved=lambda device=None: slot(device).tracker.live,
+        max_memory_allocated=lambda device=None: slot(device).tracker.peak,
         reset_peak_memory_stats=reset_peak,
         get_device_name=lambda device=None: slot(device).model,
         get_device_properties=properties,
@@ -56,7 +56,7 @@ def device_module(node: Node) -> ModuleType:
     )
 
 
-def install(node: Node, module: ModuleType) -> None:
+def install(node: SimulatedNode, module: ModuleType) -> None:
     """Put the stand-ins where the vendor's code would be. This affects the whole process."""
     calls = {name: value for name, value in vars(module).items() if not name.startswith("_")}
     # Torch asks these of any back end. Random numbers come from the host's generator, which is seeded anyway.
@@ -83,7 +83,7 @@ def install(node: Node, module: ModuleType) -> None:
         sys.modules[name] = _module(name, __getattr__=_vendor_operator, **{node.platform.device_type: module})
 
 
-def install_operators(node: Node, fuse: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+def install_operators(node: SimulatedNode, fuse: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Add the fused operators that this node's cards have. Ascend's came with bfloat16, in the 910B."""
     if node.platform.name == "kunlun":
         operators = {each.__name__: fuse(each) for each in xpu_operators.OPERATORS}

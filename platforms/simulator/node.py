@@ -11,17 +11,17 @@ import torch
 from polystage.platforms import catalogue
 from polystage.platforms.accelerator import Accelerator, split_mask
 from polystage.platforms.cards import Device
-from polystage.platforms.ledger import Ledger
+from polystage.platforms.memory_tracker import MemoryTracker
 from polystage.platforms.simulator.rules import RULES
 
 
-class Slot:
-    """One card. Its ledger knows this process's tensors only."""
+class SimulatedCard:
+    """One card. Its tracker knows this process's tensors only."""
 
     def __init__(self, device: Device) -> None:
         card = device.card
         self.id, self.card, self.capacity = device.id, card, device.capacity
-        self.ledger = Ledger()
+        self.tracker = MemoryTracker()
         self.missing = RULES[card.platform].missing(card)
         entry = catalogue.entries(card.platform).get(card.name)
         self.model = entry.model if entry else card.name.removeprefix(f"{card.platform}-")
@@ -29,14 +29,14 @@ class Slot:
 
     @property
     def free(self) -> int:
-        return self.capacity - self.ledger.live
+        return self.capacity - self.tracker.live
 
     @property
     def total(self) -> int:
         return max(self.card.memory, self.capacity)
 
 
-class Node:
+class SimulatedNode:
     def __init__(self, platform: Accelerator, devices: Sequence[Device]) -> None:
         self.platform = platform
         self.rules = RULES[platform.name]
@@ -49,11 +49,11 @@ class Node:
             # Ids such as 4-7 mean that the node has other cards, which are somebody else's.
             given, taken = {int(device.id): device for device in devices}, dataclasses.replace(devices[0], capacity=0)
             devices = [given.get(n, dataclasses.replace(taken, id=str(n))) for n in range(max(given) + 1)]
-        self.slots = [Slot(device) for device in devices]
-        self._visible: list[Slot] | None = None
+        self.slots = [SimulatedCard(device) for device in devices]
+        self._visible: list[SimulatedCard] | None = None
         self._thread = threading.local()
 
-    def visible(self) -> list[Slot]:
+    def visible(self) -> list[SimulatedCard]:
         """As a driver does, this follows the mask until a card is first used, and never after."""
         if self._visible is not None:
             return self._visible
@@ -69,7 +69,7 @@ class Node:
             return []
         return found
 
-    def slot(self, index: int) -> Slot:
+    def slot(self, index: int) -> SimulatedCard:
         visible = self.visible()
         if not 0 <= index < len(visible):
             raise RuntimeError(self.rules.bad_index.format(index=index))

@@ -17,7 +17,7 @@ _NCCL = _COMMON | {torch.bool, torch.int8, torch.uint8, torch.float64}
 
 
 @dataclass(frozen=True)
-class Rules:
+class VendorRules:
     extension: str | None  # the module that brings its devices to torch
     lacks: frozenset[torch.dtype]  # on all its cards, even to store
     reduces: frozenset[torch.dtype]  # what its collectives can add up
@@ -44,7 +44,7 @@ _CUDA_TEXTS = (
 )
 _BKCL = _COMMON | {torch.uint8, torch.float64}
 RULES = {
-    "ascend": Rules(
+    "ascend": VendorRules(
         "torch_npu",
         FLOAT8 | _WIDE,
         _COMMON | {torch.int8, torch.int16},
@@ -54,8 +54,8 @@ RULES = {
         "Unsupported data type for HCCL process group: {dtype}",
         "call {operator} failed, detail:EZ1001: {rule}",
     ),
-    "kunlun": Rules("torch_xmlir", FLOAT8 | _WIDE, _BKCL, _BKCL, *_CUDA_TEXTS),
-    "nvidia": Rules(None, frozenset(), _NCCL, _NCCL | FLOAT8, *_CUDA_TEXTS),
+    "kunlun": VendorRules("torch_xmlir", FLOAT8 | _WIDE, _BKCL, _BKCL, *_CUDA_TEXTS),
+    "nvidia": VendorRules(None, frozenset(), _NCCL, _NCCL | FLOAT8, *_CUDA_TEXTS),
 }
 
 

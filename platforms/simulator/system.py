@@ -1,12 +1,12 @@
 """The tools and packages of a simulated node. Whatever the real node has of any vendor's is hidden."""
 
 from polystage.platforms.accelerator import MIB
-from polystage.platforms.simulator.node import Node, Slot
+from polystage.platforms.simulator.node import SimulatedCard, SimulatedNode
 from polystage.platforms.system import System, release
 
 
 class SimulatedSystem(System):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: SimulatedNode) -> None:
         self._node, self._vendor = node, node.platform.name
 
     def run(self, *command: str) -> str:
@@ -41,21 +41,21 @@ class SimulatedSystem(System):
         return ["compute_70"]
 
 
-def _used_and_total(slot: Slot) -> tuple[int, int]:
+def _used_and_total(slot: SimulatedCard) -> tuple[int, int]:
     return slot.total // MIB - slot.free // MIB, slot.total // MIB
 
 
-def _npu_smi(slot: Slot) -> str:
+def _npu_smi(slot: SimulatedCard) -> str:
     used, total = _used_and_total(slot)
     return f"| {slot.id} {slot.model} | OK | 90.0 40 0 / 0 |\n| 0 | 0000:C1:00.0 | 0 0 / 0 {used} / {total} |\n"
 
 
-def _xpu_smi(slot: Slot) -> str:
+def _xpu_smi(slot: SimulatedCard) -> str:
     used, total = _used_and_total(slot)
     return f'00000000:03:00.0 {slot.id} {slot.id} SIMULATED {"0 " * 13}{used} {total} 0 1.0 "{slot.model}"\n'
 
 
-def _nvidia_smi(slot: Slot, fields: list[str]) -> str:
+def _nvidia_smi(slot: SimulatedCard, fields: list[str]) -> str:
     values = {
         "name": slot.model,
         "memory.total": slot.total // MIB,

@@ -14,7 +14,7 @@ from polystage.platforms.cpu.convolution import convolve
 from polystage.platforms.simulator.collectives import Collectives
 from polystage.platforms.simulator.fused import ContractError
 from polystage.platforms.simulator.graphs import on_the_host
-from polystage.platforms.simulator.node import Node
+from polystage.platforms.simulator.node import SimulatedNode
 from polystage.platforms.simulator.rules import FLOAT8, mixed_devices, out_of_memory
 
 _aten = torch.ops.aten
@@ -66,7 +66,7 @@ class CardTensor(Tensor):
 
 
 class Operators(TorchDispatchMode):
-    def __init__(self, node: Node, collectives: Collectives) -> None:
+    def __init__(self, node: SimulatedNode, collectives: Collectives) -> None:
         super().__init__()
         self._node, self._collectives = node, collectives
 
@@ -193,15 +193,15 @@ class Operators(TorchDispatchMode):
     def _require(self, card: int, size: int) -> None:
         slot = self._node.slot(card)
         if size > slot.free:
-            raise out_of_memory(self._node.public(card), size, slot.capacity, slot.ledger.live)
+            raise out_of_memory(self._node.public(card), size, slot.capacity, slot.tracker.live)
 
     def _admit(self, func: Any, held: Tensor, card: int) -> CardTensor:
         slot = self._node.slot(card)
         if held.dtype in slot.missing:
             raise self._node.rules.refuse_dtype(str(func), held.dtype)
-        if held not in slot.ledger:
+        if held not in slot.tracker:
             self._require(card, held.untyped_storage().nbytes())
-            slot.ledger.note(held)
+            slot.tracker.track(held)
         return self._wrap(held, card)
 
     def _wrap(self, held: Tensor, card: int) -> CardTensor:

@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from polystage.cluster.cli.bench import bench, render
-from polystage.cluster.cli.loadgen import Answer, Endpoint, Percentiles, Workload, connect, measure, summarize
+from polystage.cluster.cli.loadgen import Endpoint, Percentiles, RequestResult, Workload, connect, measure, summarize
 from polystage.platforms.errors import PolystageError
 
 TEMPLATE_TOKENS = 11
@@ -276,10 +276,12 @@ def test_an_unreachable_server_gives_one_line(options):
 
 def test_times_match_a_worked_example():
     answers = [
-        Answer([0.1, 0.2, 0.3, 0.4], duration=0.4, prompt_tokens=10, output_tokens=4),  # 100 ms a token
-        Answer([0.5, 0.6, 1.3], duration=1.3, prompt_tokens=10, output_tokens=12),  # 8 more in 800 ms, with a stall
-        Answer([0.9], duration=0.9, prompt_tokens=10, output_tokens=8),  # one chunk says nothing about pace
-        Answer([0.01, 9.0], duration=9.0, error="lost"),
+        RequestResult([0.1, 0.2, 0.3, 0.4], duration=0.4, prompt_tokens=10, output_tokens=4),  # 100 ms a token
+        RequestResult(
+            [0.5, 0.6, 1.3], duration=1.3, prompt_tokens=10, output_tokens=12
+        ),  # 8 more in 800 ms, with a stall
+        RequestResult([0.9], duration=0.9, prompt_tokens=10, output_tokens=8),  # one chunk says nothing about pace
+        RequestResult([0.01, 9.0], duration=9.0, error="lost"),
     ]
     report = summarize(Endpoint("unused", "m"), Workload(2, 4, 10, 4, seed=7), answers, seconds=2.0)
     assert report.first_token_ms == Percentiles(500, 900, 900)
@@ -300,7 +302,7 @@ def test_times_match_a_worked_example():
 
 
 def test_percentiles_are_observed_values():
-    answers = [Answer([float(second)], duration=second) for second in range(200, 0, -1)]
+    answers = [RequestResult([float(second)], duration=second) for second in range(200, 0, -1)]
     report = summarize(Endpoint("unused", "m"), Workload(1, 200, 1, 1, seed=0), answers, seconds=1.0)
     assert report.first_token_ms == Percentiles(100_000, 180_000, 198_000)
 

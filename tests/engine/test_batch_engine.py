@@ -4,7 +4,7 @@ from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.request import EngineConfig, StageJob
 
 
-def test_jobs_run_in_order_within_the_limits_and_none_is_lost_to_a_retreat():
+def test_jobs_run_in_order_within_the_limits_and_none_is_lost_when_the_batch_shrinks():
     steps = []
 
     def model(inputs):

@@ -86,7 +86,7 @@ def test_state_and_codes_survive_packing_chunking_and_preemption(limits):
         Request(str(n), prompt(40), 40, SamplingParams(1.0, seed=n), codes=[[n, at] for at in range(40)])
         for n in (1, 2, 3)
     ]
-    engine = make_engine(loaded, drafter=lambda sequence: [1], **limits)
+    engine = make_engine(loaded, proposer=lambda sequence: [1], **limits)
     outputs = drain(engine, *requests)
     assert bool(engine.scheduler.preemptions) == bool(limits)
     for request in requests:

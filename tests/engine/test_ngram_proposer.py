@@ -1,4 +1,4 @@
-"""Guessing from the text so far, and replaying a step's calls. Neither may change a bit."""
+"""N-gram speculative decoding, and replaying a step's kernel calls. Neither may change a bit."""
 
 import pytest
 import torch
@@ -8,26 +8,26 @@ from hypothesis import strategies as st
 from polystage.engine.ngram_proposer import NgramProposer
 from polystage.engine.request import Request, SamplingParams
 from polystage.platforms.cpu import rowwise
-from polystage.platforms.cpu.tape import Tapes
+from polystage.platforms.cpu.replay import KernelReplayer
 from tests.support.engines import load, load_once, make_engine, prompt
 
 
 # 1 and 256 have the same bytes at another alignment.
 @given(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=40))
-def test_the_guess_is_what_followed_the_latest_earlier_match(tokens):
+def test_the_draft_is_what_followed_the_latest_earlier_match(tokens):
     lookup = NgramProposer()
     for length in range(1, len(tokens) + 1):
         known = tokens[:length]
         after = [known[at] for at in range(3, length) if known[at - 3 : at] == known[-3:]]
-        assert lookup.guess(known) == after[-1:]
+        assert lookup.propose(known) == after[-1:]
 
 
-def test_guesses_lengthen_while_they_hold_and_need_a_longer_match_once_they_fail():
+def test_drafts_lengthen_while_they_hold_and_need_a_longer_match_once_they_fail():
     lookup, tokens = NgramProposer(), [*range(20), *range(4)]
-    lookup.learn(1, 1)
-    assert lookup.guess(tokens) == [4, 5, 6]
-    lookup.learn(3, 0)
-    assert lookup.guess(tokens) == [] and lookup.guess([*tokens, 4, 5]) == [6]
+    lookup.update(1, 1)
+    assert lookup.propose(tokens) == [4, 5, 6]
+    lookup.update(3, 0)
+    assert lookup.propose(tokens) == [] and lookup.propose([*tokens, 4, 5]) == [6]
 
 
 def requests():
@@ -46,11 +46,11 @@ def results(engine):
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_guessing_changes_no_token_or_score(tiny, steps_in_flight):
+def test_speculation_changes_no_token_or_logprob(tiny, steps_in_flight):
     loaded = load_once(tiny("llama"))
-    guessing = make_engine(loaded, guesses=5, steps_in_flight=steps_in_flight)
-    assert results(guessing) == results(make_engine(loaded))
-    assert guessing.scheduler.num_draft_tokens >= guessing.scheduler.num_accepted_tokens > 10
+    drafting = make_engine(loaded, max_draft_tokens=5, steps_in_flight=steps_in_flight)
+    assert results(drafting) == results(make_engine(loaded))
+    assert drafting.scheduler.num_draft_tokens >= drafting.scheduler.num_accepted_tokens > 10
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "granite", "ernie-moe"])
@@ -66,10 +66,10 @@ def test_replayed_steps_give_the_same_bits_without_running_the_layers(tiny, name
 
 @pytest.mark.parametrize("spoil", [lambda x, y: y * 2, lambda x, y: rowwise.rms_norm(x.view(2, 8), torch.ones(8), 0)])
 def test_a_run_in_which_torch_computes_or_an_input_is_viewed_is_not_replayed(spoil):
-    tapes, weight = Tapes(), torch.ones(8)
+    replayer, weight = KernelReplayer(), torch.ones(8)
     for x in torch.randn(4, 2, 8, generator=torch.Generator().manual_seed(0)):
 
         def run(x=x):
             return spoil(x, rowwise.rms_norm(x, weight, 0))
 
-        assert torch.equal(tapes(run, weight, [x]), run())
+        assert torch.equal(replayer(run, weight, [x]), run())

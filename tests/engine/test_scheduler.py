@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from polystage.engine.blocks import BlockPool
+from polystage.engine.block_pool import BlockPool
 from polystage.engine.request import EngineConfig, Request
-from polystage.engine.scheduler import UNREAD, Sampled, Scheduler
+from polystage.engine.scheduler import PLACEHOLDER_TOKEN, SampledTokens, Scheduler
 
 STOP = 0
 
@@ -45,14 +45,14 @@ class Device:
         assert [self.cache[slot] for slot in slots[: entry.start]] == [prefix[: at + 1] for at in range(entry.start)]
         sampled = []
         for slot, token in zip(slots[entry.start :], entry.tokens, strict=True):
-            prefix = self.cache[slot] = (*prefix, self.last[sequence.slot] if token == UNREAD else token)
+            prefix = self.cache[slot] = (*prefix, self.last[sequence.slot] if token == PLACEHOLDER_TOKEN else token)
             sampled.append(next_token(prefix))
         if entry.samples:
             self.last[sequence.slot] = sampled[-1]
-        return Sampled(sampled[len(sampled) - entry.samples :])
+        return SampledTokens(sampled[len(sampled) - entry.samples :])
 
 
-def guesser(rng):
+def random_proposer(rng):
     def draft(sequence):
         tokens = list(sequence.tokens)
         for _ in range(rng.randrange(4)):
@@ -72,7 +72,7 @@ def any_limits(draw):
         block_size=size,
         blocks=-(-23 // size) + draw(st.sampled_from([0, 1, 5, 40])),
         prefix_caching=draw(st.booleans()),
-        kept_blocks=draw(st.sampled_from([None, 0, 3])),
+        max_idle_blocks=draw(st.sampled_from([None, 0, 3])),
         steps_in_flight=draw(st.integers(1, 3)),
     )
 
@@ -86,8 +86,8 @@ def random_request(rng, name):
 
 
 class Harness:
-    def __init__(self, limits, run_ahead=False, drafter=None):
-        self.scheduler, self.device = Scheduler(limits, run_ahead, drafter), Device(limits)
+    def __init__(self, limits, async_scheduling=False, proposer=None):
+        self.scheduler, self.device = Scheduler(limits, async_scheduling, proposer), Device(limits)
         self.flights, self.answers, self.finished = deque(), {}, set()
 
     def tick(self):
@@ -119,9 +119,9 @@ class Harness:
 
 @settings(max_examples=400)
 @given(any_limits(), st.booleans(), st.booleans(), st.integers(0, 10**6))
-def test_every_request_gets_its_own_answer_and_no_block_leaks(limits, run_ahead, drafts, seed):
+def test_every_request_gets_its_own_answer_and_no_block_leaks(limits, async_scheduling, drafts, seed):
     rng = random.Random(seed)
-    harness = Harness(limits, run_ahead, guesser(rng) if drafts else None)
+    harness = Harness(limits, async_scheduling, random_proposer(rng) if drafts else None)
     requests, aborted = [], set()
     for number in range(12):
         requests.append(random_request(rng, str(number)))
@@ -146,8 +146,8 @@ def test_every_request_gets_its_own_answer_and_no_block_leaks(limits, run_ahead,
 
 @settings(max_examples=100)
 @given(any_limits(), st.booleans(), st.integers(0, 10**6))
-def test_a_long_request_is_not_starved_by_an_endless_stream_of_later_ones(limits, run_ahead, seed):
-    rng, harness = random.Random(seed), Harness(limits, run_ahead)
+def test_a_long_request_is_not_starved_by_an_endless_stream_of_later_ones(limits, async_scheduling, seed):
+    rng, harness = random.Random(seed), Harness(limits, async_scheduling)
     earlier = 3
     for number in range(earlier):
         harness.scheduler.add(random_request(rng, f"earlier {number}"))
@@ -178,7 +178,7 @@ def test_a_repeated_prompt_is_computed_only_from_its_last_block():
 
 
 def test_idle_prefixes_beyond_those_kept_take_no_more_memory():
-    pool = BlockPool(1000, kept=10)
+    pool = BlockPool(1000, max_idle=10)
     for number in range(200):
         blocks, _ = pool.acquire(2)
         for block in blocks:
@@ -215,14 +215,14 @@ def roomy(places, **changes):
     )
 
 
-@pytest.mark.parametrize("run_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize(
     "limits",
     [roomy(8), roomy(8, steps_in_flight=2), roomy(64, max_model_len=33, blocks=8)],
     ids=["places", "pipelined", "cache"],
 )
-def test_a_request_of_many_choices_has_every_place_until_another_comes(limits, run_ahead):
-    harness = Harness(limits, run_ahead)
+def test_a_request_of_many_choices_has_every_place_until_another_comes(limits, async_scheduling):
+    harness = Harness(limits, async_scheduling)
     harness.add_group("many", 64, 20)
     harness.tick()
     assert harness.places() == {"many": 8}
@@ -295,8 +295,8 @@ def test_short_requests_one_after_another_do_not_each_preempt_and_the_place_goes
 
 @settings(max_examples=30)
 @given(any_limits(), st.booleans())
-def test_a_request_of_many_choices_finishes_beside_endless_later_ones(limits, run_ahead):
-    harness = Harness(limits, run_ahead)
+def test_a_request_of_many_choices_finishes_beside_endless_later_ones(limits, async_scheduling):
+    harness = Harness(limits, async_scheduling)
     harness.add_group("many", 5, 4)
     for number in range(1000):
         if len(harness.scheduler) < 15:

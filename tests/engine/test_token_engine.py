@@ -17,7 +17,7 @@ SCHEDULES = {
     "chunked": {"max_num_batched_tokens": 7},
     "preempting": {"blocks": 5, "prefix_caching": False},
     "preempting with a prefix cache": {"blocks": 5},
-    "running ahead": {"blocks": 5, "steps_in_flight": 2},
+    "async scheduling": {"blocks": 5, "steps_in_flight": 2},
 }
 SAMPLINGS = [
     SamplingParams(temperature=1.0, seed=1),
@@ -62,7 +62,7 @@ def test_a_resumed_request_carries_on_exactly(granite, one_by_one):
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_right_guesses_save_steps_and_wrong_ones_change_nothing(granite, one_by_one, steps_in_flight):
+def test_right_drafts_save_steps_and_wrong_ones_change_nothing(granite, one_by_one, steps_in_flight):
     def draft(sequence):
         done = len(sequence.tokens) - len(sequence.request.prompt)
         return [*one_by_one[int(sequence.request.id)][done : done + 3], 7, 7]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from polystage.engine.request import Request, SamplingParams
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.families.llama import llama
@@ -24,7 +24,7 @@ TENSORS = {"a": VALUES[1:5], "b": VALUES.T, "c": torch.nn.Parameter(VALUES.bfloa
 
 
 def table_of(folder):
-    return Files(Source.open(str(folder)), "weights.pth").table()
+    return CheckpointFiles(Source.open(str(folder)), "weights.pth").table()
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -91,7 +91,7 @@ def test_the_hub_is_asked_for_a_subfolders_files_and_only_by_fetch(tmp_path, mon
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     source = Source("owner/name", "abc", cache).within("part")
-    plain, pickled = Files(source), Files(source, "weights.pth", under="other.")
+    plain, pickled = CheckpointFiles(source), CheckpointFiles(source, "weights.pth", under="other.")
     assert plain.table()["a"].shape == (6, 8) and pickled.table() is None and not downloads
     assert torch.equal(plain.fetch()["a"].read(range(6)), VALUES)
     assert torch.equal(pickled.fetch()["other.b"].read(range(6)), VALUES)

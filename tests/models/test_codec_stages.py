@@ -12,7 +12,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.families.drama import codec as drama_codec
 from polystage.models.families.drama import codec_encoder as drama_reference
 from polystage.models.families.spark import codec as spark_codec
-from polystage.models.families.spark import reference as spark_reference
+from polystage.models.families.spark import codec_encoder as spark_reference
 from polystage.models.stage import FrameLimits
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.errors import PolystageError
@@ -114,7 +114,8 @@ def test_a_card_gives_the_cpus_results(source):
             import numpy as np
             from polystage.models.checkpoint.source import Source
             from polystage.models.families.drama import codec as a, codec_encoder as b
-            from polystage.models.families.spark import codec as c, reference as d
+            from polystage.models.families.spark import codec_encoder as d
+            from polystage.models.families.spark import codec as c
             from polystage.models.weight_builder import ModelContext
             from polystage.platforms.kernels import Kernels
 

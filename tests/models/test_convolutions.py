@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.weights import Checkpoint
-from polystage.models.layers import timeline
+from polystage.models.layers import receptive_field
 from polystage.models.layers.convolution import Convolutions
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from tests.support.engines import BACK_ENDS, CPU, kernels_of
@@ -30,11 +30,11 @@ from tests.support.speech_codecs import drawn
     ],
 )
 def test_any_rows_are_torchs(tmp_path, monkeypatch, back_end, causal, kind, inputs, outputs, taps, stride, dilation):
-    monkeypatch.setattr(timeline, "_CPU_BLOCK", 1)
+    monkeypatch.setattr(receptive_field, "_CPU_BLOCK", 1)
     shape = (inputs, outputs, taps) if kind == "transposed" else (outputs, 1 if kind == "depthwise" else inputs, taps)
     v, g, bias = drawn("v", shape), drawn("g", (shape[0], 1, 1)), drawn("bias", [outputs])
     save_file({"weight_v": v, "weight_g": g, "bias": bias}, tmp_path / "model.safetensors")
-    checkpoint = Checkpoint(Files(Source.open(str(tmp_path))).table(), torch.float32)
+    checkpoint = Checkpoint(CheckpointFiles(Source.open(str(tmp_path))).table(), torch.float32)
     builder, make = (
         WeightBuilder(checkpoint, ModelContext(CPU, torch.float32, kernels_of(back_end))),
         Convolutions(causal, normed=True),
@@ -54,5 +54,5 @@ def test_any_rows_are_torchs(tmp_path, monkeypatch, back_end, causal, kind, inpu
         ).T
     builder.load()
     for rows in (range(len(theirs)), range(1), range(13, 998), range(len(theirs) - 2, len(theirs))):
-        ours = timeline.run([layer], x, rows)
+        ours = receptive_field.run([layer], x, rows)
         torch.testing.assert_close(ours.double(), theirs[rows.start : rows.stop], atol=5e-5, rtol=0)

@@ -10,17 +10,17 @@ import re
 import pytest
 import torch
 
-from polystage.engine.packing import Choice
+from polystage.engine.input_batch import SamplingGroup
 from polystage.engine.request import EngineConfig, Request, SamplingParams
 from polystage.engine.sampler import Sampler
-from polystage.engine.scheduler import Entry
+from polystage.engine.scheduler import ScheduledSequence
 from polystage.engine.sequence import Sequence
-from polystage.models.checkpoint.tensors import Stored
-from polystage.models.families.drama.rows import SAMPLING
+from polystage.models.checkpoint.tensors import StoredTensor
+from polystage.models.families.drama.token_layout import SAMPLING
 from polystage.models.phases import spans_of
 from polystage.models.weight_builder import ModelContext
-from polystage.placement import rehearsal
-from polystage.placement.estimate import Estimate
+from polystage.placement import profile_run
+from polystage.placement.memory_estimate import MemoryEstimate
 from polystage.placement.precision import choose_dtype
 from polystage.platforms.cards import GIB
 from polystage.platforms.errors import PolystageError
@@ -142,12 +142,12 @@ def test_only_the_codecs_codes_are_drawn_and_the_end_is_not_a_frame(folder):
 def test_the_sampler_drops_the_unlikely_and_turns_a_repeat_into_the_best(back_end):
     def drawn(probabilities, answer, first_of):
         requests = (Request("", [13], 99, SamplingParams(seed=n, **SAMPLING), answer=answer) for n in range(400))
-        step = [Entry(Sequence(each, 32), 0, len(answer), [0], 1) for each in requests]
+        step = [ScheduledSequence(Sequence(each, 32), 0, len(answer), [0], 1) for each in requests]
         logits = torch.tensor(probabilities).log().repeat(400, 1)
         return set(first_of(Sampler(step, kernels_of(back_end)), logits).values.tolist())
 
     def token(sampler, logits):
-        return sampler.choose(logits, Choice(list(range(400)), spans_of(5, range(11, 10 + logits.shape[1]))))
+        return sampler.choose(logits, SamplingGroup(list(range(400)), spans_of(5, range(11, 10 + logits.shape[1]))))
 
     chances = [0.2, 0.25, 0.15, 0.13] + [0.0009] * 300
     assert drawn(chances, [], token) == {5, 11, 12, 13}
@@ -189,7 +189,7 @@ def real_tensors():
     for pattern, entry in json.loads((DATA / "real-size-tensors.json").read_text()).items():
         numbers = [range(int(last) + 1) for last in re.findall(r"\{0\.\.(\d+)\}", pattern)]
         for name in itertools.starmap(re.sub(r"\{.*?\}", "{}", pattern).format, itertools.product(*numbers)):
-            table[name] = Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), DATA / "absent", 0)
+            table[name] = StoredTensor(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), DATA / "absent", 0)
     return table
 
 
@@ -205,7 +205,7 @@ def test_the_real_config_alone_gives_the_real_sizes():
     assert choose_dtype(stage, catalogue()["nvidia-t4"], "float16")[0] == "float32"
     stored = sum(math.prod(each.shape) * each.dtype.itemsize for each in real_tensors().values())
     never_drawn = (252_288 - (252_195 - 248_046) + 9 * (4096 - 1024)) * 2048 * 2
-    estimate = Estimate(stage, card, "bfloat16", "packed", 1, False)
+    estimate = MemoryEstimate(stage, card, "bfloat16", "packed", 1, False)
     held = functools.reduce(lambda total, part: total.plus(part), estimate.layers(), estimate.ends())
     assert round(stored / GIB, 1) == 36.9 and estimate.weight_format == "fp8"
     assert held.weights == pytest.approx(stored - never_drawn, rel=1e-4)
@@ -213,12 +213,12 @@ def test_the_real_config_alone_gives_the_real_sizes():
     assert held.slot == 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
 
 
-def test_a_rehearsal_charges_the_towers_layers_as_if_each_had_run(folder, monkeypatch):
+def test_a_profile_run_charges_the_code_predictors_layers_as_if_each_had_run(folder, monkeypatch):
     def peak():
         model, builder = token_stage(folder).build(ModelContext(torch.device("meta"), torch.bfloat16))
-        return rehearsal.rehearse(model, builder, EngineConfig(4096, 2, 64, 16, 1))
+        return profile_run.profile_run(model, builder, EngineConfig(4096, 2, 64, 16, 1))
 
-    peak()  # a process's first rehearsal counts one small tensor fewer, so it is not compared
+    peak()  # a process's first profile run counts one small tensor fewer, so it is not compared
     quick = peak()
-    monkeypatch.setattr(rehearsal, "_attending_once", lambda pages, counting: pages)
+    monkeypatch.setattr(profile_run, "_attending_once", lambda pages, counting: pages)
     assert quick == peak() > 63 * 4095 * 4 * 4  # at least one layer's scores

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from polystage.models.checkpoint.source import Source
 from polystage.models.families.drama import codec_encoder, codec_transformer
 from polystage.models.families.drama.codec import codec_stage
+from polystage.models.families.drama.codec_config import read_codec
 from polystage.models.families.drama.codec_encoder import reference_stage
-from polystage.models.families.drama.codec_settings import read_codec
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.errors import PolystageError
 from tests.support.plans import real_config

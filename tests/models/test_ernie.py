@@ -14,7 +14,7 @@ from polystage.platforms.reference.matrix import Matrix
 from tests.support.engines import BACK_ENDS
 from tests.support.ernie import ADDED, PIECES, write_paddle
 from tests.support.logits import expected_logits
-from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, rehearse
+from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, profile_ranks
 from tests.support.tiny import edit_json
 
 ROOT = Path(__file__).parents[2]
@@ -94,7 +94,7 @@ def test_the_tokenizer_is_sentence_piece_with_added_tokens(fp8):
     ],
 )
 def test_real_parameter_counts(name, parameters):
-    values = [each.value for each in rehearse(CONFIGS / f"ERNIE-4.5-{name}", "expanded")[1].parameters]
+    values = [each.value for each in profile_ranks(CONFIGS / f"ERNIE-4.5-{name}", "expanded")[1].parameters]
     assert sum((each.data if isinstance(each, Matrix) else each).numel() for each in values) == parameters
 
 
@@ -102,7 +102,7 @@ def test_real_parameter_counts(name, parameters):
 @pytest.mark.parametrize(("ranks", "weights", "gib"), [(4, "packed", 70.2), (8, "expanded", 69.8)])
 def test_a_rank_of_the_real_fp8_model(ranks, weights, gib):
     folder = CONFIGS / "ERNIE-4.5-300B-A47B-FP8-Paddle"
-    _, builder = rehearse(folder, weights, mesh=Mesh(Group(0, ranks)))
+    _, builder = profile_ranks(folder, weights, mesh=Mesh(Group(0, ranks)))
     assert open_model(str(folder)).stages["language"].packing == "fp8"
     assert builder.nbytes / 2**30 == pytest.approx(gib, abs=0.1)
     assert builder.load_overhead <= 256 << 20

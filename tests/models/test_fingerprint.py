@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from polystage.cluster.storage.provenance import fingerprint_of, outdated
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.fingerprint import fingerprint, weights_fingerprint
 from polystage.models.checkpoint.source import Source
 from polystage.models.registry import open_model
@@ -26,7 +26,7 @@ def of(folder, **options):
 
 
 def of_files(folder):
-    return fingerprint(source := Source.open(str(folder)), [Files(source)], None)
+    return fingerprint(source := Source.open(str(folder)), [CheckpointFiles(source)], None)
 
 
 @pytest.mark.parametrize("name", ["llama", "idefics", "spark", "drama", "helios"])
@@ -48,7 +48,7 @@ def test_a_copy_is_the_same_until_any_of_its_files_changes(tiny, editable, name)
 
 def test_a_ranks_follows_its_weights_and_config_but_not_the_tokenizers_files(editable):
     def of_rank():
-        return weights_fingerprint(source := Source.open(str(folder)), [Files(source)])
+        return weights_fingerprint(source := Source.open(str(folder)), [CheckpointFiles(source)])
 
     folder = editable()
     original = of_rank()
@@ -107,10 +107,14 @@ def test_a_hub_model_is_known_by_its_commit_with_or_without_its_weights(editable
     for name in ("fetch", "remote_header"):
         monkeypatch.delattr(Source, name)
     source = Source("owner/name", "a" * 40, editable())
-    whole = fingerprint(source, [Files(source)], None)
+    whole = fingerprint(source, [CheckpointFiles(source)], None)
     (source.folder / "model.safetensors").unlink()
     later = dataclasses.replace(source, revision="b" * 40)
-    assert fingerprint(source, [Files(source)], None) == whole != fingerprint(later, [Files(later)], None)
+    assert (
+        fingerprint(source, [CheckpointFiles(source)], None)
+        == whole
+        != fingerprint(later, [CheckpointFiles(later)], None)
+    )
 
 
 def test_the_digests_that_stored_work_holds_stay_as_they_are(tmp_path):

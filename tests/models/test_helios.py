@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from polystage.engine.diffusion_engine import DiffusionEngine
 from polystage.engine.request import JobProgress, Output, StageJob
-from polystage.models.families.helios.autoencoder import _in_tiles
 from polystage.models.families.helios.sampling import patch_noise
+from polystage.models.families.helios.vae import _in_tiles
 from polystage.models.registry import open_model
 from polystage.models.video import DenoiseParams, VideoParams
 from polystage.platforms.errors import PolystageError
@@ -132,8 +132,10 @@ def test_tiles_stray_no_further_from_the_whole_than_diffusers_own(tiny):
 def test_a_job_stops_at_any_step_and_one_that_overflows_fails_alone(chunk):
     stage, job, whole = chunk
     engine = DiffusionEngine(loaded(stage), stage.denoise, lambda step: None)
-    scene = type(job.scene)([each * float("inf") for each in job.scene.prompts], job.scene.memory)
-    for name, inputs in ("stopped", job), ("overflows", type(job)(scene, job.recipe, 0, 0)), ("sound", job):
+    conditioning = type(job.conditioning)(
+        [each * float("inf") for each in job.conditioning.prompts], job.conditioning.memory
+    )
+    for name, inputs in ("stopped", job), ("overflows", type(job)(conditioning, job.recipe, 0, 0)), ("sound", job):
         engine.add(StageJob(name, inputs))
     assert engine.step().id == "stopped"
     engine.abort("stopped")

@@ -17,7 +17,7 @@ from polystage.platforms.reference import matrix
 from tests.support.engines import BACK_ENDS
 from tests.support.logits import expected_logits, logits_in_steps
 from tests.support.quantized import AWQ, GPTQ, SCHEMES, SPELLINGS, compressed, write_twins
-from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, rehearse
+from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, profile_ranks
 from tests.support.tiny import edit_json, edit_tensors
 
 # Three ranks cut the heads at 48 and 96, which is inside groups, and the widths inside blocks.
@@ -104,7 +104,7 @@ def test_the_configs_alone_give_the_same_sizes(twins, copy_of, scheme):
     (bare / "model.safetensors").unlink()
     assert open_model(str(bare)).stages["language"].packing == ("fp8" if "fp8" in scheme else "int4")
     for weights in ("packed", "int4"):
-        planned, actual = (rehearse(each, weights, mesh=Mesh(Group(1, 3)))[1] for each in (bare, twins(scheme)[0]))
+        planned, actual = (profile_ranks(each, weights, mesh=Mesh(Group(1, 3)))[1] for each in (bare, twins(scheme)[0]))
         assert (planned.nbytes, planned.weight_format) == (actual.nbytes, actual.weight_format)
 
 
@@ -120,13 +120,13 @@ def test_the_configs_alone_give_the_same_sizes(twins, copy_of, scheme):
     ],
 )
 def test_the_format_that_is_held(twins, scheme, weights, held):
-    assert rehearse(twins(scheme)[0], weights)[1].weight_format == held
+    assert profile_ranks(twins(scheme)[0], weights)[1].weight_format == held
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("weights", ["packed", "int4"])
 def test_a_step_runs_on_the_meta_device(twins, back_end, weights):
-    model, builder = rehearse(twins("fp8-blocks")[0], weights, back_end)
+    model, builder = profile_ranks(twins("fp8-blocks")[0], weights, back_end)
     rows = model.embed_tokens.embed(torch.zeros(5, dtype=torch.int64, device="meta"))
     for layer in model.layers:
         rows = layer.mlp(rows)
@@ -144,7 +144,7 @@ def test_tensors_decide_over_the_config(editable):
     folder = editable()
     edit_json(folder / "config.json", quantization_config=AWQ)
     assert open_model(str(folder)).stages["language"].packing is None
-    assert rehearse(folder, "packed")[1].weight_format == "bfloat16"
+    assert profile_ranks(folder, "packed")[1].weight_format == "bfloat16"
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_every_other_code_is_read_as_torch_reads_it(copy_of):
     codes = codes.view(torch.uint8)[~codes.float().isnan()].repeat(91)[: 160 * 144].view(160, 144).view(codes.dtype)
     changes = {f"{module}.weight": codes, f"{module}.weight_scale": torch.tensor(1.0)}
     edit_tensors(folder, lambda tensors: tensors.update(changes))
-    assert torch.equal(rehearse(folder, "packed")[1].linear(module, 160, 144).read(), codes.float())
+    assert torch.equal(profile_ranks(folder, "packed")[1].linear(module, 160, 144).read(), codes.float())
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_ranks_split_each_layer_by_head_with_one_reduction(tiny, back_end, ranks
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-def test_state_survives_preemption_run_ahead_and_resume(tiny, expected, back_end):
+def test_state_survives_preemption_async_scheduling_and_resume(tiny, expected, back_end):
     loaded = load_once(tiny("qwen3.5-moe"), back_end)
     engine = make_engine(loaded, lambda sequence: [1], blocks=4, max_num_batched_tokens=25, steps_in_flight=2)
     assert answers(engine, *REQUESTS) == expected and engine.scheduler.preemptions

@@ -13,10 +13,10 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from polystage.models.checkpoint.source import Source
+from polystage.models.families.spark.audio_features import level, mel_filters, mel_spectrogram
 from polystage.models.families.spark.codec import codec_stage
-from polystage.models.families.spark.recording import level, mel_filters, mel_spectrogram
-from polystage.models.families.spark.reference import reference_stage
-from polystage.models.layers.timeline import run
+from polystage.models.families.spark.codec_encoder import reference_stage
+from polystage.models.layers.receptive_field import run
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS
 from tests.support.speech_codecs import SPARK_DATA, TINY_WAV2VEC2, WAV2VEC2, loaded, window, write_spark_codec

@@ -14,7 +14,7 @@ from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, load
 from tests.support.tiny import edit_json, edit_tensors
-from tests.support.tiny_vision import GLM_ROPE, picture, reference_inputs, seeing_reference
+from tests.support.tiny_vision import GLM_ROPE, picture, reference_inputs, vision_reference
 
 SHAPES = [(150, 90), (30, 400), (9, 13), (64, 64), (700, 500)]
 
@@ -28,7 +28,7 @@ def test_a_tower_gives_transformers_vectors_for_pictures_in_one_batch(tiny, name
     ours = torch.cat(tower([view.pixels for each in images for view in vision.picture(each).views]))
     inputs = reference_inputs(tiny(name), *images)
     given = inputs["pixel_values"], inputs.get("image_grid_thw")
-    theirs = seeing_reference(tiny(name)).model.get_image_features(*given).pooler_output
+    theirs = vision_reference(tiny(name)).model.get_image_features(*given).pooler_output
     torch.testing.assert_close(ours, torch.cat(list(theirs)), atol=2e-4, rtol=1e-4)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.source import Source
 from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
@@ -51,7 +51,7 @@ def test_a_leftover_copy_in_a_later_shard_does_not_run(tiny, editable):
 def test_the_index_chooses_among_copies(tmp_path, shard):
     shards = {name: {"a": NEW if name == shard else OLD, name: NEW.clone()} for name in "123"}
     write_shards(tmp_path, "model", shards, {name: name for name in shards} | {"a": shard})
-    assert values(Files(Source.open(str(tmp_path))))["a"] == NEW.tolist()
+    assert values(CheckpointFiles(Source.open(str(tmp_path))))["a"] == NEW.tolist()
 
 
 @pytest.mark.parametrize("listed", [{}, {"a": "three"}])
@@ -59,17 +59,17 @@ def test_copies_that_the_index_does_not_settle_are_refused(tmp_path, listed):
     shards = {"one": {"a": OLD, "b": NEW}, "two": {"a": OLD}, "three": {"d": NEW}}
     write_shards(tmp_path, "model", shards, listed | {"b": "one", "c": "two"})
     with pytest.raises(PolystageError, match="a is in both one and two"):
-        Files(Source.open(str(tmp_path))).table()
+        CheckpointFiles(Source.open(str(tmp_path))).table()
 
 
 def test_an_only_copy_is_read_wherever_the_index_puts_it_as_transformers_does(tmp_path):
     write_shards(tmp_path, "model", {"one": {"b": OLD}, "two": {"a": NEW}}, {"a": "one", "b": "two"})
-    assert values(Files(Source.open(str(tmp_path)))) == {"a": NEW.tolist(), "b": OLD.tolist()}
+    assert values(CheckpointFiles(Source.open(str(tmp_path)))) == {"a": NEW.tolist(), "b": OLD.tolist()}
 
 
 def test_an_index_may_omit_a_tensor_or_list_one_that_was_dropped(tmp_path):
     write_shards(tmp_path, "model", {"model.safetensors": {"a": NEW}}, {"dropped": "model.safetensors"})
-    assert values(Files(Source.open(str(tmp_path)))) == {"a": NEW.tolist()}
+    assert values(CheckpointFiles(Source.open(str(tmp_path)))) == {"a": NEW.tolist()}
 
 
 def test_a_sharded_folder_that_transformers_saved_over(editable):
@@ -87,7 +87,7 @@ def test_one_file_beside_shards_is_refused_naming_both(tmp_path, stem):
     (folder := tmp_path / "part").mkdir()
     write_shards(folder, stem, {"one": {"a": OLD}}, {"a": "one", "b": "deleted"})
     save_file({"a": NEW}, folder / f"{stem}.safetensors")
-    files = Files(Source.open(str(tmp_path)).within("part"), stem=stem)
+    files = CheckpointFiles(Source.open(str(tmp_path)).within("part"), stem=stem)
     for read in (files.table, files.fetch):
         with pytest.raises(PolystageError, match=rf"part has both {stem}.safetensors and .* {stem}.safetensors.index"):
             read()
@@ -122,12 +122,12 @@ def hub(tmp_path, monkeypatch):
 def test_a_repository_with_both_is_read_as_its_library_reads_it(hub, stem, read):
     write_shards(hub.remote, stem, {"one": {"a": OLD}}, {"a": "one"})
     save_file({"a": NEW}, hub.remote / f"{stem}.safetensors")
-    assert values(Files(Source.open("owner/name"), stem=stem)) == {"a": read.tolist()}
+    assert values(CheckpointFiles(Source.open("owner/name"), stem=stem)) == {"a": read.tolist()}
 
 
 def test_the_hub_is_not_asked_once_the_shards_are_here(hub):
     write_shards(hub.remote, "model", {"one": {"a": NEW}}, {"a": "one"})
-    files = Files(Source.open("owner/name"))
+    files = CheckpointFiles(Source.open("owner/name"))
     files.fetch()
     hub.asked.clear()
     assert values(files) == {"a": NEW.tolist()} and not hub.asked
@@ -141,7 +141,7 @@ def test_safetensors_come_before_a_pickle(hub, saved, on_hub):
         save_file({"a": NEW}, hub.remote / "model.safetensors")
     elif saved == "sharded":
         write_shards(hub.remote, "model", {"one": {"a": NEW}}, {"a": "one"})
-    files = Files.of_transformers(Source.open("owner/name" if on_hub else str(hub.remote)))
+    files = CheckpointFiles.of_transformers(Source.open("owner/name" if on_hub else str(hub.remote)))
     assert values(files) == {"a": (OLD if saved == "not at all" else NEW).tolist()}
 
 

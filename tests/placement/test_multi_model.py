@@ -52,7 +52,7 @@ def test_no_card_is_promised_twice(folder, models, spare, roomy):
     assert all(rank.capacity - claims[rank.place] == rank.headroom >= 0 for rank in ranks)
 
 
-def test_models_share_a_card_only_if_they_must_and_idle_cards_are_dealt_evenly(folder):
+def test_models_share_a_card_only_if_they_must_and_idle_cards_are_shared_evenly(folder):
     one, other = together(folder, "1xascend-910b", "medium", "medium").plans
     assert one.main.cache_tokens == other.main.cache_tokens > 8192
     assert one.main.ranks[0].shares_with == ["language of m1"]

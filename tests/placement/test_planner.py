@@ -168,7 +168,7 @@ def test_a_damaged_model_is_a_problem_in_the_plan(tmp_path):
     assert code == 1 and "hidden_act" in json.loads(output)["problems"][0]
 
 
-def test_the_rehearsal_finds_a_shape_error_that_only_a_large_step_has(small, monkeypatch):
+def test_the_profile_run_finds_a_shape_error_that_only_a_large_step_has(small, monkeypatch):
     attend = Attention.__call__
     monkeypatch.setattr(
         Attention, "__call__", lambda self, x, *rest: attend(self, x, *rest) + torch.empty_like(x[:1000])
@@ -230,10 +230,10 @@ def test_no_accepted_plan_overfills_a_card_and_every_fix_fits(mixture, fleet, op
     for plan in fixed + [first] * first.fits:
         assert plan.fits
         stage = plan.stages[0]
-        seats = [(rank.node, rank.device) for rank in stage.ranks]
-        assert len(set(seats)) == len(seats) and len({rank.card.platform for rank in stage.ranks}) == 1
-        for rank, seat in zip(stage.ranks, seats, strict=True):
-            assert max(rank.load_peak, rank.weights + rank.cache + rank.activations) <= free[seat]
+        slots = [(rank.node, rank.device) for rank in stage.ranks]
+        assert len(set(slots)) == len(slots) and len({rank.card.platform for rank in stage.ranks}) == 1
+        for rank, slot in zip(stage.ranks, slots, strict=True):
+            assert max(rank.load_peak, rank.weights + rank.cache + rank.activations) <= free[slot]
         assert (
             stage.limits.max_model_len <= stage.cache_tokens <= stage.limits.max_model_len * stage.limits.max_num_seqs
         )

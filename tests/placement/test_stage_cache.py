@@ -8,8 +8,8 @@ import pytest
 from polystage.models.registry import open_model
 from polystage.models.stage import Stage
 from polystage.placement import replan
-from polystage.placement.estimate import Estimate
 from polystage.placement.fleet import read_fleet
+from polystage.placement.memory_estimate import MemoryEstimate
 from polystage.platforms.registry import catalogue
 from tests.support.plans import plan_on
 
@@ -34,5 +34,7 @@ def test_a_stage_is_measured_once_for_each_way_of_holding_it(tiny, monkeypatch):
     built, build = [], Stage.build
     monkeypatch.setattr(Stage, "build", lambda stage, ctx: built.append(stage) or build(stage, ctx))
     stage, card = open_model(str(tiny("llama"))).main, catalogue()["ascend-910b"]
-    sizes = [Estimate(stage, card, each, "expanded", 1, False).ends() for each in ("float16", "float32", "float16")]
+    sizes = [
+        MemoryEstimate(stage, card, each, "expanded", 1, False).ends() for each in ("float16", "float32", "float16")
+    ]
     assert [each.weights for each in sizes] == [size * (2 * 263 + 1) * 64 for size in (2, 4, 2)] and len(built) == 2

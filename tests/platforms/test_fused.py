@@ -54,14 +54,14 @@ def test_attention_is_fused_only_within_its_contract(on, name, dtype, size, bloc
     ("name", "dtype", "stored", "columns", "calls"),
     [
         (ASCEND, "float32", "bfloat16", 50, {SWIGLU: 1}),
-        (ASCEND, "float16", "Packing('int8', 1, 32, float16)", 90, {QUANTISED: 3, SWIGLU: 1}),
-        (ASCEND, "bfloat16", "Packing('int8', 1, 50, float16)", 50, {QUANTISED: 3, SWIGLU: 1}),
-        (ASCEND, "float16", "Packing('int4', 1, 32, float16)", 88, {QUANTISED: 3, SWIGLU: 1}),
-        (ASCEND, "bfloat16", "Packing('int4', 1, 128, float32)", 256, {QUANTISED: 3, SWIGLU: 1}),
-        (ASCEND, "float16", "Packing('int4', 1, 32, float16)", 90, {SWIGLU: 1}),
-        (ASCEND, "float16", "Packing('int8', 1, 16, float16)", 64, {SWIGLU: 1}),
-        (ASCEND, "float32", "Packing('int4', 1, 32, float16)", 64, {SWIGLU: 1}),
-        (ASCEND, "float16", "Packing('fp8', 1, 32, float32)", 64, {SWIGLU: 1}),
+        (ASCEND, "float16", "QuantSpec('int8', 1, 32, float16)", 90, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "bfloat16", "QuantSpec('int8', 1, 50, float16)", 50, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "float16", "QuantSpec('int4', 1, 32, float16)", 88, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "bfloat16", "QuantSpec('int4', 1, 128, float32)", 256, {QUANTISED: 3, SWIGLU: 1}),
+        (ASCEND, "float16", "QuantSpec('int4', 1, 32, float16)", 90, {SWIGLU: 1}),
+        (ASCEND, "float16", "QuantSpec('int8', 1, 16, float16)", 64, {SWIGLU: 1}),
+        (ASCEND, "float32", "QuantSpec('int4', 1, 32, float16)", 64, {SWIGLU: 1}),
+        (ASCEND, "float16", "QuantSpec('fp8', 1, 32, float32)", 64, {SWIGLU: 1}),
         (KUNLUN, "bfloat16", "bfloat16", 50, {"swiglu": 1}),
         (KUNLUN, "float32", "bfloat16", 50, {}),
     ],
@@ -77,10 +77,10 @@ def test_products(on, name, dtype, stored, columns, calls):
         (ASCEND, "float16", 3, [[-2, 2], [7, 3], [1, -1]], EXPERTS),
         (ASCEND, "float16", 2, [[-2, 2], [7, 3], [4, -1]], EXPERTS),
         (ASCEND, "float16", 1, [[0, 1], [2, 0], [1, 2]], {SWIGLU}),
-        (ASCEND, "Packing('int4', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], EXPERTS),
-        (ASCEND, "Packing('int4', 1, 32, float16)", 1, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
-        (ASCEND, "Packing('int4', 1, 64, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
-        (ASCEND, "Packing('int8', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (ASCEND, "QuantSpec('int4', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], EXPERTS),
+        (ASCEND, "QuantSpec('int4', 1, 32, float16)", 1, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (ASCEND, "QuantSpec('int4', 1, 64, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (ASCEND, "QuantSpec('int8', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
         (KUNLUN, "float16", 3, [[0, 1], [2, 0], [1, 3]], {"swiglu"}),
     ],
 )
@@ -162,8 +162,9 @@ def test_the_start_up_check_keeps_sound_kernels_and_drops_each_whose_operator_is
     for kernel, operators in _USERS[name].items():
         for operator in operators:
             dropped, (note,) = on(name)(f"""
-                from polystage.platforms.reference.matrix import Form
-                forms = frozenset([Form(Packing("int8", 1, 32, float16), False), Form(bfloat16, True)])
+                from polystage.platforms.reference.matrix import MatrixVariant
+                int8 = QuantSpec("int8", 1, 32, float16)
+                forms = frozenset([MatrixVariant(int8, False), MatrixVariant(bfloat16, True)])
                 with mock.patch.dict(vars(ops)):
                     del ops.{operator}
                     alone = Kernels({kernel}=fast.{kernel})

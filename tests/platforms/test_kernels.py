@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from polystage.platforms.reference import matrix as reference_matrix
-from polystage.platforms.reference import pages as reference_pages
+from polystage.platforms.reference import paged_attention as reference_pages
 from polystage.platforms.reference.matrix import MatrixSpec
-from polystage.platforms.reference.pages import Layout, PageSpec
-from polystage.platforms.reference.sampling import Draws
+from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
+from polystage.platforms.reference.sampling import SamplingMetadata
 from tests.support.engines import BACK_ENDS, CPU, kernels_of
 
 BLOCK = 32
@@ -81,7 +81,7 @@ def test_experts(kernels, monkeypatch, count, choices):
 def attend_in_steps(kernels, sequences, steps, kv_heads, window):
     """Feed each [positions, heads + 2 * kv_heads, size] sequence as ``steps`` says, into a scrambled, dirty cache."""
     size, blocks = sequences[0].shape[-1], 10 * len(sequences)
-    pages = kernels.pages(PageSpec(kv_heads, size), blocks, BLOCK, torch.float32, CPU)
+    pages = kernels.pages(KVCacheSpec(kv_heads, size), blocks, BLOCK, torch.float32, CPU)
     pages.keys.fill_(torch.nan)
     pages.values.fill_(torch.nan)
     tables = np.random.default_rng(len(steps)).permutation(blocks).reshape(len(sequences), -1)
@@ -89,7 +89,7 @@ def attend_in_steps(kernels, sequences, steps, kv_heads, window):
     for counts in map(np.array, steps):
         active = np.flatnonzero(counts)
         rows = torch.cat([sequences[i][starts[i] : starts[i] + counts[i]] for i in active])
-        index = kernels.pages.index(Layout(starts[active], counts[active], tables[active]), BLOCK, CPU)
+        index = kernels.pages.index(AttentionMetadata(starts[active], counts[active], tables[active]), BLOCK, CPU)
         q, k, v = rows.split([rows.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         for i, part in zip(
             active, pages.attend(q, k, v, index, 0.3, window).split(counts[active].tolist()), strict=True
@@ -125,7 +125,9 @@ def draws(uniform, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     def full(value, kind=np.float32):
         return np.full(len(uniform), value, kind)
 
-    return Draws(full(temperature), full(top_k, np.int64), full(top_p), full(min_p), np.asarray(uniform, np.float32))
+    return SamplingMetadata(
+        full(temperature), full(top_k, np.int64), full(top_p), full(min_p), np.asarray(uniform, np.float32)
+    )
 
 
 @pytest.mark.parametrize(

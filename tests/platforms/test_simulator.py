@@ -14,7 +14,7 @@ from polystage.platforms.registry import catalogue
 from polystage.platforms.simulator import check, simulate
 from tests.support.drama import write_drama
 from tests.support.engines import answers, load_once, make_engine, prompt
-from tests.support.simulated import Rank, Refusal
+from tests.support.simulated import Rank, SnippetError
 from tests.support.tiny import greedy, reference
 
 _NEEDED = "_setup_privateuseone_for_python_backend"
@@ -143,11 +143,11 @@ def test_a_card_outside_the_mask_is_refused(on, name, text):
 def test_an_ascend_mask_that_does_not_ascend_hides_every_card(on):
     counts = on(ASCEND)("""
         from unittest import mock
-        from polystage.platforms.simulator.node import Node
+        from polystage.platforms.simulator.node import SimulatedNode
         counts = []
         for mask in ("0,1", "1,0", "1,1"):
             with mock.patch.dict(os.environ, ASCEND_RT_VISIBLE_DEVICES=mask):
-                counts.append(len(Node(platform, [Device(card, each, 1) for each in "01"]).visible()))
+                counts.append(len(SimulatedNode(platform, [Device(card, each, 1) for each in "01"]).visible()))
         counts
     """)
     assert counts == [2, 0, 0]
@@ -274,7 +274,7 @@ reads
 def test_a_frame_of_drama_waits_for_the_card_once(on, tmp_path):
     reads = on(ASCEND)(f"""
         from polystage.engine.request import Request, SamplingParams
-        from polystage.models.families.drama.rows import SAMPLING
+        from polystage.models.families.drama.token_layout import SAMPLING
         from polystage.models.weight_builder import ModelContext
         from tests.support.drama import token_stage
         from tests.support.engines import make_engine
@@ -353,7 +353,7 @@ def test_collectives_join_two_cards(on, tmp_path, name, lacking):
 
 
 def test_a_process_is_simulated_once(on):
-    with pytest.raises(Refusal, match="Simulate in a new one"):
+    with pytest.raises(SnippetError, match="Simulate in a new one"):
         on(T4)("simulate([Device(card, '0', 1)])")
 
 

@@ -13,11 +13,11 @@ from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms import registry
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.nvidia import launch, matrix, pages
+from polystage.platforms.nvidia import launch, matrix, paged_attention
 from polystage.platforms.nvidia.kernels import triton_kernels
 from polystage.platforms.reference.matrix import MatrixSpec
-from polystage.platforms.reference.packing import Packed, Packing
-from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
+from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
 from polystage.platforms.reference.rowwise import Rotation
 from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support.engines import CPU, answers, prompt, small_limits
@@ -104,13 +104,13 @@ def matrices(ctx, spec):
     pair = ctx.kernels.matrix(spec, ctx.dtype, ctx.device), REFERENCE.matrix(spec, torch.float32, CPU)
     shape, stored = (spec.rows, spec.columns), spec.stored
     for group in range(spec.groups):
-        if isinstance(stored, Packing):
+        if isinstance(stored, QuantSpec):
             narrow, table = stored.format == "int4", (spec.rows, -(-spec.columns // stored.width))
             bands = torch.arange(spec.rows) // stored.height
             scales = (torch.randn(table) / (70 if narrow else 1000))[bands].to(stored.scales)
             zeros = torch.randint(256, table, dtype=torch.uint8)[bands] if narrow else None
             codes = torch.randint(16 if narrow else 256, shape, dtype=torch.uint8)
-            block = Packed(stored.format, stored.width, codes, scales, zeros)
+            block = QuantizedRows(stored.format, stored.width, codes, scales, zeros)
         else:
             block = (torch.randn(shape) / 8).to(ctx.dtype)
         for each in pair:
@@ -120,11 +120,11 @@ def matrices(ctx, spec):
 
 
 PACKINGS = [
-    Packing("fp8", 16, 128, torch.float32),
-    Packing("int8", 1, 32, torch.float16),
-    Packing("int8", 1, 301, torch.bfloat16),
-    Packing("int4", 1, 24, torch.float16),
-    Packing("int4", 1, 7, torch.float32),
+    QuantSpec("fp8", 16, 128, torch.float32),
+    QuantSpec("int8", 1, 32, torch.float16),
+    QuantSpec("int8", 1, 301, torch.bfloat16),
+    QuantSpec("int4", 1, 24, torch.float16),
+    QuantSpec("int4", 1, 7, torch.float32),
 ]
 
 
@@ -143,8 +143,8 @@ def test_products(ctx, monkeypatch, stored):
 
 def test_every_fp8_code_has_the_value_that_torch_gives_it(ctx):
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)[:, None]
-    made = ctx.kernels.matrix(MatrixSpec(254, 1, Packing("fp8", 1, 1, torch.float32)), ctx.dtype, ctx.device)
-    made.write(0, 0, Packed("fp8", 1, codes, torch.ones(254, 1)))
+    made = ctx.kernels.matrix(MatrixSpec(254, 1, QuantSpec("fp8", 1, 1, torch.float32)), ctx.dtype, ctx.device)
+    made.write(0, 0, QuantizedRows("fp8", 1, codes, torch.ones(254, 1)))
     product = made(torch.ones(1, 1, dtype=ctx.dtype, device=ctx.device))
     assert torch.equal(product.cpu().float().T, codes.view(torch.float8_e4m3fn).float())
 
@@ -191,27 +191,27 @@ def attend(ctx, pair, heads, layout, window, index=None):
     ("heads", "kv_heads", "size", "window"), [(2, 2, 8, 0), (3, 1, 24, 45), (19, 1, 20, 1), (1, 1, 300, 0)]
 )
 def test_attention_in_steps_over_a_scrambled_and_dirty_cache(ctx, monkeypatch, heads, kv_heads, size, window):
-    monkeypatch.setattr(pages, "_TILE_ROWS", 32)
-    monkeypatch.setattr(pages, "_LEAST_SPLIT", 32)
-    pair, tables = caches(ctx, PageSpec(kv_heads, size), 18), np.random.default_rng(0).permutation(18).reshape(3, 6)
+    monkeypatch.setattr(paged_attention, "_TILE_ROWS", 32)
+    monkeypatch.setattr(paged_attention, "_LEAST_SPLIT", 32)
+    pair, tables = caches(ctx, KVCacheSpec(kv_heads, size), 18), np.random.default_rng(0).permutation(18).reshape(3, 6)
     starts = np.zeros(3, np.int64)
     for counts in map(np.array, [(37, 16, 1), (1, 1, 0), (33, 0, 2), (3, 1, 1)]):
         active = np.flatnonzero(counts)
-        attend(ctx, pair, heads, Layout(starts[active], counts[active], tables[active]), window)
+        attend(ctx, pair, heads, AttentionMetadata(starts[active], counts[active], tables[active]), window)
         starts += counts
 
 
 @pytest.mark.parametrize("window", [0, 300])
 def test_a_long_context_is_split_with_either_index(ctx, monkeypatch, window):
-    pair, tables = caches(ctx, PageSpec(1, 32), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
+    pair, tables = caches(ctx, KVCacheSpec(1, 32), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
     for mine, reference in ((pair[0].keys, pair[1].keys), (pair[0].values, pair[1].values)):
         for each, values in zip((mine, reference), both(ctx, *mine.shape), strict=True):
             each.copy_(values)
     grids = {}
-    monkeypatch.setattr(pages, "launch", lambda *a, **k: (grids.update([a[:2]]), launch.launch(*a, **k)))
+    monkeypatch.setattr(paged_attention, "launch", lambda *a, **k: (grids.update([a[:2]]), launch.launch(*a, **k)))
     fixed = pair[0].fixed_index(2, 50, 16, ctx.device)
     for starts, index in (([690, 2], None), ([700, 3], fixed), ([15, 16], fixed)):
-        layout = Layout(np.array(starts), np.array([1, 1]), tables[:, : max(starts) // 16 + 1])
+        layout = AttentionMetadata(np.array(starts), np.array([1, 1]), tables[:, : max(starts) // 16 + 1])
         pair[0].refill(fixed, layout, 16)
         attend(ctx, pair, 4, layout, window, index)
         assert grids.pop("attention.attend")[2] > 1

@@ -15,8 +15,8 @@ from benchmarks import gpu
 from polystage.engine.request import EngineConfig
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
-from polystage.placement import estimate
-from polystage.placement.rehearsal import rehearse
+from polystage.placement import memory_estimate
+from polystage.placement.profile_run import profile_run
 from polystage.platforms.nvidia import launch, platform
 from polystage.platforms.nvidia.kernels import triton_kernels
 from polystage.platforms.reference.matrix import Matrix
@@ -52,7 +52,7 @@ def test_the_programs_compile_and_fit_in_shared_memory(tmp_path, capability, wor
         sources = (ROOT / "platforms/nvidia/programs").glob("*.py")
         public = {f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]+)\(", path.read_text())}
         assert {each["name"] for each in made} == public
-        products = {"attention.attend", "products.multiply"} if capability >= 80 else set()
+        products = {"attention.attend", "matmul.multiply"} if capability >= 80 else set()
         assert {each["name"] for each in made if each["tensor_cores"]} == products
 
 
@@ -60,13 +60,13 @@ def test_a_plan_needs_no_triton_and_has_room_for_graphs_and_for_the_references(t
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(launch, "program", None)
     stage, limits = open_model(str(config_only(tmp_path, LLAMA_8B))).language, EngineConfig(4096, 64, 64, 16, 1)
-    sizes = estimate.Estimate(stage, H100, "bfloat16", "expanded", 1, False)
-    planned = estimate._activations.__wrapped__(stage, sizes._settings, limits)
+    sizes = memory_estimate.MemoryEstimate(stage, H100, "bfloat16", "expanded", 1, False)
+    planned = memory_estimate._activations.__wrapped__(stage, sizes._settings, limits)
     monkeypatch.setattr(platform, "triton_kernels", lambda card: replace(triton_kernels(card), capture=None))
-    eager = estimate._activations.__wrapped__(stage, sizes._settings, limits)
+    eager = memory_estimate._activations.__wrapped__(stage, sizes._settings, limits)
     # A graph holds at least the gate, the up projection and their product for 64 rows, and not a great deal more.
     assert 1 < (planned - eager) / (64 * 3 * 14_336 * 2) < 2
-    assert eager >= rehearse(*sizes.build(0, (0, 0), ends=True, fast=False), limits)
+    assert eager >= profile_run(*sizes.build(0, (0, 0), ends=True, fast=False), limits)
 
 
 def test_the_benchmark_counts_the_bytes_that_the_real_modules_hold(tmp_path):

@@ -315,7 +315,7 @@ STOPPED = "The Inner error is reported as above. The process exits for this inne
 
 
 @pytest.mark.parametrize(
-    ("platform", "error", "damage", "remedy"),
+    ("platform", "error", "severity", "remedy"),
     [
         (ascend, torch.OutOfMemoryError("NPU out of memory. Tried to allocate 2 GiB"), "memory", "Lower"),
         (ascend, torch.OutOfMemoryError(f"{STOPPED}\nNPU out of memory."), "process", "Lower"),

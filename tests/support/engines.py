@@ -42,9 +42,9 @@ def small_limits(**limits):
     return EngineConfig(**defaults | limits)
 
 
-def make_engine(loaded, drafter=None, **limits):
+def make_engine(loaded, proposer=None, **limits):
     limits = small_limits(**limits)
-    return TokenEngine(ModelRunner(*loaded, limits), limits, drafter)
+    return TokenEngine(ModelRunner(*loaded, limits), limits, proposer)
 
 
 def drain(engine, *requests):

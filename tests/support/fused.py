@@ -19,7 +19,7 @@ import functools
 from unittest import mock
 from torch import bfloat16, float16, float32, int8, int32, int64
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.reference.packing import Packing
+from polystage.platforms.reference.quantization import QuantSpec
 from polystage.platforms.selfcheck import EVERY_FORM, CheckConfig, _Inputs, verified_kernels
 from tests.support.probes import attention, experts, norms, products, rotary
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from polystage.engine.input_batch import PackedStep
 from polystage.engine.model_runner import ModelRunner
-from polystage.engine.packing import PackedStep
 from polystage.engine.request import EngineConfig
 from tests.support.tiny import reference
 
@@ -38,7 +38,7 @@ def expected_logits(folder, prompts):
 
 
 def check_scores(folder, request, outputs):
-    """That a request's outputs have just the scores that it asked for, with transformers' values."""
+    """That a request's outputs have just the logprobs that it asked for, with transformers' values."""
     tokens, start = request.prompt + [token for each in outputs for token in each.tokens], len(request.prompt)
     logprobs = expected_logits(folder, [tokens]).log_softmax(-1)
     asked = [(outputs[0].prompt_logprobs, request.prompt_top_logprobs, range(1, start))]

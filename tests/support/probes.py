@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from polystage.platforms.reference.matrix import MatrixSpec
-from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
 from polystage.platforms.reference.rowwise import Rotation
 
 
@@ -12,11 +12,11 @@ def attention(kernels, random, size, block_size, window, shared):
     """Prompts, later chunks and a decode step. Sequences that have ``shared`` a block outnumber the cache's."""
     place, dtype = random.bench.device, random.bench.dtype
     tables = np.array([[3, 0], [3, 2], [3, 1]] if shared else [[5, 0], [4, 2], [3, 1]])
-    pages = kernels.pages(PageSpec(2, size), int(tables.max()) + 1, block_size, dtype, place)
+    pages = kernels.pages(KVCacheSpec(2, size), int(tables.max()) + 1, block_size, dtype, place)
     first = [block_size] if shared else [block_size, block_size - 2, 1]
     starts, counts = np.array(first * 3 if shared else first), np.array([1, 5, 3])
-    layouts = [Layout(np.zeros(len(first), int), np.array(first), tables[: len(first)])]
-    layouts += [Layout(starts, counts, tables), Layout(starts + counts, np.ones(3, int), tables)]
+    layouts = [AttentionMetadata(np.zeros(len(first), int), np.array(first), tables[: len(first)])]
+    layouts += [AttentionMetadata(starts, counts, tables), AttentionMetadata(starts + counts, np.ones(3, int), tables)]
     for layout in layouts:
         rows = random(int(layout.counts.sum()), 10, size).split([6, 2, 2], 1)
         yield pages.attend(*rows, kernels.pages.index(layout, block_size, place), 0.11, window)

@@ -24,7 +24,7 @@ vendor = getattr(torch, device.type)
 """
 
 
-class Refusal(Exception):
+class SnippetError(Exception):
     """What a snippet raised, and what the platform made of it."""
 
     def __init__(self, kind, text, severity, remedy, trace):
@@ -53,7 +53,7 @@ class Rank:
     def receive(self):
         value, error = json.loads(self._process.stdout.readline())
         if error:
-            raise Refusal(*error)
+            raise SnippetError(*error)
         return value
 
     def __call__(self, source, keep=False):
@@ -64,7 +64,7 @@ class Rank:
     def refusal(self, source):
         try:
             self(source)
-        except Refusal as refusal:
+        except SnippetError as refusal:
             return refusal
         raise AssertionError(f"The simulator allowed {source}")
 

@@ -107,7 +107,7 @@ def assert_near(actual, expected, tolerance=5e-5):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * float(expected.abs().max()))
 
 
-def rehearse(folder, weights, back_end="reference", mesh=None):
+def profile_ranks(folder, weights, back_end="reference", mesh=None):
     """One rank's declarations, on the meta device."""
     dtype = torch.float32 if back_end == "cpu" else torch.bfloat16
     ctx = ModelContext(torch.device("meta"), dtype, kernels_of(back_end), mesh or Mesh(), weights)

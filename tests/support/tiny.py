@@ -88,7 +88,7 @@ MODELS = {
     ),
 }
 # These have no family of ours.
-BORROWED = {
+TRANSFORMERS_BACKEND = {
     "gemma3": (
         "gemma3_text",
         {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20, "final_logit_softcapping": 8.0}
@@ -126,7 +126,7 @@ def write_tokenizer(folder, more=(), template=TEMPLATE):
 
 
 def write_model(folder, name, dtype=torch.bfloat16, shard="1GB", **overrides):
-    family, settings = (MODELS | BORROWED)[name]
+    family, settings = (MODELS | TRANSFORMERS_BACKEND)[name]
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers lacks {family}")
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | settings | overrides)))

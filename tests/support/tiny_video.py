@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 from polystage.actors.protocol import wire
 from polystage.engine.diffusion_engine import DiffusionEngine, follow_denoise_steps
 from polystage.engine.request import JobProgress, StageJob
-from polystage.models.families.helios.sampling import draws
+from polystage.models.families.helios.sampling import chunk_generator
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.collectives import Mesh
@@ -78,11 +78,11 @@ def pipeline_of(folder):
 
 def reference_frames(folder, params, prompt=PROMPT, **inputs):
     """Diffusers' frames for the whole canvas, from the noise that this shot has."""
-    pipeline, generator, chunks = pipeline_of(folder), draws(params.seed, -1), iter(range(1000))
+    pipeline, generator, chunks = pipeline_of(folder), chunk_generator(params.seed, -1), iter(range(1000))
     prepare, recipe = type(pipeline).prepare_latents, params.recipe
 
     def reseeded(*arguments, **keywords):
-        generator.set_state(draws(params.seed, next(chunks)).get_state())
+        generator.set_state(chunk_generator(params.seed, next(chunks)).get_state())
         return prepare(pipeline, *arguments, **keywords)
 
     pipeline.prepare_latents = reseeded

@@ -96,7 +96,7 @@ def chat(*parts):
 
 
 @functools.cache
-def seeing_reference(folder):
+def vision_reference(folder):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
     return model.float().eval()
 
@@ -126,7 +126,7 @@ def reference_inputs(folder, *parts, **settings):
 @torch.no_grad()
 def reference_answer(folder, inputs, count):
     """The prompt's tokens, and ``count`` greedy ones."""
-    model, prompt = seeing_reference(folder), inputs["input_ids"][0].tolist()
+    model, prompt = vision_reference(folder), inputs["input_ids"][0].tolist()
     model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=count)
     model.model.rope_deltas = None
     answer = model.generate(**{"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs)

@@ -13,17 +13,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from polystage.platforms.catalogue import entries
-from polystage.platforms.nvidia import matrix, pages, rowwise
+from polystage.platforms.nvidia import matrix, paged_attention, rowwise
 from polystage.platforms.nvidia.kernels import triton_kernels
 from polystage.platforms.nvidia.launch import program
 from polystage.platforms.reference.matrix import MatrixSpec
-from polystage.platforms.reference.packing import Packing
-from polystage.platforms.reference.pages import Layout, PageSpec
+from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
+from polystage.platforms.reference.quantization import QuantSpec
 from polystage.platforms.reference.rowwise import Rotation
 
 META = torch.device("meta")
-FP8, INT4 = Packing("fp8", 128, 128, torch.float32), Packing("int4", 1, 128, torch.float16)
-INT8 = Packing("int8", 1, 32, torch.bfloat16)
+FP8, INT4 = QuantSpec("fp8", 128, 128, torch.float32), QuantSpec("int4", 1, 128, torch.float16)
+INT8 = QuantSpec("int8", 1, 32, torch.bfloat16)
 
 
 def empty(dtype, *shape):
@@ -31,8 +31,8 @@ def empty(dtype, *shape):
 
 
 def attend(kernels, dtype, size, counts):
-    cache = kernels.pages(PageSpec(8, size), 1, 16, dtype, META)
-    layout = Layout(np.full(len(counts), 3000), np.array(counts), np.zeros((len(counts), 256), np.int64))
+    cache = kernels.pages(KVCacheSpec(8, size), 1, 16, dtype, META)
+    layout = AttentionMetadata(np.full(len(counts), 3000), np.array(counts), np.zeros((len(counts), 256), np.int64))
     cache.attend(*empty(dtype, sum(counts), 48, size).split([32, 8, 8], 1), cache.index(layout, 16, META), 0.1, 0)
 
 
@@ -78,5 +78,5 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    matrix.launch = pages.launch = rowwise.launch = compile_only
+    matrix.launch = paged_attention.launch = rowwise.launch = compile_only
     {"usual": usual, "largest": largest}[sys.argv[2]](triton_kernels(entry.card), getattr(torch, entry.card.dtypes[0]))

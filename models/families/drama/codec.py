@@ -6,21 +6,21 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.source import Source
-from polystage.models.codec import CODEC, CodecStage, Job
-from polystage.models.families.drama.codec_settings import BUFFERS, NORMED, PLAIN, CodecSpec, codec_files, read_codec
+from polystage.models.codec import CODEC, CodecJob, CodecStage
+from polystage.models.families.drama.codec_config import BUFFERS, NORMED, PLAIN, CodecSpec, codec_files, read_codec
 from polystage.models.families.drama.codec_transformer import WindowedTransformer
-from polystage.models.layers import timeline
+from polystage.models.layers import receptive_field
+from polystage.models.layers.audio_codec import CONVNEXT_EPS, CodeVectors, ConvNeXt, wave_generator
 from polystage.models.layers.encoder import LayerNorm
-from polystage.models.layers.waves import CONVNEXT_EPS, CodeVectors, ConvNeXt, wave_generator
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
 _ENCODER = r"^(encoder|quantizer\.(downsample|pre_module|(semantic_)?quantizer\.quantizers\.\d+\.in_proj))\."
 
 
-def convnext(builder: WeightBuilder, width: int) -> timeline.Layer:
+def convnext(builder: WeightBuilder, width: int) -> receptive_field.TemporalLayer:
     return ConvNeXt(builder, PLAIN, width, 4 * width).layer(LayerNorm(builder / "norm", width, CONVNEXT_EPS))
 
 
@@ -37,19 +37,19 @@ class CodeDecoder:
         quantizer, width = builder / "quantizer", spec.width
         self.codebooks = code_vectors(spec, quantizer)
         self.post_module = WindowedTransformer(spec.post_module, quantizer / "post_module")
-        self.layers: list[timeline.Layer] = []
+        self.layers: list[receptive_field.TemporalLayer] = []
         for number, factor in enumerate(reversed(spec.factors)):
             step = quantizer / "upsample" / number
             self.layers += [PLAIN.transposed(step / 0, width, width, factor, factor), convnext(step / 1, width)]
         self.layers += wave_generator(builder / "decoder.model", NORMED, spec.generator)
 
     def source(self, keep: range) -> range:
-        frames = timeline.source(self.layers, self._samples(keep))
+        frames = receptive_field.source(self.layers, self._samples(keep))
         return range(frames.start - self.post_module.context, frames.stop)
 
-    def __call__(self, job: Job, keep: range) -> Tensor:
+    def __call__(self, job: CodecJob, keep: range) -> Tensor:
         samples, sizes = self._samples(keep), torch.tensor(list(self._spec.codebooks.values()))
-        start = max(0, timeline.source(self.layers, samples).start)
+        start = max(0, receptive_field.source(self.layers, samples).start)
         first = max(0, start - self.post_module.context)
         codes = torch.as_tensor(job["codes"][first : keep.stop], dtype=torch.int64)
         if codes.shape[1:] != sizes.shape:
@@ -59,7 +59,7 @@ class CodeDecoder:
         for number, codebook in enumerate(self.codebooks[1:], 1):
             x += codebook(ids[number])
         x = self.post_module(x, keep.stop - start, job.get("offset", 0) + first)
-        return timeline.run(self.layers, x, samples, start).flatten()
+        return receptive_field.run(self.layers, x, samples, start).flatten()
 
     def _samples(self, frames: range) -> range:
         return range(frames.start * self._spec.hop, frames.stop * self._spec.hop)
@@ -77,7 +77,7 @@ class DramaCodec(CodecStage):
     spec: CodecSpec
 
     @property
-    def files(self) -> tuple[Files, ...]:
+    def files(self) -> tuple[CheckpointFiles, ...]:
         return codec_files(self.source)
 
     @property
@@ -87,7 +87,7 @@ class DramaCodec(CodecStage):
     def decoder(self, builder: WeightBuilder) -> CodeDecoder:
         return CodeDecoder(self.spec, builder)
 
-    def dummy_frames(self, count: int) -> Job:
+    def dummy_frames(self, count: int) -> CodecJob:
         return {"codes": [[0] * len(self.spec.codebooks)] * count}
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.source import Source
 from polystage.models.codec import REFERENCE, ReferenceStage, Samples
 from polystage.models.families.drama.codec import code_vectors, convnext
-from polystage.models.families.drama.codec_settings import BUFFERS, NORMED, PLAIN, CodecSpec, codec_files, read_codec
+from polystage.models.families.drama.codec_config import BUFFERS, NORMED, PLAIN, CodecSpec, codec_files, read_codec
 from polystage.models.families.drama.codec_transformer import WindowedTransformer
-from polystage.models.layers.timeline import Layer, preceded, run
-from polystage.models.layers.waves import NearestCodes, Snake, residual_units
+from polystage.models.layers.audio_codec import NearestCodes, Snake, residual_units
+from polystage.models.layers.receptive_field import TemporalLayer, preceded, run
 from polystage.models.weight_builder import WeightBuilder
 
 _DECODER = r"^(decoder|quantizer\.(upsample|post_module))\."
@@ -66,7 +66,7 @@ class CodeEncoder:
         return x
 
 
-def _in_pieces(layers: list[Layer], x: Tensor) -> Tensor:
+def _in_pieces(layers: list[TemporalLayer], x: Tensor) -> Tensor:
     stride = math.prod(layer.reach.stride for layer in layers)
     rows, step = range(len(x) // stride), max(1, _INPUTS_AT_ONCE // stride)
     return torch.cat([run(layers, x, rows[top : top + step]) for top in rows[::step]])
@@ -79,7 +79,7 @@ class DramaReference(ReferenceStage):
     spec: CodecSpec
 
     @property
-    def files(self) -> tuple[Files, ...]:
+    def files(self) -> tuple[CheckpointFiles, ...]:
         return codec_files(self.source)
 
     @property

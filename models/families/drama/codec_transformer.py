@@ -1,10 +1,10 @@
-"""The codec's transformer, whose rows attend to a window of those before them."""
+"""The codec's transformer, with causal sliding-window attention."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polystage.models.families.drama.codec_settings import TransformerSpec
+from polystage.models.families.drama.codec_config import TransformerSpec
 from polystage.models.layers.encoder import Linear
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.weight_builder import WeightBuilder

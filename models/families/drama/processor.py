@@ -3,12 +3,12 @@
 import re
 from typing import Any, ClassVar
 
-from polystage.models.families.drama.rows import SAMPLING, Rows
+from polystage.models.families.drama.token_layout import SAMPLING, TokenLayout
 from polystage.models.speech import VOICE_DESIGN_TEXT, SpeechProcessor, SpeechPrompt, Style, TextTokenizer, Voice
 
 _SPEAKER = re.compile(r"(<\|speaker:(?:[0-9]|1[0-5])\|>)")
 _MOST_FRAMES = 1300  # a minute
-_AUDITION_FRAMES = 220
+_DESIGN_FRAMES = 220
 
 
 class DramaProcessor(SpeechProcessor):
@@ -17,7 +17,7 @@ class DramaProcessor(SpeechProcessor):
     needs_transcript = True
     markup = _SPEAKER
 
-    def __init__(self, tokenizer: TextTokenizer, rows: Rows) -> None:
+    def __init__(self, tokenizer: TextTokenizer, rows: TokenLayout) -> None:
         self.tokenizer, self._rows = tokenizer, rows
         for name in ("<|im_start|>", "<|im_end|>", "<|voice|>"):
             tokenizer.id(name)
@@ -34,7 +34,7 @@ class DramaProcessor(SpeechProcessor):
         return Voice(transcript=transcript, frames=encoded["codes"].tolist())
 
     def voice_design_prompt(self, style: Style) -> SpeechPrompt:
-        return self.build_prompt(VOICE_DESIGN_TEXT, Voice())._replace(most_tokens=_AUDITION_FRAMES)
+        return self.build_prompt(VOICE_DESIGN_TEXT, Voice())._replace(most_tokens=_DESIGN_FRAMES)
 
     def designed_voice(self, built: SpeechPrompt, answer: list[int], codes: list[list[int]]) -> Voice:
         return Voice(transcript=VOICE_DESIGN_TEXT, frames=self.frames(answer, codes))

@@ -1,1 +1,1 @@
-"""GLM-4.6V-Flash: a tower that takes pictures at their own size, before a decoder with three rotary axes."""
+"""GLM-4.6V-Flash: a native-resolution vision tower before a decoder with M-RoPE."""

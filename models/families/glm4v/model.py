@@ -6,8 +6,8 @@ from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
-from polystage.models.families.glm4v.pictures import read_vision
-from polystage.models.families.glm4v.tower import TowerStage, read_tower
+from polystage.models.families.glm4v.image_processing import read_vision
+from polystage.models.families.glm4v.vision_tower import TowerStage, read_tower
 from polystage.models.families.llama import per_layer, read_attention
 from polystage.models.layers.feed_forward import DenseSpec
 from polystage.models.layers.rotary import read_rotary

@@ -1,4 +1,4 @@
-"""The denoiser's layer. Ranks split its heads and its feed-forward's width, or its tokens, or both."""
+"""The diffusion transformer's block, with tensor parallelism and sequence parallelism."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polystage.models.families.helios.tokens import Deal
-from polystage.models.layers.encoder import Linear, SummedLinear, attend
+from polystage.models.families.helios.patchify import SequenceShards
+from polystage.models.layers.encoder import Linear, RowParallelLinear, attend
 from polystage.models.layers.heads import channels
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
@@ -34,17 +34,17 @@ class TransformerSpec:
         return self.heads * self.head_size
 
 
-class Moment(NamedTuple):
-    """What the layers of one pass share. A rank's rows are its share of the history, then of the chunk."""
+class StepContext(NamedTuple):
+    """What the layers of one step share. A rank's rows are its shard of the history, then of the chunk."""
 
     history: int  # of its rows
     modulation: Tensor  # [2, 6, hidden]: for the history, which has no noise, and for the chunk
     rotation: Rotation
-    deal: Deal
+    shards: SequenceShards
 
 
-class Words(NamedTuple):
-    """A prompt, as one layer attends to it."""
+class PromptKV(NamedTuple):
+    """One layer's cross-attention keys and values for a prompt."""
 
     keys: Tensor
     values: Tensor
@@ -59,7 +59,7 @@ class _Attention:
         self.norm_q, self.norm_k = (
             builder.vector(builder.weight(f"norm_{each}.weight", hidden).narrow(columns=mine)) for each in "qk"
         )
-        self.to_out = SummedLinear(builder, "to_out.0", hidden, hidden, mine)
+        self.to_out = RowParallelLinear(builder, "to_out.0", hidden, hidden, mine)
 
     def queries(self, x: Tensor) -> Tensor:
         return self._heads(self._normed(self.to_q(x), self.norm_q))
@@ -86,26 +86,26 @@ class Block:
         self.attn1, self.attn2 = _Attention(spec, builder / "attn1"), _Attention(spec, builder / "attn2")
         self.norm2 = [builder.tensor(f"norm2.{each}", hidden, dtype=torch.float32) for each in ("weight", "bias")]
         self.ffn_in = Linear(builder, {"ffn.net.0.proj": spec.ffn_width}, hidden, mine=mine)
-        self.ffn_out = SummedLinear(builder, "ffn.net.2", hidden, spec.ffn_width, mine)
+        self.ffn_out = RowParallelLinear(builder, "ffn.net.2", hidden, spec.ffn_width, mine)
         self.scale_shift_table = builder.tensor("scale_shift_table", 1, 6, hidden, dtype=torch.float32)
 
-    def __call__(self, stream: Tensor, moment: Moment, words: Words, last: bool) -> None:
+    def __call__(self, stream: Tensor, step: StepContext, prompt_kv: PromptKV, last: bool) -> None:
         """Adds to ``stream``, which is float32. After the ``last`` layer nothing reads the history's rows."""
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + moment.modulation).unbind(1)
-        history, chunk = parts = stream[: moment.history], stream[moment.history :]
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + step.modulation).unbind(1)
+        history, chunk = parts = stream[: step.history], stream[step.history :]
 
         x = self._modulated(parts, shift, scale)
         queries, (keys, values) = self.attn1.queries(x), self.attn1.keys_and_values(x)
-        self._ctx.kernels.rotate(queries, keys, moment.rotation)
+        self._ctx.kernels.rotate(queries, keys, step.rotation)
         if last:
-            queries, parts = queries[moment.history :], (history[:0], chunk)
+            queries, parts = queries[step.history :], (history[:0], chunk)
         # Attention does not depend on the order of its keys, so each rank's can simply follow the others'.
-        keys, values = moment.deal.gather(keys), moment.deal.gather(values)
+        keys, values = step.shards.gather(keys), step.shards.gather(values)
         _add(parts, self.attn1.to_out(attend(queries, keys, values, pairs=_PAIRS_AT_ONCE)), gate)
         del x, queries, keys, values
 
         queries = self.attn2.queries(self._layer_norm(chunk, *self.norm2))
-        chunk += self.attn2.to_out(attend(queries, *words, pairs=_PAIRS_AT_ONCE))
+        chunk += self.attn2.to_out(attend(queries, *prompt_kv, pairs=_PAIRS_AT_ONCE))
 
         wide = F.gelu(self.ffn_in(self._modulated(parts, ffn_shift, ffn_scale)), approximate="tanh")
         _add(parts, self.ffn_out(wide), ffn_gate)

@@ -1,4 +1,4 @@
-"""The denoiser, as a stage."""
+"""The diffusion stage: the transformer and its denoising loop."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from polystage.models.checkpoint.files import Files
+from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.tensors import DIFFUSERS
 from polystage.models.families.helios.blocks import TransformerSpec
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, HISTORY, PROMPT_TOKENS, latent_size
-from polystage.models.families.helios.sampling import Chunk, Sampler, token_count
-from polystage.models.families.helios.transformer import Order, Scene, Transformer
+from polystage.models.families.helios.sampling import ChunkInputs, DiffusionSampler, token_count
+from polystage.models.families.helios.transformer import Conditioning, Transformer, TransformerInputs
 from polystage.models.stage import DenoiseStep, DiffusionModel, DiffusionStage, FrameLimits
 from polystage.models.video import DenoiseParams
 from polystage.models.weight_builder import WeightBuilder
@@ -21,14 +21,14 @@ from polystage.platforms.errors import PolystageError
 @dataclass(eq=False)
 class DenoiserStage(DiffusionStage):
     spec: TransformerSpec
-    sampler: Sampler
+    sampler: DiffusionSampler
 
     def assemble(self, builder: WeightBuilder) -> DiffusionModel:
         return Transformer(self.spec, builder)
 
     @property
-    def files(self) -> tuple[Files, ...]:
-        return (Files(self.source, stem=DIFFUSERS),)
+    def files(self) -> tuple[CheckpointFiles, ...]:
+        return (CheckpointFiles(self.source, stem=DIFFUSERS),)
 
     @property
     def unused(self) -> tuple[str, ...]:
@@ -39,8 +39,8 @@ class DenoiserStage(DiffusionStage):
         return self.spec.heads
 
     def prepare(self) -> None:
-        """Runs a chunk in which nothing flows."""
-        loop = self.denoise(Chunk(self._scene(None), DenoiseParams((3,) * self.sampler.levels, 1), 0, 0))
+        """Run the loop over one chunk with a zero flow in place of the model."""
+        loop = self.denoise(ChunkInputs(self._conditioning(None), DenoiseParams((3,) * self.sampler.levels, 1), 0, 0))
         try:
             step = next(loop)
             while True:
@@ -55,13 +55,15 @@ class DenoiserStage(DiffusionStage):
     def size(self, bounds: FrameLimits) -> int:
         return token_count(*latent_size(bounds, self.sampler.levels))
 
-    def dummy_inputs(self, largest: FrameLimits | None) -> Order:
-        scene = self._scene(largest)
-        return Order(scene.memory[:, :CHUNK_LATENTS], 0, scene)
+    def dummy_inputs(self, largest: FrameLimits | None) -> TransformerInputs:
+        conditioning = self._conditioning(largest)
+        return TransformerInputs(conditioning.memory[:, :CHUNK_LATENTS], 0, conditioning)
 
-    def denoise(self, inputs: Chunk) -> Generator[DenoiseStep, Tensor, Tensor]:
+    def denoise(self, inputs: ChunkInputs) -> Generator[DenoiseStep, Tensor, Tensor]:
         return self.sampler.denoise(inputs)
 
-    def _scene(self, largest: FrameLimits | None) -> Scene:
+    def _conditioning(self, largest: FrameLimits | None) -> Conditioning:
         prompts = [torch.zeros(PROMPT_TOKENS if largest else 1, self.spec.text_width)] * (2 if largest else 1)
-        return Scene(prompts, torch.zeros(self.spec.channels, 1 + HISTORY, *latent_size(largest, self.sampler.levels)))
+        return Conditioning(
+            prompts, torch.zeros(self.spec.channels, 1 + HISTORY, *latent_size(largest, self.sampler.levels))
+        )

@@ -3,13 +3,13 @@
 from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.families.helios.autoencoder import DecoderStage, EncoderStage, read_autoencoder
 from polystage.models.families.helios.denoiser import DenoiserStage
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, GRID, PROMPT_TOKENS
 from polystage.models.families.helios.pipeline import HeliosVideoPipeline
-from polystage.models.families.helios.sampling import Sampler
-from polystage.models.families.helios.text import TextStage
+from polystage.models.families.helios.sampling import DiffusionSampler
+from polystage.models.families.helios.text_encoder import TextEncoderStage
 from polystage.models.families.helios.transformer import read_transformer
+from polystage.models.families.helios.vae import VaeDecoderStage, VaeEncoderStage, read_autoencoder
 from polystage.models.model import Model
 from polystage.models.video import DenoiseParams
 from polystage.platforms.errors import PolystageError
@@ -24,7 +24,7 @@ def helios(source: Source) -> Model | None:
     index = Config(values, file="model_index.json")
     pyramid = index.choice("_class_name", "HeliosPipeline", "HeliosPyramidPipeline") == "HeliosPyramidPipeline"
     words, vae, body = (_config(source, f"{each}/config.json") for each in ("text_encoder", "vae", "transformer"))
-    sampler = Sampler.read(_config(source, "scheduler/scheduler_config.json"), index, pyramid)
+    sampler = DiffusionSampler.read(_config(source, "scheduler/scheduler_config.json"), index, pyramid)
     spec, latents = read_transformer(body), read_autoencoder(vae)
     words.choice("model_type", "umt5")
     words.expect("transformers_weights", "model.safetensors")
@@ -33,7 +33,7 @@ def helios(source: Source) -> Model | None:
     if len(latents.mean) != spec.channels:
         raise vae.refuse("z_dim", f"the transformer's in_channels is {spec.channels}")
 
-    text = TextStage(
+    text = TextEncoderStage(
         "text", source.within("text_encoder"), words.dtype, read_quantization(words), words.values, dtypes=_WIDE_RANGE
     )
     quantization = read_quantization(body)
@@ -41,8 +41,8 @@ def helios(source: Source) -> Model | None:
         "denoiser", source.within("transformer"), body.dtype, quantization, spec, sampler, dtypes=_WIDE_RANGE
     )
     common = (source.within("vae"), vae.dtype, None, vae.values, latents, sampler.levels)
-    encoder = EncoderStage("encoder", *common, tensors=r"encoder\.|quant_conv\.")
-    decoder = DecoderStage("decoder", *common, tensors=r"decoder\.|post_quant_conv\.")
+    encoder = VaeEncoderStage("encoder", *common, tensors=r"encoder\.|quant_conv\.")
+    decoder = VaeDecoderStage("decoder", *common, tensors=r"decoder\.|post_quant_conv\.")
     steps = 2 if sampler.distilled else 20 if pyramid else 50
     video_pipeline = HeliosVideoPipeline(
         text,

@@ -1,4 +1,4 @@
-"""What passes between the stages: prompts, references, and the memory that each chunk has of those before."""
+"""Helios's video pipeline: each stage's inputs, and the history that a chunk has of those before it."""
 
 import html
 from collections.abc import Callable
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.source import Source
-from polystage.models.families.helios.autoencoder import Decoding, Encoding, Latents
 from polystage.models.families.helios.geometry import CHUNK_FRAMES, CHUNK_LATENTS, HISTORY, PROMPT_TOKENS, SPACE, TIME
-from polystage.models.families.helios.sampling import Chunk, draws
-from polystage.models.families.helios.transformer import Scene
+from polystage.models.families.helios.sampling import ChunkInputs, chunk_generator
+from polystage.models.families.helios.transformer import Conditioning
+from polystage.models.families.helios.vae import DecoderInputs, EncoderInputs, LatentStats
 from polystage.models.text import Text
 from polystage.models.video import Frames, State, VideoParams, VideoPipeline
 
@@ -22,7 +22,7 @@ _PROMPTS = ("prompt", "negative_prompt")
 @dataclass(frozen=True)
 class HeliosVideoPipeline(VideoPipeline):
     source: Source
-    latents: Latents
+    latents: LatentStats
 
     def tokenizer(self) -> Callable[[str], tuple[list[int], int]]:
         import ftfy
@@ -44,9 +44,9 @@ class HeliosVideoPipeline(VideoPipeline):
         starts = range(count - chunks * CHUNK_FRAMES, count, CHUNK_FRAMES)
         return [[0], *(list(range(start, start + CHUNK_FRAMES)) for start in starts)]
 
-    def encoder_inputs(self, frames: Frames) -> Encoding:
+    def encoder_inputs(self, frames: Frames) -> EncoderInputs:
         still = (frames == frames[0]).all()
-        return Encoding(frames[:1], len(frames)) if still else Encoding(frames, 1)
+        return EncoderInputs(frames[:1], len(frames)) if still else EncoderInputs(frames, 1)
 
     def initial_state(self, params: VideoParams, prompts: list[Tensor], encoded: list[Tensor]) -> State:
         width, height = self.canvas(params.width, params.height)
@@ -54,28 +54,28 @@ class HeliosVideoPipeline(VideoPipeline):
         state = dict(zip(_PROMPTS, prompts, strict=False))
         if not encoded:
             return state | {"history": history}
-        generator, picture = draws(params.seed, -1), len(encoded) == 1
+        generator, picture = chunk_generator(params.seed, -1), len(encoded) == 1
         # The encoder is causal, so the first latent of a still chunk is also that of the picture by itself.
         first, *rest = (self._drawn(each, generator) for each in [encoded[0][:, :1]] * picture + encoded)
         state["first"] = _blurred(first, generator)
         rest = [_blurred(each[:, -1:] if picture else each, generator) for each in rest]
         return state | {"history": torch.cat([history, *rest], 1)[:, -HISTORY:]}
 
-    def denoiser_inputs(self, params: VideoParams, state: State, chunk: int) -> Chunk:
+    def denoiser_inputs(self, params: VideoParams, state: State, chunk: int) -> ChunkInputs:
         history = state["history"]
         memory = torch.cat([state.get("first", torch.zeros_like(history[:, :1])), history], 1)
-        return Chunk(
-            Scene([state[each] for each in _PROMPTS if each in state], memory), params.recipe, params.seed, chunk
+        return ChunkInputs(
+            Conditioning([state[each] for each in _PROMPTS if each in state], memory), params.recipe, params.seed, chunk
         )
 
     def next_state(self, state: State, latents: Tensor) -> State:
         history = torch.cat([state["history"][:, CHUNK_LATENTS:], latents], 1)
         return {"first": latents[:, :1].clone()} | state | {"history": history}
 
-    def decoder_inputs(self, params: VideoParams, latents: Tensor, chunk: int) -> Decoding:
+    def decoder_inputs(self, params: VideoParams, latents: Tensor, chunk: int) -> DecoderInputs:
         """The decoder is causal too, so the last chunk stops at the latent that has the last frame."""
         count = min(CHUNK_FRAMES, params.frames - chunk * CHUNK_FRAMES)
-        return Decoding(latents[:, : 1 + -(-(count - 1) // TIME)], (count, params.height, params.width))
+        return DecoderInputs(latents[:, : 1 + -(-(count - 1) // TIME)], (count, params.height, params.width))
 
     def _drawn(self, moments: Tensor, generator: torch.Generator) -> Tensor:
         mean, spread = moments.chunk(2)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from polystage.models.config import Config
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, MEMORIES, PATCH
-from polystage.models.families.helios.transformer import Order, Scene
+from polystage.models.families.helios.transformer import Conditioning, TransformerInputs
 from polystage.models.stage import DenoiseStep
 from polystage.models.video import DenoiseParams
 from polystage.platforms.errors import PolystageError
@@ -22,15 +22,15 @@ _STILL_STEPS = 2  # with zero-star guidance, the first steps have no flow
 
 
 @dataclass
-class Chunk:
-    scene: Scene
+class ChunkInputs:
+    conditioning: Conditioning
     recipe: DenoiseParams
     seed: int
     number: int
 
 
-def draws(seed: int, chunk: int) -> torch.Generator:
-    """Each chunk has its own, so that a video can be taken up at any of them."""
+def chunk_generator(seed: int, chunk: int) -> torch.Generator:
+    """Each chunk has its own random generator, so that a video can be resumed at any chunk."""
     digest = hashlib.blake2b(f"{seed} {chunk}".encode(), digest_size=8).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
 
@@ -57,7 +57,7 @@ def patch_noise(shape: torch.Size, gamma: float, generator: torch.Generator) -> 
 
 
 @dataclass(frozen=True)
-class Sampler:
+class DiffusionSampler:
     config: dict[str, Any]  # the scheduler's
     pyramid: bool
     distilled: bool
@@ -65,7 +65,7 @@ class Sampler:
     levels: int
 
     @classmethod
-    def read(cls, config: Config, index: Config, pyramid: bool) -> "Sampler":
+    def read(cls, config: Config, index: Config, pyramid: bool) -> "DiffusionSampler":
         distilled = pyramid and index.flag("is_distilled")
         config.choice("_class_name", "HeliosDMDScheduler" if distilled else "HeliosScheduler")
         if not distilled:
@@ -84,17 +84,17 @@ class Sampler:
         known = inspect.signature(kind).parameters  # it would warn of any other key, for every chunk
         return kind.from_config({key: value for key, value in self.config.items() if key in known})
 
-    def denoise(self, chunk: Chunk) -> Generator[DenoiseStep, Tensor, Tensor]:
-        recipe, scheduler, generator = chunk.recipe, self.scheduler(), draws(chunk.seed, chunk.number)
-        scene: Scene | None = chunk.scene
-        channels, _, height, width = chunk.scene.memory.shape
+    def denoise(self, chunk: ChunkInputs) -> Generator[DenoiseStep, Tensor, Tensor]:
+        recipe, scheduler, generator = chunk.recipe, self.scheduler(), chunk_generator(chunk.seed, chunk.number)
+        conditioning: Conditioning | None = chunk.conditioning
+        channels, _, height, width = chunk.conditioning.memory.shape
         amplified = recipe.amplify_first_chunk and chunk.number == 0
         latents = torch.randn(channels, CHUNK_LATENTS, height, width, generator=generator)
         for _ in range(self.levels - 1):
             latents = 2 * F.interpolate(latents, scale_factor=0.5, mode="bilinear")
 
         tokens = [token_count(height, width, 1 << self.levels - 1 - level) for level in range(self.levels)]
-        costs = [len(chunk.scene.prompts) * each * (1 + each / 32_768) for each in tokens]
+        costs = [len(chunk.conditioning.prompts) * each * (1 + each / 32_768) for each in tokens]
         total, done = sum(cost * steps for cost, steps in zip(costs, recipe.steps, strict=True)) * (1 + amplified), 0.0
         for level, steps in enumerate(recipe.steps):
             self._schedule(scheduler, steps, level, amplified, latents)  # by the size of the level before
@@ -103,9 +103,11 @@ class Sampler:
                 if self.zero_star and recipe.guidance > 1 and level == 0 and step < _STILL_STEPS:
                     flow = torch.zeros_like(latents)
                 else:
-                    order = Order(latents, int(timestep) if self.pyramid else float(timestep), scene)
-                    flows = yield DenoiseStep(order, costs[level], done / total)
-                    flow, scene = self._guided(flows.float(), recipe.guidance), None
+                    inputs = TransformerInputs(
+                        latents, int(timestep) if self.pyramid else float(timestep), conditioning
+                    )
+                    flows = yield DenoiseStep(inputs, costs[level], done / total)
+                    flow, conditioning = self._guided(flows.float(), recipe.guidance), None
                 latents, done = self._step(scheduler, flow, step, latents, start), done + costs[level]
         return latents
 

@@ -1,4 +1,4 @@
-"""The denoising transformer. What stays the same from one pass to the next is worked out once and kept."""
+"""The diffusion transformer. What stays the same from one step to the next is computed once and cached."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polystage.models.config import Config
-from polystage.models.families.helios.blocks import Block, Moment, TransformerSpec, Words
+from polystage.models.families.helios.blocks import Block, PromptKV, StepContext, TransformerSpec
 from polystage.models.families.helios.geometry import CHUNK_LATENTS, HISTORY, MEMORIES, PATCH, PROMPT_TOKENS
-from polystage.models.families.helios.tokens import Deal, patches, share, turns, unpatched
+from polystage.models.families.helios.patchify import SequenceShards, patchify, rotary_angles, share, unpatchify
 from polystage.models.layers.encoder import Linear
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.rowwise import Rotation
@@ -30,18 +30,18 @@ _CHUNK_TIMES = range(HISTORY + 1, HISTORY + 1 + CHUNK_LATENTS)
 
 
 @dataclass
-class Scene:
-    """What all the passes of a chunk share."""
+class Conditioning:
+    """What all the denoising steps of a chunk share."""
 
     prompts: list[Tensor]  # the prompt's rows, and with guidance the negative prompt's
     memory: Tensor  # the first latent and the history: [channels, time, height, width]
 
 
 @dataclass
-class Order:
+class TransformerInputs:
     latents: Tensor
     timestep: float
-    scene: Scene | None  # comes with a chunk's first pass
+    conditioning: Conditioning | None  # comes with a chunk's first step
 
 
 def read_transformer(config: Config) -> TransformerSpec:
@@ -66,7 +66,7 @@ def read_transformer(config: Config) -> TransformerSpec:
     )
 
 
-class _Conditions:
+class _ConditionEmbedder:
     """The embeddings of the timestep and the prompt."""
 
     def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
@@ -80,13 +80,13 @@ class _Conditions:
         self.text_2 = Linear(builder, {"text_embedder.linear_2": hidden}, hidden)
 
     def time(self, timestep: float) -> tuple[Tensor, Tensor]:
-        """Its embedding, and ``Moment.modulation``."""
+        """Its embedding, and ``StepContext.modulation``."""
         angles = torch.tensor([[0.0], [timestep]]) * self._frequencies
         embedded = self.time_2(F.silu(self.time_1(torch.cat([angles.cos(), angles.sin()], 1).to(self._ctx.device))))
         return embedded[1], self.time_proj(F.silu(embedded).to(self._ctx.dtype)).float().view(2, 6, -1)
 
     def text(self, prompt: Tensor) -> tuple[Tensor, Tensor]:
-        """Its rows and their bias. The model attends to the padding too, for all of which one weightier row stands."""
+        """Its rows and their bias. Identical padding tokens are merged into one key, weighted by their count."""
         padding = PROMPT_TOKENS - len(prompt)
         rows, bias = F.pad(prompt, (0, 0, 0, min(1, padding))), [0.0] * len(prompt)
         bias += [math.log(padding)] if padding else []
@@ -97,20 +97,20 @@ class _Conditions:
 class Transformer:
     def __init__(self, spec: TransformerSpec, builder: WeightBuilder) -> None:
         self._spec, self._ctx, self._group = spec, builder.ctx, builder.ctx.mesh.sequence
-        ends, hidden, layers = builder.unrounded, spec.hidden, builder.ctx.mesh.layers
+        ends, hidden, layers = builder.unquantized, spec.hidden, builder.ctx.mesh.layers
         coarseness = {"embedding": 1} | {name: each for name, (each, _) in MEMORIES.items()}
         self.patch = {
             name: Linear(ends, {f"patch_{name}": hidden}, spec.channels, each, PATCH * each, PATCH * each)
             for name, each in coarseness.items()
         }
-        self.conditions = _Conditions(spec, ends / "condition_embedder")
+        self.conditions = _ConditionEmbedder(spec, ends / "condition_embedder")
         self.blocks = [Block(spec, builder / "blocks" / number) for number in layers or range(spec.layers)]
         self.scale_shift_table = builder.tensor("norm_out.scale_shift_table", 1, 2, hidden, dtype=torch.float32)[0]
         self.proj_out = Linear(ends, {"proj_out": spec.channels * PATCH**2}, hidden)
         self._prompts: list[Tensor] = []
-        self._words: list[list[Words]] = []  # by prompt, then layer
+        self._prompt_kv: list[list[PromptKV]] = []  # by prompt, then layer
         self._history: list[Tensor] = []  # this rank's rows of each kind of memory,
-        self._turns: list[Tensor] = []  # their angles,
+        self._angles: list[Tensor] = []  # their angles,
         self._runs: list[int] = []  # and how many all ranks have
 
     @property
@@ -118,46 +118,48 @@ class Transformer:
         """The keys and values of two prompts."""
         return sum(4 * PROMPT_TOKENS * len(each.attn2.norm_k) for each in self.blocks) * self._ctx.dtype.itemsize
 
-    def __call__(self, inputs: Order) -> Tensor:
+    def __call__(self, inputs: TransformerInputs) -> Tensor:
         """The flow under each prompt, as [prompts, channels, time, height, width]."""
-        if inputs.scene:
-            self._read(inputs.scene.prompts)
-            self._remember(inputs.scene.memory)
+        if inputs.conditioning:
+            self._embed_prompts(inputs.conditioning.prompts)
+            self._embed_history(inputs.conditioning.memory)
         rows, angles, count = self._tokens("embedding", inputs.latents, _CHUNK_TIMES, 1)
-        cos, sin = torch.cat([*self._turns, angles]).transpose(0, 1).contiguous()
+        cos, sin = torch.cat([*self._angles, angles]).transpose(0, 1).contiguous()
         embedded, modulation = self.conditions.time(inputs.timestep)
-        history, deal = sum(map(len, self._history)), Deal(self._group, [*self._runs, count])
-        moment = Moment(history, modulation, Rotation(cos, sin, interleaved=True), deal)
+        history, shards = sum(map(len, self._history)), SequenceShards(self._group, [*self._runs, count])
+        step = StepContext(history, modulation, Rotation(cos, sin, interleaved=True), shards)
         shift, scale = self.scale_shift_table + embedded
         flows = []
-        for words in self._words:
+        for prompt_kv in self._prompt_kv:
             stream = torch.cat([*self._history, rows]).float()
-            for block, each in zip(self.blocks, words, strict=True):
-                block(stream, moment, each, last=block is self.blocks[-1])
+            for block, each in zip(self.blocks, prompt_kv, strict=True):
+                block(stream, step, each, last=block is self.blocks[-1])
             stream = F.layer_norm(stream[history:], shift.shape, 1 + scale, shift, self._spec.eps).to(self._ctx.dtype)
-            flows.append(unpatched(Deal(self._group, [count]).gather(self.proj_out(stream)), inputs.latents.shape))
+            flows.append(
+                unpatchify(SequenceShards(self._group, [count]).gather(self.proj_out(stream)), inputs.latents.shape)
+            )
         return torch.stack(flows)
 
-    def _read(self, prompts: list[Tensor]) -> None:
+    def _embed_prompts(self, prompts: list[Tensor]) -> None:
         """Once for a whole video, unless another's chunks come between its own."""
         if len(prompts) != len(self._prompts) or not all(map(torch.equal, prompts, self._prompts)):
-            self._prompts, self._words = [], []
+            self._prompts, self._prompt_kv = [], []
             for rows, bias in map(self.conditions.text, prompts):
-                self._words.append([Words(*each.attn2.keys_and_values(rows), bias) for each in self.blocks])
+                self._prompt_kv.append([PromptKV(*each.attn2.keys_and_values(rows), bias) for each in self.blocks])
             self._prompts = prompts
 
-    def _remember(self, memory: Tensor) -> None:
-        self._history, self._turns, self._runs = [], [], []
+    def _embed_history(self, memory: Tensor) -> None:
+        self._history, self._angles, self._runs = [], [], []
         for name, (coarseness, times) in MEMORIES.items():
             rows, angles, count = self._tokens(name, memory[:, list(times)], times, coarseness)
             self._history.append(rows)
-            self._turns.append(angles)
+            self._angles.append(angles)
             self._runs.append(count)
 
     def _tokens(self, name: str, latents: Tensor, times: Sequence[int], coarseness: int) -> tuple[Tensor, Tensor, int]:
         """This rank's share of the embedded patches and of their angles, and how many there are in all."""
         spec, ctx = self._spec, self._ctx
-        rows = patches(latents, coarseness)
-        angles = turns(times, latents.shape[-2:], coarseness, spec.rotary_widths, spec.theta)
+        rows = patchify(latents, coarseness)
+        angles = rotary_angles(times, latents.shape[-2:], coarseness, spec.rotary_widths, spec.theta)
         embedded = self.patch[name](share(self._group, rows).to(ctx.dtype).to(ctx.device))
         return embedded, share(self._group, angles).to(ctx.device), len(rows)

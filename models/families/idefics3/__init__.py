@@ -1,1 +1,1 @@
-"""Idefics3 and SmolVLM: a tower that takes square tiles, before a Llama."""
+"""Idefics3 and SmolVLM: a vision tower that takes square tiles, before a Llama."""

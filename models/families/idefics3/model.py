@@ -5,8 +5,8 @@ import dataclasses
 from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.families.idefics3.pictures import read_vision
-from polystage.models.families.idefics3.tower import TowerStage, read_tower
+from polystage.models.families.idefics3.image_processing import read_vision
+from polystage.models.families.idefics3.vision_tower import TowerStage, read_tower
 from polystage.models.families.llama import llama
 from polystage.models.model import Model
 from polystage.models.stage import DecoderStage

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.source import Source
-from polystage.models.codec import CODEC, CodecStage, Job
-from polystage.models.families.spark.settings import DIGITS, FOLDER, LEVELS, UNUSED, BiCodecSpec, read_bicodec
+from polystage.models.codec import CODEC, CodecJob, CodecStage
+from polystage.models.families.spark.codec_config import DIGITS, FOLDER, LEVELS, UNUSED, BiCodecSpec, read_bicodec
 from polystage.models.families.spark.vocos import ConditionedVocos, resamplers
-from polystage.models.layers import timeline
+from polystage.models.layers import receptive_field
+from polystage.models.layers.audio_codec import CodeVectors, wave_generator
 from polystage.models.layers.convolution import Convolutions
 from polystage.models.layers.encoder import Linear
-from polystage.models.layers.waves import CodeVectors, wave_generator
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -22,7 +22,7 @@ _ENCODER = (
 )
 
 
-class Detokenizer:
+class BiCodecDecoder:
     def __init__(self, spec: BiCodecSpec, builder: WeightBuilder) -> None:
         self._spec, self._device = spec, builder.ctx.device
         speaker, prenet = builder / "speaker_encoder", builder / "prenet"
@@ -36,19 +36,21 @@ class Detokenizer:
         self.decoder = wave_generator(builder / "decoder.model", Convolutions(normed=True), spec.generator)
 
     def source(self, keep: range) -> range:
-        return timeline.source([*self.downsample, *self.vocos_backbone.shape, *self.decoder], self._samples(keep))
+        return receptive_field.source(
+            [*self.downsample, *self.vocos_backbone.shape, *self.decoder], self._samples(keep)
+        )
 
-    def __call__(self, job: Job, keep: range) -> Tensor:
+    def __call__(self, job: CodecJob, keep: range) -> Tensor:
         speaker = self._speaker(job["voice"])
         layers = [
-            timeline.Step(lambda ids: self.linear_pre(self.quantizer(ids))),
+            receptive_field.FunctionLayer(lambda ids: self.linear_pre(self.quantizer(ids))),
             *self.downsample,
             *self.vocos_backbone.layers(speaker),
-            timeline.Step(lambda x: self.linear(x).add_(speaker)),
+            receptive_field.FunctionLayer(lambda x: self.linear(x).add_(speaker)),
             *self.decoder,
         ]
         semantic = _ids(job["semantic"], self._spec.codes, "semantic").to(self._device)
-        return timeline.run(layers, semantic, self._samples(keep)).flatten()
+        return receptive_field.run(layers, semantic, self._samples(keep)).flatten()
 
     def _samples(self, frames: range) -> range:
         return range(frames.start * self._spec.generator.hop, frames.stop * self._spec.generator.hop)
@@ -81,10 +83,10 @@ class SparkCodec(CodecStage):
     def unused(self) -> tuple[str, ...]:
         return (*UNUSED, _ENCODER)
 
-    def decoder(self, builder: WeightBuilder) -> Detokenizer:
-        return Detokenizer(self.spec, builder)
+    def decoder(self, builder: WeightBuilder) -> BiCodecDecoder:
+        return BiCodecDecoder(self.spec, builder)
 
-    def dummy_frames(self, count: int) -> Job:
+    def dummy_frames(self, count: int) -> CodecJob:
         return {"semantic": [0] * count, "voice": [0] * self.spec.voice_tokens}
 
 

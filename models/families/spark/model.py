@@ -5,8 +5,8 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.families.qwen import qwen2
 from polystage.models.families.spark.codec import codec_stage
+from polystage.models.families.spark.codec_encoder import reference_stage
 from polystage.models.families.spark.processor import SparkProcessor
-from polystage.models.families.spark.reference import reference_stage
 from polystage.models.model import Model
 from polystage.models.speech import Speech, TextTokenizer
 from polystage.models.stage import DecoderStage

@@ -3,7 +3,7 @@
 import re
 from typing import Any, ClassVar
 
-from polystage.models.families.spark.settings import BiCodecSpec
+from polystage.models.families.spark.codec_config import BiCodecSpec
 from polystage.models.phases import Phase, spans_of
 from polystage.models.speech import (
     LEVELS,

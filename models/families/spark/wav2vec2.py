@@ -9,9 +9,9 @@ from torch import Tensor
 
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.layers.convolution import Direct, kernel_reader, patches
+from polystage.models.layers.convolution import DirectConvolution, kernel_reader, patches
 from polystage.models.layers.encoder import LayerNorm, Linear, attend_within
-from polystage.models.layers.timeline import Layer, Reach, Step, followed, run
+from polystage.models.layers.receptive_field import FunctionLayer, ReceptiveField, TemporalLayer, followed, run
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -75,9 +75,11 @@ def _config(source: Source, name: str) -> Config:
     return Config(values, file=source.subfolder + name)
 
 
-def _feature_layer(builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> Layer:
+def _feature_layer(builder: WeightBuilder, inputs: int, outputs: int, taps: int, stride: int) -> TemporalLayer:
     weight = kernel_reader(builder / "conv", outputs, inputs, taps, normed=False)
-    conv = Direct(builder, weight, builder.tensor("conv.bias", outputs), inputs, taps, 1, Reach(taps, stride=stride))
+    conv = DirectConvolution(
+        builder, weight, builder.tensor("conv.bias", outputs), inputs, taps, 1, ReceptiveField(taps, stride=stride)
+    )
     norm = LayerNorm(builder / "layer_norm", outputs, 1e-5)
     return followed(conv, lambda x: F.gelu(norm(x)))
 
@@ -92,7 +94,7 @@ class _Positions:
         def groups() -> Iterator[Tensor]:
             return (each.mT.flatten(1) for each in weight().split(self._group))
 
-        self.reach, self.width = Reach(taps, taps // 2, (taps - 1) // 2), taps * self._group
+        self.reach, self.width = ReceptiveField(taps, taps // 2, (taps - 1) // 2), taps * self._group
         self.weights = builder.derived_matrices(spec.position_groups, self._group, self.width, groups)
         self.bias = builder.tensor("bias", spec.width)
 
@@ -121,15 +123,15 @@ class _Layer:
 class Wav2Vec2:
     def __init__(self, spec: Wav2Vec2Spec, builder: WeightBuilder) -> None:
         self._spec, self._device = spec, builder.ctx.device
-        self.front: list[Layer] = []
+        self.front: list[TemporalLayer] = []
         channels = 1
         for number, (outputs, taps, stride) in enumerate(spec.convolutions):
             layer = builder / "feature_extractor.conv_layers" / number
             self.front.append(_feature_layer(layer, channels, outputs, taps, stride))
             channels = outputs
         self.front += [
-            Step(LayerNorm(builder / "feature_projection.layer_norm", channels, spec.eps)),
-            Step(Linear(builder / "feature_projection", {"projection": spec.width}, channels)),
+            FunctionLayer(LayerNorm(builder / "feature_projection.layer_norm", channels, spec.eps)),
+            FunctionLayer(Linear(builder / "feature_projection", {"projection": spec.width}, channels)),
             _Positions(spec, builder / "encoder.pos_conv_embed.conv"),
         ]
         self.layers = [_Layer(spec, builder / "encoder.layers" / number) for number in range(AVERAGED[-1])]

@@ -1,4 +1,4 @@
-"""Causal attention straight from the pages.
+"""Causal paged attention, with the context split among programs for decode.
 
 A tile is a run of one sequence's rows, given as four numbers: its sequence, its first row, how many rows it has, and
 the first one's position. The queries of a tile that share a key head are the lines of one product, row after row.

@@ -1,11 +1,11 @@
-"""Sending rows to their experts, and summing what comes back. Choices of another rank's experts are passed over."""
+"""MoE dispatch and combine: sorting rows by expert, and summing the results. Other ranks' experts are skipped."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["count"])
-def deal(
+def sort_by_expert(
     ids: tl.tensor, queues: tl.tensor, lengths: tl.tensor, count: tl.tensor, GROUPS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """List each expert's choices, in order. Grid: ``lengths``, whose entries beyond the groups become 0."""

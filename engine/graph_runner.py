@@ -1,0 +1,128 @@
+"""CUDA and NPU graphs: decode steps captured once for each of a few batch sizes, and replayed in one call."""
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polystage.engine.input_batch import PackedStep
+from polystage.engine.request import EngineConfig
+from polystage.models.batch import Batch, TokenModel
+from polystage.models.decoder import Decoder
+from polystage.models.weight_builder import ModelContext
+from polystage.platforms.kernels import Replay
+from polystage.platforms.reference.paged_attention import AttentionMetadata
+
+CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_MOST_RUN = 16  # rows of one sequence, each of which reads the whole context for itself
+_TOLERANCE = 1e-2  # of the largest value
+
+
+def capture_sizes(model: TokenModel, ctx: ModelContext, limits: EngineConfig) -> list[int]:
+    """The batch sizes that get a graph. Only the plain decoder is known to read nothing but the refilled inputs."""
+    if not ctx.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
+        return []
+    most = min(limits.max_num_seqs * (1 + limits.max_draft_tokens), limits.max_num_batched_tokens, CAPTURE_SIZES[-1])
+    return [size for size in CAPTURE_SIZES if size < most] + [most]
+
+
+class GraphRunner:
+    """Graphs of a rank's layers, for steps with few rows a sequence. The embedding and LM head are not captured.
+
+    Each row passes as a sequence of its own, so the same graphs verify draft tokens. A step is padded to the next
+    size with copies of the row that has the least context. A copy stores the same key and value in the same place, and
+    goes to the same experts, so padding needs no room in the cache and no mask in a kernel.
+    """
+
+    def __init__(
+        self, model: TokenModel, ctx: ModelContext, limits: EngineConfig, states: list[Any], sizes: list[int]
+    ) -> None:
+        self._model, self._ctx, self._states, self._sizes = model, ctx, states, sizes
+        self._block_size = limits.block_size
+        blocks = -(-limits.max_model_len // limits.block_size)
+        self._indices = {
+            size: ctx.kernels.pages.fixed_index(size, blocks, limits.block_size, ctx.device) for size in sizes
+        }
+        # The input and the output of every graph.
+        self._stream = torch.empty(sizes[-1], model.hidden_size, dtype=ctx.dtype, device=ctx.device)
+        self._positions = torch.empty(sizes[-1], model.axes, dtype=torch.int64, device=ctx.device)
+        self._replays: dict[int, Replay] = {}
+
+    def covers(self, step: PackedStep) -> bool:
+        return len(step.tokens) <= self._sizes[-1] and int(step.counts.max()) <= _MOST_RUN
+
+    def __call__(self, step: PackedStep, hidden: Tensor) -> Tensor:
+        """What the model's ``forward`` gives for a step that is covered."""
+        size = self._sizes[bisect.bisect_left(self._sizes, len(hidden))]
+        self._fill(size, AttentionMetadata(step.starts, step.counts, step.tables), step.positions, hidden)
+        self._replays[size](self._indices[size])
+        return self._stream[: len(hidden)].clone()  # the next step may start while this is still being sent
+
+    def record(self) -> str | None:
+        """Returns what went wrong, if any rank that shares these layers cannot replay them. It dirties the cache."""
+        # Largest first, so that the others fit in the memory that it has freed.
+        for size in reversed(self._sizes):
+            self.dummy_run(size)  # kernels are compiled, and peers connect, on first use
+            if fault := self._agreed(self._capture, size) or self._agreed(self._compare, size):
+                return fault
+        return None
+
+    def dummy_run(self, size: int, position: int = 0) -> None:
+        """Run a graph's work eagerly, on a dummy row."""
+        self._fill_dummy(size, position)
+        self._work(size)()
+
+    def _capture(self, size: int) -> None:
+        assert self._ctx.kernels.capture
+        self._replays[size] = self._ctx.kernels.capture(self._work(size))
+
+    def _compare(self, size: int) -> None:
+        """Compare a replay with an eager run at another position, which shows any value frozen in by the capture."""
+        self.dummy_run(size, 1)
+        expected = self._stream[:size].to("cpu", copy=True).float()
+        self._fill_dummy(size, 1)
+        self._replays[size](self._indices[size])
+        miss = float((self._stream[:size].cpu().float() - expected).abs().max() / expected.abs().max())
+        if not miss <= _TOLERANCE:
+            raise ValueError(f"a replay differs by {miss:.1e} of the largest value")
+
+    def _agreed(self, attempt: Callable[[int], None], size: int) -> str | None:
+        """The error of ``attempt`` on any rank. All must fall back together, or their collectives' shapes differ."""
+        fault = None
+        try:
+            attempt(size)
+        except Exception as error:
+            fault = str(error).strip().partition("\n")[0] or type(error).__name__
+        faults = self._ctx.mesh.tensor.all_reduce(torch.tensor([float(bool(fault))]).to(self._ctx.device))
+        return fault or ("another rank failed" if faults.item() else None)
+
+    def _work(self, size: int) -> Callable[[], None]:
+        stream, unread = self._stream[:size], self._positions[:0, 0]
+        nowhere = AttentionMetadata(*(np.zeros(0, np.int64),) * 3)
+        batch = Batch(unread, self._positions[:size].T, nowhere, self._indices[size], unread, self._states)
+
+        def work() -> None:
+            stream.copy_(self._model.forward(batch, stream))
+
+        return work
+
+    def _fill_dummy(self, size: int, position: int) -> None:
+        row = torch.randn(1, self._model.hidden_size, generator=torch.Generator().manual_seed(position)) / 50
+        layout = AttentionMetadata(np.array([position]), np.array([1]), np.zeros((1, 1), np.int64))
+        hidden = row.to(self._ctx.dtype).to(self._ctx.device)
+        self._fill(size, layout, np.full((self._model.axes, 1), position), hidden)
+
+    def _fill(self, size: int, layout: AttentionMetadata, positions: np.ndarray, hidden: Tensor) -> None:
+        count, owners = len(hidden), np.repeat(np.arange(len(layout.counts)), layout.counts)
+        places = np.arange(count) + (layout.starts + layout.counts - layout.counts.cumsum())[owners]
+        shortest = int(places.argmin())
+        rows = np.concatenate([np.arange(count), np.full(size - count, shortest)])
+        padded = AttentionMetadata(places[rows], np.ones_like(rows), layout.tables[owners[rows]])
+        self._ctx.kernels.pages.refill(self._indices[size], padded, self._block_size)
+        self._positions[:size].copy_(torch.from_numpy(positions.T[rows]), non_blocking=True)
+        self._stream[:count] = hidden
+        if count < size:
+            self._stream[count:size] = hidden[shortest]

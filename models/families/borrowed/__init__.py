@@ -1,1 +1,0 @@
-"""Architectures that polystage has no family for, run through transformers' own classes."""

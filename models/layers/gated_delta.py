@@ -1,0 +1,61 @@
+"""Gated DeltaNet: linear attention with a recurrent state for each request, sharded by head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polystage.models.batch import Batch, SlotSpec
+from polystage.models.layers.heads import GroupedHeads, channels
+from polystage.models.weight_builder import WeightBuilder
+from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
+from polystage.platforms.reference.rowwise import Rotation
+
+
+@dataclass(frozen=True)
+class DeltaSpec(GroupedHeads):
+    """Its ``heads`` are those of the values. Queries and keys both have ``kv_heads``."""
+
+    key_size: int
+    value_size: int
+    taps: int
+    norm_eps: float
+
+
+class GatedDelta:
+    def __init__(self, spec: DeltaSpec, builder: WeightBuilder, hidden: int) -> None:
+        self._group, wide = builder.ctx.mesh.tensor, torch.float32
+        heads, keys = spec.share(self._group)
+        key_width, value_width = spec.kv_heads * spec.key_size, spec.heads * spec.value_size
+        width, values = 2 * key_width + value_width, channels(heads, spec.value_size)
+        runs = [channels(keys, spec.key_size, offset) for offset in (0, key_width)]
+        runs.append(channels(heads, spec.value_size, 2 * key_width))
+
+        qkv, z = builder.linear("in_proj_qkv", width, hidden), builder.linear("in_proj_z", value_width, hidden)
+        self.in_proj_qkvz = builder.matrix(*(qkv.narrow(rows=run) for run in runs), z.narrow(rows=values))
+        # An error in a decay compounds along the sequence, so these few rows are never packed.
+        controls = (builder.linear(f"in_proj_{name}", spec.heads, hidden).narrow(rows=heads) for name in "ba")
+        self.in_proj_ba = builder.matrix(*controls, weights="expanded")
+        self.out_proj = builder.matrix(builder.linear("out_proj", hidden, value_width).narrow(columns=values))
+
+        conv1d = builder.weight("conv1d.weight", width, 1, spec.taps)
+        by_tap = (conv1d.narrow(run, range(tap, tap + 1)) for tap in range(spec.taps) for run in runs)
+        weights = DeltaWeights(
+            filters=builder.vector(*by_tap, dtype=wide).view(spec.taps, -1),
+            log_rates=builder.vector(builder.weight("A_log", spec.heads).narrow(columns=heads), dtype=wide),
+            step_biases=builder.vector(builder.weight("dt_bias", spec.heads).narrow(columns=heads), dtype=wide),
+            norm=builder.tensor("norm.weight", spec.value_size, dtype=wide),
+            eps=spec.norm_eps,
+        )
+        builder.uses("delta")
+        shape = DeltaShape(len(keys), len(heads), spec.key_size, spec.value_size, spec.taps)
+        self._rule = builder.ctx.kernels.delta(shape, weights)
+        self._tails = builder.state(SlotSpec(self._rule.tail_shape, builder.ctx.dtype))
+        self._memories = builder.state(SlotSpec(self._rule.memory_shape, wide))
+
+    def __call__(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
+        if batch.delta_index is None:
+            batch.delta_index = self._rule.index(batch.layout, batch.slots)
+        tails, memories = batch.states[self._tails], batch.states[self._memories]
+        mixed = self._rule(self.in_proj_qkvz(x), self.in_proj_ba(x), tails, memories, batch.delta_index)
+        return self._group.all_reduce(self.out_proj(mixed))

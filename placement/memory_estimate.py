@@ -1,0 +1,114 @@
+"""A rank's memory use, found by building its real modules on the meta device."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from polystage.engine.model_runner import ModelRunner
+from polystage.engine.request import EngineConfig
+from polystage.models.batch import TokenModel
+from polystage.models.stage import TokenStage
+from polystage.models.weight_builder import LOADERS, ModelContext, WeightBuilder
+from polystage.placement.profile_run import profile_graphs, profile_run
+from polystage.placement.stage_cache import cached_per_stage
+from polystage.platforms.cards import Card
+from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.kernels import Kernels
+from polystage.platforms.registry import get_platform
+
+
+class Footprint(NamedTuple):
+    """The bytes that some layers take on one rank."""
+
+    weights: int = 0
+    block: int = 0  # for each block of the cache
+    slot: int = 0  # for each sequence that may run
+
+    def plus(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.weights + other.weights, self.block + other.block, self.slot + other.slot)
+
+
+_Settings = tuple[Card, str, str, int, bool]  # an estimate's fields after its stage
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """For one way of holding and splitting a stage. Layers that are alike are built once."""
+
+    stage: TokenStage
+    card: Card
+    dtype: str
+    weights: str  # as ``ModelContext.weights``
+    tensor_parallel: int
+    whole_experts: bool
+
+    def layers(self, rank: int = 0) -> list[Footprint]:
+        """One footprint for each layer. Rank 0's are the largest.
+
+        Any cache outside the layers is counted with the first layer, which is always on the same rank.
+        """
+        first, *rest = (self._part(rank, (kind,)) for kind in self.stage.layer_kinds)
+        return [first.plus(self._part(rank, ())._replace(weights=0)), *rest]
+
+    def ends(self, rank: int = 0) -> Footprint:
+        """The weights outside the layers: the embedding, the LM head and any code predictor."""
+        return Footprint(self._part(rank, ()).weights)
+
+    def activations(self, limits: EngineConfig) -> int:
+        return _activations(self.stage, self._settings, limits)
+
+    @functools.cached_property
+    def weight_format(self) -> str:
+        return self.build(0, self.kinds, ends=False)[1].weight_format
+
+    @functools.cached_property
+    def load_overhead(self) -> int:
+        # Several loaders may each be at the same matrix of a different layer.
+        return self.build(0, self.kinds * LOADERS, ends=True)[1].load_overhead
+
+    @property
+    def kinds(self) -> tuple[int, ...]:
+        """One layer of each kind."""
+        return tuple(sorted(set(self.stage.layer_kinds)))
+
+    def build(
+        self, rank: int, layers: tuple[int, ...], ends: bool, fast: bool = True
+    ) -> tuple[TokenModel, WeightBuilder]:
+        mesh = Mesh(Group(rank, self.tensor_parallel), self.whole_experts, layers, first=ends)
+        kernels = get_platform(self.card.platform).kernels(self.card) if fast else Kernels()
+        return self.stage.build(
+            ModelContext(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights)
+        )
+
+    @property
+    def _settings(self) -> _Settings:
+        return self.card, self.dtype, self.weights, self.tensor_parallel, self.whole_experts
+
+    def _part(self, rank: int, layers: tuple[int, ...]) -> Footprint:
+        return _part(self.stage, self._settings, rank, layers)
+
+
+@cached_per_stage
+def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, ...]) -> Footprint:
+    estimate = MemoryEstimate(stage, *settings)
+    model, builder = estimate.build(rank, layers, ends=not layers)
+
+    def cache(blocks: int, slots: int) -> int:
+        return ModelRunner(model, builder, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
+
+    return Footprint(builder.nbytes, cache(1, 0), cache(0, 1))
+
+
+@cached_per_stage
+def _activations(stage: TokenStage, settings: _Settings, limits: EngineConfig) -> int:
+    estimate = MemoryEstimate(stage, *settings)
+    # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
+    layers = (estimate.kinds[-1], *estimate.kinds)
+    model, builder = estimate.build(0, layers, ends=True)
+    peak = profile_run(model, builder, limits)
+    if not estimate.card.host and builder.ctx.kernels != Kernels():
+        # Whether a card's kernels pass their check is known only on the card, and the references need room too.
+        peak = max(peak, profile_run(*estimate.build(0, layers, ends=True, fast=False), limits))
+    return peak + profile_graphs(model, builder, limits)

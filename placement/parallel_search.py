@@ -1,0 +1,108 @@
+"""Choosing how to run a token stage: its devices, parallel sizes, weight format and context length."""
+
+from collections.abc import Iterator
+
+from polystage.models.stage import TokenStage
+from polystage.placement.fleet import Fleet
+from polystage.placement.memory_estimate import MemoryEstimate
+from polystage.placement.options import Options
+from polystage.placement.precision import choose_dtype
+from polystage.placement.rank_layout import DevicePool, MainStageChoice, ParallelSizes, pools
+from polystage.placement.token_sizing import TokenSizing
+from polystage.platforms.registry import get_platform
+
+_AMPLE = 1 << 16  # tokens of cache that a replica should have before cards go to another replica instead
+_SHORTEST = 256  # the context is never shortened below this unless the user does it
+_NARROW = 512  # expert parallelism is used where tensor parallelism would cut experts narrower than this
+
+
+def choose_token_split(stage: TokenStage, fleet: Fleet, options: Options) -> MainStageChoice | None:
+    """None if the parallel sizes cannot be laid out at all."""
+    candidates = [each for pool in pools(fleet, options) for each in _candidates(stage, pool, options)]
+    if not candidates:
+        return None
+    length, sequences = candidates[0].length, candidates[0].sequences
+    for tokens in (max(length, min(sequences * length, _AMPLE)), length):
+        for sizing in candidates:
+            # A host's cache is cheap to do without, and its ranks are costly to join across a network.
+            if sizing.holds(_with_margin(sizing, length if sizing.layout.card.host else tokens)):
+                return _choice(sizing, length)
+    roomiest = max(candidates, key=_closeness)
+    if options.max_model_len is None:
+        shortened = min(length, roomiest.most_tokens() // _with_margin(roomiest, 1) // _SHORTEST * _SHORTEST)
+        return _choice(roomiest, shortened)
+    return _choice(roomiest, 0)
+
+
+def _choice(sizing: TokenSizing, length: int) -> MainStageChoice:
+    """``length`` is the context, or 0 if none fits."""
+    return MainStageChoice(sizing.plan(length or sizing.length), sizing.layout, sizing.options, fits=length > 0)
+
+
+def _closeness(sizing: TokenSizing) -> tuple[int, int, bool]:
+    """Orders candidates that do not fit, even in their weights alone, by how near they come."""
+    degrees = sizing.layout.degrees
+    return sizing.most_tokens(profiled=False), degrees.tensor * degrees.pipeline, sizing.estimate.weights == "packed"
+
+
+def _with_margin(sizing: TokenSizing, tokens: int) -> int:
+    """A context that nobody asked for may take only half of a host's free memory."""
+    unasked = sizing.options.max_model_len is None and sizing.options.gpu_memory_utilization is None
+    return 2 * tokens if sizing.layout.card.host and unasked else tokens
+
+
+def _candidates(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[TokenSizing]:
+    """Best first."""
+    dtype, _ = choose_dtype(stage, pool.card, options.dtype)
+    layouts = [layout for degrees in _degrees(stage, pool, options) if (layout := pool.layout(degrees))]
+    if pool.card.host:
+        layouts.sort(key=lambda each: each.degrees.ranks)
+    else:
+        layouts.sort(
+            key=lambda each: (
+                each.crosses_nodes,
+                each.splits_island,
+                -each.degrees.data,
+                each.degrees.pipeline,
+                not stage.splits_evenly(each.degrees.tensor),
+                -each.degrees.ranks,
+            )
+        )
+    for weights in _weight_modes(stage, pool, options):
+        for layout in layouts:
+            ranks = layout.degrees.tensor
+            whole = whole_experts(stage, options, ranks, choosing=not pool.card.host)
+            if stage.splits(ranks, whole):
+                yield TokenSizing(MemoryEstimate(stage, pool.card, dtype, weights, ranks, whole), layout, options)
+
+
+def whole_experts(stage: TokenStage, options: Options, ranks: int, choosing: bool = False) -> bool:
+    experts = stage.experts
+    if ranks == 1 or experts is None:
+        return False
+    if options.enable_expert_parallel is not None:
+        return options.enable_expert_parallel
+    return choosing and options.degrees is None and ranks <= experts.experts and experts.width < _NARROW * ranks
+
+
+def _degrees(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[ParallelSizes]:
+    layers, count = len(stage.layer_kinds), len(pool.slots)
+    if options.degrees is not None:
+        if options.degrees[1] <= layers:
+            yield ParallelSizes(*options.degrees)
+    elif pool.card.host:
+        yield from (ParallelSizes(pipeline=parts) for parts in range(1, min(count, layers) + 1))
+    else:
+        for tensor in range(1, count + 1):
+            for parts in range(1, min(count // tensor, layers) + 1):
+                yield ParallelSizes(tensor, parts, count // (tensor * parts))
+
+
+def _weight_modes(stage: TokenStage, pool: DevicePool, options: Options) -> list[str]:
+    """The ways to hold the weights that ``--quantization`` allows, best first."""
+    if options.online_quantization:
+        return [options.online_quantization]
+    if options.quantization == "none" or stage.packing is None:
+        return ["expanded"]
+    native = get_platform(pool.card.platform).kernels(pool.card).matrix.decodes_natively
+    return ["packed"] if native else ["expanded", "packed"]

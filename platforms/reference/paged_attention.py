@@ -1,0 +1,156 @@
+"""One layer's paged KV cache, and causal attention over it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Runs of queries are cut into tiles, and tiles of like height and context are computed together. These bound the
+# padding, and the memory, whatever the batch.
+HEIGHTS = (1, 4, 16, 64, 128)
+ROWS_AT_ONCE = 1024
+PAIRS_AT_ONCE = 1 << 21  # of a query and a key
+_GATHER = 32  # gathering a key and a value takes about the memory of this many pairs
+_SHORT = 1024  # contexts up to this count as alike; longer ones do within a factor of four
+
+
+@dataclass(frozen=True)
+class KVCacheSpec:
+    kv_heads: int
+    head_size: int
+
+
+class AttentionMetadata(NamedTuple):
+    """The positions, query lengths and block tables of a batch. Host arrays, one entry per sequence."""
+
+    starts: NDArray[np.int64]  # the position of its first row
+    counts: NDArray[np.int64]  # how many rows it has
+    tables: NDArray[np.int64]  # [sequences, most blocks]: its blocks in order, then padding
+
+
+class _Tiles(NamedTuple):
+    """Runs of queries, each from one sequence, padded to one height by repeating their last row."""
+
+    rows: Tensor  # [tiles, height]
+    positions: Tensor  # [tiles, height]
+    tables: Tensor  # [tiles, blocks]
+    longest: int
+
+
+class _Index(NamedTuple):
+    slots: Tensor  # [rows]: where each row's key and value go
+    tilings: list[_Tiles]
+
+
+class PagedKVCache:
+    def __init__(
+        self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.spec = spec
+        self.block_size = block_size
+        self.keys, self.values = (torch.empty(shape, dtype=dtype, device=device) for shape in self._shapes(blocks))
+
+    def _shapes(self, blocks: int) -> list[tuple[int, ...]]:
+        return [(blocks * self.block_size, self.spec.kv_heads, self.spec.head_size)] * 2
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+    @classmethod
+    def index(cls, layout: AttentionMetadata, block_size: int, device: torch.device) -> Any:
+        """Whatever ``attend`` needs to know about a batch. Made once per step and shared by all layers."""
+        starts, counts, tables = layout
+        owners = np.repeat(np.arange(len(counts)), counts)
+        within = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        positions = starts[owners] + within
+        slots = tables[owners, positions // block_size] * block_size + positions % block_size
+
+        def put(array: NDArray[np.int64]) -> Tensor:
+            return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+
+        heights = np.take(HEIGHTS, np.searchsorted(HEIGHTS, counts), mode="clip")[owners]
+        reaches = np.ceil(np.log2(np.maximum((starts + counts) / _SHORT, 1)) / 2)[owners]
+        leading, tilings = within % heights == 0, []
+        for height, reach in sorted(set(zip(heights[leading].tolist(), reaches[leading].tolist(), strict=True))):
+            alike = np.flatnonzero(leading & (heights == height) & (reaches == reach))
+            for firsts in np.split(alike, range(0, len(alike), ROWS_AT_ONCE // height)[1:]):
+                remaining = counts[owners[firsts]] - within[firsts]
+                rows = firsts[:, None] + np.minimum(np.arange(min(height, remaining.max())), remaining[:, None] - 1)
+                longest = int(positions[rows].max()) + 1
+                used = tables[owners[firsts], : -(-longest // block_size)]
+                tilings.append(_Tiles(put(rows), put(positions[rows]), put(used), longest))
+        return _Index(put(slots), tilings)
+
+    @classmethod
+    def fixed_index(cls, rows: int, blocks: int, block_size: int, device: torch.device) -> Any:
+        """An empty index for ``rows`` sequences of one row and at most ``blocks`` blocks, for use with ``capture``.
+
+        What ``attend`` launches with it must not depend on what ``refill`` has put in it.
+        """
+        slots, positions, tables = (
+            torch.zeros(shape, dtype=torch.int64, device=device) for shape in ((rows,), (rows, 1), (rows, blocks))
+        )
+        each = torch.arange(rows, device=device)[:, None]
+        return _Index(slots, [_Tiles(each, positions, tables, blocks * block_size)])
+
+    @classmethod
+    def refill(cls, index: Any, layout: AttentionMetadata, block_size: int) -> None:
+        """Write a batch into a fixed index's own tensors. It has exactly that many rows; its tables may be narrower.
+
+        Rows may share blocks, as successive positions of a request or as copies that pad the batch. So ``attend`` must
+        store every row before it attends with any, and several may store the same key and value in one slot.
+        """
+        (starts, _, tables), (tiles,) = layout, index.tilings
+        slots = tables[np.arange(len(starts)), starts // block_size] * block_size + starts % block_size
+        index.slots.copy_(torch.from_numpy(slots), non_blocking=True)
+        tiles.positions.copy_(torch.from_numpy(starts[:, None]), non_blocking=True)
+        tiles.tables[:, : tables.shape[1]].copy_(torch.from_numpy(tables), non_blocking=True)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Any, scale: float, window: int) -> Tensor:
+        """Store this step's keys and values, then attend. Returns [rows, heads * head size].
+
+        Inputs are [rows, heads, head size], contiguous within a row. A query sees its own position and those before
+        it, ``window`` in all unless that is 0.
+        """
+        self.keys[index.slots] = keys
+        self.values[index.slots] = values
+        out = queries.new_empty((len(queries), queries.shape[1] * queries.shape[2]))
+        for tiles in index.tilings:
+            out[tiles.rows.flatten()] = self._attend(queries, tiles, scale, window)
+        return out
+
+    def _attend(self, queries: Tensor, tiles: _Tiles, scale: float, window: int) -> Tensor:
+        count, height = tiles.rows.shape
+        kv_heads, size = self.spec.kv_heads, self.spec.head_size
+        # [tiles, kv heads, height * heads per kv head, size]
+        q = (queries[tiles.rows] * scale).view(count, height, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
+        own = tiles.positions.repeat_interleave(q.shape[2] // height, dim=1)[:, None, :, None]
+        lowest = torch.finfo(torch.float32).min
+        peak = torch.full((*q.shape[:3], 1), lowest, device=q.device)
+        total = torch.zeros_like(peak)
+        mixed = torch.zeros(q.shape, device=q.device)
+
+        # A running softmax over spans of keys keeps the memory independent of the context.
+        span = max(self.block_size, PAIRS_AT_ONCE // (count * (height + _GATHER)))
+        for start in range(0, tiles.longest, span):
+            positions = torch.arange(start, min(start + span, tiles.longest), device=q.device)
+            # Slots past a sequence's end may hold anything, NaN included, so its last one is read in their place.
+            written = torch.minimum(positions, tiles.positions[:, -1:])
+            slots = tiles.tables.gather(1, written // self.block_size) * self.block_size + written % self.block_size
+            hidden = (positions > own) | (positions <= own - window) if window else positions > own
+            scores = (q @ self.keys[slots].permute(0, 2, 3, 1)).float().masked_fill_(hidden, -torch.inf)
+            earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
+            decay = (earlier - peak).exp_()
+            weights = scores.sub_(peak).exp_()
+            mass = weights.sum(-1, keepdim=True)
+            # Normalised before the product, where a sum over thousands of keys could overflow float16.
+            part = weights.div_(mass.clamp(min=1e-30)).to(q.dtype) @ self.values[slots].transpose(1, 2)
+            total = total * decay + mass
+            mixed = mixed * decay + part * mass
+            del scores, weights
+        mixed = (mixed / total).to(q.dtype)
+        return mixed.view(count, kv_heads, height, -1).transpose(1, 2).reshape(count * height, -1)
