@@ -12,32 +12,24 @@ from polystage.platforms.errors import PolystageError
 
 DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "sequence_parallel_size")
 # As flags these are about a model's main stage only. A deployment file can give any stage its own.
-MAIN_ONLY: tuple[str, ...] = (
+MAIN_ONLY = (
     *DEGREES,
     "enable_expert_parallel",
     "quantization",
     "max_num_seqs",
     "max_num_batched_tokens",
+    "min_replicas",
 )
-MAIN_ONLY += ("min_replicas",)
 PER_STAGE = ("device", "dtype", *MAIN_ONLY, "gpu_memory_utilization", "threads_per_rank")
 PATHS = ("allowed_local_media_path", "voices_dir", "state_dir", "log_file")
 LONGEST_SIDE = 8192  # of a video, in pixels
-_LEAST = {
-    "max_model_len": 2,
-    "max_queued_requests": 0,
-    "drain_timeout": 0,
-    "recovery_timeout": 0,
-    "max_draft_tokens": 0,
-    "seed": 0,
-}
-_MOST = {"max_model_len": 1 << 30, "seed": 2**63 - 1, "api_server_count": 32}
-_MOST |= dict.fromkeys((*DEGREES, "threads_per_rank"), 1024)
+_ZERO_OR_MORE, _RANKS = (0, 1 << 17), (1, 1024)
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+def _option(default: Any, text: str, bounds: tuple[int, int] = (1, 1 << 17)) -> Any:
+    """``bounds`` are the least and the most of an option that is a whole number."""
+    return field(default=default, metadata={"help": text, "bounds": bounds})
 
 
 @dataclass(frozen=True)
@@ -48,36 +40,44 @@ class Options:
     chat_template: str | None = _option(None, "A Jinja file, or its text, to use in place of the model's own.")
     dtype: str = _option("auto", "The compute type: auto, bfloat16, float16 or float32.")
     quantization: str = _option("auto", "auto and none lose nothing; int8 and int4 convert the weights as they load.")
-    max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer. Default: all that fit.")
+    max_model_len: int | None = _option(
+        None, "The most tokens in a prompt and its answer. Default: all that fit.", (2, 1 << 30)
+    )
     max_num_seqs: int | None = _option(None, "The most requests that run at once.")
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step; longer prompts take several.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV cache of prompts that share a prefix.")
     enable_chunked_prefill: bool = _option(True, "Always on; accepted so that other servers' commands carry over.")
     enable_output_caching: bool = _option(True, "Always on: the prefix cache holds answers too.")
-    seed: int | None = _option(None, "Gives repeatable seeds, in order of arrival, to requests that have none.")
-    max_draft_tokens: int | None = _option(
-        None, "Draft tokens a step, for n-gram speculative decoding. Default: 5 on the CPU."
+    seed: int | None = _option(
+        None, "Gives repeatable seeds, in order of arrival, to requests that have none.", (0, 2**63 - 1)
     )
-    tensor_parallel_size: int | None = _option(None, "Ranks that split each layer. Give no size, and all are chosen.")
-    pipeline_parallel_size: int | None = _option(None, "Pipeline stages that the layers are divided into.")
-    data_parallel_size: int | None = _option(None, "Replicas of the whole model.")
+    max_draft_tokens: int | None = _option(
+        None, "Draft tokens a step, for n-gram speculative decoding. Default: 5 on the CPU.", _ZERO_OR_MORE
+    )
+    tensor_parallel_size: int | None = _option(
+        None, "Ranks that split each layer. Give no size, and all are chosen.", _RANKS
+    )
+    pipeline_parallel_size: int | None = _option(None, "Pipeline stages that the layers are divided into.", _RANKS)
+    data_parallel_size: int | None = _option(None, "Replicas of the whole model.", _RANKS)
     min_replicas: int | None = _option(None, "Autoscale with the queue, from so many replicas to all that are planned.")
     scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it is drained.")
-    sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens, each with the same weights.")
+    sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens among them.", _RANKS)
     enable_expert_parallel: bool | None = _option(None, "Shard MoE layers by expert among tensor-parallel ranks.")
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
     simulate: str | None = _option(None, "Run on the CPU under the rules of this fleet, such as 2xascend-910b.")
-    max_queued_requests: int = _option(1024, "Requests that may wait beyond those that run. Any more get a 429.")
-    api_server_count: int | None = _option(None, "Ingress replicas. Default: 2 on a cluster or on 16 cores, else 1.")
-    hang_timeout: int = _option(15, "Seconds of silence, at the least, after which a rank counts as stuck.")
-    recovery_timeout: int = _option(600, "Seconds that a request waits for a failed model to come back.")
-    drain_timeout: int = _option(60, "Seconds that requests in flight are given to finish on SIGTERM.")
-    warm_spares: bool = _option(True, "Keep a standby process beside each rank, so that a restart is quick.")
-    threads_per_rank: int | None = _option(None, "CPU threads for each rank. Default: its share of the node's cores.")
-    mm_processor_kwargs: str | None = _option(
-        None, "JSON: the image processor's settings, unless a request has its own."
+    max_queued_requests: int = _option(
+        1024, "Requests that may wait beyond those that run. Any more get a 429.", _ZERO_OR_MORE
     )
+    api_server_count: int | None = _option(
+        None, "Ingress replicas. Default: 2 on a cluster or on 16 cores, else 1.", (1, 32)
+    )
+    hang_timeout: int = _option(15, "Seconds of silence, at the least, after which a rank counts as stuck.")
+    recovery_timeout: int = _option(600, "Seconds that a request waits for a failed model to come back.", _ZERO_OR_MORE)
+    drain_timeout: int = _option(60, "Seconds that requests in flight are given to finish on SIGTERM.", _ZERO_OR_MORE)
+    warm_spares: bool = _option(True, "Keep a standby process beside each rank, so that a restart is quick.")
+    threads_per_rank: int | None = _option(None, "CPU threads for each rank. Default: its share of cores.", _RANKS)
+    mm_processor_kwargs: str | None = _option(None, "JSON: the image processor's default settings.")
     allowed_media_networks: str | None = _option(None, "Private networks that URLs may lead to: 10.0.0.0/8,::1 or all.")
     allowed_local_media_path: str | None = _option(None, "A folder that file:// URLs may read from.")
     voices_dir: str | None = _option(None, "A folder of recordings with transcripts, each of which is a voice.")
@@ -116,13 +116,9 @@ class Options:
                 raise PolystageError(f"{flag(name)} must be a number above 0, not {getattr(self, name)}.")
         self.picture_settings(), self.media_networks(), self.video_size
         for each in FLAGS.values():
-            value, least = getattr(self, each.name), _LEAST.get(each.name, 1)
-            most = _MOST.get(each.name, 1 << 17)
-            if (
-                each.type in (int, int | None)
-                and value is not None
-                and (type(value) is not int or not least <= value <= most)
-            ):
+            value, (least, most) = getattr(self, each.name), each.metadata["bounds"]
+            counted = each.type in (int, int | None) and value is not None
+            if counted and (type(value) is not int or not least <= value <= most):
                 raise PolystageError(f"{flag(each.name)} must be a whole number from {least} to {most}, not {value!r}.")
 
     @property
