@@ -10,7 +10,7 @@ from polystage.platforms.reference.rowwise import Rotation
 
 def attention(kernels, random, size, block_size, window, shared):
     """Prompts, later chunks and a decode step. Sequences that have ``shared`` a block outnumber the cache's."""
-    place, dtype = random.bench.device, random.bench.dtype
+    place, dtype = random.config.device, random.config.dtype
     tables = np.array([[3, 0], [3, 2], [3, 1]] if shared else [[5, 0], [4, 2], [3, 1]])
     pages = kernels.pages(KVCacheSpec(2, size), int(tables.max()) + 1, block_size, dtype, place)
     first = [block_size] if shared else [block_size, block_size - 2, 1]
@@ -23,7 +23,7 @@ def attention(kernels, random, size, block_size, window, shared):
 
 
 def filled(kernels, random, spec):
-    made = kernels.matrix(spec, random.bench.dtype, random.bench.device)
+    made = kernels.matrix(spec, random.config.dtype, random.config.device)
     for group in range(spec.groups):
         for row in range(0, spec.rows, spec.rows // 2):
             made.write(group, row, random.weights(spec.rows // 2, spec.columns, spec.stored))
@@ -32,14 +32,14 @@ def filled(kernels, random, spec):
 
 def products(kernels, random, stored, columns):
     plain, gated = (filled(kernels, random, MatrixSpec(24, columns, stored, gated=each)) for each in (False, True))
-    x, ids = random(5, columns), torch.tensor([23, 0, 7]).to(random.bench.device)
+    x, ids = random(5, columns), torch.tensor([23, 0, 7]).to(random.config.device)
     return plain(x, random(24)), plain.only(range(3, 14), x), plain.lookup(ids), gated(x)
 
 
 def experts(kernels, random, stored, groups, ids):
     specs = MatrixSpec(64, 64, stored, groups, True, True), MatrixSpec(64, 32, stored, groups, False, True)
     up, down = (filled(kernels, random, spec) for spec in specs)
-    return [up.experts(down, random(3, 64), torch.tensor(ids).to(random.bench.device), random.wide(3, 2))]
+    return [up.experts(down, random(3, 64), torch.tensor(ids).to(random.config.device), random.wide(3, 2))]
 
 
 def rotary(kernels, random, size, pairs, interleaved):
