@@ -119,15 +119,11 @@ class TokenEntry(JournalEntry):
         cut_short = delivery.finish == "length" and len(request.answer) < request.max_tokens
         return None if cut_short else delivery.finish
 
-    async def after(self, count: int, patience: float) -> list[int]:
-        """The tokens after the first ``count``, once there are any, it has finished or ``patience`` has run out."""
-        if len(self.request.answer) <= count and self.finish is None:
+    async def after(self, count: int) -> list[int]:
+        """The tokens after the first ``count``, once there are any or it has finished."""
+        while len(self.request.answer) <= count and self.finish is None:
             self._news.clear()
-            timer = asyncio.get_running_loop().call_later(patience, self._news.set)
-            try:
-                await self._news.wait()
-            finally:
-                timer.cancel()
+            await self._news.wait()
         return self.request.answer[count:]
 
 

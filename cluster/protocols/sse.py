@@ -4,8 +4,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-KEEP_ALIVE = ": keep-alive\n\n"
-
 
 def compact(value: Any) -> str:
     """JSON in ASCII: some clients split lines at Unicode separators too."""

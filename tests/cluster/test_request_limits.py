@@ -21,7 +21,7 @@ from polystage.cluster.http import request_body
 from polystage.cluster.http.access import Access, ApiKeys
 from polystage.cluster.http.app import overall_state
 from polystage.cluster.http.back_pressure import BackPressure
-from polystage.cluster.http.downloads import download
+from polystage.cluster.http.downloads import Download
 from polystage.cluster.http.middleware import Guard
 from polystage.cluster.http.streams import Stream
 from polystage.cluster.protocols.openai.errors import error_response
@@ -64,7 +64,7 @@ class Server:
             size = len(await request.body())
             self.working += 1
             if kind == "file":
-                return download(Path(__file__).open("rb"), "text/plain", "a", "a", {})
+                return Download(Path(__file__).open("rb"), "text/plain", "a", "a")
             if kind != "whole":
                 return Stream(events(), on_error=Reply.error_events if kind == "events" else None)
             await self.go.wait()
@@ -175,7 +175,8 @@ async def test_room_that_a_body_claimed_lapses_when_it_slows_down(clock):
 
 
 @on_a_loop
-async def test_a_file_goes_at_its_readers_pace_and_holds_no_place_meanwhile():
+async def test_a_file_goes_at_its_readers_pace_and_holds_no_place_meanwhile(monkeypatch):
+    monkeypatch.setattr(Download, "chunk_size", 8192)
     (server := Server(places=1)).go.set()
     slow = Call(server, "/file").give(1)
     while not slow.text:

@@ -130,12 +130,12 @@ def test_any_even_size_and_any_length_come_back_exactly(served, width, height, f
 
 @pytest.mark.parametrize(
     ("asked", "status", "part"),
-    [("0-9", 206, slice(10)), ("100-", 206, slice(100, None)), ("-7", 206, slice(-7, None)), ("0-1,5-6", 200, ...)],
+    [("0-9", 206, slice(10)), ("100-", 206, slice(100, None)), ("-7", 206, slice(-7, None))],
 )
 def test_ranges(served, video, asked, status, part):
     url = f"{ROUTE}/{served.http.get(ROUTE, params={'order': 'asc'}).json()['first_id']}/content"
     whole, reply = served.http.get(url).content, served.http.get(url, headers={"Range": f"bytes={asked}"})
-    assert (reply.status_code, reply.content) == (status, whole if part is ... else whole[part])
+    assert (reply.status_code, reply.content) == (status, whole[part])
     assert served.http.get(url, headers={"Range": f"bytes={len(whole)}-"}).status_code == 416
     assert served.http.get(url, headers={"Range": f"bytes={asked}", "If-Range": '"old"'}).content == whole
 

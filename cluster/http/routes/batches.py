@@ -3,14 +3,14 @@
 import asyncio
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Form, Query, Request, UploadFile
+from fastapi import APIRouter, Form, Query, UploadFile
 from fastapi.responses import Response
 from pydantic import Field
 
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.core.schema import Body, Name, Unicode
-from polystage.cluster.http.downloads import download
+from polystage.cluster.http.downloads import Download
 from polystage.cluster.protocols.openai.listing import Order, listing
 from polystage.cluster.protocols.registry import ENDPOINTS
 
@@ -49,10 +49,10 @@ def batch_routes(desk: BatchService) -> APIRouter:
         return desk.describe_file(await asyncio.to_thread(desk.files.get, name))
 
     @routes.get("/files/{name}/content")
-    async def content(request: Request, name: str) -> Response:
+    async def content(name: str) -> Response:
         job = await asyncio.to_thread(desk.files.get, name)
         file = await asyncio.to_thread(desk.open_file, job)
-        return download(file, "application/octet-stream", job.id, job.id, request.headers)
+        return Download(file, "application/octet-stream", job.id, job.id)
 
     @routes.delete("/files/{name}")
     async def delete(name: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.core.schema import validation_error
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.http.downloads import download
+from polystage.cluster.http.downloads import Download
 from polystage.cluster.protocols.openai.errors import status_of
 from polystage.cluster.protocols.openai.listing import Order, listing
 from polystage.cluster.protocols.openai.video import VIDEOS, VideoRequest, describe
@@ -59,7 +59,7 @@ def video_routes(services: Frontend) -> APIRouter:
             service, job = await made(request, owner)
             try:
                 await service.handler.wait(job)
-                return download((await service.handler.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id, {})
+                return Download((await service.handler.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id)
             finally:
                 await asyncio.shield(service.handler.jobs.delete(job))
 
@@ -93,14 +93,14 @@ def video_routes(services: Frontend) -> APIRouter:
         wanted = {"video": 0, "thumbnail": 1}.get(variant, chunks or MOST_FRAMES)
         job, file = await (await found(name))[0].handler.content(name, wanted)
         if variant == "video":
-            return download(file, "video/mp4", f"{job.id}.mp4", job.id, request.headers)
+            return Download(file, "video/mp4", f"{job.id}.mp4", job.id)
         if variant == "preview":
             # Each new chunk moves every byte, so a player that reads in ranges is sent to a length that stays.
             length, ranged = job.done if job.ended else min(wanted, job.done), "range" in request.headers
             if ranged and length != chunks:
                 file.close()
                 return RedirectResponse(f"content?variant=preview&chunks={length}")
-            return download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{job.fingerprint}-{length}", request.headers)
+            return Download(file, "video/mp4", f"{job.id}.mp4", f"{job.id}-{job.fingerprint}-{length}")
         from polystage.cluster.media.mp4 import spritesheet, thumbnail
 
         draw, kind = (thumbnail, "image/webp") if variant == "thumbnail" else (spritesheet, "image/jpeg")

@@ -9,7 +9,7 @@ from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, TextRequest
 from polystage.cluster.protocols.openai.logprobs import Logprobs
-from polystage.cluster.protocols.sse import KEEP_ALIVE, compact, event
+from polystage.cluster.protocols.sse import compact, event
 from polystage.cluster.tasks.generate.choices import Answers
 from polystage.cluster.tasks.generate.output_processor import Delta, OutputProcessor
 from polystage.cluster.tasks.generate.tool_parser import CallPart
@@ -51,12 +51,8 @@ class Reply:
 
         async with contextlib.aclosing(self._answers.pieces()) as pieces:
             async for piece in pieces:
-                if not piece.tokens and not piece.finish:
-                    yield KEEP_ALIVE
-                elif piece.says or piece.index not in self._written or self._body.return_token_ids:
+                if piece.says or piece.index not in self._written or self._body.return_token_ids:
                     yield await _made(write, bool(piece.prompt_scores))
-                else:  # a call's argument may be held back for long
-                    yield KEEP_ALIVE
         if options.include_usage:
             yield event(self._head | {"choices": [], "usage": self._usage()})
         yield _DONE
@@ -133,7 +129,7 @@ def _call(part: CallPart, streamed: bool) -> dict[str, Any]:
 
 
 def _in_slices(value: Any) -> str:
-    """The same JSON as ``compact`` gives. That holds the interpreter, and so every stream, until it is done."""
+    """The same JSON as ``compact`` gives. One call of an encoder holds the GIL, and so every stream, to its end."""
     if isinstance(value, dict):
         return "{" + ",".join(f'"{key}":{_in_slices(each)}' for key, each in value.items()) + "}"
     if not isinstance(value, list) or not value:

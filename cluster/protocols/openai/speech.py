@@ -14,7 +14,7 @@ from polystage.cluster.core.schema import Object, Unicode, unsupported
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.protocols.endpoint import BatchLine, Endpoint, StreamedReply, TaskRequest
 from polystage.cluster.protocols.openai.errors import error_body
-from polystage.cluster.protocols.sse import KEEP_ALIVE, compact, event
+from polystage.cluster.protocols.sse import compact, event
 from polystage.cluster.tasks.speech.inputs import SAMPLING_FIELDS, SpeechInput, VoiceStyle
 
 if TYPE_CHECKING:
@@ -99,8 +99,7 @@ async def _raw(utterance: "Utterance") -> AsyncGenerator[bytes, None]:
     """Plain audio has no place for a word about itself, so a failure or a cut nobody asked for breaks the transfer."""
     async with contextlib.aclosing(utterance.chunks()) as chunks:
         async for chunk in chunks:
-            if chunk:
-                yield chunk
+            yield chunk
     if utterance.overran:
         raise InternalError("The model did not finish a sentence within its limit.", code="speech_overran")
 
@@ -112,8 +111,7 @@ def _error_event(error: RequestError) -> str:
 async def _events(utterance: "Utterance") -> AsyncGenerator[str, None]:
     async with contextlib.aclosing(utterance.chunks()) as chunks:
         async for chunk in chunks:
-            delta = {"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()}
-            yield event(delta) if chunk else KEEP_ALIVE
+            yield event({"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()})
     usage = {"input_tokens": utterance.input_tokens, "output_tokens": utterance.output_tokens}
     usage["total_tokens"] = sum(usage.values())
     ending = {"duration": utterance.writer.seconds, "truncated": utterance.truncated}

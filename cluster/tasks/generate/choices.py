@@ -45,8 +45,7 @@ class Answers:
                         await begun[first].wait()  # and then its prompt is in the prefix cache
                     async with contextlib.aclosing(answer.pieces()) as pieces:
                         async for piece in pieces:
-                            if piece.tokens or piece.finish:
-                                begun[answer.index].set()
+                            begun[answer.index].set()
                             arrivals.put_nowait(piece)
             except Exception as error:
                 arrivals.put_nowait(error)

@@ -1,6 +1,5 @@
 """One choice of an accepted request, as it arrives: tokens in, text out, until something stops it."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from polystage.cluster.tasks.generate.encoder_cache import EncoderCache, Multimo
 from polystage.cluster.tasks.generate.output_parser import OutputParser, Said
 from polystage.engine.request import Logprob, Request
 
-_KEEP_ALIVE = 2.0  # seconds
 _MOST_LOSSES = 4
 
 
@@ -22,7 +20,7 @@ class Delta(Said):
     index: int = 0  # of its choice
     tokens: list[int] = field(default_factory=list)
     scores: list[Logprob] = field(default_factory=list)
-    prompt_scores: list[Logprob] = field(default_factory=list)  # on the first piece that is not empty
+    prompt_scores: list[Logprob] = field(default_factory=list)  # on the first piece
     finish: str | None = None  # on the last piece: "stop", "length" or "tool_calls"
     stop_reason: str | int | None = None  # the user's stop string or token, if one ended it
 
@@ -56,22 +54,16 @@ class OutputProcessor:
     cached_tokens: int = 0
 
     async def pieces(self) -> AsyncGenerator[Delta, None]:
-        """Work starts with the first read, and stops when the generator is closed. A wait gives empty pieces."""
+        """Work starts with the first read, and stops when the generator is closed."""
         for _ in range(_MOST_LOSSES):
             async with contextlib.AsyncExitStack() as stack:
                 if self.encodings and self.runs:
                     embeddings = self.encodings.of(self.request.group, self.runs)
-                    encoding = asyncio.ensure_future(stack.enter_async_context(embeddings))
-                    stack.callback(encoding.cancel)
-                    while not (await asyncio.wait([encoding], timeout=_KEEP_ALIVE))[0]:
-                        yield Delta(index=self.index)
-                    self.request.embeddings = encoding.result()
-                entry, before = (
-                    stack.enter_context(self.stage_client.submit(TokenEntry(self.request))),
-                    self.completion_tokens,
-                )
+                    self.request.embeddings = await stack.enter_async_context(embeddings)
+                entry = stack.enter_context(self.stage_client.submit(TokenEntry(self.request)))
+                before = self.completion_tokens
                 while True:
-                    tokens = await entry.after(done := self.completion_tokens, _KEEP_ALIVE)
+                    tokens = await entry.after(done := self.completion_tokens)
                     if entry.finish in ("error", "lost") and not tokens:
                         break
                     piece = self._piece(tokens, entry.finish if entry.finish in ("stop", "length") else None)

@@ -18,7 +18,6 @@ from polystage.models.speech import SpeechProcessor, Voice
 _FIRST_CHUNK = 0.25  # seconds. Each later one is twice the one before
 _LONGEST_CHUNK = 128  # frames
 _AT_ONCE = 2  # segments, which bounds how far the token stage is ahead of a slow reader
-_KEEP_ALIVE = 2.0
 
 
 def chunk_ends(codec: CodecStage) -> Iterator[int]:
@@ -31,8 +30,7 @@ def chunk_ends(codec: CodecStage) -> Iterator[int]:
 
 async def heard(entry: TokenEntry, count: int) -> tuple[list[int], list[list[int]]]:
     """An answer's tokens and codes after the first ``count``, once there are any or it has finished."""
-    while not (tokens := await entry.after(count, _KEEP_ALIVE)) and not entry.finish:
-        pass
+    tokens = await entry.after(count)
     if entry.error:
         raise entry.error
     return tokens, (entry.request.codes or [])[len(entry.request.prompt) + count :]
@@ -54,26 +52,7 @@ class Utterance:
     overran: bool = False  # the model did not end a segment within its limit, and no user's limit came first
 
     async def chunks(self) -> AsyncGenerator[bytes, None]:
-        """The file. Work starts with the first read, and stops when this is closed. A wait gives empty chunks."""
-        ready: asyncio.Queue[bytes] = asyncio.Queue(2)
-        making = asyncio.create_task(self._make(ready))
-        try:
-            while not (making.done() and ready.empty()):
-                taking = asyncio.create_task(ready.get())
-                try:
-                    either = [taking] if making.done() else [taking, making]
-                    await asyncio.wait(either, timeout=_KEEP_ALIVE, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    taking.cancel()
-                yield taking.result() if taking.done() else b""
-            making.result()
-        finally:
-            making.cancel()
-
-    async def whole(self) -> bytes:
-        return b"".join([chunk async for chunk in self.chunks()])
-
-    async def _make(self, ready: "asyncio.Queue[bytes]") -> None:
+        """The file. Work starts with the first read, and stops when this is closed."""
         waiting = deque(self.requests)
         running: deque[tuple[contextlib.ExitStack, TokenEntry]] = deque()
         with contextlib.ExitStack() as all_of_them:
@@ -87,8 +66,13 @@ class Utterance:
                 stack, entry = running.popleft()
                 with stack:
                     async for samples in self._sound(entry):
-                        await ready.put(await asyncio.to_thread(self.writer.add, samples))
-        await ready.put(await asyncio.to_thread(self.writer.close))
+                        if chunk := await asyncio.to_thread(self.writer.add, samples):
+                            yield chunk
+        if chunk := await asyncio.to_thread(self.writer.close):
+            yield chunk
+
+    async def whole(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks()])
 
     async def _sound(self, entry: TokenEntry) -> AsyncGenerator[Samples, None]:
         (before, after), room = self.codec.context, self.most_frames - self.output_tokens
