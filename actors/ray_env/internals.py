@@ -68,7 +68,7 @@ def start_node(**resources: Any) -> None:
         min_worker_port=0,
         max_worker_port=0,
         dashboard_agent_listen_port=0,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         object_store_memory=256 << 20,
         **resources,
     )

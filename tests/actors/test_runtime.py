@@ -9,14 +9,18 @@ import pytest
 from tests.support.processes import clean_environment
 
 OWNER = """
-import json, os, subprocess, sys, psutil, ray
+import gc, json, os, subprocess, sys, psutil, ray
 from ray import serve
+from ray.serve._private.long_poll import LongPollClient
 from polystage.actors.ray_env import internals, runtime
 from polystage.placement.fleet import this_node
 
-restarts = []
+def shutdown(real=ray.shutdown):
+    polling.extend(each.is_running for each in gc.get_objects() if type(each) is LongPollClient)
+    real()
+
+polling, ray.shutdown = [], shutdown
 with runtime.embedded([this_node()]) as embedded:
-    ray.init = lambda: restarts.append("ray.init")  # Ray calls it for any thread that uses Ray while it is down
     internals.kv_put("greeting", b"hello")
     joiner = [sys.executable, "-c", sys.argv[1], *embedded]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
@@ -25,7 +29,7 @@ with runtime.embedded([this_node()]) as embedded:
     assert serve.run(serve.deployment(name="one")(lambda: 1).bind(), route_prefix=None).remote().result() == 1
 left = [each for each in os.environ if each.startswith("RAY_AUTH")]
 left += [each.name() for each in psutil.Process().children()]
-print(json.dumps({"restarts": restarts, "left": left} | joined))
+print(json.dumps({"polling": polling, "left": left} | joined))
 """
 JOINER = """
 import json, sys, psutil
@@ -47,10 +51,8 @@ with runtime.connected(address, token):
 
 @pytest.fixture(scope="module")
 def seen():
-    # Serve's handles poll without a pause, instead of once or twice a minute, so that a poll meets the shutdown.
-    polling = {f"LISTEN_FOR_CHANGE_REQUEST_TIMEOUT_S_{each}_BOUND": "0.005" for each in ("LOWER", "UPPER")}
     command = [sys.executable, "-c", OWNER, JOINER]
-    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(polling))
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
     assert result.returncode == 0, result.stdout + result.stderr
     return json.loads(result.stdout)
 
@@ -62,5 +64,11 @@ def test_another_process_joins_with_the_token_over_loopback(seen):
 
 
 @pytest.mark.drill
-def test_nothing_outlives_it_or_starts_ray_again(seen):
-    assert (seen["restarts"], seen["left"]) == ([], [])
+def test_serve_has_stopped_polling_when_ray_shuts_down(seen):
+    """A poll that met the shutdown would start Ray again."""
+    assert set(seen["polling"]) == {False}
+
+
+@pytest.mark.drill
+def test_it_leaves_no_process_and_no_token(seen):
+    assert seen["left"] == []
