@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, worker
+from ray._private import ray_constants, state, utils, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.experimental import internal_kv
@@ -53,6 +53,14 @@ def without_monitors() -> contextlib.AbstractContextManager[None]:
     An embedded Ray has no use for them, and they take seconds of processor time.
     """
     return _override(Node, start_monitor=_skip, start_log_monitor=_skip, start_api_server=_skip)
+
+
+def without_dependency_check() -> contextlib.AbstractContextManager[None]:
+    """A starting node would import aiohttp, gRPC and more, only to see that they are installed.
+
+    That takes 0.4 s, during which a launcher's other thread imports the same packages for Serve, in another order.
+    """
+    return _override(utils, get_dashboard_dependency_error=_skip)
 
 
 def without_error_printing() -> contextlib.AbstractContextManager[None]:

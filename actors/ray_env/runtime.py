@@ -116,8 +116,8 @@ def embedded(fleet: Fleet) -> Iterator[EmbeddedRay]:
     others, daemons = set(psutil.Process().children()), None
     with _authenticated(token, os.environ.get("RAY_AUTH_MODE", "token")):
         try:
-            with _embedded_settings() as job:
-                with _as_node(fleet[0]) as settings, internals.without_monitors():
+            with _embedded_settings() as job, internals.without_monitors(), internals.without_dependency_check():
+                with _as_node(fleet[0]) as settings:
                     _init("local", job, include_dashboard=False, **settings)
                 for node in fleet[1:]:
                     with _as_node(node) as settings:
