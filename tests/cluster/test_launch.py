@@ -64,7 +64,7 @@ def test_bad_flags(tiny, flags, words):
 def test_ctrl_c_during_start_up_leaves_no_process(tiny):
     with Served(tiny("llama")) as server:
         server.expect("starting Ray Serve")
-        assert server.interrupt() == 130
+        assert server.interrupt() == 130, server.output
         assert len(server.members()) > 3 and alive(server.members()) == []
         assert "Traceback" not in server.output
 
