@@ -84,12 +84,12 @@ def test_every_part_matches_the_fixture(folder, back_end, weights, budget):
     assert model.layers[0].mlp.down_proj.format == ("fp8" if weights == "packed" else "float32")
     model.embed = record(model.embed, seen.setdefault("backbone.input", []))
     model.logits = record(model.logits, main := [])
-    streams, tower = [], model.tower
+    streams, predictor = [], model.predictor
     model.forward = record(model.forward, streams)
     for name, number in (("shared", 0), ("shared", 3), ("residual", 0), ("residual", 8)):
-        layers = getattr(tower, name)
+        layers = getattr(predictor, name)
         layers[number] = record(layers[number], seen.setdefault(f"tower.{name}.{number}", []))
-    tower.heads = [record(head, seen.setdefault("greedy.head_logits", [])) for head in tower.heads]
+    predictor.heads = [record(head, seen.setdefault("greedy.head_logits", [])) for head in predictor.heads]
 
     assert rows_of(make_engine((model, builder), max_num_batched_tokens=budget), request_for(PROMPT, 6)) == [FRAMES]
     seen |= {"backbone.layer.3": streams, "backbone.hidden": [model.norm(each) for each in streams]}
@@ -166,10 +166,10 @@ def test_codes_that_do_not_fit_are_refused(loaded, change):
         make_engine(loaded).add(dataclasses.replace(request_for(PROMPT, 3), **change))
 
 
-def test_a_tower_that_overflows_ends_the_request(folder):
+def test_a_code_predictor_that_overflows_ends_the_request(folder):
     model, builder = load(token_stage(folder), "reference", dtype=torch.bfloat16)
     assert rows_of(make_engine((model, builder)), request_for(PROMPT, 1))[0][0][0] == FRAMES[0][0]
-    model.tower.residual[-1].final_layernorm.weight[0] = torch.inf
+    model.predictor.residual[-1].final_layernorm.weight[0] = torch.inf
     (output,) = drain(make_engine((model, builder)), request_for(PROMPT, 3))["a"]
     assert output.finish == "error" and "not finite" in output.error
 
