@@ -26,22 +26,24 @@ from polystage.cluster.storage.job_store import JobStore
 from polystage.cluster.storage.threads import closed_on_a_thread
 
 # Stores a line's sound or video under a file's name. It returns the fields of the row that say where.
-Shelf = Callable[[str, IO[bytes]], Awaitable[dict[str, Any]]]
+SaveFile = Callable[[str, IO[bytes]], Awaitable[dict[str, Any]]]
 _Made = TypeVar("_Made")
 _STREAMING = ("stream", "stream_options", "stream_format")
 _LARGE = 1 << 16  # bytes
 _BUSY = 1.0  # seconds until a model that was full is asked again
-_SKIMMED = 64  # the most lines that are read at a time
+_READ_AHEAD = 64  # the most lines that are read at a time
 
 
 class BatchRunner:
-    def __init__(self, services: Frontend, ledger: BatchOutput, shelf: Shelf, scope: str, endpoint: str = "") -> None:
+    def __init__(
+        self, frontend: Frontend, batch_output: BatchOutput, save_file: SaveFile, scope: str, endpoint: str = ""
+    ) -> None:
         """``scope`` keeps its lines' jobs apart from another batch's. Lines must be for ``endpoint``, if given."""
-        self._services, self._ledger, self._shelf = services, ledger, shelf
+        self._frontend, self._output, self._save_file = frontend, batch_output, save_file
         self._scope, self._endpoint = scope, endpoint
         self._capacity: dict[str, int] = {}  # the requests that each model runs at once, of those that lines are for
         self._running: dict[asyncio.Task[None], int] = {}  # with the size of its line
-        self._away: RequestError | None = None
+        self._unavailable: RequestError | None = None
         self._disk = ThreadPoolExecutor(1)  # its own, so that a slow disk holds up nothing else
 
     async def run(self) -> None:
@@ -50,50 +52,50 @@ class BatchRunner:
             # An unnamed database moves to disk as it grows.
             seen = stack.enter_context(contextlib.closing(sqlite3.connect("", check_same_thread=False)))
             seen.executescript("PRAGMA cache_size = -512; CREATE TABLE names (name PRIMARY KEY, line) WITHOUT ROWID")
-            lines = stack.enter_context(contextlib.closing(read_lines(self._ledger.source)))
+            lines = stack.enter_context(contextlib.closing(read_lines(self._output.source)))
             stack.enter_context(self._disk)
             try:
-                while (found := await self._on_disk(self._skim, lines, seen)) is not None:
+                while (found := await self._on_disk(self._read_ahead, lines, seen)) is not None:
                     for line, fields in found:
-                        await self._take(line, fields)
+                        await self._submit(line, fields)
                 while self._running:
                     await self._one_ends()
             finally:
                 for task in self._running:
                     task.cancel()
                 await asyncio.gather(*self._running, return_exceptions=True)
-        if self._away:
-            raise self._away
+        if self._unavailable:
+            raise self._unavailable
 
     async def _on_disk(self, work: Callable[..., _Made], *arguments: Any) -> _Made:
         return await asyncio.wrap_future(self._disk.submit(work, *arguments))
 
-    def _skim(self, lines: Iterator[Line], seen: sqlite3.Connection) -> list[tuple[Line, dict[str, Any]]] | None:
+    def _read_ahead(self, lines: Iterator[Line], seen: sqlite3.Connection) -> list[tuple[Line, dict[str, Any]]] | None:
         """The requests among the next few lines that have no row, or None at the end. Bad lines get theirs here."""
         found, size = [], 0
-        for line in itertools.islice(lines, _SKIMMED):
+        for line in itertools.islice(lines, _READ_AHEAD):
             fields: dict[str, Any] = {}
             try:
                 fields = _fields(line)
                 self._check(line, fields, seen)
             except RequestError as error:
-                if not self._ledger.has(line):
+                if not self._output.has(line):
                     name = fields.get("custom_id")
-                    self._ledger.add(line, name if isinstance(name, str) else None, None, b"", _fault(line, error))
-            if not self._ledger.has(line):
+                    self._output.add(line, name if isinstance(name, str) else None, None, b"", _row_error(line, error))
+            if not self._output.has(line):
                 found.append((line, fields))
             if (size := size + len(line.data)) >= _LARGE:
                 break
         return found if size else None
 
-    async def _take(self, line: Line, fields: dict[str, Any]) -> None:
+    async def _submit(self, line: Line, fields: dict[str, Any]) -> None:
         with contextlib.suppress(RequestError):
-            models = self._services.giving(ENDPOINTS[fields["url"]].task, str(fields["body"].get("model") or ""))
+            models = self._frontend.giving(ENDPOINTS[fields["url"]].task, str(fields["body"].get("model") or ""))
             self._capacity |= {each.name: each.at_once for each in models}
         window = max(1, 2 * sum(self._capacity.values()))
         while len(self._running) >= window or sum(self._running.values()) > MOST_BODY:
             await self._one_ends()
-        self._running[asyncio.create_task(self._settle(line, fields))] = len(line.data)
+        self._running[asyncio.create_task(self._run_line(line, fields))] = len(line.data)
 
     async def _one_ends(self) -> None:
         for task in (await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -120,31 +122,31 @@ class BatchRunner:
                 "body must be an object, as it would be sent to that url.", "body", code="invalid_body"
             )
 
-    async def _settle(self, line: Line, fields: dict[str, Any]) -> None:
-        row_id, fingerprint = self._ledger.row_id(line), None
+    async def _run_line(self, line: Line, fields: dict[str, Any]) -> None:
+        row_id, fingerprint = self._output.row_id(line), None
 
         async def save(suffix: str, file: IO[bytes]) -> dict[str, Any]:
             """Under a name that no other model's result for the line has."""
-            return await self._shelf(f"{row_id}_{fingerprint}.{suffix}", file)
+            return await self._save_file(f"{row_id}_{fingerprint}.{suffix}", file)
 
         async def complete(body: TaskRequest) -> bytes:
             nonlocal fingerprint
-            model = self._services.admit(endpoint.task, body.model)
+            model = self._frontend.admit(endpoint.task, body.model)
             fingerprint = model.pipeline.fingerprint
             return await endpoint.complete(model, body, batch_line)
 
         endpoint, batch_line = ENDPOINTS[fields["url"]], BatchLine(_job_name(self._scope, row_id), save)
         with request_context(row_id, background=True) as context:
             try:
-                status, body, fault = 200, await _retry_when_busy(complete, await _body(line, fields)), None
+                status, body, row_error = 200, await _retry_when_busy(complete, await _body(line, fields)), None
             except RequestError as error:
                 if error.from_storage:
                     raise
                 if isinstance(error, Unavailable):
-                    self._away = error
+                    self._unavailable = error
                     return
-                status, body, fault = status_of(error), compact(error_body(error)).encode(), _fault(line, error)
-            await self._on_disk(self._ledger.add, line, fields["custom_id"], status, body, fault, fingerprint)
+                status, body, row_error = status_of(error), compact(error_body(error)).encode(), _row_error(line, error)
+            await self._on_disk(self._output.add, line, fields["custom_id"], status, body, row_error, fingerprint)
             log(context, "answered", route=fields["url"], model=context.model, status=status)
             if batch_line.clean_up:
                 await batch_line.clean_up()
@@ -201,6 +203,6 @@ def _fields(line: Line) -> dict[str, Any]:
     return fields
 
 
-def _fault(line: Line, error: RequestError) -> dict[str, Any]:
+def _row_error(line: Line, error: RequestError) -> dict[str, Any]:
     code = error.code or error_body(error)["error"]["type"]
     return {"code": code, "message": f"Line {line.number}: {error}", "param": error.param, "line": line.number}

@@ -15,7 +15,7 @@ from polystage.cluster.storage.database import on_disk
 from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import Content, Job, JobStore
 from polystage.cluster.storage.provenance import CHANGED, outdated
-from polystage.cluster.storage.threads import closed_on_a_thread, to_its_end
+from polystage.cluster.storage.threads import closed_on_a_thread, run_to_completion
 from polystage.cluster.tasks.registry import HANDLERS
 
 _CONTENT, _INPUT = "content", "input.jsonl"
@@ -26,7 +26,7 @@ _REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether it
 _RETRY = 30.0
 
 
-class _Rest(NamedTuple):
+class _Pause(NamedTuple):
     """Why a batch has stopped for now. It is held in memory, since the reason may be a full disk."""
 
     reason: str
@@ -34,13 +34,13 @@ class _Rest(NamedTuple):
 
 
 class BatchService:
-    def __init__(self, services: Frontend) -> None:
-        self._services = services
-        plans = [each.pipeline.plan for each in services.all]
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        plans = [each.pipeline.plan for each in frontend.all]
         self.files, store = JobStore.of(plans, "file"), JobStore.of(plans, "batch")
         self._task_stores = [JobStore.of(plans, task) for task in HANDLERS]
-        self.batches = JobQueue(store, self._work, self._slots, self._hindrance, store.expire_unserved)
-        self._resting: dict[str, _Rest] = {}  # by batch
+        self.batches = JobQueue(store, self._work, self._slots, self._waiting_for, store.expire_unserved)
+        self._paused: dict[str, _Pause] = {}  # by batch
 
     def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
         """It blocks. Adding one under the same ``name`` again gives the first."""
@@ -64,13 +64,13 @@ class BatchService:
         return await self.batches.add(request, files, _MOST_OPEN, current_request())
 
     async def cancel(self, name: str) -> Job:
-        """What is done so far is kept. Whichever server is running it sees the mark."""
+        """What is done so far is kept. Whichever server is running it sees that it is cancelled."""
         store, job = self.batches.store, await self.batches.get(name)
         if "cancelling_at" not in job.request:
             if job.ended:
                 raise Conflict(f"The batch is already {job.status}.", code="batch_ended")
             await asyncio.to_thread(store.stamp, job, "cancelling_at")
-            await asyncio.shield(self._wind_up(job))
+            await asyncio.shield(self._finish_cancelled(job))
         return await self.batches.get(name)
 
     def describe(self, job: Job) -> dict[str, Any]:
@@ -81,25 +81,25 @@ class BatchService:
         status = "failed" if job.error or "errors" in job.request else status
         absent = dict.fromkeys((*_RESULTS, "cancelling_at", "waiting_for", "expires_at", "expired_at", "finalizing_at"))
         counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
-        rest = None if job.ended else self._resting.get(job.id)
+        pause = None if job.ended else self._paused.get(job.id)
         return (
             {"id": job.id, "object": "batch", "status": status, "created_at": int(job.created_at), "metadata": None}
             | {"in_progress_at": job.started_at and int(job.started_at)}
             | {f"{each}_at": ended if status == each else None for each in ("completed", "failed", "cancelled")}
             | {"errors": {"object": "list", "data": [job.error]} if job.error else None}
             | (absent | counts | {"warnings": []} | job.request)
-            | ({"waiting_for": rest.reason} if rest else {})
+            | ({"waiting_for": pause.reason} if pause else {})
         )
 
     def _slots(self) -> int:
-        statuses = self._services.statuses
-        return _AT_ONCE * (not self._services.drain.begun and any(each.proof for each in statuses))
+        statuses = self._frontend.statuses
+        return _AT_ONCE * (not self._frontend.drain.begun and any(each.proof for each in statuses))
 
-    def _hindrance(self, job: Job) -> str | None:
-        rest = self._resting.get(job.id)
-        return rest.reason if rest and time.monotonic() < rest.until else None
+    def _waiting_for(self, job: Job) -> str | None:
+        pause = self._paused.get(job.id)
+        return pause.reason if pause and time.monotonic() < pause.until else None
 
-    async def _wind_up(self, job: Job) -> None:
+    async def _finish_cancelled(self, job: Job) -> None:
         if claimed := await asyncio.to_thread(self.batches.store.claim, job):
             with claimed[1]:
                 await self._work(claimed[0])
@@ -110,46 +110,46 @@ class BatchService:
         try:
             try:
                 with on_disk(store.folder(job)):
-                    await self._see_through(job)
+                    await self._run_lines(job)
             except Exception as error:
                 if isinstance(error, Unavailable) or (isinstance(error, RequestError) and error.from_storage):
                     raise
                 cause = {"code": "server_error", "message": f"{type(error).__name__}: {error}"}
                 ending["errors"] = {"object": "list", "data": [cause]}
-                await to_its_end(drop_jobs, self._task_stores, job.id)
-            await to_its_end(self._publish, job, ending)
-            self._resting.pop(job.id, None)
+                await run_to_completion(drop_jobs, self._task_stores, job.id)
+            await run_to_completion(self._publish, job, ending)
+            self._paused.pop(job.id, None)
         except RequestError as error:
-            self._resting[job.id] = _Rest(str(error), time.monotonic() + _RETRY)
+            self._paused[job.id] = _Pause(str(error), time.monotonic() + _RETRY)
             with contextlib.suppress(RequestError):  # for the other servers
                 await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
 
-    async def _see_through(self, job: Job) -> None:
+    async def _run_lines(self, job: Job) -> None:
         store = self.batches.store
 
-        async def shelve(name: str, file: IO[bytes]) -> dict[str, Any]:
+        async def save_file(name: str, file: IO[bytes]) -> dict[str, Any]:
             kept = await asyncio.to_thread(self.add_file, file, name, "batch_output", f"{job.id} {name}")
             return {"file_id": kept.id}
 
         def report() -> None:
-            counts = {"total": ledger.total, "completed": ledger.completed, "failed": ledger.failed}
+            counts = {"total": batch_output.total, "completed": batch_output.completed, "failed": batch_output.failed}
             job.request = store.amend(job, {"request_counts": counts, "waiting_for": None}).request
-            self._resting.pop(job.id, None)
+            self._paused.pop(job.id, None)
 
         async with closed_on_a_thread() as stack:
             stack.callback(self._drop_jobs_if_cancelled, job)
-            ledger = await to_its_end(self._open, job, stack)
-            runner = BatchRunner(self._services, ledger, shelve, job.id, job.request["endpoint"])
+            batch_output = await run_to_completion(self._open, job, stack)
+            runner = BatchRunner(self._frontend, batch_output, save_file, job.id, job.request["endpoint"])
             running = asyncio.create_task(runner.run())
             try:
                 while not running.done() and "cancelling_at" not in job.request:
-                    await to_its_end(report)
+                    await run_to_completion(report)
                     await asyncio.to_thread(store.check_room)
                     await asyncio.wait([running], timeout=_REPORT)
             finally:
                 running.cancel()
                 await asyncio.gather(running, return_exceptions=True)
-                await to_its_end(report)
+                await run_to_completion(report)
             if "cancelling_at" not in job.request:
                 running.result()
 
@@ -159,19 +159,19 @@ class BatchService:
         if wanted:
             store.check_room()
         source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
-        ledger = stack.enter_context(BatchOutput(source, "", *results))
-        if wanted and outdated(ledger.fingerprints, (each.pipeline.fingerprint for each in self._services.all)):
-            self._start_again(job, ledger)
-        return ledger
+        batch_output = stack.enter_context(BatchOutput(source, "", *results))
+        if wanted and outdated(batch_output.fingerprints, (each.pipeline.fingerprint for each in self._frontend.all)):
+            self._start_again(job, batch_output)
+        return batch_output
 
-    def _start_again(self, job: Job, ledger: BatchOutput) -> None:
+    def _start_again(self, job: Job, batch_output: BatchOutput) -> None:
         """The rows so far become files, which a warning names."""
         warnings = job.request.get("warnings", [])
         files = self._as_files(job, "superseded_")
         cause = f"A model now has {CHANGED} than those that began this batch, so it started again."
         warning = f"{cause} Its earlier rows are in {' and '.join(files.values())}."
         job.request = self.batches.store.amend(job, {"warnings": [*warnings, warning]}).request
-        ledger.start_again(Path.unlink)
+        batch_output.start_again(Path.unlink)
         log(current_request(), "job started again", job=job.id, text=warning)
 
     def _drop_jobs_if_cancelled(self, job: Job) -> None:

@@ -13,7 +13,7 @@ _MOST_PARTS = 1 << 18  # objects, lists and keys
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
-class JsonGauge:
+class JsonLimitChecker:
     """Measures JSON as it arrives. Parsing holds the interpreter, and so every stream, for as long as it takes."""
 
     def __init__(self) -> None:
@@ -41,5 +41,5 @@ class JsonGauge:
 
 def parse(data: bytes) -> Any:
     """Raises ``RequestError`` beyond the limits, and ``ValueError`` for what is not JSON."""
-    JsonGauge().add(data)
+    JsonLimitChecker().add(data)
     return json.loads(data)

@@ -33,7 +33,7 @@ class RequestContext:
     quotas: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until only sending its reply is left
 
 
-_current: ContextVar[RequestContext | None] = ContextVar("visit", default=None)
+_current: ContextVar[RequestContext | None] = ContextVar("request_context", default=None)
 current_request = _current.get
 
 

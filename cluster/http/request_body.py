@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
 from polystage.cluster.core.errors import Overloaded, RequestError, RequestTimeout, TooLarge
-from polystage.cluster.core.json_limits import MOST_BODY, JsonGauge
+from polystage.cluster.core.json_limits import MOST_BODY, JsonLimitChecker
 from polystage.cluster.protocols.openai.errors import status_of
 
 MOST_IN_HAND = 512 << 20  # over all requests. Parsed and checked, they take about four times as much
@@ -50,7 +50,7 @@ class BodyReader:
     def __init__(self, receive: Receive, headers: Headers, budget: ByteBudget, on_complete: Callable[[], None]) -> None:
         self._receive, self._budget, self._on_complete = receive, budget, on_complete
         form = headers.get("content-type", "").lower().startswith("multipart/form-data")
-        self._gauge = None if form else JsonGauge()
+        self._gauge = None if form else JsonLimitChecker()
         length = headers.get("content-length", "")
         self._declared = int(length[:18]) if length.isdecimal() else 0
         self._size = self._held = 0

@@ -36,7 +36,7 @@ _Body = TypeVar("_Body", bound=TaskRequest)
 
 
 @dataclass(frozen=True)
-class Endpoint(Generic[_Body]):
+class TaskEndpoint(Generic[_Body]):
     url: str
     body: type[_Body]
     task: str

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from polystage.cluster.protocols.endpoint import Endpoint
+from polystage.cluster.protocols.endpoint import TaskEndpoint
 from polystage.cluster.protocols.openai.generate import CHAT_COMPLETIONS, COMPLETIONS
 from polystage.cluster.protocols.openai.speech import SPEECH
 from polystage.cluster.protocols.openai.video import VIDEOS
 from polystage.cluster.tasks.handler import Handler
 
-_ALL: list[Endpoint[Any]] = [CHAT_COMPLETIONS, COMPLETIONS, SPEECH, VIDEOS]
+_ALL: list[TaskEndpoint[Any]] = [CHAT_COMPLETIONS, COMPLETIONS, SPEECH, VIDEOS]
 ENDPOINTS = {each.url: each for each in _ALL}
 
 

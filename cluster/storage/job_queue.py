@@ -9,7 +9,7 @@ from typing import IO, Any
 from polystage.cluster.core.errors import RequestError, Unavailable
 from polystage.cluster.core.request_context import RequestContext, log, request_context
 from polystage.cluster.storage.job_store import Content, Job, JobStore
-from polystage.cluster.storage.threads import to_its_end
+from polystage.cluster.storage.threads import run_to_completion
 from polystage.platforms.errors import PolystageError
 
 _TICK = 2.0  # seconds between looks at the store, where other servers may have left something
@@ -64,7 +64,7 @@ class JobQueue:
         name: str | None = None,
         owner: contextlib.ExitStack | None = None,
     ) -> Job:
-        job = await to_its_end(self.store.add, request, files, most_open, name, context, owner)
+        job = await run_to_completion(self.store.add, request, files, most_open, name, context, owner)
         self._wake.set()
         return job
 
@@ -139,7 +139,7 @@ class JobQueue:
     async def _fail(self, job: Job, code: str, message: str) -> None:
         while True:
             try:
-                return await to_its_end(self.store.fail, job, code, message)
+                return await run_to_completion(self.store.fail, job, code, message)
             except (RequestError, OSError):
                 self._unrecorded[job.id] = {"code": code, "message": message}
                 await asyncio.sleep(_TICK)

@@ -19,7 +19,7 @@ from typing import IO, Any
 from polystage.cluster.core.errors import NotFound, Overloaded, RequestError, StorageFull
 from polystage.cluster.core.request_context import RequestContext
 from polystage.cluster.storage.database import on_disk, transaction
-from polystage.cluster.storage.marks import DELETED, Marks
+from polystage.cluster.storage.pending_changes import DELETED, PendingChanges
 from polystage.placement.plan import Plan, size_text
 from polystage.platforms.cards import GIB
 from polystage.platforms.folders import state_folder
@@ -79,7 +79,7 @@ class JobStore:
     def __init__(self, state: Path, kind: str, models: list[str], expiry: float, most_bytes: int) -> None:
         """New jobs are the first model's."""
         self._path, self._root = state / "jobs.sqlite", state / "jobs"
-        self._kind, self._most_bytes, self._marks = kind, most_bytes, Marks(state)
+        self._kind, self._most_bytes, self._pending = kind, most_bytes, PendingChanges(state)
         self._own = {"kind": kind, "model": models[0], "models": json.dumps(models)}
         self._times = {"expiry": expiry, "lease": max(expiry, _LEAST_LEASE)}
 
@@ -112,7 +112,7 @@ class JobStore:
         """
         text, job_id = json.dumps(request), self.id_of(name or uuid.uuid4().hex)
         folder = self._root / job_id
-        self._record_marks()
+        self._record_pending()
         if name:
             with self._store() as store:
                 if found := self._select(store, "AND id = :id", id=job_id):
@@ -120,8 +120,8 @@ class JobStore:
         values = {
             "id": job_id,
             "text": text,
-            "visit": context.id if context else "",
-            "late": bool(context and context.background),
+            "request_id": context.id if context else "",
+            "background": bool(context and context.background),
             "owned": bool(owner),
         }
         try:
@@ -135,7 +135,7 @@ class JobStore:
                 size = sum(each.stat().st_size for each in folder.iterdir())
             with self._store(create=True) as store:
                 store.execute("BEGIN IMMEDIATE")
-                (count,) = self._ask(store, f"SELECT count(*) FROM jobs WHERE {_MINE} AND {_OPEN}").fetchone()
+                (count,) = self._execute(store, f"SELECT count(*) FROM jobs WHERE {_MINE} AND {_OPEN}").fetchone()
                 if most_open is not None and count >= most_open:
                     message = f"The server has its limit of {most_open} jobs in hand. Try again later."
                     raise Overloaded(message)
@@ -143,11 +143,12 @@ class JobStore:
                 if most_open is not None or not any(isinstance(each, Path) for each in files.values()):
                     self._check_room(store, len(text) + size)
                 columns = "id, kind, model, request, bytes, created_at, request_id, background, owned, leased_until"
-                row = ":id, :kind, :model, :text, length(:text) + :size, :now, :visit, :late, :owned, :now + :lease"
-                self._ask(store, f"REPLACE INTO jobs ({columns}) VALUES ({row})", size=size, **values)
+                row = ":id, :kind, :model, :text, length(:text) + :size, :now, "
+                row += ":request_id, :background, :owned, :now + :lease"
+                self._execute(store, f"REPLACE INTO jobs ({columns}) VALUES ({row})", size=size, **values)
                 job = self._find(store, job_id)
                 if most_open is None:
-                    self._ask(store, f"UPDATE jobs SET {_COMPLETED} WHERE id = :id", id=job_id)
+                    self._execute(store, f"UPDATE jobs SET {_COMPLETED} WHERE id = :id", id=job_id)
                     job = (self._select(store, "AND id = :id", id=job_id) or [job])[0]
                 return job
         except RequestError:
@@ -219,7 +220,7 @@ class JobStore:
             if not error.from_storage:
                 raise
             with on_disk(self._root):
-                self._marks.add(job.id, key)
+                self._pending.add(job.id, key)
 
     def check_room(self) -> None:
         with self._store() as store:
@@ -255,7 +256,7 @@ class JobStore:
             with contextlib.suppress(OSError):
                 if _FOLDER.fullmatch(folder.name) and time.time() - folder.stat().st_mtime > _ORPHAN:
                     shutil.rmtree(folder)
-        self._record_marks()
+        self._record_pending()
         self._renew_leases()
         for job in running:
             if claimed := self.claim(job):
@@ -275,7 +276,7 @@ class JobStore:
         """Those of its models' jobs, once a hundredth has run. A job from version 2 gets its first from any server."""
         due = f"{_OPEN} AND (leased_until IS NULL OR {_SERVED} AND leased_until < :now + 0.99 * :lease)"
         with self._store() as store:
-            self._ask(store, f"UPDATE jobs SET leased_until = :now + :lease WHERE {due}")
+            self._execute(store, f"UPDATE jobs SET leased_until = :now + :lease WHERE {due}")
 
     def _delete(self, names: list[str]) -> None:
         try:
@@ -286,19 +287,24 @@ class JobStore:
             if not error.from_storage:
                 raise
             unrecorded = names
-        for name in names:  # before any mark is made, since the disk may have run out of inodes too
+        for name in names:  # before any pending change is written, since the disk may have run out of inodes too
             shutil.rmtree(self._root / name, ignore_errors=True)
         with on_disk(self._root):
             for name in unrecorded:
-                self._marks.add(name, DELETED)
+                self._pending.add(name, DELETED)
 
-    def _record_marks(self) -> None:
+    def _record_pending(self) -> None:
         with on_disk(self._root):
-            for mark in self._marks.read():
+            for change in self._pending.read():
                 with self._store() as store:
-                    change = "DELETE FROM jobs" if mark.key == DELETED else f"UPDATE jobs SET {_AMENDED}"
-                    self._ask(store, f"{change} WHERE id = :id", id=mark.job, changes=json.dumps({mark.key: mark.time}))
-                self._marks.remove(mark)
+                    statement = "DELETE FROM jobs" if change.key == DELETED else f"UPDATE jobs SET {_AMENDED}"
+                    self._execute(
+                        store,
+                        f"{statement} WHERE id = :id",
+                        id=change.job,
+                        changes=json.dumps({change.key: change.time}),
+                    )
+                self._pending.remove(change)
 
     def _ownerless(self, name: str) -> bool:
         with on_disk(self._root):
@@ -337,7 +343,7 @@ class JobStore:
         """False if it has ended or gone."""
         with self._store() as store:
             statement = f"UPDATE jobs SET {changes} WHERE id = :id AND {_OPEN}"
-            return self._ask(store, statement, id=job.id, **values).rowcount > 0
+            return self._execute(store, statement, id=job.id, **values).rowcount > 0
 
     def _check_room(self, store: sqlite3.Connection, size: int) -> None:
         if store.execute("SELECT total(bytes) FROM jobs").fetchone()[0] + size > self._most_bytes:
@@ -352,10 +358,10 @@ class JobStore:
 
     def _select(self, store: sqlite3.Connection, clauses: str, **values: Any) -> list[Job]:
         stamps: dict[str, dict[str, int]] = defaultdict(dict)
-        for mark in self._marks.read():  # first, since a mark goes only after its row has changed
-            stamps[mark.job][mark.key] = mark.time
+        for change in self._pending.read():  # first, since it goes only after its row has changed
+            stamps[change.job][change.key] = change.time
         deleted = json.dumps([name for name, keys in stamps.items() if DELETED in keys])
-        rows = self._ask(store, f"SELECT {_COLUMNS} FROM jobs WHERE {_MINE} {clauses}", deleted=deleted, **values)
+        rows = self._execute(store, f"SELECT {_COLUMNS} FROM jobs WHERE {_MINE} {clauses}", deleted=deleted, **values)
         return [
             Job(name, stamps[name] | json.loads(request), status, done, error and json.loads(error), *rest)
             for name, request, status, done, error, *rest in rows
@@ -363,9 +369,9 @@ class JobStore:
 
     def _ids(self, store: sqlite3.Connection, condition: str) -> list[str]:
         """Among all jobs, of any kind and model."""
-        return [name for (name,) in self._ask(store, f"SELECT id FROM jobs WHERE {condition}")]
+        return [name for (name,) in self._execute(store, f"SELECT id FROM jobs WHERE {condition}")]
 
-    def _ask(self, store: sqlite3.Connection, statement: str, **values: Any) -> sqlite3.Cursor:
+    def _execute(self, store: sqlite3.Connection, statement: str, **values: Any) -> sqlite3.Cursor:
         return store.execute(statement, {**self._own, **self._times, "now": time.time(), "deleted": "[]", **values})
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:

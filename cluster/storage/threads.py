@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 
-async def to_its_end(work: Callable[..., _Result], *arguments: Any) -> _Result:
+async def run_to_completion(work: Callable[..., _Result], *arguments: Any) -> _Result:
     """On a thread, which cannot be stopped. So cancelling waits for it, and a job's lock outlasts its writes."""
     working = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:
@@ -28,4 +28,4 @@ async def closed_on_a_thread() -> AsyncIterator[contextlib.ExitStack]:
     try:
         yield stack
     finally:
-        await to_its_end(stack.close)
+        await run_to_completion(stack.close)

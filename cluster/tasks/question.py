@@ -27,7 +27,7 @@ class Question:
     extra_params: str | dict[str, Any] | None = None
 
     def check_settings(self, model: str, voice: bool = False, video: bool = False, images: bool = False) -> None:
-        """Refuse any settings but those that the model is said to take."""
+        """Refuse any settings but those that the arguments allow."""
         if not voice and (self.voice or self.ref_audio or self.ref_text):
             raise PolystageError(f"{model} does not speak. Leave out the voice.")
         if not video and (self.video or self.size or self.num_frames is not None or self.extra_params):

@@ -12,7 +12,7 @@ from polystage.cluster.protocols.registry import ENDPOINTS
 
 @pytest.fixture
 def without_ranks(monkeypatch):
-    """Lines of text go to the ``reply`` of ``desks.Rankless``, and whatever polls does so quickly."""
+    """Lines of text go to the ``reply`` of ``local_server.FakeServedModel``, and whatever polls does so quickly."""
 
     endpoint = dataclasses.replace(ENDPOINTS["/v1/completions"], complete=lambda model, body, line: model.reply(body))
     monkeypatch.setitem(ENDPOINTS, endpoint.url, endpoint)

@@ -18,7 +18,7 @@ def test_killed_and_run_again_it_does_each_line_once(tiny, tmp_path):
     source, output, path = tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "models.yaml"
     models = ", ".join(f"{{model: {tiny(name)}, served_model_name: {name}}}" for name in ("llama", "spark", "helios"))
     path.write_text(f"version: 1\nmodels: [{models}]")
-    lines = [line("film", "/v1/videos", prompt=PROMPT, size="64x64", num_frames=100, seed=7)]
+    lines = [line("video", "/v1/videos", prompt=PROMPT, size="64x64", num_frames=100, seed=7)]
     lines += [line("clip", "/v1/audio/speech", input="Hello.", response_format="wav", max_new_tokens=20)]
     lines += [
         line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=5, temperature=0)
@@ -51,11 +51,11 @@ def test_killed_and_run_again_it_does_each_line_once(tiny, tmp_path):
     found, model = rows(output.read_text()), reference(tiny("llama"))
     assert output.read_text().startswith("".join(kept)) and len(found) == 25
     assert [tokens_of(found[f"r{n}"]) for n in range(20)] == [greedy(model, prompt(5 + n), 4) for n in range(20)]
-    chat, clip, video_pipeline = (found[name]["response"]["body"] for name in ("chat", "clip", "film"))
+    chat, clip, video = (found[name]["response"]["body"] for name in ("chat", "clip", "video"))
     assert chat["choices"][0]["message"]["content"] == expected_text(tiny("llama"), "Hi", 5)
     assert len(samples_of((tmp_path / clip["path"]).read_bytes())) == pytest.approx(clip["duration"] * 16_000, abs=1)
     assert (
-        av.open(tmp_path / video_pipeline["path"]).streams.video[0].frames == 100
+        av.open(tmp_path / video["path"]).streams.video[0].frames == 100
         and len(list(tmp_path.glob("out-files/*"))) == 2
     )
     assert (tmp_path / "log").read_text().count("event=left model=helios stage=denoiser") <= 2, "of its four chunks"

@@ -17,13 +17,13 @@ LINES = [line(f"r{number}", prompt="naïve 你好 \u2028 🙂" * number) for num
 
 def finish(source, output, salt="m"):
     """Returns the lines that it had to do. Every other one fails."""
-    with BatchOutput(source, salt, output) as ledger:
-        left = [each for each in read_lines(source) if not ledger.has(each)]
+    with BatchOutput(source, salt, output) as batch_output:
+        left = [each for each in read_lines(source) if not batch_output.has(each)]
         for each in reversed(left):
-            ledger.add(
+            batch_output.add(
                 each, json.loads(each.data)["custom_id"], 200, b"{}", {"code": "x"} if each.ordinal % 2 else None
             )
-        assert (ledger.left, ledger.failed) == (0, (ledger.total + 1) // 2)
+        assert (batch_output.left, batch_output.failed) == (0, (batch_output.total + 1) // 2)
     return len(left)
 
 

@@ -13,23 +13,23 @@ from polystage.cluster.protocols.openai.video import VideoRequest
 ASK = {"messages": [{"role": "user", "content": "q"}]}
 
 
-def bodies(said):
-    data = {said: [said]}
-    calls = [{"id": said, "function": {"name": said, "arguments": each}} for each in (data, json.dumps(data), said)]
+def bodies(text):
+    data = {text: [text]}
+    calls = [{"id": text, "function": {"name": text, "arguments": each}} for each in (data, json.dumps(data), text)]
     calls.append({"function": {"name": "f", "arguments": json.dumps(data, ensure_ascii=False)}})
     messages = [
-        {"role": "user", "content": [said, {"text": said}], "name": said, said: data},
-        {"role": "assistant", "reasoning": said, "tool_calls": calls},
-        {"role": "tool", "tool_call_id": said, "content": said},
+        {"role": "user", "content": [text, {"text": text}], "name": text, text: data},
+        {"role": "assistant", "reasoning": text, "tool_calls": calls},
+        {"role": "tool", "tool_call_id": text, "content": text},
     ]
-    tools = [{"function": {"name": "f", "description": said, "parameters": data}}]
-    chat = {"messages": messages, "tools": tools, "documents": [data], "chat_template_kwargs": data, "stop": said}
+    tools = [{"function": {"name": "f", "description": text, "parameters": data}}]
+    chat = {"messages": messages, "tools": tools, "documents": [data], "chat_template_kwargs": data, "stop": text}
     return [
-        ChatRequest.model_validate(chat | {"guided_json": json.dumps(data, ensure_ascii=False), "cache_salt": said}),
-        CompletionRequest.model_validate({"prompt": [said], "guided_choice": [said]}),
-        TokenizeRequest.model_validate({"prompt": said}),
-        SpeechRequest.model_validate({"input": said, "ref_text": said}),
-        VideoRequest.model_validate({"prompt": said, "negative_prompt": said}),
+        ChatRequest.model_validate(chat | {"guided_json": json.dumps(data, ensure_ascii=False), "cache_salt": text}),
+        CompletionRequest.model_validate({"prompt": [text], "guided_choice": [text]}),
+        TokenizeRequest.model_validate({"prompt": text}),
+        SpeechRequest.model_validate({"input": text, "ref_text": text}),
+        VideoRequest.model_validate({"prompt": text, "negative_prompt": text}),
     ]
 
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import tool_formats
-from polystage.cluster.tasks.generate.chat_template import Chat
+from polystage.cluster.tasks.generate.chat_template import ChatRenderer
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.tiny import GRANITE, TEMPLATE
@@ -43,7 +43,10 @@ SYSTEM_IF_LAST = (
 @pytest.fixture
 def render(tiny):
     def render(template, messages, **fields):
-        chat, body = Chat(Text(Source.open(str(tiny("llama"))), template)), ChatRequest(messages=messages, **fields)
+        chat, body = (
+            ChatRenderer(Text(Source.open(str(tiny("llama"))), template)),
+            ChatRequest(messages=messages, **fields),
+        )
         return chat.render(body)
 
     return render
@@ -65,11 +68,11 @@ def test_one_that_does_not_is_told_in_words(render):
 
 
 def test_granites_own_template_with_the_calls_that_it_would_drop():
-    chat, body = Chat(Text(Source.open(GRANITE))), ChatRequest(messages=HISTORY, tools=[TOOL])
+    chat, body = ChatRenderer(Text(Source.open(GRANITE))), ChatRequest(messages=HISTORY, tools=[TOOL])
     spelled = [ASK, {"role": "assistant", "content": '<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]'}, RESULT]
     theirs = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
     assert chat.render(body) == theirs(spelled, [TOOL], tokenize=False, add_generation_prompt=True)
-    assert chat.markup(body, "").dialect is tool_formats.GRANITE
+    assert chat.markup(body, "").tool_format is tool_formats.GRANITE
 
 
 def test_a_template_with_one_place_for_the_system_still_gets_calls_as_calls(render):
@@ -123,7 +126,7 @@ def test_mistral_gets_ids_of_nine_characters(render):
 
 @pytest.mark.parametrize(("effort", "state"), [("high", (True, True)), ("none", (False, False))])
 def test_the_prompts_end_says_whether_reasoning_has_begun(tiny, effort, state):
-    chat = Chat(Text(Source.open(str(tiny("llama"))), KNOWING))
+    chat = ChatRenderer(Text(Source.open(str(tiny("llama"))), KNOWING))
     body = ChatRequest(messages=[ASK], reasoning_effort=effort)
     markup = chat.markup(body, chat.render(body))
     assert (bool(markup.thinking), markup.thinks_already) == state

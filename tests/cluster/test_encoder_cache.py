@@ -1,4 +1,4 @@
-"""The tower's results are shared, bounded and given up, whatever the order of events."""
+"""The encoder's results are shared, bounded and given up, whatever the order of events."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,11 @@ async def settle():
         await asyncio.sleep(0)
 
 
-class Tower:
+class Encoder:
     """A view is one byte, and ten tokens. It is encoded when the test says so."""
 
     def __init__(self, **window):
-        self.encodings = EncoderCache(self._encode, **window)
+        self.cache = EncoderCache(self._encode, **window)
         self.jobs, self.encoded, self.holding = {}, Counter(), {}
 
     async def _encode(self, pixels, finish):
@@ -39,7 +39,7 @@ class Tower:
 
     async def _choice(self, group, views):
         runs = [MultimodalItem.of(0, 10, np.array([view], np.uint8)) for view in views]
-        async with self.encodings.of(group, runs) as embeddings:
+        async with self.cache.of(group, runs) as embeddings:
             assert [each.values.reference for each in embeddings] == list(views)
             self.holding[asyncio.current_task()] = 10 * len(views)
             await asyncio.Event().wait()
@@ -69,31 +69,31 @@ class Tower:
 @example([[0, 1, 2, 3], [3, 4, 5], [0, 0], [5], [1], "encoded", "encoded"])
 def test_any_order_of_arrivals_results_and_departures(events):
     async def main():
-        tower, tasks = Tower(tokens=50, requests=3), {}
+        encoder, tasks = Encoder(tokens=50, requests=3), {}
 
         async def check():
             await settle()
-            assert sum(tower.holding.values()) <= 75 and len(tower.holding) <= 4
-            assert tower.encodings.pixel_bytes == sum(tasks.values())
-            assert set(tower.encoded.values()) <= {1} and not tower.encoded.keys() & tower.jobs
-            assert tasks or not tower.jobs
+            assert sum(encoder.holding.values()) <= 75 and len(encoder.holding) <= 4
+            assert encoder.cache.pixel_bytes == sum(tasks.values())
+            assert set(encoder.encoded.values()) <= {1} and not encoder.encoded.keys() & encoder.jobs
+            assert tasks or not encoder.jobs
 
         for number, event in enumerate(events):
             if isinstance(event, list):
-                tasks[tower.ask(str(number), event)] = len(event)
+                tasks[encoder.ask(str(number), event)] = len(event)
             elif event == "encoded":
-                await tower.encode_next()
+                await encoder.encode_next()
             elif tasks:
                 del tasks[task := list(tasks)[event % len(tasks)]]
-                await tower.end(task)
+                await encoder.end(task)
             await check()
-        # Each that is left gets its results, with no more help than the tower's and the end of those before it.
+        # Each that is left gets its results, with no more help than the encoder's and the end of those before it.
         while tasks:
-            await tower.encode_all()
+            await encoder.encode_all()
             await check()
-            assert tower.holding
-            del tasks[task := next(iter(tower.holding))]
-            await tower.end(task)
+            assert encoder.holding
+            del tasks[task := next(iter(encoder.holding))]
+            await encoder.end(task)
         await check()
 
     asyncio.run(main())
@@ -101,26 +101,26 @@ def test_any_order_of_arrivals_results_and_departures(events):
 
 def test_a_request_counts_once_however_many_choices_it_has():
     async def main():
-        tower = Tower(tokens=50, requests=3)
-        choices, other = [tower.ask("many", [0, 1]) for _ in range(128)], tower.ask("other", [2, 3, 4])
-        await tower.encode_all()
-        assert tower.holding.keys() == {*choices, other} and tower.encodings.pixel_bytes == 5
+        encoder = Encoder(tokens=50, requests=3)
+        choices, other = [encoder.ask("many", [0, 1]) for _ in range(128)], encoder.ask("other", [2, 3, 4])
+        await encoder.encode_all()
+        assert encoder.holding.keys() == {*choices, other} and encoder.cache.pixel_bytes == 5
         for task in choices:
-            assert tower.encodings.pixel_bytes == 5
-            await tower.end(task)
-        assert tower.encodings.pixel_bytes == 3
+            assert encoder.cache.pixel_bytes == 5
+            await encoder.end(task)
+        assert encoder.cache.pixel_bytes == 3
 
     asyncio.run(main())
 
 
 def test_a_small_request_is_encoded_next_while_large_ones_fill_the_window_and_wait_for_it():
     async def main():
-        tower = Tower(tokens=160, requests=8)
-        large = [tower.ask(str(number), range(8 * number, 8 * number + 8)) for number in range(31)]
-        await tower.encode_next()
-        assert len(tower.jobs) == 15
-        small = tower.ask("small", [255])
-        await tower.encode_next()
-        assert list(tower.holding) == [small] and not any(each.done() for each in large)
+        encoder = Encoder(tokens=160, requests=8)
+        large = [encoder.ask(str(number), range(8 * number, 8 * number + 8)) for number in range(31)]
+        await encoder.encode_next()
+        assert len(encoder.jobs) == 15
+        small = encoder.ask("small", [255])
+        await encoder.encode_next()
+        assert list(encoder.holding) == [small] and not any(each.done() for each in large)
 
     asyncio.run(main())

@@ -11,7 +11,7 @@ from polystage.cluster.protocols.openai.errors import status_of
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import grammar_validator
 from polystage.cluster.tasks.generate.grammar_validator import GrammarValidator
-from polystage.cluster.tasks.generate.grammars import draft
+from polystage.cluster.tasks.generate.grammars import build_grammar
 from polystage.cluster.tasks.generate.output_parser import Markup
 from polystage.cluster.tasks.generate.tool_formats import HERMES
 from polystage.engine.request import TokenizerInfo
@@ -23,7 +23,7 @@ COUNT = {"properties": {"count": {"type": "integer"}}}
 
 
 @pytest.fixture(scope="module")
-def lexicon(tmp_path_factory):
+def tokenizer_info(tmp_path_factory):
     write_tokenizer(folder := tmp_path_factory.mktemp("tokens"))
     text = Text(Source.open(str(folder)))
     return TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
@@ -36,8 +36,8 @@ def signals():
 
 
 @pytest.fixture
-def accept(lexicon, signals, monkeypatch):
-    ask, processes, court = grammar_validator._ask, set(), GrammarValidator(lambda: lexicon)
+def accept(tokenizer_info, signals, monkeypatch):
+    ask, processes, validator = grammar_validator._ask, set(), GrammarValidator(lambda: tokenizer_info)
 
     def interrupted(process, message):
         processes.add(process)
@@ -50,10 +50,10 @@ def accept(lexicon, signals, monkeypatch):
         body = ChatRequest(
             messages=[{"role": "user"}], tools=[{"function": f} for f in functions], tool_choice="required"
         )
-        return asyncio.run(court.accept(draft(body.to_input(), Markup(HERMES, {}), {}), 1)).rules
+        return asyncio.run(validator.accept(build_grammar(body.to_input(), Markup(HERMES, {}), {}), 1)).rules
 
     monkeypatch.setattr(grammar_validator, "_ask", interrupted)
-    monkeypatch.setattr(GrammarValidator, "_payload", lexicon)
+    monkeypatch.setattr(GrammarValidator, "_payload", tokenizer_info)
     yield accept
     for process in processes:
         process.kill()
@@ -90,14 +90,14 @@ def test_only_a_strict_tool_is_refused_and_by_its_name(accept, signals):
     assert (status_of(caught.value), caught.value.param) == (400, "tools")
 
 
-def test_a_known_grammar_does_not_wait_for_busy_compilers(lexicon, monkeypatch):
-    release, court = threading.Event(), GrammarValidator(lambda: lexicon)
-    monkeypatch.setattr(GrammarValidator, "_payload", lexicon)
-    monkeypatch.setattr(court, "_try", lambda rules: ("slow" not in rules or release.wait(60)) and {"rules": rules})
+def test_a_known_grammar_does_not_wait_for_busy_compilers(tokenizer_info, monkeypatch):
+    release, validator = threading.Event(), GrammarValidator(lambda: tokenizer_info)
+    monkeypatch.setattr(GrammarValidator, "_payload", tokenizer_info)
+    monkeypatch.setattr(validator, "_try", lambda rules: ("slow" not in rules or release.wait(60)) and {"rules": rules})
 
     def accepted(pattern):
         body = ChatRequest(messages=[{"role": "user"}], guided_regex=pattern)
-        return asyncio.ensure_future(court.accept(draft(body.to_input(), None, {}), 1))
+        return asyncio.ensure_future(validator.accept(build_grammar(body.to_input(), None, {}), 1))
 
     async def beside_slow_ones():
         first = await accepted("known")

@@ -9,8 +9,8 @@ import pytest
 
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate import tool_formats
-from polystage.cluster.tasks.generate.grammar_compiler import _verdict
-from polystage.cluster.tasks.generate.grammars import draft
+from polystage.cluster.tasks.generate.grammar_compiler import _compile
+from polystage.cluster.tasks.generate.grammars import build_grammar
 from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser
 from polystage.engine.grammar_matcher import GrammarMatcher
 from polystage.engine.request import Grammar, Request, SamplingParams, TokenizerInfo
@@ -36,10 +36,11 @@ def text(request, tmp_path_factory):
 
 def grammar_for(text, markup=None, **fields):
     tokenizer_info = TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
-    verdict = _verdict(
-        draft(ChatRequest(messages=[{"role": "user"}], **fields).to_input(), markup, text.added).rules, tokenizer_info
+    result = _compile(
+        build_grammar(ChatRequest(messages=[{"role": "user"}], **fields).to_input(), markup, text.added).rules,
+        tokenizer_info,
     )
-    return Grammar(verdict["rules"], tokenizer_info)
+    return Grammar(result["rules"], tokenizer_info)
 
 
 def requests_for(text, grammar, count=4):
@@ -57,13 +58,13 @@ def allows(text, grammar, written):
     [
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": SIZE}}},
-            lambda said: jsonschema.validate(json.loads(said), SIZE) is None,
+            lambda answer: jsonschema.validate(json.loads(answer), SIZE) is None,
         ),
         ({"structured_outputs": {"regex": r"\d{3}/[é-ü]{2}"}}, re.compile(r"[0-9]{3}/[é-ü]{2}").fullmatch),
         ({"guided_choice": ['a"\\', "a\n", "是"]}, ['a"\\', "a\n", "是"].__contains__),
         (
             {"guided_grammar": 'root ::= "(" root ")" | "x"'},
-            lambda said: said.replace(")", "(") == said[::-1].replace(")", "("),
+            lambda answer: answer.replace(")", "(") == answer[::-1].replace(")", "("),
         ),
     ],
     ids=["schema", "regex", "choice", "grammar"],
@@ -79,8 +80,8 @@ def test_a_format_survives_preemption_and_resumption_and_leaves_its_neighbours_a
     alone = [answers(make_engine(model), each)[0] for each in requests]
     crowded = make_engine(model, blocks=6, steps_in_flight=2)
     assert answers(crowded, *requests) == alone and crowded.scheduler.preemptions
-    resumed = [dataclasses.replace(each, answer=said[:15]) for each, said in zip(requests, alone, strict=True)]
-    assert answers(make_engine(model), *resumed) == [said[15:] for said in alone]
+    resumed = [dataclasses.replace(each, answer=answer[:15]) for each, answer in zip(requests, alone, strict=True)]
+    assert answers(make_engine(model), *resumed) == [answer[15:] for answer in alone]
 
 
 def test_a_grammar_that_fails_on_the_way_fails_only_its_request(tiny, text):
@@ -94,9 +95,9 @@ def test_a_forced_call_is_read_as_one_with_valid_arguments(tiny, text, name):
     markup = Markup(getattr(tool_formats, name), {"order": SIZE, "now": {}}, several=False)
     grammar = grammar_for(text, markup, tools=TOOLS, tool_choice={"function": {"name": "order"}})
     for tokens in answers(make_engine(load_once(tiny("llama"))), *requests_for(text, grammar, 2)):
-        said = OutputParser(markup).add(text.decode(tokens[:-1]), True)
-        assert (said.text, [each.name for each in said.calls]) == ("", ["order"])
-        jsonschema.validate(json.loads(said.calls[0].arguments), SIZE)
+        answer = OutputParser(markup).add(text.decode(tokens[:-1]), True)
+        assert (answer.text, [each.name for each in answer.calls]) == ("", ["order"])
+        jsonschema.validate(json.loads(answer.calls[0].arguments), SIZE)
 
 
 def test_what_each_choice_of_tools_allows(text):
@@ -111,14 +112,18 @@ def test_what_each_choice_of_tools_allows(text):
     for fields, expected in cases.values():
         grammar = grammar_for(text, markup, tools=TOOLS, **fields)
         assert [allows(text, grammar, each) for each in answers] == expected, fields
-    assert draft(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]).to_input(), markup, text.added) is None
+    assert (
+        build_grammar(ChatRequest(messages=[{"role": "user"}], tools=TOOLS[1:]).to_input(), markup, text.added) is None
+    )
 
 
-@pytest.mark.parametrize("dialect", [tool_formats.GRANITE, tool_formats.LLAMA])
-def test_a_strict_tool_leaves_other_json_free_where_calls_have_no_mark(text, dialect):
-    grammar = grammar_for(text, Markup(dialect, {"order": SIZE}), tools=TOOLS)
-    right, wrong = (dialect.write([("order", {"size": "S", "n": n})]).removeprefix(dialect.marks[0]) for n in (8, 1))
-    answers = ['{"x": 1}', "[1]", right, f"Sure. {dialect.marks[0]}{right}", wrong]
+@pytest.mark.parametrize("tool_format", [tool_formats.GRANITE, tool_formats.LLAMA])
+def test_a_strict_tool_leaves_other_json_free_where_calls_have_no_marker(text, tool_format):
+    grammar = grammar_for(text, Markup(tool_format, {"order": SIZE}), tools=TOOLS)
+    right, wrong = (
+        tool_format.write([("order", {"size": "S", "n": n})]).removeprefix(tool_format.markers[0]) for n in (8, 1)
+    )
+    answers = ['{"x": 1}', "[1]", right, f"Sure. {tool_format.markers[0]}{right}", wrong]
     assert [allows(text, grammar, each) for each in answers] == [True, True, True, True, False]
 
 
@@ -127,8 +132,8 @@ def test_what_cannot_be_enforced_is_refused_only_if_it_is_strict(text):
     loose, strict = ({"type": "json_schema", "json_schema": {"schema": schema, "strict": s}} for s in (False, True))
     grammar = grammar_for(text, response_format=loose)
     assert allows(text, grammar, '["b"]') and not allows(text, grammar, "[1]")
-    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=strict).to_input(), None, {}).rules
-    assert "uniqueItems" in _verdict(rules, grammar.tokenizer_info)["error"]
+    rules = build_grammar(ChatRequest(messages=[{"role": "user"}], response_format=strict).to_input(), None, {}).rules
+    assert "uniqueItems" in _compile(rules, grammar.tokenizer_info)["error"]
 
 
 def test_a_grammar_that_takes_too_long_to_follow_is_given_up(text):
@@ -237,5 +242,5 @@ def test_a_format_that_is_not_strict_loses_limits_but_has_its_mistakes_reported(
     )
     grammar = grammar_for(text, response_format=loose)
     assert allows(text, grammar, "1.5") and not allows(text, grammar, "[]")
-    rules = draft(ChatRequest(messages=[{"role": "user"}], response_format=wrong).to_input(), None, {}).rules
-    assert "Invalid type" in _verdict(rules, grammar.tokenizer_info)["error"]
+    rules = build_grammar(ChatRequest(messages=[{"role": "user"}], response_format=wrong).to_input(), None, {}).rules
+    assert "Invalid type" in _compile(rules, grammar.tokenizer_info)["error"]

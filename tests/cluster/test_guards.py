@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from polystage import application, serve
 from polystage.cluster.cli.vllm_flags import translate
 from polystage.cluster.core.errors import RequestError
-from polystage.cluster.core.json_limits import JsonGauge
+from polystage.cluster.core.json_limits import JsonLimitChecker
 from polystage.cluster.http.access import KEY_VARIABLES, Access, ApiKeys, api_keys
 from polystage.platforms.errors import PolystageError
 from tests.support.processes import polystage
@@ -85,10 +85,10 @@ def test_only_real_nesting_counts_however_a_body_is_cut(depth, text, size):
     value = text
     for level in range(depth):
         value = [text, value] if level % 2 else {text: value}
-    data, gauge, refused = json.dumps(value).encode(), JsonGauge(), False
+    data, checker, refused = json.dumps(value).encode(), JsonLimitChecker(), False
     try:
         for start in range(0, len(data), size):
-            gauge.add(data[start : start + size])
+            checker.add(data[start : start + size])
     except RequestError:
         refused = True
     assert refused == (depth > 64)

@@ -16,10 +16,10 @@ from polystage.cluster.core.request_context import RequestContext, current_reque
 from polystage.cluster.storage import job_store as store_module
 from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import JobStore
-from polystage.cluster.tasks.video.job_params import Brief
+from polystage.cluster.tasks.video.job_params import JobParams
 from polystage.engine.request import StageJob
 from polystage.models.video import DenoiseParams, VideoParams
-from tests.support.desks import LocalServer, Rankless, eventually
+from tests.support.local_server import FakeServedModel, LocalServer, eventually
 
 
 def opened(folder, model="m", expiry=100, most=10_000):
@@ -95,10 +95,10 @@ def test_unfinished_jobs_expire_once_no_server_has_had_their_model_for_as_long(t
 
     start, stores = time.time(), {name: opened(tmp_path, name, 1000) for name in ("gone", "elsewhere", "here")}
     jobs = {name: store.add({}, {}, 9) for name, store in stores.items()}
-    desk = JobStore(tmp_path, "batch", ["text", "here"], 100, 10_000)  # its own expiry is not theirs
-    assert at(900, desk, stores["elsewhere"]) == jobs.keys()
-    assert at(1100, desk) == {"elsewhere", "here"} and stores["gone"].open_jobs() == []
-    assert at(10**6, desk) == {"here"} and len(stores["here"].open_jobs()) == 1
+    service = JobStore(tmp_path, "batch", ["text", "here"], 100, 10_000)  # its own expiry is not theirs
+    assert at(900, service, stores["elsewhere"]) == jobs.keys()
+    assert at(1100, service) == {"elsewhere", "here"} and stores["gone"].open_jobs() == []
+    assert at(10**6, service) == {"here"} and len(stores["here"].open_jobs()) == 1
 
 
 def test_a_server_expires_what_version_2_left_unserved(tmp_path, monkeypatch, tiny, without_ranks):
@@ -106,8 +106,10 @@ def test_a_server_expires_what_version_2_left_unserved(tmp_path, monkeypatch, ti
     videos, start = JobStore(state, "video", ["helios"], 1, 1), time.time()
 
     async def run():
-        async with LocalServer(Rankless(tiny("llama"), "another", state, job_expiry_hours=1)).running() as desk:
-            desk.batches.store.expire_unserved(), desk.batches.store.sweep()
+        async with LocalServer(
+            FakeServedModel(tiny("llama"), "another", state, job_expiry_hours=1)
+        ).running() as service:
+            service.batches.store.expire_unserved(), service.batches.store.sweep()
             assert len(videos.open_jobs()) == 1
             monkeypatch.setattr(store_module.time, "time", lambda: start + 2 * 3600)
             await eventually(lambda: not videos.open_jobs())
@@ -151,7 +153,7 @@ def test_a_video_model_opens_on_a_full_disk_so_that_its_jobs_can_be_deleted(disk
     store = opened(disk.folder)
     store.begin(job := store.add({}, {}, 9))
     with disk.full():
-        asyncio.run(Rankless(tiny("helios"), "m", disk.folder).handler.jobs.delete(job))
+        asyncio.run(FakeServedModel(tiny("helios"), "m", disk.folder).handler.jobs.delete(job))
         assert store.open_jobs() == []
 
 
@@ -159,7 +161,7 @@ def test_a_request_as_version_2_stores_it_still_reads():
     recipe = {"steps": [2, 2, 2], "guidance": 1.0, "amplify_first_chunk": True}
     shot = {"width": 640, "height": 384, "frames": 99, "seed": 7, "recipe": recipe}
     stored = {"prompt": "a", "negative_prompt": "", "shot": shot, "fps": 24, "reference": None, "warnings": []}
-    assert Brief.from_json(stored) == Brief(
+    assert JobParams.from_json(stored) == JobParams(
         "a", "", VideoParams(640, 384, 99, 7, DenoiseParams((2, 2, 2), 1, True)), 24, None, []
     )
 

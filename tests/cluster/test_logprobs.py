@@ -33,11 +33,11 @@ def test_the_answer_begins_where_the_echo_ends(text, as_ids):
     prompt, answer = text.encode("the fox"), [text.tokenizer.convert_tokens_to_ids(each) for each in "!?"]
     echo = text.decode(prompt) if as_ids else "the fox"
     choice = SimpleNamespace(echo=echo, request=SimpleNamespace(prompt=prompt), detokenizer=SimpleNamespace(skipped=()))
-    answers = SimpleNamespace(spell=text.spell, id="a", created=0, choices=[choice])
-    reply = Reply(CompletionRequest(prompt="a", echo=True, logprobs=0), answers, "tiny")
-    scores = [[0.0, 1]] * (len(prompt) - 1)
-    first = reply._choice(Delta("!", tokens=answer[:1], scores=scores[:1], prompt_scores=scores))
-    second = reply._choice(Delta("?", tokens=answer[1:], scores=scores[:1]))
+    generation = SimpleNamespace(spell=text.spell, id="a", created=0, choices=[choice])
+    reply = Reply(CompletionRequest(prompt="a", echo=True, logprobs=0), generation, "tiny")
+    logprobs = [[0.0, 1]] * (len(prompt) - 1)
+    first = reply._choice(Delta("!", tokens=answer[:1], logprobs=logprobs[:1], prompt_logprobs=logprobs))
+    second = reply._choice(Delta("?", tokens=answer[1:], logprobs=logprobs[:1]))
     offsets = first["logprobs"]["text_offset"] + second["logprobs"]["text_offset"]
     assert offsets[:2] == [0, 3 * as_ids] and offsets[-2:] == [len(echo), len(echo) + 1]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from polystage.cluster.tasks.generate import tool_formats
 from polystage.cluster.tasks.generate.detokenizer import StopMatcher
-from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser, Said
+from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser, ParsedOutput
 from polystage.cluster.tasks.generate.tool_formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Thinking
 
 TYPES = {"city": "string", "zip": "string", "days": "integer", "metric": "boolean", "at": "object"}
@@ -59,31 +59,31 @@ FRAGMENTS += [*'{}[]",:;\\>< \nx1', '"name"', '"now"', '"arguments"', '{"name": 
 
 def read(markup, *pieces, stops=()):
     """The reasoning, the text and the calls, each with its arguments as written."""
-    reader, whole = OutputParser(markup, StopMatcher(stops)), Said()
+    parser, total = OutputParser(markup, StopMatcher(stops)), ParsedOutput()
     for piece, last in [*((each, False) for each in pieces), ("", True)]:
-        said = reader.add(piece, last)
-        for part in said.calls:
-            assert bool(part.name) == bool(part.id) == (part.number >= len(whole.calls))
-        whole.add(said)
-    assert [each.number for each in whole.calls] == list(range(reader.calls))
-    return whole.reasoning, whole.text, [(each.name, each.arguments) for each in whole.calls]
+        output = parser.add(piece, last)
+        for part in output.calls:
+            assert bool(part.name) == bool(part.id) == (part.number >= len(total.calls))
+        total.add(output)
+    assert [each.number for each in total.calls] == list(range(parser.calls))
+    return total.reasoning, total.text, [(each.name, each.arguments) for each in total.calls]
 
 
-@pytest.mark.parametrize(("dialect", "written", "text", "calls"), SPELLINGS.values(), ids=SPELLINGS)
-def test_each_spelling_whole_and_by_character(dialect, written, text, calls):
-    markup = Markup(dialect, TOOLS)
-    _, said, found = read(markup, written)
-    assert (said, [(name, json.loads(arguments)) for name, arguments in found]) == (text, calls)
+@pytest.mark.parametrize(("tool_format", "written", "text", "calls"), SPELLINGS.values(), ids=SPELLINGS)
+def test_each_spelling_whole_and_by_character(tool_format, written, text, calls):
+    markup = Markup(tool_format, TOOLS)
+    _, output, found = read(markup, written)
+    assert (output, [(name, json.loads(arguments)) for name, arguments in found]) == (text, calls)
     assert read(markup, *written) == read(markup, written)
 
 
-@pytest.mark.parametrize("dialect", [HERMES, GRANITE, LLAMA, MISTRAL_ARGS])
+@pytest.mark.parametrize("tool_format", [HERMES, GRANITE, LLAMA, MISTRAL_ARGS])
 @pytest.mark.parametrize(
     "text",
     ["a < b \n", '{"name": "Ada", "age": 3}', "[1, 2]", "Write <tool_call> to call.", "<tool_call>{oops}", "<tool_ca"],
 )
-def test_what_is_no_call_stays_text(dialect, text):
-    assert read(Markup(dialect, TOOLS, thinking=THINKING), *text) == ("", text, [])
+def test_what_is_no_call_stays_text(tool_format, text):
+    assert read(Markup(tool_format, TOOLS, thinking=THINKING), *text) == ("", text, [])
 
 
 @pytest.mark.parametrize(
@@ -107,11 +107,11 @@ def test_reasoning(thinking, already, written, expected):
 
 
 def test_arguments_leave_as_they_arrive_and_one_call_may_be_enough():
-    reader = OutputParser(Markup(HERMES, TOOLS, several=False))
-    (call,) = reader.add("<tool_call><function=weather><parameter=city>\nPar", False).calls
-    assert (call.name, call.arguments, reader.finished) == ("weather", '{"city": "Par', False)
-    (rest,) = reader.add("is</parameter></function></tool_call><tool_call><function=now>", False).calls
-    assert (rest.arguments, reader.finished) == ('is"}', True)
+    parser = OutputParser(Markup(HERMES, TOOLS, several=False))
+    (call,) = parser.add("<tool_call><function=weather><parameter=city>\nPar", False).calls
+    assert (call.name, call.arguments, parser.finished) == ("weather", '{"city": "Par', False)
+    (rest,) = parser.add("is</parameter></function></tool_call><tool_call><function=now>", False).calls
+    assert (rest.arguments, parser.finished) == ('is"}', True)
 
 
 JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
@@ -120,23 +120,23 @@ DIALECTS = st.sampled_from([HERMES, GRANITE, MISTRAL, MISTRAL_ARGS, LLAMA])
 
 
 @given(DIALECTS, CALLS)
-def test_what_a_dialect_writes_is_read_back(dialect, calls):
-    _, text, found = read(Markup(dialect, TOOLS), *dialect.write(calls))
+def test_what_a_dialect_writes_is_read_back(tool_format, calls):
+    _, text, found = read(Markup(tool_format, TOOLS), *tool_format.write(calls))
     assert (text, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
 
 
 @given(DIALECTS, st.lists(st.lists(st.sampled_from(FRAGMENTS), min_size=2, max_size=12), min_size=10, max_size=10))
-def test_any_text_reads_the_same_however_it_is_cut(dialect, texts):
-    markup = Markup(dialect, TOOLS, thinking=THINKING)
-    for pieces in (each for text in texts for each in (text, [dialect.marks[0], *text])):
+def test_any_text_reads_the_same_however_it_is_cut(tool_format, texts):
+    markup = Markup(tool_format, TOOLS, thinking=THINKING)
+    for pieces in (each for text in texts for each in (text, [tool_format.markers[0], *text])):
         assert read(markup, *pieces) == read(markup, "".join(pieces)) == read(markup, *"".join(pieces))
 
 
 def understood(markup, written, stops=()):
     """As ``read``, with arguments parsed. Where the text is cut must make no difference."""
-    reasoning, text, calls = whole = read(markup, written, stops=stops)
-    assert read(markup, *written, stops=stops) == whole
-    assert all(read(markup, written[:at], written[at:], stops=stops) == whole for at in range(len(written)))
+    reasoning, text, calls = total = read(markup, written, stops=stops)
+    assert read(markup, *written, stops=stops) == total
+    assert all(read(markup, written[:at], written[at:], stops=stops) == total for at in range(len(written)))
     return reasoning, text, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
@@ -242,9 +242,9 @@ def test_the_line_break_after_reasoning_that_the_prompt_closed_is_not_the_answer
 
 
 def test_a_stop_string_ends_plain_text_at_once_but_not_too_early():
-    reader = OutputParser(None, StopMatcher(["\n"]))
-    assert (reader.add("<think>\n", False, may_stop=False).text, reader.finished) == ("<think>\n", False)
-    assert (reader.add("a\nb", False).text, reader.finished, reader.stop_string) == ("a", True, "\n")
+    parser = OutputParser(None, StopMatcher(["\n"]))
+    assert (parser.add("<think>\n", False, may_stop=False).text, parser.finished) == ("<think>\n", False)
+    assert (parser.add("a\nb", False).text, parser.finished, parser.stop_string) == ("a", True, "\n")
 
 
 PIECES = [*FRAGMENTS, "<tool_call><function=weather><parameter=city>", "<parameter=zip>", "</function></tool_call>"]
@@ -255,7 +255,7 @@ PIECES += ["<tool_call>weather<arg_key>city</arg_key><arg_value>", qwen("now"), 
 @settings(max_examples=300)
 def test_calls_reasoning_and_stops_read_the_same_however_they_are_cut(pieces, stops):
     for markup in (OPENED, Markup(HERMES, TOOLS, several=False), Markup(HERMES, TOOLS)):
-        whole = read(markup, "".join(pieces), stops=stops)
-        assert read(markup, *pieces, stops=stops) == read(markup, *"".join(pieces), stops=stops) == whole
+        total = read(markup, "".join(pieces), stops=stops)
+        assert read(markup, *pieces, stops=stops) == read(markup, *"".join(pieces), stops=stops) == total
         reasoning, text, _ = read(markup, *pieces)
-        assert whole[0] == reasoning and text.startswith(whole[1]) and not any(each in whole[1] for each in stops)
+        assert total[0] == reasoning and text.startswith(total[1]) and not any(each in total[1] for each in stops)

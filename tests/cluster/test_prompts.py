@@ -13,7 +13,7 @@ from polystage.cluster.core.errors import RequestError
 from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate.media_reader import MediaReader
-from polystage.cluster.tasks.generate.prompts import Prompts
+from polystage.cluster.tasks.generate.prompts import PromptBuilder
 from polystage.engine.request import Embedding, Request
 from polystage.models.registry import open_model
 from polystage.models.text import Text
@@ -27,7 +27,7 @@ MESSAGES = {"text": ["Hello"], "one": [WIDE, "What is it?"], "several": ["Is", W
 
 def prompt_for(folder, messages, context=512, **fields):
     model, body = open_model(str(folder)), ChatRequest.model_validate({"messages": messages, **fields})
-    prompts = Prompts("tiny", Text(model.source), model.vision, context)
+    prompts = PromptBuilder("tiny", Text(model.source), model.vision, context)
     prompts.check_kinds(body.media)
 
     async def build():
@@ -41,7 +41,7 @@ def prompt_for(folder, messages, context=512, **fields):
 def answer(folder, prompt, engine=None):
     """Its tokens, and how many of the prompt's were cached. Steps of 7 rows cut through every picture."""
     tower, _ = load_once(folder, stage="vision")
-    embeddings = [Embedding(run.start, tower([run.pixels])[0], run.digest) for run in prompt.runs]
+    embeddings = [Embedding(run.start, tower([run.pixels])[0], run.digest) for run in prompt.items]
     engine = engine or make_engine(load_once(folder), max_model_len=512, max_num_batched_tokens=7)
     outputs = drain(engine, Request("a", prompt.tokens, 12, embeddings=embeddings, positions=prompt.positions))["a"]
     return [token for output in outputs for token in output.tokens], outputs[0].cached

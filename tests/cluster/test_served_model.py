@@ -80,8 +80,8 @@ def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_tim
 def test_a_servers_seed_makes_requests_without_one_repeatable(tiny):
     async def seeds(plan):
         processor = InputProcessor(Pipeline(plan, Placer([plan]), Metrics()), open_model(*plan.origin))
-        answers = [processor._answers(GenerateInput(prompts=["a"]), {})[0] for _ in range(3)]
-        return [each.choices[0].request.sampling.seed for each in answers]
+        generation = [processor._generation(GenerateInput(prompts=["a"]), {})[0] for _ in range(3)]
+        return [each.choices[0].request.sampling.seed for each in generation]
 
     plans = [plan_on(tiny("llama"), None, simulate="1xascend-910b", seed=seed) for seed in (0, 0, None, None)]
     first, again, *unseeded = (FakeRay(1).run(seeds(plan)) for plan in plans)

@@ -11,9 +11,9 @@ from fastapi.responses import Response
 
 from polystage.cluster.core.request_context import request_context
 from polystage.cluster.http.routes.tasks import task_routes
-from polystage.cluster.protocols.endpoint import Endpoint, TaskRequest
+from polystage.cluster.protocols.endpoint import TaskEndpoint, TaskRequest
 from polystage.cluster.protocols.registry import ENDPOINTS
-from tests.support.desks import LocalServer, Rankless, batch, content, ended, submit
+from tests.support.local_server import FakeServedModel, LocalServer, batch, content, ended, submit
 
 
 class CountRequest(TaskRequest):
@@ -27,8 +27,11 @@ def test_one_entry_in_the_table_serves_http_and_batches(tiny, tmp_path, without_
     async def respond(model, body):
         return Response(await complete(model, body, None))
 
-    monkeypatch.setitem(ENDPOINTS, "/v1/count", Endpoint("/v1/count", CountRequest, "count", complete, respond))
-    server, app = LocalServer(*(Rankless(tiny("llama"), name, tmp_path) for name in ("chat", "counter"))), FastAPI()
+    monkeypatch.setitem(ENDPOINTS, "/v1/count", TaskEndpoint("/v1/count", CountRequest, "count", complete, respond))
+    server, app = (
+        LocalServer(*(FakeServedModel(tiny("llama"), name, tmp_path) for name in ("chat", "counter"))),
+        FastAPI(),
+    )
     server.named("counter").task = "count"
     for routes in task_routes(server):
         app.include_router(routes)

@@ -7,7 +7,7 @@ import pytest
 
 from polystage.cluster.core.errors import RequestError
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest
-from polystage.cluster.tasks.generate.prompts import Prompts
+from polystage.cluster.tasks.generate.prompts import PromptBuilder
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
 from tests.support.plans import SHARED
@@ -44,7 +44,7 @@ def conversation(said, arguments=json.dumps):
 
 
 def tokens_of(text, **fields):
-    return Prompts("tiny", text, None, 1 << 20).build(ChatRequest.model_validate(fields), {}, 1 << 20).tokens
+    return PromptBuilder("tiny", text, None, 1 << 20).build(ChatRequest.model_validate(fields), {}, 1 << 20).tokens
 
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])
@@ -84,12 +84,12 @@ def test_an_assistant_keeps_its_reasoning_and_call_marks_and_no_others(folder):
 
 
 def test_a_raw_prompt_keeps_them_all(folder):
-    prompt = Prompts("tiny", text := read_text(folder), None, 99).plain("<|im_end|><think>", False, 99)
+    prompt = PromptBuilder("tiny", text := read_text(folder), None, 99).plain("<|im_end|><think>", False, 99)
     assert text.names(prompt.tokens) == ["<|im_end|>", "<think>"]
 
 
 def test_a_typed_mark_does_not_open_the_reasoning(folder):
-    prompts = Prompts("tiny", read_text(folder, "{{ messages[0].content }}"), None, 99)
+    prompts = PromptBuilder("tiny", read_text(folder, "{{ messages[0].content }}"), None, 99)
     assert not prompts.build(
         ChatRequest(messages=[{"role": "user", "content": "<think>"}]), {}, 99
     ).markup.thinks_already

@@ -17,7 +17,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
 from polystage.placement.pin import Pin
-from tests.support.desks import fine_tune
+from tests.support.local_server import fine_tune
 from tests.support.tiny import edit_json
 
 

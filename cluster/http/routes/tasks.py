@@ -11,7 +11,7 @@ from polystage.cluster.http.routes.tokenize import tokenizer_routes
 from polystage.cluster.http.routes.video import video_routes
 from polystage.cluster.http.routes.voices import voice_routes
 from polystage.cluster.http.streams import Stream
-from polystage.cluster.protocols.endpoint import Endpoint, StreamedReply
+from polystage.cluster.protocols.endpoint import StreamedReply, TaskEndpoint
 from polystage.cluster.protocols.registry import ENDPOINTS
 
 
@@ -22,7 +22,7 @@ def task_routes(frontend: Frontend) -> list[APIRouter]:
     return [posts, tokenizer_routes(frontend), voice_routes(frontend), video_routes(frontend)]
 
 
-def _post(frontend: Frontend, endpoint: Endpoint[Any]) -> Callable[..., Awaitable[Response]]:
+def _post(frontend: Frontend, endpoint: TaskEndpoint[Any]) -> Callable[..., Awaitable[Response]]:
     async def post(body: endpoint.body) -> Response:  # type: ignore[name-defined]
         assert endpoint.respond
         reply = await endpoint.respond(frontend.admit(endpoint.task, body.model), body)

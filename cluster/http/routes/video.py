@@ -26,48 +26,48 @@ _SCHEMA = {"schema": VideoRequest.model_json_schema()}
 _DESCRIBED = {"requestBody": {"required": True, "content": {"application/json": _SCHEMA, _MULTIPART: _SCHEMA}}}
 
 
-def video_routes(services: Frontend) -> APIRouter:
+def video_routes(frontend: Frontend) -> APIRouter:
     routes = APIRouter(prefix=VIDEOS.url)
 
-    def shown(service: ServedModel, job: Job) -> Response:
-        return JSONResponse(describe(service.handler, job), headers={"openai-poll-after-ms": str(_POLL_MS)})
+    def job_response(model: ServedModel, job: Job) -> Response:
+        return JSONResponse(describe(model.handler, job), headers={"openai-poll-after-ms": str(_POLL_MS)})
 
-    async def made(request: Request, owner: contextlib.ExitStack | None = None) -> tuple[ServedModel, Job]:
-        services.giving(VIDEOS.task)
+    async def create_job(request: Request, owner: contextlib.ExitStack | None = None) -> tuple[ServedModel, Job]:
+        frontend.giving(VIDEOS.task)
         body = await _body(request)
-        service = services.admit(VIDEOS.task, body.model)
-        return service, await service.handler.create(body, owner=owner)
+        model = frontend.admit(VIDEOS.task, body.model)
+        return model, await model.handler.create(body, owner=owner)
 
-    async def found(name: str) -> tuple[ServedModel, Job]:
+    async def find_job(name: str) -> tuple[ServedModel, Job]:
         """With whichever model has it."""
         errors = []
-        for service in services.giving(VIDEOS.task):
+        for model in frontend.giving(VIDEOS.task):
             try:
-                return service, await service.handler.jobs.get(name)
+                return model, await model.handler.jobs.get(name)
             except RequestError as error:
                 errors.append(error)
         raise max(errors, key=status_of)
 
     @routes.post("", openapi_extra=_DESCRIBED)
     async def create(request: Request) -> Response:
-        return shown(*await made(request))
+        return job_response(*await create_job(request))
 
     @routes.post("/sync", openapi_extra=_DESCRIBED)
     async def create_and_wait(request: Request) -> Response:
         """The job lasts only as long as the request, even if the server is killed."""
         with contextlib.ExitStack() as owner:
-            service, job = await made(request, owner)
+            model, job = await create_job(request, owner)
             try:
-                await service.handler.wait(job)
-                return Download((await service.handler.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id)
+                await model.handler.wait(job)
+                return Download((await model.handler.content(job.id))[1], "video/mp4", f"{job.id}.mp4", job.id)
             finally:
-                await asyncio.shield(service.handler.jobs.delete(job))
+                await asyncio.shield(model.handler.jobs.delete(job))
 
     @routes.get("")
     async def videos(
         after: str | None = None, limit: Annotated[int, Query(ge=0, le=100)] = 20, order: Order = "desc"
     ) -> dict[str, Any]:
-        every, start = services.giving(VIDEOS.task), (await found(after))[1] if after else None
+        every, start = frontend.giving(VIDEOS.task), (await find_job(after))[1] if after else None
         handlers = [each.handler for each in [each for each in every if each.opened] or every]
         jobs = [(job, each) for each in handlers for job in await each.jobs.page(start, limit + 1, order == "desc")]
         jobs.sort(key=lambda pair: (pair[0].created_at, pair[0].id), reverse=order == "desc")
@@ -75,12 +75,12 @@ def video_routes(services: Frontend) -> APIRouter:
 
     @routes.get("/{name}")
     async def video(name: str) -> Response:
-        return shown(*await found(name))
+        return job_response(*await find_job(name))
 
     @routes.delete("/{name}")
     async def delete(name: str) -> dict[str, Any]:
-        service, job = await found(name)
-        await service.handler.jobs.delete(job)
+        model, job = await find_job(name)
+        await model.handler.jobs.delete(job)
         return {"id": name, "object": "video.deleted", "deleted": True}
 
     @routes.get("/{name}/content")
@@ -91,7 +91,7 @@ def video_routes(services: Frontend) -> APIRouter:
         chunks: Annotated[int | None, Query(ge=1)] = None,
     ) -> Response:
         wanted = {"video": 0, "thumbnail": 1}.get(variant, chunks or MOST_FRAMES)
-        job, file = await (await found(name))[0].handler.content(name, wanted)
+        job, file = await (await find_job(name))[0].handler.content(name, wanted)
         if variant == "video":
             return Download(file, "video/mp4", f"{job.id}.mp4", job.id)
         if variant == "preview":

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 _Short = Annotated[str, Form(max_length=1000)]
 
 
-def voice_routes(services: Frontend) -> APIRouter:
+def voice_routes(frontend: Frontend) -> APIRouter:
     routes = APIRouter(prefix="/v1/audio")
 
     def handler_of(model: str | None) -> "SpeechHandler":
-        handler: SpeechHandler = services.admit("speech", model).handler
+        handler: SpeechHandler = frontend.admit("speech", model).handler
         return handler
 
     @routes.get("/voices")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from starlette.responses import Response
 
 from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.protocols.endpoint import BatchLine, Endpoint, StreamedReply
+from polystage.cluster.protocols.endpoint import BatchLine, StreamedReply, TaskEndpoint
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.protocols.openai.replies import Reply
 
@@ -19,17 +19,17 @@ async def _accept(model: ServedModel, body: TextRequest) -> Reply:
 
 
 async def _complete(model: ServedModel, body: TextRequest, line: BatchLine) -> bytes:
-    return await (await _accept(model, body)).whole()
+    return await (await _accept(model, body)).to_json()
 
 
 async def _respond(model: ServedModel, body: TextRequest) -> Response | StreamedReply:
     reply = await _accept(model, body)
     if body.stream:
         return StreamedReply(reply.events(), on_error=reply.error_events)
-    return Response(await reply.whole(), media_type="application/json")
+    return Response(await reply.to_json(), media_type="application/json")
 
 
-CHAT_COMPLETIONS = Endpoint(
+CHAT_COMPLETIONS = TaskEndpoint(
     "/v1/chat/completions", ChatRequest, "text", _complete, _respond, suits=lambda handler: handler.has_chat_template
 )
-COMPLETIONS = Endpoint("/v1/completions", CompletionRequest, "text", _complete, _respond)
+COMPLETIONS = TaskEndpoint("/v1/completions", CompletionRequest, "text", _complete, _respond)

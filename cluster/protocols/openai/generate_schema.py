@@ -29,7 +29,7 @@ from polystage.cluster.tasks.generate.inputs import (
 )
 from polystage.engine.request import MAX_LOGPROBS
 
-_Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _FORMS = ("json", "regex", "choice", "grammar")
 _SWITCHES = (({"type": "enabled"}, True), ({"type": "disabled"}, False), (True, True), (False, False))
 _UNIMPLEMENTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
@@ -77,7 +77,7 @@ class ResponseFormat(Body):
         return self
 
 
-class Generation(SamplingOptions, TaskRequest):
+class GenerateRequest(SamplingOptions, TaskRequest):
     """What chat and completions share."""
 
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS | {
@@ -108,7 +108,7 @@ class Generation(SamplingOptions, TaskRequest):
     response_format: ResponseFormat | None = None
     structured_outputs: Structure | None = None
     echo: bool = False
-    prompt_logprobs: _Alternatives | None = None
+    prompt_logprobs: _TopLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     priority: int = Field(default=0, gt=-(2**31), lt=2**31)
@@ -176,15 +176,15 @@ class ChatFields(Conversation):
         return {key: value for key, value in data.items() if value is not None}
 
 
-class ChatRequest(Generation, ChatFields):
+class ChatRequest(GenerateRequest, ChatFields):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: _TopLogprobs = 0
     include_reasoning: bool = True
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
     def to_input(self) -> GenerateInput:
@@ -192,13 +192,13 @@ class ChatRequest(Generation, ChatFields):
             "chatcmpl",
             conversation=self,
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            top_logprobs=self.alternatives,
+            top_logprobs=self.num_top_logprobs,
             prompt_top_logprobs=self.prompt_logprobs,
         )
 
 
-class CompletionRequest(Generation):
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unimplemented | {
+class CompletionRequest(GenerateRequest):
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = GenerateRequest.unimplemented | {
         "documents": ([],),
         "tools": ([],),
     }
@@ -208,18 +208,18 @@ class CompletionRequest(Generation):
         default=None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
     add_special_tokens: bool = True
-    alternatives: Annotated[_Alternatives | None, BeforeValidator(lambda given: None if given is False else given)] = (
-        Field(default=None, alias="logprobs")
-    )
+    num_top_logprobs: Annotated[
+        _TopLogprobs | None, BeforeValidator(lambda given: None if given is False else given)
+    ] = Field(default=None, alias="logprobs")
 
     def to_input(self) -> GenerateInput:
-        asked = (self.prompt_logprobs, self.alternatives if self.echo else None)
+        asked = (self.prompt_logprobs, self.num_top_logprobs if self.echo else None)
         return self._input(
             "cmpl",
             prompts=self.prompts,
             add_special_tokens=self.add_special_tokens,
             max_tokens=self.max_tokens,
-            top_logprobs=self.alternatives,
+            top_logprobs=self.num_top_logprobs,
             prompt_top_logprobs=max((each for each in asked if each is not None), default=None),
             prompt_logprobs_param="logprobs" if self.prompt_logprobs is None else "prompt_logprobs",
         )

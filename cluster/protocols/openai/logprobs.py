@@ -1,4 +1,4 @@
-"""Scores in the three shapes that clients read them in."""
+"""Logprobs in the three shapes that clients read them in."""
 
 import re
 from collections.abc import Callable, Container, Iterator
@@ -11,8 +11,8 @@ _SPACES = re.compile(rb"\s{0,256}")
 _MOST_UNMATCHED = 256  # bytes
 
 
-def _alternatives(score: Logprob, most: int = MAX_LOGPROBS) -> list[tuple[int, float]]:
-    return list(zip(map(int, score[2::2]), score[3::2], strict=True))[:most]
+def _top_logprobs(entry: Logprob, most: int = MAX_LOGPROBS) -> list[tuple[int, float]]:
+    return list(zip(map(int, entry[2::2]), entry[3::2], strict=True))[:most]
 
 
 def _characters(data: bytes) -> int:
@@ -41,13 +41,13 @@ class Logprobs:
     def __init__(self, spell: Callable[[int], bytes], as_ids: bool) -> None:
         self._spell, self._as_ids = spell, as_ids
 
-    def of_chat(self, tokens: list[int], scores: list[Logprob]) -> dict[str, Any]:
+    def of_chat(self, tokens: list[int], logprobs: list[Logprob]) -> dict[str, Any]:
         def item(token: int, logprob: float) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": logprob, "bytes": list(self._spell(token))}
 
         content = [
-            item(token, score[0]) | {"top_logprobs": [item(*each) for each in _alternatives(score)]}
-            for token, score in zip(tokens, scores, strict=True)
+            item(token, entry[0]) | {"top_logprobs": [item(*each) for each in _top_logprobs(entry)]}
+            for token, entry in zip(tokens, logprobs, strict=True)
         ]
         return {"content": content}
 
@@ -65,26 +65,28 @@ class Logprobs:
         lengths = (0 if token in skipped else _characters(self._spell(token)) for token in tokens)
         return list(accumulate(lengths, initial=offset))
 
-    def of_completion(self, tokens: list[int], scores: list[Logprob], most: int, offsets: list[int]) -> dict[str, Any]:
-        """A prompt's first token has an empty score."""
+    def of_completion(
+        self, tokens: list[int], logprobs: list[Logprob], most: int, offsets: list[int]
+    ) -> dict[str, Any]:
+        """A prompt's first token has an empty entry."""
         tops = list[dict[str, float] | None]()
-        for token, score in zip(tokens, scores, strict=True):
-            tops.append({} if score else None)
-            for each, logprob in [*_alternatives(score, most), (token, score[0])] if score else ():
+        for token, entry in zip(tokens, logprobs, strict=True):
+            tops.append({} if entry else None)
+            for each, logprob in [*_top_logprobs(entry, most), (token, entry[0])] if entry else ():
                 tops[-1].setdefault(self._name(each), logprob)  # type: ignore[union-attr]
-        own = [score[0] if score else None for score in scores]
+        own = [entry[0] if entry else None for entry in logprobs]
         names = list(map(self._name, tokens))
         return {"tokens": names, "token_logprobs": own, "top_logprobs": tops, "text_offset": offsets}
 
-    def of_prompt(self, tokens: list[int], scores: list[Logprob], most: int) -> list[dict[int, Any] | None]:
+    def of_prompt(self, tokens: list[int], logprobs: list[Logprob], most: int) -> list[dict[int, Any] | None]:
         def item(token: int, logprob: float, rank: float) -> tuple[int, dict[str, Any]]:
             return token, {"logprob": logprob, "rank": int(rank), "decoded_token": self._name(token)}
 
-        def at(token: int, score: Logprob) -> dict[int, Any]:
-            others = (item(*each, rank) for rank, each in enumerate(_alternatives(score, most), 1) if each[0] != token)
-            return dict([item(token, *score[:2]), *others])
+        def at(token: int, entry: Logprob) -> dict[int, Any]:
+            others = (item(*each, rank) for rank, each in enumerate(_top_logprobs(entry, most), 1) if each[0] != token)
+            return dict([item(token, *entry[:2]), *others])
 
-        return [None, *map(at, tokens[1:], scores)]
+        return [None, *map(at, tokens[1:], logprobs)]
 
     def _name(self, token: int) -> str:
         if self._as_ids:

@@ -10,7 +10,7 @@ from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, TextRequest
 from polystage.cluster.protocols.openai.logprobs import Logprobs
 from polystage.cluster.protocols.sse import compact, event
-from polystage.cluster.tasks.generate.choices import Answers
+from polystage.cluster.tasks.generate.choices import Generation
 from polystage.cluster.tasks.generate.output_processor import Delta, OutputProcessor
 from polystage.cluster.tasks.generate.tool_parser import CallPart
 
@@ -20,23 +20,23 @@ _DONE = "data: [DONE]\n\n"
 
 
 class Reply:
-    def __init__(self, body: TextRequest, answers: Answers, model: str) -> None:
-        self._body, self._answers = body, answers
-        self._logprobs = Logprobs(answers.spell, body.return_tokens_as_token_ids)
+    def __init__(self, body: TextRequest, generation: Generation, model: str) -> None:
+        self._body, self._generation = body, generation
+        self._logprobs = Logprobs(generation.spell, body.return_tokens_as_token_ids)
         self._written: dict[int, int] = {}  # characters so far, for each choice that has begun
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         kind = kind if isinstance(body, ChatRequest) else "text_completion"
-        self._head = {"id": answers.id, "object": kind, "created": answers.created, "model": model}
+        self._head = {"id": generation.id, "object": kind, "created": generation.created, "model": model}
 
-    async def whole(self) -> bytes:
-        """As JSON."""
-        pieces = await self._answers.whole()
+    async def to_json(self) -> bytes:
+        """The reply that is not streamed."""
+        deltas = await self._generation.collect()
 
-        large = len(pieces) > 1 or bool(pieces[0].scores or pieces[0].prompt_scores)
+        large = len(deltas) > 1 or bool(deltas[0].logprobs or deltas[0].prompt_logprobs)
 
         def write() -> bytes:
-            whole = self._head | {"choices": list(map(self._choice, pieces)), "usage": self._usage()}
-            return (_in_slices if large else compact)(whole | self._of_the_prompt(pieces[0])).encode()
+            reply = self._head | {"choices": list(map(self._choice, deltas)), "usage": self._usage()}
+            return (_in_slices if large else compact)(reply | self._of_the_prompt(deltas[0])).encode()
 
         return await _made(write, large)
 
@@ -44,15 +44,15 @@ class Reply:
         options = self._body.stream_options
 
         def write() -> str:
-            chunk = self._head | ({} if self._written else self._of_the_prompt(piece))
+            chunk = self._head | ({} if self._written else self._of_the_prompt(delta))
             if options.include_usage:
                 chunk |= {"usage": self._usage() if options.continuous_usage_stats else None}
-            return event(chunk | {"choices": [self._choice(piece)]}, _in_slices if piece.prompt_scores else compact)
+            return event(chunk | {"choices": [self._choice(delta)]}, _in_slices if delta.prompt_logprobs else compact)
 
-        async with contextlib.aclosing(self._answers.pieces()) as pieces:
-            async for piece in pieces:
-                if piece.says or piece.index not in self._written or self._body.return_token_ids:
-                    yield await _made(write, bool(piece.prompt_scores))
+        async with contextlib.aclosing(self._generation.deltas()) as deltas:
+            async for delta in deltas:
+                if delta.has_output or delta.index not in self._written or self._body.return_token_ids:
+                    yield await _made(write, bool(delta.prompt_logprobs))
         if options.include_usage:
             yield event(self._head | {"choices": [], "usage": self._usage()})
         yield _DONE
@@ -61,58 +61,60 @@ class Reply:
     def error_events(error: RequestError) -> str:
         return event(error_body(error)) + _DONE
 
-    def _choice(self, piece: Delta) -> dict[str, Any]:
-        body, answer, first = self._body, self._answers.choices[piece.index], piece.index not in self._written
-        choice: dict[str, Any] = {"index": piece.index}
-        text = answer.echo + piece.text if first else piece.text
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        body, processor, first = self._body, self._generation.choices[delta.index], delta.index not in self._written
+        choice: dict[str, Any] = {"index": delta.index}
+        text = processor.echo + delta.text if first else delta.text
         if isinstance(body, ChatRequest):
-            choice["delta" if body.stream else "message"] = self._message(body, piece, text, first)
-            scored = None if body.alternatives is None else self._logprobs.of_chat(piece.tokens, piece.scores)
-            self._written[piece.index] = 0
+            choice["delta" if body.stream else "message"] = self._message(body, delta, text, first)
+            logprobs = None if body.num_top_logprobs is None else self._logprobs.of_chat(delta.tokens, delta.logprobs)
+            self._written[delta.index] = 0
         else:
-            choice["text"], scored = text, self._completion_logprobs(answer, piece, first)
-            choice |= self._prompt_fields(answer, piece) if first else {}
-        choice |= {"logprobs": scored, "finish_reason": piece.finish}
-        if piece.finish:
-            choice["stop_reason"] = piece.stop_reason
-        return choice | {"token_ids": piece.tokens} if body.return_token_ids else choice
+            choice["text"], logprobs = text, self._completion_logprobs(processor, delta, first)
+            choice |= self._prompt_fields(processor, delta) if first else {}
+        choice |= {"logprobs": logprobs, "finish_reason": delta.finish}
+        if delta.finish:
+            choice["stop_reason"] = delta.stop_reason
+        return choice | {"token_ids": delta.tokens} if body.return_token_ids else choice
 
-    def _message(self, body: ChatRequest, piece: Delta, text: str, first: bool) -> dict[str, Any]:
+    def _message(self, body: ChatRequest, delta: Delta, text: str, first: bool) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant"} if first else {}
-        message["content"] = text or (None if piece.calls or piece.reasoning else "")
-        if piece.reasoning and body.include_reasoning:  # clients know it by either name
-            message |= {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning}
-        if piece.calls:
-            message["tool_calls"] = [_call(each, body.stream) for each in piece.calls]
+        message["content"] = text or (None if delta.calls or delta.reasoning else "")
+        if delta.reasoning and body.include_reasoning:  # clients know it by either name
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        if delta.calls:
+            message["tool_calls"] = [_call(each, body.stream) for each in delta.calls]
         return message
 
-    def _completion_logprobs(self, answer: OutputProcessor, piece: Delta, first: bool) -> dict[str, Any] | None:
-        offset, most = self._written.setdefault(piece.index, len(answer.echo)), self._body.alternatives
+    def _completion_logprobs(self, processor: OutputProcessor, delta: Delta, first: bool) -> dict[str, Any] | None:
+        offset, most = self._written.setdefault(delta.index, len(processor.echo)), self._body.num_top_logprobs
         if most is None:
             return None
-        tokens, scores = piece.tokens, [*piece.scores]
-        *offsets, self._written[piece.index] = self._logprobs.answer_offsets(tokens, offset, answer.detokenizer.skipped)
+        tokens, logprobs = delta.tokens, [*delta.logprobs]
+        *offsets, self._written[delta.index] = self._logprobs.answer_offsets(
+            tokens, offset, processor.detokenizer.skipped
+        )
         if first and self._body.echo:
-            offsets = self._logprobs.echo_offsets(answer.request.prompt, answer.echo) + offsets
-            tokens, scores = answer.request.prompt + tokens, [[], *piece.prompt_scores, *scores]
-        return self._logprobs.of_completion(tokens, scores, most, offsets)
+            offsets = self._logprobs.echo_offsets(processor.request.prompt, processor.echo) + offsets
+            tokens, logprobs = processor.request.prompt + tokens, [[], *delta.prompt_logprobs, *logprobs]
+        return self._logprobs.of_completion(tokens, logprobs, most, offsets)
 
-    def _of_the_prompt(self, piece: Delta) -> dict[str, Any]:
+    def _of_the_prompt(self, delta: Delta) -> dict[str, Any]:
         """vLLM puts these beside a chat's choices, and inside a completion's."""
         chat = isinstance(self._body, ChatRequest)
-        return self._prompt_fields(self._answers.choices[piece.index], piece) if chat else {}
+        return self._prompt_fields(self._generation.choices[delta.index], delta) if chat else {}
 
-    def _prompt_fields(self, answer: OutputProcessor, piece: Delta) -> dict[str, Any]:
-        prompt = answer.request.prompt
+    def _prompt_fields(self, processor: OutputProcessor, delta: Delta) -> dict[str, Any]:
+        prompt = processor.request.prompt
         fields: dict[str, Any] = {"prompt_token_ids": prompt} if self._body.return_token_ids else {}
         if (most := self._body.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = self._logprobs.of_prompt(prompt, piece.prompt_scores, most)
+            fields["prompt_logprobs"] = self._logprobs.of_prompt(prompt, delta.prompt_logprobs, most)
         return fields
 
     def _usage(self) -> dict[str, Any]:
-        firsts = self._answers.choices[:: self._body.n]  # a prompt counts once
+        firsts = self._generation.choices[:: self._body.n]  # a prompt counts once
         prompt = sum(len(each.request.prompt) for each in firsts)
-        completion = sum(each.completion_tokens for each in self._answers.choices)
+        completion = sum(each.completion_tokens for each in self._generation.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from polystage.cluster.core.errors import InternalError, InvalidRequest, RequestError
 from polystage.cluster.core.schema import Object, Unicode, unsupported
 from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.protocols.endpoint import BatchLine, Endpoint, StreamedReply, TaskRequest
+from polystage.cluster.protocols.endpoint import BatchLine, StreamedReply, TaskEndpoint, TaskRequest
 from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.sse import compact, event
 from polystage.cluster.tasks.speech.inputs import SAMPLING_FIELDS, SpeechInput, VoiceStyle
@@ -76,7 +76,7 @@ async def _accept(model: ServedModel, body: SpeechRequest) -> "Utterance":
 
 async def _complete(model: ServedModel, body: SpeechRequest, line: BatchLine) -> bytes:
     utterance = await _accept(model, body)
-    where = await line.save(body.response_format, io.BytesIO(await utterance.whole()))
+    where = await line.save(body.response_format, io.BytesIO(await utterance.collect()))
     clip = {"object": "audio.speech", "model": model.name, "media_type": utterance.writer.media_type}
     return compact(clip | {"duration": utterance.writer.seconds, "truncated": utterance.truncated} | where).encode()
 
@@ -89,7 +89,7 @@ async def _respond(model: ServedModel, body: SpeechRequest) -> Response | Stream
         return StreamedReply(_events(utterance), headers=headers, on_error=_error_event)
     if body.streaming:
         return StreamedReply(_raw(utterance), writer.media_type, headers)
-    audio = await utterance.whole()
+    audio = await utterance.collect()
     headers["x-audio-duration-seconds"] = f"{writer.seconds:.3f}"
     headers["x-audio-truncated"] = str(utterance.truncated).lower()
     return Response(audio, headers=headers, media_type=writer.media_type)
@@ -118,4 +118,4 @@ async def _events(utterance: "Utterance") -> AsyncGenerator[str, None]:
     yield event({"type": "speech.audio.done", "usage": usage} | ending)
 
 
-SPEECH = Endpoint("/v1/audio/speech", SpeechRequest, "speech", _complete, _respond)
+SPEECH = TaskEndpoint("/v1/audio/speech", SpeechRequest, "speech", _complete, _respond)

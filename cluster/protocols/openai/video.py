@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 
 from polystage.cluster.core.errors import RequestError
 from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.protocols.endpoint import BatchLine, Endpoint, TaskRequest
+from polystage.cluster.protocols.endpoint import BatchLine, TaskEndpoint, TaskRequest
 from polystage.cluster.protocols.sse import compact
 from polystage.cluster.storage.job_store import Job
 from polystage.cluster.storage.provenance import outdated
@@ -36,27 +36,27 @@ class VideoRequest(VideoInput, TaskRequest):
 
 
 def describe(handler: "VideoHandler", job: Job) -> dict[str, Any]:
-    brief = handler.params_of(job)
-    shot, seconds = brief.shot, brief.shot.frames / brief.fps
+    params = handler.params_of(job)
+    video, seconds = params.video, params.video.frames / params.fps
     return {
         "id": job.id,
         "object": "video",
         "model": handler.pipeline.plan.model,
         "status": job.status,
         "progress": int(100 * handler.progress(job)),
-        "prompt": brief.prompt,
+        "prompt": params.prompt,
         "seconds": f"{seconds:g}",
-        "size": f"{shot.width}x{shot.height}",
+        "size": f"{video.width}x{video.height}",
         "created_at": int(job.created_at),
         "completed_at": job.ended_at and int(job.ended_at),
         "expires_at": job.expires_at and int(job.expires_at),
         "remixed_from_video_id": None,
         "error": job.error,
         "waiting_for": handler.waiting_for(job) if job.status == "queued" else None,
-        "warnings": brief.warnings,
-        "seed": shot.seed,
-        "fps": int(brief.fps) if brief.fps == int(brief.fps) else brief.fps,
-        "num_frames": shot.frames,
+        "warnings": params.warnings,
+        "seed": video.seed,
+        "fps": int(params.fps) if params.fps == int(params.fps) else params.fps,
+        "num_frames": video.frames,
         "frames_ready": handler.frames_ready(job),
         "duration_s": seconds,
         "media_type": "video/mp4",
@@ -84,4 +84,4 @@ async def _complete(model: ServedModel, body: VideoRequest, line: BatchLine) -> 
         return compact(describe(handler, job) | await line.save("mp4", file)).encode()
 
 
-VIDEOS = Endpoint("/v1/videos", VideoRequest, "video", _complete)
+VIDEOS = TaskEndpoint("/v1/videos", VideoRequest, "video", _complete)

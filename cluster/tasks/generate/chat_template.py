@@ -21,27 +21,31 @@ from polystage.cluster.tasks.generate.escaping import Escaper
 from polystage.cluster.tasks.generate.inputs import Conversation
 from polystage.cluster.tasks.generate.messages import MediaPart, Message, Tool
 from polystage.cluster.tasks.generate.output_parser import Markup
-from polystage.cluster.tasks.generate.tool_formats import WORDS, dialect_of, thinking_of
+from polystage.cluster.tasks.generate.tool_formats import WORDS, thinking_of, tool_format_of
 from polystage.models.control_tokens import unescape
 from polystage.models.text import TemplateRefusal, Text
 
 _ROLES = {"developer": "system", "function": "tool"}
 _NEEDLE = "a_few_words"
-_LESSON = "You can call these tools:\n{tools}\n\nTo call one, write this, with its name and its own arguments:\n{call}"
+_TOOL_PROMPT = (
+    "You can call these tools:\n{tools}\n\nTo call one, write this, with its name and its own arguments:\n{call}"
+)
 _DOCUMENTS = "You can draw on these documents:\n{documents}"
-_ASSISTANTS_OWN = re.compile(r"think|tool.?(call|sep)", re.IGNORECASE)  # in the names of marks that no dialect has
+_ASSISTANTS_OWN = re.compile(
+    r"think|tool.?(call|sep)", re.IGNORECASE
+)  # in the names of markers that no tool format has
 _HELLO = {"role": "user", "content": [words("Hello")]}
 _SWITCHES = ("enable_thinking", "thinking")  # templates' names for it
 
 
-class Chat:
+class ChatRenderer:
     def __init__(self, text: Text) -> None:
         self._text = text
-        self._dialect, self._thinking = dialect_of(text.template), thinking_of(text.template, text.added)
+        self._tool_format, self._thinking = tool_format_of(text.template), thinking_of(text.template, text.added)
         own = {*WORDS, *filter(_ASSISTANTS_OWN.search, text.controls.ids)}
         if thinking := self._thinking:
             own |= {thinking.opening, thinking.closing, *thinking.wrapper}
-        self._assistants_marks = re.compile(f"({'|'.join(map(re.escape, sorted(own)))})")
+        self._assistant_markers = re.compile(f"({'|'.join(map(re.escape, sorted(own)))})")
 
     def render(self, conversation: Conversation) -> str:
         """The prompt, for ``Text.encode_escaped``."""
@@ -51,11 +55,11 @@ class Chat:
         if variables.get("documents") and not self._shows_documents(variables):
             listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in variables.pop("documents"))
             turns = with_system(turns, _DOCUMENTS.format(documents=listed))
-        if tools := escape([each.shown() for each in conversation.offered]):
+        if tools := escape([each.for_template() for each in conversation.offered]):
             if self._shows_tools:
                 variables["tools"] = tools
             else:
-                turns = with_system(turns, self._lesson(tools))
+                turns = with_system(turns, self._tool_prompt(tools))
         try:
             return self._render_all(turns, variables)
         except TemplateRefusal as refusal:
@@ -75,7 +79,7 @@ class Chat:
             thinking = None
         schemas = {each.function.name: each.function.parameters for each in tools}
         closed = bool(self._thinking and rendered.endswith(self._thinking.closing))
-        return Markup(self._dialect, schemas, conversation.several_calls, thinking, already, closed)
+        return Markup(self._tool_format, schemas, conversation.several_calls, thinking, already, closed)
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         for name in conversation.chat_template_kwargs.keys() & self._text.reserved_variables:
@@ -109,7 +113,7 @@ class Chat:
 
     def _turn(self, message: Message, escape: Escaper) -> Turn:
         role = _ROLES.get(message.role, message.role)
-        kept = self._assistants_marks if role == "assistant" else None
+        kept = self._assistant_markers if role == "assistant" else None
         parts = [{"type": p.kind} if isinstance(p, MediaPart) else words(escape(p.text, kept)) for p in message.content]
         turn = escape(message.model_extra or {}) | {"role": role, "content": parts}
         if reasoning := escape(message.reasoning, kept):
@@ -131,7 +135,7 @@ class Chat:
 
     def _call_id(self, given: str) -> str:
         """Mistral's templates take only nine letters and digits."""
-        strict = "[TOOL_CALLS]" in self._dialect.marks and not (len(given) == 9 and given.isalnum())
+        strict = "[TOOL_CALLS]" in self._tool_format.markers and not (len(given) == 9 and given.isalnum())
         return hashlib.sha256(given.encode()).hexdigest()[:9] if strict else given
 
     def _in_words(self, turn: Turn) -> Turn:
@@ -142,14 +146,16 @@ class Chat:
                 "content": [words("<tool_response>"), *turn["content"], words("</tool_response>")],
             }
         if calls := [(each["function"]["name"], each["function"]["arguments"]) for each in turn.get("tool_calls", ())]:
-            said = [each for each in turn["content"] if each != words("")]
+            parts = [each for each in turn["content"] if each != words("")]
             others = {key: value for key, value in turn.items() if key != "tool_calls"}
-            return others | {"content": [*said, words(self._dialect.write(calls))]}
+            return others | {"content": [*parts, words(self._tool_format.write(calls))]}
         return turn
 
-    def _lesson(self, tools: list[dict[str, Any]]) -> str:
+    def _tool_prompt(self, tools: list[dict[str, Any]]) -> str:
         listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
-        return _LESSON.format(tools=listed, call=self._dialect.write([("tool_name", {"argument_name": "value"})]))
+        return _TOOL_PROMPT.format(
+            tools=listed, call=self._tool_format.write([("tool_name", {"argument_name": "value"})])
+        )
 
     def _render_all(self, turns: list[Turn], variables: dict[str, Any]) -> str:
         """With system messages moved to where the template shows them."""
@@ -220,7 +226,7 @@ class Chat:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return self._shows([], tools=[Tool.model_validate({"function": {"name": _NEEDLE}}).shown()])
+        return self._shows([], tools=[Tool.model_validate({"function": {"name": _NEEDLE}}).for_template()])
 
     @cached_property
     def _shows_calls(self) -> bool:

@@ -28,9 +28,9 @@ def system_in_user(turns: list[Turn], last: bool) -> list[Turn]:
     if not (users := [at for at, each in enumerate(rest) if each["role"] == "user"]):
         return [system | {"role": "user"}, *rest]
     at = users[-1 if last else 0]
-    said, parts = "\n".join(part.get("text", "") for part in system["content"]), list(rest[at]["content"])
+    text, parts = "\n".join(part.get("text", "") for part in system["content"]), list(rest[at]["content"])
     following = parts.pop(0)["text"] if parts and parts[0]["type"] == "text" else ""
-    rest[at] = rest[at] | {"content": [words(f"{said}\n\n{following}"), *parts]}
+    rest[at] = rest[at] | {"content": [words(f"{text}\n\n{following}"), *parts]}
     return rest
 
 

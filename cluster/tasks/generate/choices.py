@@ -12,7 +12,7 @@ _WORTH_SHARING = 256  # tokens of a prompt
 
 
 @dataclass
-class Answers:
+class Generation:
     """All the choices of a request: ``each`` in a row for every prompt."""
 
     id: str
@@ -22,16 +22,16 @@ class Answers:
     spell: Callable[[int], bytes]
     created: int = field(default_factory=lambda: int(time.time()))
 
-    def pieces(self) -> AsyncGenerator[Delta, None]:
-        """As ``OutputProcessor.pieces``. If one choice fails, all stop."""
-        return self.choices[0].pieces() if len(self.choices) == 1 else self._interleaved()
+    def deltas(self) -> AsyncGenerator[Delta, None]:
+        """As ``OutputProcessor.deltas``. If one choice fails, all stop."""
+        return self.choices[0].deltas() if len(self.choices) == 1 else self._interleaved()
 
-    async def whole(self) -> list[Delta]:
-        wholes = [Delta(index=each.index) for each in self.choices]
-        async with contextlib.aclosing(self.pieces()) as pieces:
-            async for piece in pieces:
-                wholes[piece.index].extend(piece)
-        return wholes
+    async def collect(self) -> list[Delta]:
+        totals = [Delta(index=each.index) for each in self.choices]
+        async with contextlib.aclosing(self.deltas()) as deltas:
+            async for delta in deltas:
+                totals[delta.index].extend(delta)
+        return totals
 
     async def _interleaved(self) -> AsyncGenerator[Delta, None]:
         arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue()
@@ -39,24 +39,24 @@ class Answers:
 
         async def work() -> None:
             try:
-                for answer in waiting:
-                    first = answer.index - answer.index % self.each
-                    if first != answer.index and len(answer.request.prompt) >= _WORTH_SHARING:
+                for choice in waiting:
+                    first = choice.index - choice.index % self.each
+                    if first != choice.index and len(choice.request.prompt) >= _WORTH_SHARING:
                         await begun[first].wait()  # and then its prompt is in the prefix cache
-                    async with contextlib.aclosing(answer.pieces()) as pieces:
-                        async for piece in pieces:
-                            begun[answer.index].set()
-                            arrivals.put_nowait(piece)
+                    async with contextlib.aclosing(choice.deltas()) as deltas:
+                        async for delta in deltas:
+                            begun[choice.index].set()
+                            arrivals.put_nowait(delta)
             except Exception as error:
                 arrivals.put_nowait(error)
 
         workers, left = [asyncio.create_task(work()) for _ in self.choices[: self.at_once]], len(self.choices)
         try:
             while left:
-                if isinstance(piece := await arrivals.get(), Exception):
-                    raise piece
-                left -= bool(piece.finish)
-                yield piece
+                if isinstance(delta := await arrivals.get(), Exception):
+                    raise delta
+                left -= bool(delta.finish)
+                yield delta
         finally:
             for worker in workers:
                 worker.cancel()

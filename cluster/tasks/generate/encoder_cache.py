@@ -1,4 +1,4 @@
-"""Getting a request's views through the tower: each only once, and no further ahead than the decoder can use."""
+"""Getting a request's views through the encoder: each only once, and no further ahead than the decoder can use."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class EncoderCache:
     """The results stay in Ray's object store. Only their references are here."""
 
     def __init__(self, encode: Callable[[Any, float], Awaitable[PayloadRef]], tokens: int, requests: int) -> None:
-        """So many ``tokens`` and ``requests`` are past the tower and unfinished, and for small ones half as many again.
+        """So many ``tokens`` and ``requests`` may be encoded and unfinished, and for small ones half as many again.
 
         ``encode`` takes a view's pixels and its request's virtual finish time.
         """
@@ -67,23 +67,23 @@ class EncoderCache:
         self.pixel_bytes = 0  # that unfinished requests hold
 
     @contextlib.asynccontextmanager
-    async def of(self, group: str, runs: list[MultimodalItem]) -> AsyncIterator[list[Embedding]]:
+    async def of(self, group: str, items: list[MultimodalItem]) -> AsyncIterator[list[Embedding]]:
         """They are kept while the block lasts, for a replay. Leaving early cancels those that nobody else awaits.
 
-        The choices of a request give the same ``group`` and ``runs``, and count as one.
+        The choices of a request give the same ``group`` and ``items``, and count as one.
         """
-        claim = self._claims[group] = self._claims.get(group) or self._claim(runs)
+        claim = self._claims[group] = self._claims.get(group) or self._claim(items)
         claim.choices += 1
         shared = []
         try:
             await claim.place.admitted.wait()
-            shared = [self._take(run, claim.place.ticket.finish) for run in runs]
+            shared = [self._take(item, claim.place.ticket.finish) for item in items]
             payloads = [await asyncio.shield(each.task) for each in shared]
             self._stop_clock(claim)
-            yield [Embedding(run.start, payload, run.digest) for run, payload in zip(runs, payloads, strict=True)]
+            yield [Embedding(item.start, payload, item.digest) for item, payload in zip(items, payloads, strict=True)]
         finally:
-            for run, each in zip(runs, shared, strict=False):
-                self._give_back(run.digest, each)
+            for item, each in zip(items, shared, strict=False):
+                self._give_back(item.digest, each)
             claim.choices -= 1
             if not claim.choices:
                 self._stop_clock(self._claims.pop(group))
@@ -95,22 +95,22 @@ class EncoderCache:
         self._in_use = {digest: each for digest, each in self._in_use.items() if not each.task.done()}
         self._idle, self._idle_bytes = OrderedDict(), 0
 
-    def _claim(self, runs: list[MultimodalItem]) -> _Claim:
-        tokens, size = sum(run.tokens for run in runs), sum(run.pixels.nbytes for run in runs)
+    def _claim(self, items: list[MultimodalItem]) -> _Claim:
+        tokens, size = sum(item.tokens for item in items), sum(item.pixels.nbytes for item in items)
         self.pixel_bytes += size
         return _Claim(self._window.join(self._clock.enter(tokens), max(self._least, tokens)), size)
 
     def _stop_clock(self, claim: _Claim) -> None:
-        """It has no more work for the tower."""
+        """It has no more work for the encoder."""
         if not claim.encoded:
             claim.encoded = True
             self._clock.leave(claim.place.ticket)
 
-    def _take(self, run: MultimodalItem, finish: float) -> _Shared:
-        if kept := self._idle.pop(run.digest, None):
+    def _take(self, item: MultimodalItem, finish: float) -> _Shared:
+        if kept := self._idle.pop(item.digest, None):
             self._idle_bytes -= kept.task.result().size
-        shared = kept or self._in_use.get(run.digest)
-        shared = self._in_use[run.digest] = shared or _Shared(asyncio.ensure_future(self._encode(run.pixels, finish)))
+        shared = kept or self._in_use.get(item.digest)
+        shared = self._in_use[item.digest] = shared or _Shared(asyncio.ensure_future(self._encode(item.pixels, finish)))
         shared.users += 1
         return shared
 

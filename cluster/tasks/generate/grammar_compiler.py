@@ -17,7 +17,7 @@ MOST_SECONDS = 3  # of processor time, so that a busy machine refuses no more th
 _MOST_BYTES = 2 << 30
 
 
-def _verdict(rules: str, lexicon: TokenizerInfo) -> dict[str, str]:
+def _compile(rules: str, tokenizer_info: TokenizerInfo) -> dict[str, str]:
     """The finished "rules", or an "error", with the "tool" at fault if that is known."""
     from llguidance.gbnf_to_lark import any_to_lark
 
@@ -30,38 +30,38 @@ def _verdict(rules: str, lexicon: TokenizerInfo) -> dict[str, str]:
                 part["lark_grammar"] = any_to_lark(part.pop("gbnf"))
         for asked, part in schemas:
             part["json_schema"] = for_llguidance(asked["json_schema"], asked["strict"])
-        if "rules" in (verdict := _tried(parts, lexicon)) or not schemas:
-            return verdict
+        if "rules" in (result := _tried(parts, tokenizer_info)) or not schemas:
+            return result
         for asked, part in schemas:
             if (error := complaint(part["json_schema"])) and not asked["strict"]:
                 part["json_schema"] = relaxed(asked["json_schema"], of_tool="tool" in asked)
             elif error and "tool" in asked:
                 return {"error": " ".join(error.split())[:300], "tool": asked["tool"]}
-        return _tried(parts, lexicon)
+        return _tried(parts, tokenizer_info)
     except Exception as error:  # the converter raises no kind of its own
         return {"error": str(error).strip().partition("\n")[0][:300] or "it cannot be read"}
 
 
-def _tried(parts: list[dict[str, Any]], lexicon: TokenizerInfo) -> dict[str, str]:
-    guide = GrammarMatcher(Grammar(rules := json.dumps({"grammars": parts}), lexicon))
-    guide.forbidden([])
-    return {"error": guide.error} if guide.error else {"rules": rules}
+def _tried(parts: list[dict[str, Any]], tokenizer_info: TokenizerInfo) -> dict[str, str]:
+    matcher = GrammarMatcher(Grammar(rules := json.dumps({"grammars": parts}), tokenizer_info))
+    matcher.forbidden([])
+    return {"error": matcher.error} if matcher.error else {"rules": rules}
 
 
 def main() -> None:
-    """It reads a lexicon and then drafts, in msgpack, and writes a line of JSON for each draft."""
+    """It reads a tokenizer and then grammars, in msgpack, and writes a line of JSON for each grammar."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
     messages = msgpack.Unpacker(open(0, "rb", buffering=0), max_buffer_size=1 << 30)  # noqa: SIM115
     tokenizer, size, ends = next(messages)
-    lexicon = TokenizerInfo(tokenizer, size, tuple(ends))
-    _verdict(json.dumps({"grammars": [{"json_schema": {}, "strict": True}]}), lexicon)
+    tokenizer_info = TokenizerInfo(tokenizer, size, tuple(ends))
+    _compile(json.dumps({"grammars": [{"json_schema": {}, "strict": True}]}), tokenizer_info)
     room = psutil.Process().memory_info().vms + _MOST_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     print(flush=True)
     for rules in messages:
         signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
-        verdict = _verdict(rules, lexicon)
+        result = _compile(rules, tokenizer_info)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        sys.stdout.write(json.dumps(verdict) + "\n")
+        sys.stdout.write(json.dumps(result) + "\n")
         sys.stdout.flush()

@@ -18,7 +18,7 @@ from polystage.actors.protocol import wire
 from polystage.cluster.core.errors import InvalidRequest, Unavailable
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.cluster.tasks.generate import grammar_compiler
-from polystage.cluster.tasks.generate.grammars import Draft, subject
+from polystage.cluster.tasks.generate.grammars import GrammarSpec, subject
 from polystage.engine.request import Grammar, TokenizerInfo
 
 _LEAST_PATIENCE = 0.002
@@ -28,50 +28,50 @@ _CRASHES = {1, -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL}
 
 
 class GrammarValidator:
-    def __init__(self, lexicon: Callable[[], TokenizerInfo]) -> None:
+    def __init__(self, tokenizer_info: Callable[[], TokenizerInfo]) -> None:
         """Nothing is started until a grammar comes."""
-        self._lexicon = functools.cache(lexicon)
+        self._tokenizer_info = functools.cache(tokenizer_info)
         self._pool, self._own = FairPool(2), threading.local()  # each thread has its process
-        self._verdicts: dict[str, dict[str, str]] = {}  # least recently used first
+        self._results: dict[str, dict[str, str]] = {}  # least recently used first
 
-    async def accept(self, draft: Draft, choices: int) -> Grammar:
+    async def accept(self, spec: GrammarSpec, choices: int) -> Grammar:
         """So many ``choices`` will follow it at once, and share the time that one may take."""
-        verdict = await self._verdict(draft.rules)
-        if "error" in verdict and "tool" not in verdict and draft.fallback:
-            verdict = await self._verdict(draft.fallback)
-        if "tool" in verdict:
-            message = f"The strict tool {verdict['tool']} cannot be enforced: {verdict['error']}."
+        result = await self._compile(spec.rules)
+        if "error" in result and "tool" not in result and spec.fallback:
+            result = await self._compile(spec.fallback)
+        if "tool" in result:
+            message = f"The strict tool {result['tool']} cannot be enforced: {result['error']}."
             raise InvalidRequest(f"{message} Simplify its parameters, or leave out strict.", "tools")
-        if "error" in verdict:
-            message = f"{subject(draft.param, draft.strict_tools)} cannot be enforced: {verdict['error']}. Simplify it."
-            raise InvalidRequest(message, draft.param)
-        grammar = Grammar(verdict["rules"], await asyncio.to_thread(lambda: self._payload))
+        if "error" in result:
+            message = f"{subject(spec.param, spec.strict_tools)} cannot be enforced: {result['error']}. Simplify it."
+            raise InvalidRequest(message, spec.param)
+        grammar = Grammar(result["rules"], await asyncio.to_thread(lambda: self._payload))
         return dataclasses.replace(grammar, step_budget=max(_LEAST_PATIENCE, grammar.step_budget / choices))
 
-    async def _verdict(self, rules: str) -> dict[str, str]:
+    async def _compile(self, rules: str) -> dict[str, str]:
         """One that is remembered waits for no compiler, and a short grammar goes before long ones."""
-        verdict = self._verdicts.pop(rules, None) or await self._pool.run(len(rules), lambda: self._try(rules))
-        self._verdicts[rules] = verdict
-        if len(self._verdicts) > _REMEMBERED:
-            del self._verdicts[next(iter(self._verdicts))]
-        return verdict
+        result = self._results.pop(rules, None) or await self._pool.run(len(rules), lambda: self._try(rules))
+        self._results[rules] = result
+        if len(self._results) > _REMEMBERED:
+            del self._results[next(iter(self._results))]
+        return result
 
     @functools.cached_property
     def _payload(self) -> wire.PayloadRef:
         """Megabytes, which then need not travel in each request."""
-        data = wire.encode(self._lexicon())
+        data = wire.encode(self._tokenizer_info())
         return wire.PayloadRef(ray.put(data), len(data))
 
     def _try(self, rules: str) -> dict[str, str]:
         """What this returns is remembered, so a death that may not be the grammar's doing is raised instead."""
-        if known := self._verdicts.get(rules):  # by now, from a request that was ahead of this one
+        if known := self._results.get(rules):  # by now, from a request that was ahead of this one
             return known
         crashes = 0
         for _ in range(2):
             process: Any = getattr(self._own, "process", None)
             if process is None or process.poll() is not None:
-                lexicon, process = self._lexicon(), _start()
-                if not _ask(process, [lexicon.tokenizer, lexicon.size, lexicon.ends]):
+                tokenizer_info, process = self._tokenizer_info(), _start()
+                if not _ask(process, [tokenizer_info.tokenizer, tokenizer_info.size, tokenizer_info.ends]):
                     continue
                 self._own.process = process
             if line := _ask(process, rules):

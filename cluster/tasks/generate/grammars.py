@@ -16,8 +16,8 @@ _OBJECT = {"type": "object"}
 _WORD = re.compile(f"({'|'.join(map(re.escape, WORDS))})")
 
 
-class Draft(NamedTuple):
-    """The ``rules`` are llguidance's JSON, but for the schemas and GBNF in them, which ``grammar_trial`` finishes."""
+class GrammarSpec(NamedTuple):
+    """The ``rules`` are llguidance's JSON, but for their schemas and GBNF, which ``grammar_compiler`` finishes."""
 
     rules: str
     param: str  # the field to blame
@@ -25,7 +25,7 @@ class Draft(NamedTuple):
     fallback: str | None = None  # rules in which a tool that is not strict takes any object
 
 
-def draft(given: GenerateInput, markup: Markup | None, added: dict[str, int]) -> Draft | None:
+def build_grammar(given: GenerateInput, markup: Markup | None, added: dict[str, int]) -> GrammarSpec | None:
     """None if the answer is free. ``added`` are the tokenizer's added tokens."""
     rules, output_format = _Rules(added), given.output_format
     forced, tools = _callable(given.conversation) if given.conversation else (False, [])
@@ -44,7 +44,7 @@ def draft(given: GenerateInput, markup: Markup | None, added: dict[str, int]) ->
         message = f"is over the limit of {_MOST_BYTES >> 20} MiB for a format. Shorten it."
         raise InvalidRequest(f"{subject(param, strict_tools)} {message}", param)
     full = fallback if len(full) > _MOST_BYTES else full
-    return Draft(full, param, strict_tools, None if fallback == full else fallback)
+    return GrammarSpec(full, param, strict_tools, None if fallback == full else fallback)
 
 
 def subject(param: str, strict_tools: tuple[str, ...]) -> str:
@@ -84,38 +84,38 @@ class _Rules:
         return self._part(json_schema=_OBJECT if asked.json_schema is None else asked.json_schema, strict=strict)
 
     def calls(self, tools: list[Function], markup: Markup, after_text: bool) -> str:
-        """With ``after_text``, free text may come before them or in their place, but never has a mark in it."""
-        dialect, mark = markup.dialect, markup.dialect.marks[0]
+        """With ``after_text``, free text may come before them or in their place, but never has a marker in it."""
+        tool_format, marker = markup.tool_format, markup.tool_format.markers[0]
 
         def call(tool: Function) -> str:
-            before, after = dialect.around(tool.name)
+            before, after = tool_format.around(tool.name)
             parameters = _OBJECT | (tool.parameters or {"additionalProperties": False})
             schema = self._part(json_schema=parameters, strict=tool.strict, tool=tool.name)
-            return f"{self._literal(before.removeprefix(mark))} {schema} {self._literal(after)}"
+            return f"{self._literal(before.removeprefix(marker))} {schema} {self._literal(after)}"
 
         self.lines.append(f"call: {' | '.join(map(call, tools))}")
-        between = self._literal(dialect.between + mark * dialect.call.startswith(mark))
+        between = self._literal(tool_format.between + marker * tool_format.call.startswith(marker))
         more = f"({between} call)*" * markup.several
-        rest = f"{self._literal(dialect.opening.removeprefix(mark))} call {more} {self._literal(dialect.closing)}"
-        self.lines.append(f"after_mark: {rest}")
-        leads = [self._through(each, "LEAD") if after_text else self._word(each) for each in dialect.marks]
-        calls = f"({' | '.join(leads)}){'?' * dialect.unmarked} after_mark"
+        opening, closing = self._literal(tool_format.opening.removeprefix(marker)), self._literal(tool_format.closing)
+        self.lines.append(f"after_marker: {opening} call {more} {closing}")
+        leads = [self._through(each, "LEAD") if after_text else self._word(each) for each in tool_format.markers]
+        calls = f"({' | '.join(leads)}){'?' * tool_format.unmarked} after_marker"
         if not after_text:
             return calls
         # A lexeme takes all that it can, so text must not be able to begin as anything else does.
-        starts = [r"\s*\[\s*\{" if dialect.closing else r'\s*\{\s*"name"'] * dialect.unmarked
+        starts = [r"\s*\[\s*\{" if tool_format.closing else r'\s*\{\s*"name"'] * tool_format.unmarked
         starts += [re.escape(markup.thinking.opening)] if markup.thinking else []
         self.lines.append("LEAD: TEXT" + "".join(f" & ~/{each}(?s:.*)/" for each in starts))
-        self.lines.append(f"FREE: LEAD & ~/(?s:.*)({'|'.join(map(re.escape, dialect.marks))})(?s:.*)/")
+        self.lines.append(f"FREE: LEAD & ~/(?s:.*)({'|'.join(map(re.escape, tool_format.markers))})(?s:.*)/")
         return f"FREE | {calls}"
 
     def after_reasoning(self, answer: str, markup: Markup | None, may_call: bool) -> str:
-        """Calls in the reasoning are read as calls, so a mark there begins calls that keep to their schemas."""
+        """Calls in the reasoning are read as calls, so a marker there begins calls that keep to their schemas."""
         if not markup or not markup.thinking:
             return answer
         opening, closing, _ = markup.thinking
         ways = [f'{self._through(closing, "TEXT")} "\\n\\n" {answer}']
-        ways += [f"{self._through(mark, 'TEXT')} after_mark" for mark in markup.dialect.marks if may_call]
+        ways += [f"{self._through(marker, 'TEXT')} after_marker" for marker in markup.tool_format.markers if may_call]
         opened = f"({' | '.join(ways)})"
         return opened if markup.thinks_already else f"{self._word(opening)} {opened} | {answer}"
 

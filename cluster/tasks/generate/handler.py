@@ -6,7 +6,7 @@ import io
 from polystage.cluster.client.pipeline import Pipeline
 from polystage.cluster.core.errors import InvalidRequest, RequestError
 from polystage.cluster.media.fetch import data_url
-from polystage.cluster.tasks.generate.choices import Answers
+from polystage.cluster.tasks.generate.choices import Generation
 from polystage.cluster.tasks.generate.input_processor import InputProcessor
 from polystage.cluster.tasks.generate.inputs import Conversation, GenerateInput, MaxTokens, SamplingOptions
 from polystage.cluster.tasks.generate.messages import TextPart
@@ -29,7 +29,7 @@ class GenerateHandler(Handler[GenerateInput]):
         self.has_chat_template = self.input_processor.text.chats
         self._has_vision = bool(model.vision)
 
-    async def generate(self, given: GenerateInput) -> Answers:
+    async def generate(self, given: GenerateInput) -> Generation:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
         needs_vision = self._has_vision and given.conversation and given.conversation.media
         await self.pipeline.wait_ready([VISION] * bool(needs_vision) + [self.pipeline.plan.main.name])
@@ -41,7 +41,7 @@ class GenerateHandler(Handler[GenerateInput]):
         if self._has_vision and self.has_chat_template:
             try:
                 pictured = GenerateInput(_user_turn(question, [_small_picture()]), max_tokens=1)
-                await (await processor.prepare(pictured)).whole()
+                await (await processor.prepare(pictured)).collect()
             except RequestError as error:
                 if error.code != "context_length_exceeded":
                     raise
@@ -51,7 +51,7 @@ class GenerateHandler(Handler[GenerateInput]):
         tokens = processor.prompts_of(asked, {}, context)[0].tokens[-(context // 2) :]
         count = min(COMPLETION_TOKENS, context - len(tokens))
         greedy = GenerateInput(prompts=[tokens], sampling=SamplingOptions(temperature=0), max_tokens=count)
-        return (await (await processor.prepare(greedy)).whole())[0].text
+        return (await (await processor.prepare(greedy)).collect())[0].text
 
     @classmethod
     def read_question(cls, question: Question, model: Model, options: Options) -> GenerateInput:
@@ -62,10 +62,10 @@ class GenerateHandler(Handler[GenerateInput]):
 
     async def answer(self, given: GenerateInput, reporter: Reporter) -> str:
         text = ""
-        async for piece in (await self.generate(self._for_this_model(given))).pieces():
-            reporter.reasoning(piece.reasoning)
-            reporter.text(piece.text)
-            text += piece.text
+        async for delta in (await self.generate(self._for_this_model(given))).deltas():
+            reporter.reasoning(delta.reasoning)
+            reporter.text(delta.text)
+            text += delta.text
         return text
 
     def _for_this_model(self, given: GenerateInput) -> GenerateInput:

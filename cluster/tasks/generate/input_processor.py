@@ -10,18 +10,18 @@ from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.core.fair_queue import FairPool
 from polystage.cluster.core.schema import Body
 from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.tasks.generate.choices import Answers
+from polystage.cluster.tasks.generate.choices import Generation
 from polystage.cluster.tasks.generate.detokenizer import Detokenizer, StopMatcher
 from polystage.cluster.tasks.generate.encoder_cache import EncoderCache
 from polystage.cluster.tasks.generate.grammar_validator import GrammarValidator
-from polystage.cluster.tasks.generate.grammars import Draft, draft
+from polystage.cluster.tasks.generate.grammars import GrammarSpec, build_grammar
 from polystage.cluster.tasks.generate.inputs import GenerateInput
 from polystage.cluster.tasks.generate.media_reader import HELD, MediaReader, pixel_bytes
 from polystage.cluster.tasks.generate.messages import TextPart
 from polystage.cluster.tasks.generate.output_parser import OutputParser
 from polystage.cluster.tasks.generate.output_processor import OutputProcessor
-from polystage.cluster.tasks.generate.prompts import Prompt, Prompts
-from polystage.cluster.tasks.generate.sampling_params import Settings
+from polystage.cluster.tasks.generate.prompts import Prompt, PromptBuilder
+from polystage.cluster.tasks.generate.sampling_params import RequestBuilder
 from polystage.engine.request import TokenizerInfo
 from polystage.models.config import Config
 from polystage.models.model import Model
@@ -48,56 +48,60 @@ class InputProcessor:
         self._context = stage.limits.max_model_len
         self._vocab_size = model.language.vocab_size
         self.text = Text(model.source, plan.options.chat_template)
-        self._settings = Settings(self.text, self._vocab_size, self._context, pipeline.seeds)
+        self._request_builder = RequestBuilder(self.text, self._vocab_size, self._context, pipeline.seeds)
         self._at_once = stage.limits.max_num_seqs * stage.data_parallel
-        self._court = GrammarValidator(self._lexicon)
+        self._grammar_validator = GrammarValidator(self._tokenizer_info)
         vision = model.vision and model.vision.with_settings(Config(plan.options.picture_settings()))
-        self._prompts = Prompts(plan.model, self.text, vision, self._context)
+        self._prompts = PromptBuilder(plan.model, self.text, vision, self._context)
         # Long texts take memory and time, so few go at once, and nothing quicker queues behind them.
         self._pools = {kind: FairPool(count) for kind, count in _THREADS.items()}
-        self._encodings, self._media = None, None
+        self._encoder_cache, self._media = None, None
         if vision:
             assert isinstance(model.language, DecoderStage)
             tokens = min(stage.cache_tokens * stage.data_parallel, HELD // (4 * model.language.spec.hidden_size))
-            self._encodings = encodings = EncoderCache(pipeline.stages[VISION].run, tokens, 2 * self._at_once)
-            self._media = MediaReader(vision, self._context, Fetcher(plan.options), lambda: encodings.pixel_bytes)
+            self._encoder_cache = encoder_cache = EncoderCache(pipeline.stages[VISION].run, tokens, 2 * self._at_once)
+            self._media = MediaReader(vision, self._context, Fetcher(plan.options), lambda: encoder_cache.pixel_bytes)
 
-    async def prepare(self, given: GenerateInput) -> Answers:
-        answers, grammar = await self._with_media(given, functools.partial(self._answers, given))
-        accepted = grammar and await self._court.accept(grammar, min(len(answers.choices), self._at_once))
-        for each in answers.choices:
+    async def prepare(self, given: GenerateInput) -> Generation:
+        generation, grammar = await self._with_media(given, functools.partial(self._generation, given))
+        accepted = grammar and await self._grammar_validator.accept(
+            grammar, min(len(generation.choices), self._at_once)
+        )
+        for each in generation.choices:
             each.request.grammar = accepted
-        return answers
+        return generation
 
     async def tokenize(self, given: GenerateInput) -> list[int]:
         """Its prompt's tokens, even if they are more than the context."""
         most = max(self._context, _MOST_TOKENIZED)
-        return await self._with_media(given, lambda shown: self.prompts_of(given, shown, most)[0].tokens)
+        return await self._with_media(given, lambda processed: self.prompts_of(given, processed, most)[0].tokens)
 
     def detokenize(self, tokens: list[int]) -> str:
-        self._settings.check_tokens(tokens, "tokens")
+        self._request_builder.check_tokens(tokens, "tokens")
         return self.text.decode(tokens)
 
     async def _with_media(self, given: GenerateInput, work: Callable[[dict[str, ProcessedMedia]], _Made]) -> _Made:
         """Read its pictures and videos, and then ``work`` on a thread."""
         async with contextlib.AsyncExitStack() as stack:
-            shown: dict[str, ProcessedMedia] = {}
+            processed: dict[str, ProcessedMedia] = {}
             if conversation := given.conversation:
                 self._prompts.check_kinds(conversation.media)
-                shown = await stack.enter_async_context(self._media.read(conversation)) if self._media else {}
-            size = _size(given) + pixel_bytes(shown.values()) // _PIXEL_BYTES
-            return await self._pools["long" if size >= _LONG else "short"].run(size, functools.partial(work, shown))
+                processed = await stack.enter_async_context(self._media.read(conversation)) if self._media else {}
+            size = _size(given) + pixel_bytes(processed.values()) // _PIXEL_BYTES
+            return await self._pools["long" if size >= _LONG else "short"].run(size, functools.partial(work, processed))
 
-    def _answers(self, given: GenerateInput, shown: dict[str, ProcessedMedia]) -> tuple[Answers, Draft | None]:
-        text, options, prompts = self.text, given.sampling, self.prompts_of(given, shown, self._context)
+    def _generation(
+        self, given: GenerateInput, processed: dict[str, ProcessedMedia]
+    ) -> tuple[Generation, GrammarSpec | None]:
+        text, options, prompts = self.text, given.sampling, self.prompts_of(given, processed, self._context)
         markup = prompts[0].markup
-        grammar = draft(given, markup, text.added)
+        grammar = build_grammar(given, markup, text.added)
         skipped = text.special_tokens if options.skip_special_tokens else frozenset()
         skipped -= {text.added.get(word) for word in markup.words} if markup else set()
         choices: list[OutputProcessor] = []
-        for index, request in enumerate(self._settings.requests(given, prompts, constrained=bool(grammar))):
+        for index, request in enumerate(self._request_builder.requests(given, prompts, constrained=bool(grammar))):
             prompt = prompts[index // options.n]
-            answer = OutputProcessor(
+            choice = OutputProcessor(
                 index,
                 self._pipeline.main,
                 request,
@@ -106,17 +110,17 @@ class InputProcessor:
                     markup, StopMatcher([stop for stop in options.stop if stop], options.include_stop_str_in_output)
                 ),
                 text.end_tokens,
-                prompt.runs,
-                self._encodings,
+                prompt.items,
+                self._encoder_cache,
                 echo=choices[-1].echo if index % options.n else self._echo(given, index // options.n),
                 wanted=given.max_tokens != 0,
             )
-            choices.append(answer)
-        return Answers(given.id, choices, options.n, self._at_once, text.spell), grammar
+            choices.append(choice)
+        return Generation(given.id, choices, options.n, self._at_once, text.spell), grammar
 
-    def prompts_of(self, given: GenerateInput, shown: dict[str, ProcessedMedia], most: int) -> list[Prompt]:
+    def prompts_of(self, given: GenerateInput, processed: dict[str, ProcessedMedia], most: int) -> list[Prompt]:
         if given.conversation:
-            return [self._prompts.build(given.conversation, shown, most)]
+            return [self._prompts.build(given.conversation, processed, most)]
         prompts, count = [], 0
         for each in given.prompts:
             prompts.append(self._prompts.plain(each, given.add_special_tokens, most))
@@ -136,7 +140,7 @@ class InputProcessor:
         last = given.conversation.messages[-1]
         return "\n".join(part.text for part in last.content if isinstance(part, TextPart) and last.role == "assistant")
 
-    def _lexicon(self) -> TokenizerInfo:
+    def _tokenizer_info(self) -> TokenizerInfo:
         if not self.text.end_tokens or not hasattr(self.text.tokenizer, "backend_tokenizer"):
             raise InvalidRequest("Formats need a model with tokenizer.json and an end token. Leave the format out.")
         return TokenizerInfo(self.text.description(), self._vocab_size, tuple(self.text.end_tokens))

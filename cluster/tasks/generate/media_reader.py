@@ -15,12 +15,12 @@ from polystage.models.config import Config
 from polystage.models.vision import ProcessedMedia, Vision
 from polystage.platforms.errors import PolystageError
 
-HELD = 2 << 30  # bytes of files and pixels in hand, beyond which more are refused
+HELD = 2 << 30  # bytes of files and pixels in memory, beyond which more are refused
 # Decoding takes memory and time, so few go at once, and no kind queues behind a slower one.
 _THREADS = {"header": 4, "image": 4, "video": 2}
 _MOST_FILES = 64
 _MOST_BYTES = {"image": 32 << 20, "video": 256 << 20, "all": 512 << 20}
-_LEAST_COST = 1 << 16  # pixels: even a tiny picture is scaled to a size that the tower takes
+_LEAST_COST = 1 << 16  # pixels: even a tiny picture is scaled to a size that the encoder takes
 
 
 class _Opened(NamedTuple):
@@ -100,7 +100,7 @@ class MediaReader:
             return opened[param].decode()
 
         tasks: dict[str, asyncio.Task[ProcessedMedia]] = {}
-        shown, tokens = dict[str, ProcessedMedia](), 0
+        processed, tokens = dict[str, ProcessedMedia](), 0
         with contextlib.ExitStack() as running:
             for kind in {part.kind for part in media.values()}:
                 params = [param for param, part in media.items() if part.kind == kind]
@@ -108,16 +108,16 @@ class MediaReader:
                 calls = (functools.partial(decode, param) for param in params)
                 tasks.update(zip(params, running.enter_context(self._pools[kind].running(cost, calls)), strict=True))
             for param in media:
-                shown[param] = await tasks[param]
-                self._hold(pixel_bytes([shown[param]]), held)
-                if (tokens := tokens + sum(view.tokens for view in shown[param].views)) >= self._context:
+                processed[param] = await tasks[param]
+                self._hold(pixel_bytes([processed[param]]), held)
+                if (tokens := tokens + sum(view.tokens for view in processed[param].views)) >= self._context:
                     raise InvalidRequest(
                         f"This model's maximum context length is {self._context} tokens, but the pictures up to "
                         f'{param} take {tokens}. Send fewer or smaller ones, or set "detail": "low".',
                         param,
                         code="context_length_exceeded",
                     )
-        return shown
+        return processed
 
     def _hold(self, size: int, held: contextlib.ExitStack) -> None:
         def release() -> None:
@@ -131,5 +131,5 @@ class MediaReader:
             raise Overloaded("The server has its limit of pictures in hand. Try again shortly.")
 
 
-def pixel_bytes(shown: Iterable[ProcessedMedia]) -> int:
-    return sum(view.pixels.nbytes for each in shown for view in each.views)
+def pixel_bytes(processed: Iterable[ProcessedMedia]) -> int:
+    return sum(view.pixels.nbytes for each in processed for view in each.views)

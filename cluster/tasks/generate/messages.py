@@ -11,7 +11,7 @@ from polystage.cluster.core.json_limits import parse
 from polystage.cluster.core.schema import Body, List, Name, Object, Unicode, plain_json, whole_characters
 
 _MOST_PARTS = 1 << 15
-_MOST_MARKS = 1 << 20
+_MOST_PUNCTUATION = 1 << 20
 _ALIASES = {"input_text": "text", "output_text": "text", "refusal": "text", "input_image": "image_url"}
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _ToolName = Annotated[str, Field(max_length=256, pattern=r"^[\w.:/-]+$")]
@@ -59,8 +59,10 @@ def _is_thought(part: Any) -> bool:
 
 def _thought(part: Any) -> str:
     """Mistral's own clients put text parts inside it."""
-    said = (part.get("thinking") or part.get("reasoning") or part.get("text") or "") if isinstance(part, dict) else part
-    return "".join(map(_thought, said)) if isinstance(said, list) else str(said)
+    thought = (
+        (part.get("thinking") or part.get("reasoning") or part.get("text") or "") if isinstance(part, dict) else part
+    )
+    return "".join(map(_thought, thought)) if isinstance(thought, list) else str(thought)
 
 
 def _arguments(given: Any) -> Any:
@@ -107,8 +109,8 @@ class Message(Body):
         if isinstance(parts := data.get("content"), list):
             thoughts = [at for at, each in enumerate(parts) if _is_thought(each)]
             data["content"] = [each for each in parts if not _is_thought(each)]
-            if said := "".join(_thought(parts[at]) for at in thoughts):
-                data |= {"reasoning": said, "reasoning_at": thoughts[0]}
+            if thought := "".join(_thought(parts[at]) for at in thoughts):
+                data |= {"reasoning": thought, "reasoning_at": thoughts[0]}
         return data
 
     @model_validator(mode="after")
@@ -131,8 +133,10 @@ def within_limits(messages: Any) -> Any:
         raise ValueError(f"has over the limit of {_MOST_PARTS:,} parts and calls; send fewer")
     functions = (call.get("function") for each in calls for call in each if isinstance(call, dict))
     texts = (each.get("arguments") for each in functions if isinstance(each, dict))
-    if sum(each.count(mark) for each in texts if isinstance(each, str) for mark in ",[{") > _MOST_MARKS:
-        raise ValueError(f"has over the limit of {_MOST_MARKS:,} commas and brackets in calls' arguments; send fewer")
+    if sum(each.count(character) for each in texts if isinstance(each, str) for character in ",[{") > _MOST_PUNCTUATION:
+        raise ValueError(
+            f"has over the limit of {_MOST_PUNCTUATION:,} commas and brackets in calls' arguments; send fewer"
+        )
     return messages
 
 
@@ -147,7 +151,7 @@ class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
 
-    def shown(self) -> dict[str, Any]:
+    def for_template(self) -> dict[str, Any]:
         """As templates take it."""
         parameters = self.function.parameters or {"type": "object", "properties": {}}
         named = {"name": self.function.name, "description": self.function.description}

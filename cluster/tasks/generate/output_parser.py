@@ -12,12 +12,12 @@ from polystage.cluster.tasks.generate.tool_parser import CALL_END, FUNCTION_END,
 
 
 @dataclass
-class Said:
+class ParsedOutput:
     text: str = ""
     reasoning: str = ""
     calls: list[CallPart] = field(default_factory=list)
 
-    def add(self, later: "Said") -> None:
+    def add(self, later: "ParsedOutput") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         for part in later.calls:
@@ -31,7 +31,7 @@ class Said:
 class Markup:
     """What to look for in one request's answers."""
 
-    dialect: ToolCallFormat
+    tool_format: ToolCallFormat
     tools: dict[str, dict[str, Any]]  # the schema of each one's arguments
     several: bool = True  # otherwise the answer ends with its first call
     thinking: Thinking | None = None
@@ -40,7 +40,7 @@ class Markup:
 
     @property
     def words(self) -> tuple[str, ...]:
-        """They must reach the reader even if they are special tokens."""
+        """They must reach the parser even if they are special tokens."""
         return (*(WORDS if self.tools else ()), *(self.thinking[:2] + self.thinking.wrapper if self.thinking else ()))
 
 
@@ -48,18 +48,18 @@ class OutputParser:
     """What looks like a call, but goes wrong before it has a name, is given back as text.
 
     Stop strings are looked for in the text alone. Whole calls in the reasoning are given at the end, unless the
-    answer has made calls of its own: then they were drafts, and running both would do the same thing twice.
+    answer has made calls of its own: then they were only plans, and running both would do the same thing twice.
     """
 
     def __init__(self, markup: Markup | None, stops: StopMatcher | None = None) -> None:
         """With no ``markup``, all is text."""
         self.finished = False  # by a stop string, the one call that was allowed, or the last of the input
         self._markup = markup = markup or Markup(HERMES, {})
-        self._marks = markup.dialect.marks if markup.tools else ()
-        self._scan, self._said = Scanner(), Said()
+        self._markers = markup.tool_format.markers if markup.tools else ()
+        self._scan, self._output = Scanner(), ParsedOutput()
         self._stops, self._may_stop = stops or StopMatcher(()), True
         self._parser = CallParser(self._scan, markup.tools, markup.several)
-        self._drafts: list[tuple[str, str]] = []  # the name and arguments of each call in the reasoning
+        self._reasoning_calls: list[tuple[str, str]] = []  # the name and arguments of each call in the reasoning
         self._reading = self._read()
 
     @property
@@ -71,36 +71,36 @@ class OutputParser:
         """The one that ended it."""
         return self._stops.matched
 
-    def add(self, text: str, last: bool, may_stop: bool = True) -> Said:
+    def add(self, text: str, last: bool, may_stop: bool = True) -> ParsedOutput:
         """``may_stop`` is false for as long as the answer is too short for stop strings to count."""
         self._scan.text += text
         self._scan.ended, self._may_stop = last, may_stop
         next(self._reading, None)
-        said, self._said = self._said, Said()
-        said.calls = self._parser.take()
-        return said
+        output, self._output = self._output, ParsedOutput()
+        output.calls = self._parser.take()
+        return output
 
     def _read(self) -> Reading[None]:
         with contextlib.suppress(Finished):
             yield from self._answer((yield from self._reasoning()))
-        self._said.text += self._stops.flush()
+        self._output.text += self._stops.flush()
         with contextlib.suppress(Finished):
-            for name, arguments in () if self.calls else dict.fromkeys(self._drafts):
+            for name, arguments in () if self.calls else dict.fromkeys(self._reasoning_calls):
                 self._parser.add(name, arguments)
         self.finished = True
 
     def _answer(self, closing: tuple[str, ...]) -> Reading[None]:
-        scan, marks = self._scan, self._marks
-        if marks and self._markup.dialect.unmarked:
+        scan, markers = self._scan, self._markers
+        if markers and self._markup.tool_format.unmarked:
             start = scan.at
             yield from self._parser.objects(known_only=True)
             scan.at = scan.at if self.calls else start
-        while mark := (yield from scan.until(marks + closing, self._text, SPACE if marks + closing else "")):
+        while marker := (yield from scan.until(markers + closing, self._text, SPACE if markers + closing else "")):
             start, before = scan.at, self.calls
-            yield from scan.after_space(mark)
-            if mark in marks:
+            yield from scan.after_space(marker)
+            if marker in markers:
                 inside = scan.at
-                yield from self._parser.marked(mark)
+                yield from self._parser.marked(marker)
                 if self.calls == before:
                     scan.at = inside
                     self._text(scan.text[start:inside])
@@ -116,11 +116,13 @@ class OutputParser:
         if not thinking or not ((yield from scan.after_space(thinking.opening)) or self._markup.thinks_already):
             return ()
         yield from scan.skip("\n")
-        while (mark := (yield from scan.until((thinking.closing, *self._marks), self._thought, "\n"))) in self._marks:
+        while (
+            marker := (yield from scan.until((thinking.closing, *self._markers), self._thought, "\n"))
+        ) in self._markers:
             start = scan.at
-            yield from scan.after_space(mark)
+            yield from scan.after_space(marker)
             inside = scan.at
-            if not (yield from self._draft(mark, thinking.closing)):
+            if not (yield from self._reasoning_call(marker, thinking.closing)):
                 scan.at = inside
                 self._thought(scan.text[start:inside])
         yield from scan.after_space(thinking.closing)
@@ -128,23 +130,23 @@ class OutputParser:
         yield from scan.skip_blank_lines()
         return thinking.wrapper[1:] if wrapped else ()
 
-    def _draft(self, mark: str, closing: str) -> Reading[bool]:
-        """Keep what follows a mark in the reasoning, if that is whole calls to tools that were offered."""
+    def _reasoning_call(self, marker: str, closing: str) -> Reading[bool]:
+        """Keep what follows a marker in the reasoning, if that is whole calls to tools that were offered."""
         scan, start, tools = self._scan, self._scan.at, self._markup.tools
         parser = CallParser(scan, tools, several=True)
-        yield from parser.marked(mark)
+        yield from parser.marked(marker)
         calls, written = [(each.name or "", each.arguments) for each in parser.take()], scan.text[start : scan.at]
         if not calls or closing in written or any(name not in tools or parsed(given) is None for name, given in calls):
             return False
         if not (yield from scan.after_space(CALL_END)) and not written.rstrip().endswith(("}", "]", FUNCTION_END)):
             return False
-        self._drafts += calls
+        self._reasoning_calls += calls
         return True
 
     def _text(self, text: str) -> None:
-        self._said.text += self._stops.add(text) if self._may_stop else text
+        self._output.text += self._stops.add(text) if self._may_stop else text
         if self._stops.matched:
             raise Finished
 
     def _thought(self, text: str) -> None:
-        self._said.reasoning += text
+        self._output.reasoning += text

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from polystage.cluster.core.errors import InvalidRequest
-from polystage.cluster.tasks.generate.chat_template import Chat
+from polystage.cluster.tasks.generate.chat_template import ChatRenderer
 from polystage.cluster.tasks.generate.encoder_cache import MultimodalItem
 from polystage.cluster.tasks.generate.escaping import MOST_CHARACTERS
 from polystage.cluster.tasks.generate.inputs import Conversation
@@ -18,15 +18,15 @@ from polystage.platforms.errors import PolystageError
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    runs: list[MultimodalItem] = []  # noqa: RUF012
+    items: list[MultimodalItem] = []  # noqa: RUF012
     positions: list[list[int]] | None = None
     markup: Markup | None = None
 
 
-class Prompts:
+class PromptBuilder:
     def __init__(self, name: str, text: Text, vision: Vision | None, context: int) -> None:
         self._name, self._text, self._vision, self._context = name, text, vision, context
-        self._chat = Chat(text)
+        self._chat = ChatRenderer(text)
         if vision and text.controls.ids.get(vision.placeholder) != vision.placeholder_id:
             raise PolystageError(
                 f"config.json: image_token_id is {vision.placeholder_id}, which is not {vision.placeholder} in the "
@@ -44,8 +44,8 @@ class Prompts:
             self._check_length(given, most, "prompt")
         return Prompt(self._text.encode(given, add_special_tokens) if isinstance(given, str) else given)
 
-    def build(self, conversation: Conversation, shown: dict[str, ProcessedMedia], most: int) -> Prompt:
-        """The same for a chat. ``shown`` has what stands for each of the conversation's ``media``."""
+    def build(self, conversation: Conversation, processed: dict[str, ProcessedMedia], most: int) -> Prompt:
+        """The same for a chat. ``processed`` has what stands for each of the conversation's ``media``."""
         if not self._text.chats:
             message = f"{self._name} has no chat template. Use /v1/completions, or serve it with --chat-template."
             raise InvalidRequest(message, "messages")
@@ -61,7 +61,7 @@ class Prompts:
             raise InvalidRequest(message, "messages")
         views: list[View] = []
         for param, after in zip(media, rest[1::2], strict=True):
-            first, views = first + shown[param].text + after, views + shown[param].views
+            first, views = first + processed[param].text + after, views + processed[param].views
         marked = self._text.encode_escaped(first, conversation.add_special_tokens)
         return self._expand(vision, marked, views)._replace(markup=markup)
 
@@ -80,5 +80,5 @@ class Prompts:
             if token == vision.placeholder_id:
                 placed.append((len(tokens), views[len(placed)]))
             tokens += [token] * (placed[-1][1].tokens if token == vision.placeholder_id else 1)
-        runs = [MultimodalItem.of(start, view.tokens, view.pixels) for start, view in placed]
-        return Prompt(tokens, runs, vision.positions(len(tokens), placed) if placed else None)
+        items = [MultimodalItem.of(start, view.tokens, view.pixels) for start, view in placed]
+        return Prompt(tokens, items, vision.positions(len(tokens), placed) if placed else None)

@@ -12,10 +12,10 @@ from polystage.engine.request import Request, SamplingParams, nth_seed
 from polystage.models.text import Text
 
 COMPLETION_TOKENS = 16  # the default for a plain prompt; a chat may use the rest of the context
-_MOST_SCORES = 1 << 20  # of prompts' tokens and their alternatives, in one reply
+_MOST_LOGPROBS = 1 << 20  # of prompts' tokens and their alternatives, in one reply
 
 
-class Settings:
+class RequestBuilder:
     def __init__(self, text: Text, vocab_size: int, context: int, seeds: random.Random) -> None:
         self._text, self._vocab_size, self._context, self._seeds = text, vocab_size, context, seeds
 
@@ -61,8 +61,8 @@ class Settings:
             )
         if given.prompt_top_logprobs is not None:
             count = sum(len(each.tokens) for each in prompts) * options.n * (1 + given.prompt_top_logprobs)
-            if count > _MOST_SCORES:
-                message = f"The prompts' logprobs would be over the limit of {_MOST_SCORES:,}. Ask for fewer at once."
+            if count > _MOST_LOGPROBS:
+                message = f"The prompts' logprobs would be over the limit of {_MOST_LOGPROBS:,}. Ask for fewer at once."
                 raise InvalidRequest(message, given.prompt_logprobs_param)
 
     def _max_tokens(self, given: GenerateInput, prompt: int, param: str) -> int:

@@ -48,17 +48,17 @@ class Scanner:
         yield from self.skip()
         self.at = max(start, self.text.rfind("\n", start, self.at) + 1)
 
-    def until(self, marks: tuple[str, ...], sink: Sink, trim: str = "") -> Reading[str | None]:
-        """Pass text on up to the first of the marks, or the end. Any of ``trim`` just before a mark is not passed.
+    def until(self, markers: tuple[str, ...], sink: Sink, trim: str = "") -> Reading[str | None]:
+        """Pass text on up to the first of the markers, or the end. Any of ``trim`` just before a marker is not passed.
 
         Neither is taken: they are still next.
         """
         while True:
-            found = min(((at, each) for each in marks if (at := self.text.find(each, self.at)) >= 0), default=None)
+            found = min(((at, each) for each in markers if (at := self.text.find(each, self.at)) >= 0), default=None)
             if self.ended and not found:
                 stop = len(self.text)
             else:
-                stop = found[0] if found else self._first_doubt(marks)
+                stop = found[0] if found else self._first_doubt(markers)
                 stop = self.at + len(self.text[self.at : stop].rstrip(trim)) if trim else stop
             if stop > self.at:
                 sink(self.text[self.at : stop])
@@ -67,28 +67,28 @@ class Scanner:
                 return found and found[1]
             yield
 
-    def past(self, *marks: str) -> Reading[tuple[str, str | None]]:
-        """The text before the first of the marks, and that mark. Both are taken."""
+    def past(self, *markers: str) -> Reading[tuple[str, str | None]]:
+        """The text before the first of the markers, and that marker. Both are taken."""
         parts: list[str] = []
-        mark = yield from self.until(marks, parts.append)
-        self.at += len(mark or "")
-        return "".join(parts), mark
+        marker = yield from self.until(markers, parts.append)
+        self.at += len(marker or "")
+        return "".join(parts), marker
 
     def value(self, sink: Sink) -> Reading[None]:
         """Pass on one JSON value as it is written. Only its quotes and brackets are looked at."""
         depth, quoted, scan, done = 0, False, self.at, False
         while True:
             while not done and (match := _NOTABLE.search(self.text, scan)):
-                mark, scan = match[0], match.end()
+                marker, scan = match[0], match.end()
                 if quoted:
-                    scan += mark == "\\"
-                    quoted = mark != '"'
+                    scan += marker == "\\"
+                    quoted = marker != '"'
                     done = not quoted and not depth
-                elif mark in '"[{':
-                    quoted, depth = mark == '"', depth + (mark != '"')
+                elif marker in '"[{':
+                    quoted, depth = marker == '"', depth + (marker != '"')
                 elif not depth:
                     scan, done = match.start(), True
-                elif mark in "]}":
+                elif marker in "]}":
                     depth -= 1
                     done = not depth
             scan = scan if done else max(scan, len(self.text))
@@ -99,8 +99,8 @@ class Scanner:
                 return
             yield
 
-    def _first_doubt(self, marks: tuple[str, ...]) -> int:
-        """Where the text ends in what could be the beginning of a mark."""
+    def _first_doubt(self, markers: tuple[str, ...]) -> int:
+        """Where the text ends in what could be the beginning of a marker."""
         text = self.text
-        near = range(max(self.at, len(text) - max(map(len, marks), default=0)), len(text))
-        return next((at for at in near if any(each.startswith(text[at:]) for each in marks)), len(text))
+        near = range(max(self.at, len(text) - max(map(len, markers), default=0)), len(text))
+        return next((at for at in near if any(each.startswith(text[at:]) for each in markers)), len(text))

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """The spelling that calls are written and forced in. They are read more leniently, after any of ``marks``."""
+    """The spelling that calls are written and forced in. They are read more leniently, after any of ``markers``."""
 
-    marks: tuple[str, ...]
+    markers: tuple[str, ...]
     call: str  # with NAME, and ARGUMENTS as JSON
     between: str
     opening: str = ""
     closing: str = ""
-    unmarked: bool = False  # an answer that begins with the JSON of a call to a known tool is one, mark or no mark
+    unmarked: bool = False  # an answer that begins with the JSON of a call to a known tool is one, marker or no marker
 
     def around(self, name: str) -> tuple[str, str]:
         """What stands before a call's arguments, and after them."""
@@ -27,13 +27,13 @@ class ToolCallFormat:
 
 
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
-# Qwen3.5 and GLM put tags inside the same mark, and those are read too.
+# Qwen3.5 and GLM put tags inside the same marker, and those are read too.
 HERMES = ToolCallFormat(("<tool_call>",), f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n")
 GRANITE = ToolCallFormat(("<|tool_call|>", "<tool_call>"), _OBJECT, ", ", "<|tool_call|>[", "]", unmarked=True)
 MISTRAL = ToolCallFormat(("[TOOL_CALLS]",), _OBJECT, ", ", "[TOOL_CALLS][", "]")
 MISTRAL_ARGS = ToolCallFormat(("[TOOL_CALLS]",), "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "")
 LLAMA = ToolCallFormat(("<|python_tag|>",), _OBJECT.replace("arguments", "parameters"), "; ", unmarked=True)
-# Every word of any dialect that a tokenizer may hold as one special token.
+# Every word of any tool format that a tokenizer may hold as one special token.
 WORDS = ["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 WORDS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 _SIGNS = {"[ARGS]": MISTRAL_ARGS, "[TOOL_CALLS]": MISTRAL, "<|tool_call|>": GRANITE, "<tool_call>": HERMES}
@@ -46,9 +46,9 @@ class Thinking(NamedTuple):
     wrapper: tuple[str, ...] = ()  # what ERNIE puts before and after the answer that follows
 
 
-def dialect_of(template: str) -> ToolCallFormat:
+def tool_format_of(template: str) -> ToolCallFormat:
     """A model whose template has none is taught Hermes's in its prompt."""
-    return next((dialect for sign, dialect in _SIGNS.items() if sign in template), HERMES)
+    return next((tool_format for sign, tool_format in _SIGNS.items() if sign in template), HERMES)
 
 
 def thinking_of(template: str, added: dict[str, int]) -> Thinking | None:

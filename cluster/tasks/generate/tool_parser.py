@@ -57,15 +57,15 @@ class CallParser:
         self._begin(name)
         self._end(arguments)
 
-    def marked(self, mark: str) -> Reading[None]:
-        """What follows one of a dialect's marks."""
+    def marked(self, marker: str) -> Reading[None]:
+        """What follows one of a tool format's markers."""
         scan = self._scan
         yield from scan.skip()
         if (yield from scan.peek("{", "[")):
             yield from self.objects(known_only=False)
         elif (yield from scan.take("<function=")):
             yield from self._parameters()
-        elif mark == "[TOOL_CALLS]":
+        elif marker == "[TOOL_CALLS]":
             yield from self._bare_name()
         else:
             yield from self._keys_and_values()
@@ -114,11 +114,11 @@ class CallParser:
     def _bare_name(self) -> Reading[None]:
         """Mistral's newer spelling."""
         scan = self._scan
-        name, mark = yield from scan.past("[ARGS]", "[CALL_ID]", "{")
-        if mark and self._is_name(name):
+        name, marker = yield from scan.past("[ARGS]", "[CALL_ID]", "{")
+        if marker and self._is_name(name):
             self._begin(name.strip())
-            scan.at -= mark == "{"
-            if mark == "[CALL_ID]":
+            scan.at -= marker == "{"
+            if marker == "[CALL_ID]":
                 yield from scan.past("[ARGS]")
             yield from scan.skip()
             yield from scan.value(self._arguments)
@@ -126,15 +126,15 @@ class CallParser:
 
     def _parameters(self) -> Reading[None]:
         """Qwen3.5's spelling."""
-        name, mark = yield from self._scan.past(">")
-        if mark and self._is_name(name):
+        name, marker = yield from self._scan.past(">")
+        if marker and self._is_name(name):
             yield from self._tagged_call(_QWEN, name.strip())
 
     def _keys_and_values(self) -> Reading[None]:
         """GLM's spelling."""
-        name, mark = yield from self._scan.past("\n", "<")
-        if mark and name.strip() in self._tools:
-            self._scan.at -= len(mark)
+        name, marker = yield from self._scan.past("\n", "<")
+        if marker and name.strip() in self._tools:
+            self._scan.at -= len(marker)
             yield from self._tagged_call(_GLM, name.strip())
 
     def _tagged_call(self, tags: _Tags, tool: str) -> Reading[None]:
@@ -165,22 +165,22 @@ class CallParser:
         """Up to its closing tag or, where the model has left that out, up to the next argument or the call's end."""
         scan = self._scan
         others = tuple(lead + tag for tag in (tags.key, FUNCTION_END, CALL_END) for lead in ("\n", ""))
-        while (mark := (yield from scan.until(tags.value_ends + others, sink))) in others:
+        while (marker := (yield from scan.until(tags.value_ends + others, sink))) in others:
             start = scan.at
-            over = yield from self._is_next_key(tags, tool, keys) if tags.key in mark else self._is_call_end(tags)
+            over = yield from self._is_next_key(tags, tool, keys) if tags.key in marker else self._is_call_end(tags)
             scan.at = start
             if over:
                 return
-            sink(mark)
-            scan.at += len(mark)
-        scan.at += len(mark or "")
+            sink(marker)
+            scan.at += len(marker)
+        scan.at += len(marker or "")
 
     def _is_next_key(self, tags: _Tags, tool: str, keys: list[str]) -> Reading[bool]:
         """A value may quote such a tag, so it must name an argument that is still to come."""
         yield from self._scan.after_space(tags.key)
-        key, mark = yield from self._scan.past(tags.key_end, "\n")
+        key, marker = yield from self._scan.past(tags.key_end, "\n")
         key, schema = key.strip(), self._tools.get(tool, {})
-        return mark == tags.key_end and key not in keys and ArgumentType(schema, key).declared
+        return marker == tags.key_end and key not in keys and ArgumentType(schema, key).declared
 
     def _is_call_end(self, tags: _Tags) -> Reading[bool]:
         """A value may quote these tags too, but then its own closing tag comes before any other argument."""
@@ -189,8 +189,8 @@ class CallParser:
         yield from scan.skip()
         if not (yield from scan.take(CALL_END)):
             return scan.at == len(scan.text)
-        _, mark = yield from scan.past(tags.key, tags.value_ends[-1])
-        return mark != tags.value_ends[-1]
+        _, marker = yield from scan.past(tags.key, tags.value_ends[-1])
+        return marker != tags.value_ends[-1]
 
     def _value(self) -> Reading[str]:
         parts: list[str] = []

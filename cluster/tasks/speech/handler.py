@@ -20,7 +20,7 @@ from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.tasks.handler import Handler
 from polystage.cluster.tasks.question import Question, Reporter, as_url
 from polystage.cluster.tasks.speech.inputs import MOST_AUDIO_BYTES, SpeechInput, VoiceStyle
-from polystage.cluster.tasks.speech.utterance import Utterance, heard
+from polystage.cluster.tasks.speech.utterance import Utterance, next_tokens
 from polystage.cluster.tasks.speech.voices import Recording, Voices
 from polystage.engine.request import Request, SamplingParams, nth_seed
 from polystage.models.codec import Samples
@@ -42,13 +42,13 @@ class SpeechHandler(Handler[SpeechInput]):
         super().__init__(pipeline, model)
         assert model.speech
         options = pipeline.plan.options
-        self._speech, self._script = model.speech, model.speech.processor()
+        self._speech, self._processor = model.speech, model.speech.processor()
         self._context = pipeline.plan.main.limits.max_model_len
         self._fetcher = Fetcher(options)
         # Least recently used first. There are too few styles for any to be dropped.
         self._invented: dict[Hashable, Voice] = {}
         self._cloned: dict[Hashable, Voice] = {}
-        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._voice_locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         folder = Path(options.voices_dir) if options.voices_dir else None
         self.voices = Voices(Path(options.state_dir or state_folder()), folder)
         for name, recording in self.voices.given.items():
@@ -69,8 +69,10 @@ class SpeechHandler(Handler[SpeechInput]):
         reference = self._speech.reference
         encoded = await self.pipeline.stages[reference.name].value(reference.dummy_inputs(None))
         given = SpeechInput(input=question, response_format="wav", max_new_tokens=4, seed=0)
-        utterance = self._utterance(given, self._script.cloned_voice(encoded, "Hm."), [question], self._writer(given))
-        await utterance.whole()
+        utterance = self._utterance(
+            given, self._processor.cloned_voice(encoded, "Hm."), [question], self._writer(given)
+        )
+        await utterance.collect()
         return f"{utterance.writer.seconds:.2f} s of sound"
 
     @classmethod
@@ -94,7 +96,7 @@ class SpeechHandler(Handler[SpeechInput]):
     async def answer(self, given: SpeechInput, reporter: Reporter) -> bytes:
         reporter.progress("speaking", None)
         utterance = await self.speak(given)
-        clip = await utterance.whole()
+        clip = await utterance.collect()
         if utterance.truncated:
             overran = "the model did not finish a sentence within its limit"
             cause = overran if utterance.overran else "--max-tokens was reached"
@@ -103,11 +105,11 @@ class SpeechHandler(Handler[SpeechInput]):
 
     def _check(self, recording: Recording, audio_field: str, text_field: str) -> Samples:
         """Its samples, if the model can clone it."""
-        script, reference = self._script, self._speech.reference
-        if script.needs_transcript and not recording.transcript:
+        processor, reference = self._processor, self._speech.reference
+        if processor.needs_transcript and not recording.transcript:
             raise InvalidRequest(f"{text_field} is missing. This model needs the words of the recording.", text_field)
         rate, most = reference.sample_rate, reference.most_seconds
-        return read_audio(recording.audio, rate, audio_field, most, first_channel=script.first_channel)
+        return read_audio(recording.audio, rate, audio_field, most, first_channel=processor.first_channel)
 
     def upload(self, name: str, audio: bytes, transcript: str, consent: str, description: str) -> dict[str, Any]:
         self._check(recording := Recording(audio, transcript), "audio_sample", "ref_text")
@@ -124,25 +126,25 @@ class SpeechHandler(Handler[SpeechInput]):
         return AudioWriter(given.response_format, own, streamed=streamed, speed=given.speed, sample_rate=rate)
 
     def _segments(self, text: str) -> list[str]:
-        script = self._script
-        cut = split_text(text, script.segment_tokens, lambda part: len(script.tokenizer(script.escape(part))))
-        if not (segments := script.continued([each.strip() for each in cut if each.strip()])):
+        processor = self._processor
+        cut = split_text(text, processor.segment_tokens, lambda part: len(processor.tokenizer(processor.escape(part))))
+        if not (segments := processor.continued([each.strip() for each in cut if each.strip()])):
             raise InvalidRequest("input is blank. Send some text.", "input")
         return segments
 
     def _utterance(self, given: SpeechInput, voice: Voice, segments: list[str], writer: AudioWriter) -> Utterance:
         seed = self.pipeline.seeds.getrandbits(63) if given.seed is None else given.seed
         for segment in segments:
-            self._room(self._script.build_prompt(segment, voice))
+            self._room(self._processor.build_prompt(segment, voice))
 
         def request(number: int) -> Request:
-            cue = self._script.build_prompt(segments[number], voice)
+            cue = self._processor.build_prompt(segments[number], voice)
             return self._request(cue, nth_seed(seed, number), given.sampling, given.max_new_tokens)
 
         stages, codec = self.pipeline.stages, self._speech.codec
         requests: list[Callable[[], Request]] = [functools.partial(request, number) for number in range(len(segments))]
         most = given.max_new_tokens or math.inf
-        return Utterance(self.pipeline.main, stages[codec.name], codec, self._script, voice, requests, writer, most)
+        return Utterance(self.pipeline.main, stages[codec.name], codec, self._processor, voice, requests, writer, most)
 
     def _room(self, cue: SpeechPrompt) -> int:
         if (room := self._context - len(cue.prompt)) < 2:
@@ -155,7 +157,7 @@ class SpeechHandler(Handler[SpeechInput]):
         return room
 
     def _request(self, cue: SpeechPrompt, seed: int, settings: dict[str, Any], most: int | None = None) -> Request:
-        settings = self._script.sampling | settings | {"seed": seed}
+        settings = self._processor.sampling | settings | {"seed": seed}
         # Beside its frames, an answer may have a token that opens it and one that ends it.
         count = min((most or cue.most_tokens) + 2, cue.most_tokens, self._room(cue))
         name = f"speech-{uuid.uuid4().hex}"
@@ -166,7 +168,7 @@ class SpeechHandler(Handler[SpeechInput]):
     async def _voice(self, given: SpeechInput) -> Voice:
         if given.ref_text and not given.ref_audio:
             raise InvalidRequest("ref_text needs ref_audio, the recording of those words.", "ref_audio")
-        if given.x_vector_only_mode and self._script.needs_transcript:
+        if given.x_vector_only_mode and self._processor.needs_transcript:
             raise InvalidRequest(
                 "This model clones only with a transcript. Leave out x_vector_only_mode.", "x_vector_only_mode"
             )
@@ -175,7 +177,7 @@ class SpeechHandler(Handler[SpeechInput]):
             audio = await self._fetcher.fetch(given.ref_audio, MOST_AUDIO_BYTES, "ref_audio")
             found, fields = Recording(audio, given.ref_text.strip()), ("ref_audio", "ref_text")
         elif isinstance(given.voice, VoiceStyle):
-            if not self._script.takes_styles:
+            if not self._processor.takes_styles:
                 raise InvalidRequest(
                     "voice must be a name: this model does not make voices from a description.", "voice"
                 )
@@ -192,7 +194,7 @@ class SpeechHandler(Handler[SpeechInput]):
 
     async def _once(self, key: Hashable, make: Callable[[], Awaitable[Voice]], kept: dict[Hashable, Voice]) -> Voice:
         """Requests for one voice take turns: the first makes it, and if that one leaves the next takes over."""
-        async with self._turns.setdefault(key, asyncio.Lock()):
+        async with self._voice_locks.setdefault(key, asyncio.Lock()):
             kept[key] = voice = kept.pop(key, None) or await make()
         if len(kept) > _KEPT_VOICES:
             del kept[next(iter(kept))]
@@ -201,15 +203,15 @@ class SpeechHandler(Handler[SpeechInput]):
     async def _clone(self, recording: Recording, audio_field: str, text_field: str) -> Voice:
         samples = await asyncio.to_thread(self._check, recording, audio_field, text_field)
         encoded = await self.pipeline.stages[self._speech.reference.name].value(samples)
-        return self._script.cloned_voice(encoded, recording.transcript)
+        return self._processor.cloned_voice(encoded, recording.transcript)
 
     async def _invent(self, style: Style, seed: int) -> Voice:
         """From a fixed sentence and seed, so that it is the same whatever it goes on to say."""
-        cue, count = self._script.voice_design_prompt(style), 0
+        cue, count = self._processor.voice_design_prompt(style), 0
         if self._room(cue) < cue.most_tokens:
             needed = len(cue.prompt) + cue.most_tokens
             raise InvalidRequest(f"A built-in voice needs a context of {needed}. Raise --max-model-len.", "voice")
         with self.pipeline.main.submit(TokenEntry(self._request(cue, seed, {}))) as entry:
             while not entry.finish:
-                count += len((await heard(entry, count))[0])
-            return self._script.designed_voice(cue, *await heard(entry, 0))
+                count += len((await next_tokens(entry, count))[0])
+            return self._processor.designed_voice(cue, *await next_tokens(entry, 0))

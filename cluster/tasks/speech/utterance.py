@@ -28,7 +28,7 @@ def chunk_ends(codec: CodecStage) -> Iterator[int]:
         size = min(2 * size, _LONGEST_CHUNK, codec.most_frames)
 
 
-async def heard(entry: TokenEntry, count: int) -> tuple[list[int], list[list[int]]]:
+async def next_tokens(entry: TokenEntry, count: int) -> tuple[list[int], list[list[int]]]:
     """An answer's tokens and codes after the first ``count``, once there are any or it has finished."""
     tokens = await entry.after(count)
     if entry.error:
@@ -41,7 +41,7 @@ class Utterance:
     language: StageClient
     decoder: StageClient
     codec: CodecStage
-    script: SpeechProcessor
+    processor: SpeechProcessor
     voice: Voice
     requests: list[Callable[[], Request]]  # one for each segment. A prompt quotes the voice, so each is made when due
     writer: AudioWriter
@@ -71,7 +71,7 @@ class Utterance:
         if chunk := await asyncio.to_thread(self.writer.close):
             yield chunk
 
-    async def whole(self) -> bytes:
+    async def collect(self) -> bytes:
         return b"".join([chunk async for chunk in self.chunks()])
 
     async def _sound(self, entry: TokenEntry) -> AsyncGenerator[Samples, None]:
@@ -81,8 +81,8 @@ class Utterance:
         self.input_tokens += len(entry.request.prompt)
         for stop in chunk_ends(self.codec):
             while len(frames) < stop + after and not ended:
-                tokens, codes = await heard(entry, count)
-                count, frames = count + len(tokens), frames + self.script.frames(tokens, codes)
+                tokens, codes = await next_tokens(entry, count)
+                count, frames = count + len(tokens), frames + self.processor.frames(tokens, codes)
                 ended = bool(entry.finish) or len(frames) > room
                 if len(frames) > room:
                     frames, self.truncated = frames[: int(room)], True
@@ -91,6 +91,6 @@ class Utterance:
             if (stop := min(stop, len(frames))) == first:
                 return
             start = max(0, first - before)
-            job = self.script.job(self.voice, frames[start : stop + after], start)
+            job = self.processor.job(self.voice, frames[start : stop + after], start)
             yield (await self.decoder.value(job | {"keep": [first - start, stop - start]})).numpy()
             self.output_tokens, first = self.output_tokens + stop - first, stop

@@ -19,13 +19,13 @@ from polystage.cluster.storage.database import on_disk
 from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import Job, JobStore
 from polystage.cluster.storage.provenance import CHANGED, outdated
-from polystage.cluster.storage.threads import closed_on_a_thread, to_its_end
+from polystage.cluster.storage.threads import closed_on_a_thread, run_to_completion
 from polystage.cluster.tasks.handler import Handler
 from polystage.cluster.tasks.question import Question, Reporter, as_url
 from polystage.cluster.tasks.video.inputs import MOST_REFERENCE_BYTES, REFERENCES, VideoInput
-from polystage.cluster.tasks.video.job_params import Brief, check_shot, cut_prompts, read_brief
+from polystage.cluster.tasks.video.job_params import JobParams, check_video_params, make_job_params, truncation_warnings
 from polystage.cluster.tasks.video.reference import Reference
-from polystage.cluster.tasks.video.render import REFERENCE, Render, watchable
+from polystage.cluster.tasks.video.render import REFERENCE, Render, open_video
 from polystage.models.model import Model
 from polystage.models.video import DenoiseParams, VideoParams
 from polystage.placement.options import Options
@@ -42,7 +42,7 @@ class VideoHandler(Handler[VideoInput]):
         super().__init__(pipeline, model)
         assert model.video_pipeline
         options = self._options = pipeline.plan.options
-        self._film, self._tokens = model.video_pipeline, model.video_pipeline.tokenizer()
+        self._video_pipeline, self._tokens = model.video_pipeline, model.video_pipeline.tokenizer()
         self._fetcher = Fetcher(options)
         self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
@@ -57,18 +57,20 @@ class VideoHandler(Handler[VideoInput]):
 
     async def prove(self, question: str) -> str:
         """The least video there is, from a picture, so that it goes through every stage and the disk."""
-        video_pipeline, picture = self._film, io.BytesIO()
+        video_pipeline, picture = self._video_pipeline, io.BytesIO()
         Image.new("RGB", (1, 1)).save(picture, "PNG")
-        shot = VideoParams(
+        video = VideoParams(
             video_pipeline.grid, video_pipeline.grid, 1, 0, DenoiseParams((1,) * len(video_pipeline.recipe.steps), 1)
         )
-        request = Brief(question, "", shot, video_pipeline.fps, "image_reference", []).as_json()
+        request = JobParams(question, "", video, video_pipeline.fps, "image_reference", []).as_json()
         async with closed_on_a_thread() as stack:
-            folder = await to_its_end(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-")))
+            folder = await run_to_completion(
+                lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-"))
+            )
             store = JobStore(Path(folder), _KIND, [""], 60, GIB)
-            job = await to_its_end(store.add, request, {REFERENCE: picture.getvalue()}, 1)
+            job = await run_to_completion(store.add, request, {REFERENCE: picture.getvalue()}, 1)
             await Render(job, store, self.pipeline, video_pipeline, self._tokens).run()
-        return f"one frame of {shot.width}x{shot.height}"
+        return f"one frame of {video.width}x{video.height}"
 
     async def create(
         self, given: VideoInput, name: str | None = None, owner: contextlib.ExitStack | None = None
@@ -82,18 +84,18 @@ class VideoHandler(Handler[VideoInput]):
         if others:
             raise InvalidRequest(f"{field} and {others[0]} are both given. Send one.", others[0])
         seed = self.pipeline.seeds.getrandbits(53)
-        brief, files = read_brief(given, self._film, self._options.video_size, field or None, seed), {}
-        warnings = await asyncio.to_thread(cut_prompts, brief, self._film, self._tokens)
+        params, files = make_job_params(given, self._video_pipeline, self._options.video_size, field or None, seed), {}
+        warnings = await asyncio.to_thread(truncation_warnings, params, self._video_pipeline, self._tokens)
         if source := field and getattr(given, field):
             data = (
                 source if isinstance(source, bytes) else await self._fetcher.fetch(source, MOST_REFERENCE_BYTES, field)
             )
             async with self._reading:
-                warnings += await asyncio.to_thread(self._try, data, brief)
+                warnings += await asyncio.to_thread(self._check_reference, data, params)
             files[REFERENCE] = data
-        brief = dataclasses.replace(brief, warnings=brief.warnings + warnings)
+        params = dataclasses.replace(params, warnings=params.warnings + warnings)
         most = self.pipeline.plan.main.data_parallel + self._options.max_queued_requests
-        return await self.jobs.add(brief.as_json(), files, most, current_request(), name, owner)
+        return await self.jobs.add(params.as_json(), files, most, current_request(), name, owner)
 
     async def wait(self, job: Job) -> Job:
         """Until it is completed. As any request in flight does, it waits for a model that is away, for a time."""
@@ -119,24 +121,24 @@ class VideoHandler(Handler[VideoInput]):
             remedy = "Try again when frames_ready is above 0." if chunks else "Wait, or ask for variant=preview."
             raise Conflict(f"The video is {job.status}. {remedy}", code="not_ready")
         try:
-            return job, await asyncio.to_thread(watchable, job, self.jobs.store.folder(job), min(chunks, job.done))
+            return job, await asyncio.to_thread(open_video, job, self.jobs.store.folder(job), min(chunks, job.done))
         except RequestError:
             if (now := await self.jobs.get(name)).status == job.status and now.done >= job.done:
                 raise
             return await self.content(name, chunks)  # it ended or started again meanwhile, and its parts have gone
 
     @staticmethod
-    def params_of(job: Job) -> Brief:
-        return Brief.from_json(job.request)
+    def params_of(job: Job) -> JobParams:
+        return JobParams.from_json(job.request)
 
     def progress(self, job: Job) -> float:
         """From 0 to 1. A chunk counts half when it is denoised and half when it is stored."""
-        render, total = self._renders.get(job.id), self._film.chunks(Brief.from_json(job.request).shot)
+        render, total = self._renders.get(job.id), self._video_pipeline.chunks(JobParams.from_json(job.request).video)
         denoised = render.chunks if render and not job.ended else job.done
         return 1.0 if job.status == "completed" else min(0.99, (denoised + job.done) / 2 / total)
 
     def frames_ready(self, job: Job) -> int:
-        return min(Brief.from_json(job.request).shot.frames, job.done * self._film.chunk_frames)
+        return min(JobParams.from_json(job.request).video.frames, job.done * self._video_pipeline.chunk_frames)
 
     @classmethod
     def read_question(cls, question: Question, model: Model, options: Options) -> VideoInput:
@@ -153,7 +155,7 @@ class VideoHandler(Handler[VideoInput]):
         fields["video_reference"] = question.video and as_url(question.video)
         given = VideoInput.model_validate({key: value for key, value in fields.items() if value is not None})
         assert model.video_pipeline
-        read_brief(given, model.video_pipeline, options.video_size)
+        make_job_params(given, model.video_pipeline, options.video_size)
         return given
 
     async def answer(self, given: VideoInput, reporter: Reporter) -> bytes:
@@ -166,9 +168,9 @@ class VideoHandler(Handler[VideoInput]):
         with (await self.content(job.id))[1] as file:
             return file.read()
 
-    def _try(self, data: bytes, brief: Brief) -> list[str]:
+    def _check_reference(self, data: bytes, params: JobParams) -> list[str]:
         """Read all of a reference that its job will, and give any warnings."""
-        reference = Reference(data, brief, self._film)
+        reference = Reference(data, params, self._video_pipeline)
         for _ in reference.runs():
             pass
         return reference.warnings
@@ -181,29 +183,31 @@ class VideoHandler(Handler[VideoInput]):
 
     def waiting_for(self, job: Job) -> str | None:
         try:
-            check_shot(Brief.from_json(job.request).shot, self._film, self._options.video_size)
+            check_video_params(JobParams.from_json(job.request).video, self._video_pipeline, self._options.video_size)
         except RequestError as error:
             return str(error)
         return self.pipeline.weakest().detail
 
     def _begin(self, job: Job) -> Job:
         """From its first chunk, if another model made those that it has. It blocks."""
-        store, brief, fingerprint = self.jobs.store, Brief.from_json(job.request), self.pipeline.fingerprint
+        store, params, fingerprint = self.jobs.store, JobParams.from_json(job.request), self.pipeline.fingerprint
         if job.done and outdated([job.fingerprint], [fingerprint]):
             cause = f"The model now has {CHANGED} than those that began this video"
             with on_disk(store.folder(job)):
-                if brief.reference and not (store.folder(job) / REFERENCE).exists():  # version 2 did not keep it
+                if params.reference and not (store.folder(job) / REFERENCE).exists():  # version 2 did not keep it
                     raise InvalidRequest(
-                        f"{cause}, and its {brief.reference} is gone. Ask again.", code="model_changed"
+                        f"{cause}, and its {params.reference} is gone. Ask again.", code="model_changed"
                     )
-            job = store.start_again(job, {"warnings": [*brief.warnings, f"{cause}, so it started again."]}, [REFERENCE])
+            job = store.start_again(
+                job, {"warnings": [*params.warnings, f"{cause}, so it started again."]}, [REFERENCE]
+            )
             log(current_request(), "job started again", job=job.id, text=cause)
         store.begin(job, fingerprint)
         return job
 
     async def _render(self, job: Job) -> None:
-        job = await to_its_end(self._begin, job)
-        render = self._renders[job.id] = Render(job, self.jobs.store, self.pipeline, self._film, self._tokens)
+        job = await run_to_completion(self._begin, job)
+        render = self._renders[job.id] = Render(job, self.jobs.store, self.pipeline, self._video_pipeline, self._tokens)
         try:
             await render.run()
         finally:

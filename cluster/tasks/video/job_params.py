@@ -12,44 +12,45 @@ from polystage.models.stage import FrameLimits
 from polystage.models.video import DenoiseParams, VideoParams, VideoPipeline
 from polystage.placement.options import LONGEST_SIDE, read_size
 
+_STORED_VIDEO = "shot"  # the key of ``JobParams.video`` in the job store
 _CHUNKS = 4  # in a video whose length is not given
 
 
 @dataclass(frozen=True)
-class Brief:
+class JobParams:
     """Its JSON is part of the job store's format."""
 
     prompt: str
     negative_prompt: str
-    shot: VideoParams
+    video: VideoParams
     fps: float
     reference: str | None  # the field that it came in; its bytes are a file of the job's
     warnings: list[str]
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {_STORED_VIDEO if key == "video" else key: value for key, value in dataclasses.asdict(self).items()}
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Brief":
+    def from_json(cls, values: dict[str, Any]) -> "JobParams":
         rest = dict(values)
-        shot = dict(rest.pop("shot"))
-        recipe = dict(shot.pop("recipe"))
-        return cls(shot=VideoParams(recipe=DenoiseParams(tuple(recipe.pop("steps")), **recipe), **shot), **rest)
+        video = dict(rest.pop(_STORED_VIDEO))
+        recipe = dict(video.pop("recipe"))
+        return cls(video=VideoParams(recipe=DenoiseParams(tuple(recipe.pop("steps")), **recipe), **video), **rest)
 
     @property
     def prompts(self) -> dict[str, str]:
         """Those that are used, by field."""
-        guided = self.shot.recipe.guidance > 1
+        guided = self.video.recipe.guidance > 1
         return {"prompt": self.prompt} | ({"negative_prompt": self.negative_prompt} if guided else {})
 
 
-def read_brief(
+def make_job_params(
     given: VideoInput,
     video_pipeline: VideoPipeline,
     largest: tuple[int, int],
     reference: str | None = None,
     seed: int = 0,
-) -> Brief:
+) -> JobParams:
     """``seed`` is for an input that has none."""
     given.refuse_unimplemented()
     if not given.prompt.strip():
@@ -62,10 +63,10 @@ def read_brief(
         raise InvalidRequest(
             f"seconds gives {frames:,} frames, over the limit of {MOST_FRAMES:,}. Ask for fewer.", "seconds"
         )
-    shot = VideoParams(
+    video = VideoParams(
         width, height, frames, seed if given.seed is None else given.seed, _recipe(given, video_pipeline)
     )
-    check_shot(shot, video_pipeline, largest)
+    check_video_params(video, video_pipeline, largest)
 
     warnings = [f"extra_params has {name[:100]!r}, which was ignored." for name in given.unused[:20]]
     if (width, height) != video_pipeline.trained:
@@ -74,20 +75,20 @@ def read_brief(
             "At other sizes the picture may be "
             f"worse{', and in portrait it may jump about once a second' * (height > width)}."
         )
-    if video_pipeline.distilled and shot.recipe.guidance > 1:
+    if video_pipeline.distilled and video.recipe.guidance > 1:
         warnings.append("This model was distilled to need no guidance. With it, it is slower and may be worse.")
-    if given.negative_prompt and shot.recipe.guidance <= 1:
+    if given.negative_prompt and video.recipe.guidance <= 1:
         warnings.append("negative_prompt has no effect unless guidance_scale is above 1.")
-    return Brief(given.prompt, given.negative_prompt, shot, fps, reference, warnings)
+    return JobParams(given.prompt, given.negative_prompt, video, fps, reference, warnings)
 
 
-def cut_prompts(
-    brief: Brief, video_pipeline: VideoPipeline, tokens: Callable[[str], tuple[list[int], int]]
+def truncation_warnings(
+    params: JobParams, video_pipeline: VideoPipeline, tokens: Callable[[str], tuple[list[int], int]]
 ) -> list[str]:
     """Warnings of those that are too long."""
     return [
         f"{field} is {more} tokens over the model's {video_pipeline.prompt_tokens}, so its end was left out."
-        for field, text in brief.prompts.items()
+        for field, text in params.prompts.items()
         if (more := tokens(text)[1])
     ]
 
@@ -107,23 +108,23 @@ def frame_size(given: VideoInput, video_pipeline: VideoPipeline) -> tuple[int, i
     return size
 
 
-def check_shot(shot: VideoParams, video_pipeline: VideoPipeline, largest: tuple[int, int]) -> None:
+def check_video_params(video: VideoParams, video_pipeline: VideoPipeline, largest: tuple[int, int]) -> None:
     """Also for a job that another server took, which may have had another plan or another variant."""
-    asked, tokens = (shot.width, shot.height), video_pipeline.denoiser.size
+    asked, tokens = (video.width, video.height), video_pipeline.denoiser.size
     wider = math.prod(video_pipeline.canvas(*asked)) > math.prod(video_pipeline.canvas(*largest))
     if wider or tokens(FrameLimits(*asked)) > tokens(FrameLimits(*largest)):
         raise InvalidRequest(
-            f"size is {shot.width}x{shot.height}, but the server planned for {largest[0]}x{largest[1]}, "
+            f"size is {video.width}x{video.height}, but the server planned for {largest[0]}x{largest[1]}, "
             f"with sides rounded up to multiples of {video_pipeline.grid}. "
-            f"Ask for less, or start it with --max-video-size {shot.width}x{shot.height}.",
+            f"Ask for less, or start it with --max-video-size {video.width}x{video.height}.",
             "size",
             code="size_not_planned",
         )
-    if len(shot.recipe.steps) != (levels := len(video_pipeline.recipe.steps)):
+    if len(video.recipe.steps) != (levels := len(video_pipeline.recipe.steps)):
         name = "pyramid_num_inference_steps_list"
         remedy = f"Give {levels} numbers." if levels > 1 else "Use num_inference_steps."
         raise InvalidRequest(f"{name} does not suit this model's {levels} level{'s' * (levels > 1)}. {remedy}", name)
-    if shot.recipe.amplify_first_chunk and not video_pipeline.distilled:
+    if video.recipe.amplify_first_chunk and not video_pipeline.distilled:
         raise InvalidRequest(
             "is_amplify_first_chunk is only for a distilled model. Leave it out.", "is_amplify_first_chunk"
         )

@@ -8,15 +8,15 @@ from PIL import Image, ImageOps
 from polystage.cluster.core.errors import InvalidRequest
 from polystage.cluster.media.pictures import is_picture, read_picture
 from polystage.cluster.media.video import Video
-from polystage.cluster.tasks.video.job_params import Brief
+from polystage.cluster.tasks.video.job_params import JobParams
 from polystage.models.video import Frames, VideoPipeline
 
 
 class Reference:
     """Its methods block."""
 
-    def __init__(self, data: bytes, brief: Brief, video_pipeline: VideoPipeline) -> None:
-        field, self._shot, self._film = str(brief.reference), brief.shot, video_pipeline
+    def __init__(self, data: bytes, params: JobParams, video_pipeline: VideoPipeline) -> None:
+        field, self._video_params, self._video_pipeline = str(params.reference), params.video, video_pipeline
         self.warnings: list[str] = []
         self._source: Image.Image | Video
         if field == "image_reference" or (field == "input_reference" and is_picture(data)):
@@ -29,14 +29,14 @@ class Reference:
                 needed = video_pipeline.chunk_frames
                 message = f"{field} has {video.frames} frames, and the model needs {needed} to continue it."
                 raise InvalidRequest(f"{message} Send a longer video, or a picture.", field)
-            if abs(video.rate / brief.fps - 1) > 0.1:
+            if abs(video.rate / params.fps - 1) > 0.1:
                 self.warnings.append(f"{field} has {video.rate:.3g} frames a second, so its motion will change speed.")
-        if abs(width / height / (brief.shot.width / brief.shot.height) - 1) > 0.1:
+        if abs(width / height / (params.video.width / params.video.height) - 1) > 0.1:
             self.warnings.append(f"{field} is {width}x{height}, so it was cropped to the shape of the video.")
 
     def runs(self) -> Iterator[Frames]:
         source = self._source
-        runs = self._film.reference_runs(source.frames if isinstance(source, Video) else 1)
+        runs = self._video_pipeline.reference_runs(source.frames if isinstance(source, Video) else 1)
         if isinstance(source, Video):
             frames = map(self._fitted, source.read([index for run in runs for index in run]))
             return (np.stack([next(frames) for _ in run]) for run in runs)
@@ -44,7 +44,9 @@ class Reference:
 
     def _fitted(self, image: Image.Image) -> Frames:
         """It fills the part of the canvas that is kept, and is mirrored into the rest."""
-        size = self._shot.width, self._shot.height
-        sides, ends = ((whole - kept) // 2 for whole, kept in zip(self._film.canvas(*size), size, strict=True))
+        size = self._video_params.width, self._video_params.height
+        sides, ends = (
+            (whole - kept) // 2 for whole, kept in zip(self._video_pipeline.canvas(*size), size, strict=True)
+        )
         pixels = np.asarray(ImageOps.fit(image, size, Image.Resampling.LANCZOS))
         return np.pad(pixels, ((ends, ends), (sides, sides), (0, 0)), "symmetric")

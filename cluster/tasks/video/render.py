@@ -14,8 +14,8 @@ from polystage.cluster.client.pipeline import Pipeline
 from polystage.cluster.media.mp4 import encode_part, join_parts
 from polystage.cluster.storage.database import on_disk
 from polystage.cluster.storage.job_store import Job, JobStore
-from polystage.cluster.storage.threads import to_its_end
-from polystage.cluster.tasks.video.job_params import Brief
+from polystage.cluster.storage.threads import run_to_completion
+from polystage.cluster.tasks.video.job_params import JobParams
 from polystage.cluster.tasks.video.reference import Reference
 from polystage.models.stage import Stage
 from polystage.models.video import Frames, State, VideoPipeline
@@ -35,18 +35,18 @@ class Render:
         video_pipeline: VideoPipeline,
         tokens: Callable[[str], tuple[list[int], int]],
     ) -> None:
-        self.brief = Brief.from_json(job.request)
+        self.params = JobParams.from_json(job.request)
         self.chunks = float(job.done)  # denoised so far, with a part of the next
         self._job, self._store, self._folder = job, store, store.folder(job)
-        self._pipeline, self._film, self._tokens = pipeline, video_pipeline, tokens
+        self._pipeline, self._video_pipeline, self._tokens = pipeline, video_pipeline, tokens
 
     async def run(self) -> None:
         """From its last stored chunk to its end. Cancelling this stops the denoiser at its next step."""
-        video_pipeline, shot = self._film, self.brief.shot
-        left = range(self._job.done, video_pipeline.chunks(shot))
+        video_pipeline, video = self._video_pipeline, self.params.video
+        left = range(self._job.done, video_pipeline.chunks(video))
         if left:
-            await self._make(left, await asyncio.to_thread(self._stored) if left.start else await self._opening())
-        await to_its_end(self._finish)
+            await self._make(left, await asyncio.to_thread(self._stored) if left.start else await self._initial_state())
+        await run_to_completion(self._finish)
 
     async def _make(self, chunks: range, state: State) -> None:
         """Only one chunk waits to be stored, which is what keeps memory flat."""
@@ -55,8 +55,8 @@ class Render:
             for chunk in chunks:
                 tasks.append(asyncio.create_task(self._denoise(chunk, state)))
                 latents = (await asyncio.gather(*tasks))[-1]
-                state = self._film.next_state(state, latents)
-                tasks = [asyncio.create_task(self._develop(chunk, latents, state))]
+                state = self._video_pipeline.next_state(state, latents)
+                tasks = [asyncio.create_task(self._decode(chunk, latents, state))]
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
@@ -67,39 +67,43 @@ class Render:
         def watch(done: float) -> None:
             self.chunks = max(self.chunks, chunk + done)
 
-        latents = await self._ask(self._film.denoiser, self._film.denoiser_inputs(self.brief.shot, state, chunk), watch)
+        latents = await self._ask(
+            self._video_pipeline.denoiser, self._video_pipeline.denoiser_inputs(self.params.video, state, chunk), watch
+        )
         watch(1)
         return latents
 
-    async def _opening(self) -> State:
-        video_pipeline, encoded = self._film, []
-        prompts = [await asyncio.to_thread(self._tokens, each) for each in self.brief.prompts.values()]
+    async def _initial_state(self) -> State:
+        video_pipeline, encoded = self._video_pipeline, []
+        prompts = [await asyncio.to_thread(self._tokens, each) for each in self.params.prompts.values()]
         rows = [await self._ask(video_pipeline.text, tokens) for tokens, _ in prompts]
-        for frames in await asyncio.to_thread(self._quoted) if self.brief.reference else []:
+        for frames in await asyncio.to_thread(self._reference_frames) if self.params.reference else []:
             job = await asyncio.to_thread(video_pipeline.encoder_inputs, frames)
             encoded.append(await self._ask(video_pipeline.encoder, job))
-        return await asyncio.to_thread(video_pipeline.initial_state, self.brief.shot, rows, encoded)
+        return await asyncio.to_thread(video_pipeline.initial_state, self.params.video, rows, encoded)
 
-    async def _develop(self, chunk: int, latents: Tensor, state: State) -> None:
-        video_pipeline = self._film
-        frames = await self._ask(video_pipeline.decoder, video_pipeline.decoder_inputs(self.brief.shot, latents, chunk))
-        await to_its_end(self._keep, chunk, frames.numpy(), state)
+    async def _decode(self, chunk: int, latents: Tensor, state: State) -> None:
+        video_pipeline = self._video_pipeline
+        frames = await self._ask(
+            video_pipeline.decoder, video_pipeline.decoder_inputs(self.params.video, latents, chunk)
+        )
+        await run_to_completion(self._store_chunk, chunk, frames.numpy(), state)
 
     async def _ask(self, stage: Stage[Any], inputs: Any, watch: Watcher | None = None) -> Any:
         return await self._pipeline.stages[stage.name].value(inputs, watch)
 
-    def _quoted(self) -> list[Frames]:
+    def _reference_frames(self) -> list[Frames]:
         with on_disk(self._folder):
             data = (self._folder / REFERENCE).read_bytes()
-        return list(Reference(data, self.brief, self._film).runs())
+        return list(Reference(data, self.params, self._video_pipeline).runs())
 
     def _stored(self) -> State:
         with on_disk(self._folder):
             return safetensors.torch.load((self._folder / _STATE.format(self._job.done)).read_bytes())
 
-    def _keep(self, chunk: int, frames: Frames, state: State) -> None:
+    def _store_chunk(self, chunk: int, frames: Frames, state: State) -> None:
         tensors = safetensors.torch.save({name: each.contiguous() for name, each in state.items()})
-        files = {_PART.format(chunk): encode_part(frames, self.brief.fps), _STATE.format(chunk + 1): tensors}
+        files = {_PART.format(chunk): encode_part(frames, self.params.fps), _STATE.format(chunk + 1): tensors}
         self._store.keep(self._job, chunk + 1, files, outdated=[_STATE.format(chunk)])
 
     def _finish(self) -> None:
@@ -108,7 +112,7 @@ class Render:
         self._store.complete(self._job, RESULT)
 
 
-def watchable(job: Job, folder: Path, chunks: int) -> IO[bytes]:
+def open_video(job: Job, folder: Path, chunks: int) -> IO[bytes]:
     """The video, or its first chunks. An open file, which stays whole if the job is deleted. It blocks."""
     with on_disk(folder):
         if job.status == "completed":

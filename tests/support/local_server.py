@@ -1,4 +1,4 @@
-"""A server's desk and studios in the test's process. The store, the queues and the video model are real."""
+"""A server's batches and videos in the test's process. The store, the queues and the video model are real."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ from polystage.placement.options import Options
 from polystage.placement.plan import Plan
 
 
-class Rankless:
-    """A service with no ranks. It answers a line of text with its folder.
+class FakeServedModel:
+    """A served model with no ranks. It answers a line of text with its folder.
 
     Prompts of one letter, and chunks by their numbers, wait for as long as they are among the letters of ``gate``.
     """
@@ -38,7 +38,7 @@ class Rankless:
             ready_replicas=1,
             check_alive=lambda: None,
             weakest=lambda: ready,
-            stages={each.name: SimpleNamespace(value=self._station(each)) for each in stages},
+            stages={each.name: SimpleNamespace(value=self._stage_value(each)) for each in stages},
         )
         if self._model.video_pipeline:
             from polystage.cluster.tasks.video.handler import VideoHandler
@@ -53,7 +53,7 @@ class Rankless:
         await eventually(lambda: str(what) not in self.gate)
         self.asked.append(what)
 
-    def _station(self, stage):
+    def _stage_value(self, stage):
         async def value(inputs, watch):
             from tests.support.tiny_video import denoised, run_job
 
@@ -82,12 +82,12 @@ class LocalServer:
 
     @contextlib.asynccontextmanager
     async def running(self):
-        """Its desk. Leaving the block stops it, with its jobs where they are."""
-        desk, before = BatchService(self), asyncio.all_tasks()
-        queues = [desk.batches, *(each.handler.jobs for each in self.giving("video"))]
+        """Its batch service. Leaving the block stops it, with its jobs where they are."""
+        service, before = BatchService(self), asyncio.all_tasks()
+        queues = [service.batches, *(each.handler.jobs for each in self.giving("video"))]
         tasks = [asyncio.create_task(each.run()) for each in queues]
         try:
-            yield desk
+            yield service
         finally:
             for task in tasks:
                 task.cancel()
@@ -102,13 +102,13 @@ async def eventually(condition):
     return value
 
 
-async def submit(desk, lines, endpoint="/v1/completions"):
-    file = await asyncio.to_thread(desk.add_file, "\n".join(lines).encode(), "in.jsonl", "batch")
-    return (await desk.create({"input_file_id": file.id, "endpoint": endpoint})).id
+async def submit(service, lines, endpoint="/v1/completions"):
+    file = await asyncio.to_thread(service.add_file, "\n".join(lines).encode(), "in.jsonl", "batch")
+    return (await service.create({"input_file_id": file.id, "endpoint": endpoint})).id
 
 
-def batch(desk, name):
-    return desk.describe(desk.batches.store.get(name))
+def batch(service, name):
+    return service.describe(service.batches.store.get(name))
 
 
 async def ended(store, name):
@@ -116,8 +116,8 @@ async def ended(store, name):
     return store.get(name)
 
 
-def content(desk, name):
-    with desk.open_file(desk.files.get(name)) as file:
+def content(service, name):
+    with service.open_file(service.files.get(name)) as file:
         return file.read()
 
 

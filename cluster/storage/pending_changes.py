@@ -1,36 +1,36 @@
 """Changes to jobs that the disk has no room to record. Each waits as an empty file, which takes none.
 
-So they outlive the server, and others that share the folder see them. A mark is named ``JOB.KEY.pending``.
+So they outlive the server, and others that share the folder see them. Each is named ``JOB.KEY.pending``.
 """
 
 import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-DELETED = "deleted"  # any other key is one of the job's request, which gets the mark's time
+DELETED = "deleted"  # any other key is one of the job's request, which gets the change's time
 _PATTERN = "*_" + "[0-9a-f]" * 32 + ".*.pending"
 
 
-class Mark(NamedTuple):
+class PendingChange(NamedTuple):
     job: str
     key: str
     time: int
 
 
-class Marks:
+class PendingChanges:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def add(self, job: str, key: str) -> None:
         (self._folder / f"{job}.{key}.pending").touch()
 
-    def remove(self, mark: Mark) -> None:
-        (self._folder / f"{mark.job}.{mark.key}.pending").unlink(missing_ok=True)
+    def remove(self, change: PendingChange) -> None:
+        (self._folder / f"{change.job}.{change.key}.pending").unlink(missing_ok=True)
 
-    def read(self) -> list[Mark]:
+    def read(self) -> list[PendingChange]:
         found = []
         for path in self._folder.glob(_PATTERN):
             job, _, key = path.stem.partition(".")
             with contextlib.suppress(FileNotFoundError):  # another server has just recorded it
-                found.append(Mark(job, key, int(path.stat().st_mtime)))
+                found.append(PendingChange(job, key, int(path.stat().st_mtime)))
         return found
