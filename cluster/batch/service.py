@@ -17,6 +17,7 @@ from polystage.cluster.storage.job_store import Content, Job, JobStore
 from polystage.cluster.storage.provenance import CHANGED, outdated
 from polystage.cluster.storage.threads import closed_on_a_thread, run_to_completion
 from polystage.cluster.tasks.registry import HANDLERS
+from polystage.placement.plan import Plan
 
 _CONTENT, _INPUT = "content", "input.jsonl"
 _RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
@@ -35,8 +36,10 @@ class _Pause(NamedTuple):
 
 class BatchService:
     def __init__(self, frontend: Frontend) -> None:
+        def plans() -> list[Plan]:
+            return [each.pipeline.plan for each in frontend.all]
+
         self._frontend = frontend
-        plans = [each.pipeline.plan for each in frontend.all]
         self.files, store = JobStore.of(plans, "file"), JobStore.of(plans, "batch")
         self._task_stores = [JobStore.of(plans, task) for task in HANDLERS]
         self.batches = JobQueue(store, self._work, self._slots, self._waiting_for, store.expire_unserved)

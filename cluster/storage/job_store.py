@@ -11,7 +11,7 @@ import sqlite3
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO, Any
@@ -76,17 +76,19 @@ _COLUMNS = ", ".join(each.name for each in fields(Job)).replace("bytes", "bytes 
 class JobStore:
     """Some models' jobs of one kind. Its methods block. Whoever holds a job's lock is the one to run it."""
 
-    def __init__(self, state: Path, kind: str, models: list[str], expiry: float, most_bytes: int) -> None:
-        """New jobs are the first model's."""
+    def __init__(self, state: Path, kind: str, models: Callable[[], list[str]], expiry: float, most_bytes: int) -> None:
+        """``models`` gives those that are served now. New jobs are the first one's."""
         self._path, self._root = state / "jobs.sqlite", state / "jobs"
         self._kind, self._most_bytes, self._pending = kind, most_bytes, PendingChanges(state)
-        self._own = {"kind": kind, "model": models[0], "models": json.dumps(models)}
+        self._models = models
         self._times = {"expiry": expiry, "lease": max(expiry, _LEAST_LEASE)}
 
     @classmethod
-    def of(cls, plans: list[Plan], kind: str) -> "JobStore":
-        options = plans[0].options
-        owners = [each.options.served_model_name or each.source for each in plans]  # a folder has many spellings
+    def of(cls, plans: Callable[[], list[Plan]], kind: str) -> "JobStore":
+        def owners() -> list[str]:
+            return [each.options.served_model_name or each.source for each in plans()]  # a folder has many spellings
+
+        options = plans()[0].options
         expiry, most = options.job_expiry_hours * 3600, int(options.job_disk_gib * GIB)
         return cls(Path(options.state_dir or state_folder()), kind, owners, expiry, most)
 
@@ -372,7 +374,9 @@ class JobStore:
         return [name for (name,) in self._execute(store, f"SELECT id FROM jobs WHERE {condition}")]
 
     def _execute(self, store: sqlite3.Connection, statement: str, **values: Any) -> sqlite3.Cursor:
-        return store.execute(statement, {**self._own, **self._times, "now": time.time(), "deleted": "[]", **values})
+        models = self._models()
+        own = {"kind": self._kind, "model": models[0], "models": json.dumps(models)}
+        return store.execute(statement, {**own, **self._times, "now": time.time(), "deleted": "[]", **values})
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return transaction(self._path, _STEPS, create)

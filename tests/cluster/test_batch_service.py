@@ -13,6 +13,7 @@ from polystage.cluster.batch import runner
 from polystage.cluster.batch import service as service_module
 from polystage.cluster.batch.lines import read_lines
 from polystage.cluster.batch.output import BatchOutput
+from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.errors import Unavailable
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
@@ -114,6 +115,14 @@ def test_a_batch_that_is_cancelled_between_runs_leaves_no_videos(tiny, tmp_path,
         return model.handler.jobs.store.open_jobs()
 
     assert len(asyncio.run(run())) == 1, "the other batch's"
+
+
+def test_a_server_whose_models_have_changed_agrees_with_one_that_started_with_them(tiny, tmp_path):
+    old, new = (FakeServedModel(tiny("llama"), name, tmp_path) for name in ("old", "new"))
+    updated, fresh = BatchService(server := LocalServer(old)), BatchService(LocalServer(new))
+    server.all = [new]
+    files = {each.add_file(b"{}", "in.jsonl", "batch").id for each in (updated, fresh)}
+    assert [{job.id for job in each.files.page(None, 9, True)} for each in (updated, fresh)] == [files] * 2
 
 
 def test_the_loop_never_waits_for_a_batchs_disk(tiny, tmp_path, monkeypatch, without_ranks):

@@ -23,7 +23,7 @@ from tests.support.local_server import FakeServedModel, LocalServer, eventually
 
 
 def opened(folder, model="m", expiry=100, most=10_000):
-    store = JobStore(folder, "video", [model], expiry, most)
+    store = JobStore(folder, "video", lambda: [model], expiry, most)
     store.sweep()
     return store
 
@@ -95,7 +95,7 @@ def test_unfinished_jobs_expire_once_no_server_has_had_their_model_for_as_long(t
 
     start, stores = time.time(), {name: opened(tmp_path, name, 1000) for name in ("gone", "elsewhere", "here")}
     jobs = {name: store.add({}, {}, 9) for name, store in stores.items()}
-    service = JobStore(tmp_path, "batch", ["text", "here"], 100, 10_000)  # its own expiry is not theirs
+    service = JobStore(tmp_path, "batch", lambda: ["text", "here"], 100, 10_000)  # its own expiry is not theirs
     assert at(900, service, stores["elsewhere"]) == jobs.keys()
     assert at(1100, service) == {"elsewhere", "here"} and stores["gone"].open_jobs() == []
     assert at(10**6, service) == {"here"} and len(stores["here"].open_jobs()) == 1
@@ -103,7 +103,7 @@ def test_unfinished_jobs_expire_once_no_server_has_had_their_model_for_as_long(t
 
 def test_a_server_expires_what_version_2_left_unserved(tmp_path, monkeypatch, tiny, without_ranks):
     state = shutil.copytree(Path(__file__).parents[1] / "data/stored-32bb811/state", tmp_path / "state")
-    videos, start = JobStore(state, "video", ["helios"], 1, 1), time.time()
+    videos, start = JobStore(state, "video", lambda: ["helios"], 1, 1), time.time()
 
     async def run():
         async with LocalServer(
@@ -139,7 +139,7 @@ def test_a_job_is_deleted_on_a_full_disk_though_that_frees_nothing(disk):
     gone, kept = (store.add({"prompt": name}, {}, 9, name=name) for name in ("secret", "kept"))
     with disk.full():
         store.delete(gone)
-        other = JobStore(disk.folder, "video", ["m"], 100, 10_000)
+        other = JobStore(disk.folder, "video", lambda: ["m"], 100, 10_000)
         assert [each.id for each in other.open_jobs()] == [kept.id] and not store.folder(gone).exists()
     store.sweep()
     assert sorted(each.name for each in disk.folder.iterdir()) == ["jobs", "jobs.sqlite"]

@@ -46,7 +46,7 @@ class VideoHandler(Handler[VideoInput]):
         self._fetcher = Fetcher(options)
         self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
-        self.jobs = JobQueue(JobStore.of([pipeline.plan], _KIND), self._render, self._slots, self.waiting_for)
+        self.jobs = JobQueue(JobStore.of(lambda: [pipeline.plan], _KIND), self._render, self._slots, self.waiting_for)
         self.jobs.store.open_jobs()  # a store that cannot be read stops the launch
         with contextlib.suppress(RequestError):  # a full one does not, or nogiven could delete from it
             self.jobs.store.sweep()
@@ -67,7 +67,7 @@ class VideoHandler(Handler[VideoInput]):
             folder = await run_to_completion(
                 lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-"))
             )
-            store = JobStore(Path(folder), _KIND, [""], 60, GIB)
+            store = JobStore(Path(folder), _KIND, lambda: [""], 60, GIB)
             job = await run_to_completion(store.add, request, {REFERENCE: picture.getvalue()}, 1)
             await Render(job, store, self.pipeline, video_pipeline, self._tokens).run()
         return f"one frame of {video.width}x{video.height}"
