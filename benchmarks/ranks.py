@@ -22,7 +22,7 @@ _TIMEOUT = 300
 
 
 class _Queue(MessageQueue):
-    """A mailbox between processes."""
+    """A message queue between processes."""
 
     def __init__(self) -> None:
         self._pipe = _CONTEXT.Queue()
@@ -38,7 +38,7 @@ class _Queue(MessageQueue):
 
 
 def _work(assignment: bytes, inbox: _Queue, outbox: _Queue) -> None:
-    Worker(wire.decode(assignment), "127.0.0.1", Path(tempfile.gettempdir()), inbox, outbox).run()
+    Worker(wire.decode(assignment), "127.0.0.1", Path(tempfile.gettempdir()), inbox, outbox.put).run()
 
 
 def _receive(outbox: _Queue) -> Iterator[Any]:

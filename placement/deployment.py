@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from polystage.placement.plan import Plan, StagePlan
 
 FORMAT = 1
+_SERVER_WIDE = ("simulate", "state_dir", "log_file", "api_server_count")
 
 
 class ModelSpec(NamedTuple):
@@ -48,6 +49,24 @@ def read_models(models: Value, options: Options, folder: Path) -> list[ModelSpec
 def read_flags(keys: dict[str, Value]) -> Options:
     """As if they were given to a command."""
     return _with_absolute_paths(Options().with_flags(**_settings(keys)), Path.cwd())
+
+
+def inherit(specs: list[ModelSpec], running: list["Plan"]) -> list[ModelSpec]:
+    """For a change to a running server: the flags that it was given hold wherever the change says nothing."""
+    first, inherited = running[0].options, []
+    from_file = first.served_model_name and "served_model_name" not in first.explicit  # its flags were for every model
+    for name, options in specs:
+        own = options.explicit | options.pin.lines.keys()
+        same = (each.options for each in running if each.model == (options.served_model_name or name))
+        source = next(same, first if from_file else Options())
+        keys = source.explicit - own - {"served_model_name", "revision"}
+        for key in (each for each in _SERVER_WIDE if each in own and getattr(options, each) != getattr(first, each)):
+            raise PolystageError(
+                f"{flag(key)} cannot change while a server runs. Leave it out, or start the server again."
+            )
+        options = dataclasses.replace(options, **{key: getattr(first, key) for key in _SERVER_WIDE})
+        inherited.append(ModelSpec(name, options.with_flags(**{key: getattr(source, key) for key in keys})))
+    return inherited
 
 
 def _read_model(item: Value, options: Options, folder: Path) -> ModelSpec:

@@ -56,9 +56,9 @@ def _placement_priority(plan: Plan) -> tuple[bool, int]:
 
 
 def _capacities(fleet: Fleet) -> dict[Place, int]:
-    """Of the hosts, and of the cards that Ray has not given to other work."""
-    hosts = {(node.name, "cpu"): node.host.capacity for node in fleet}
-    return hosts | {(node.name, each.id): each.capacity for node in fleet for each in node.free_cards}
+    """What is left of the hosts, and of the cards that Ray has not given to other work."""
+    hosts = {(node.name, "cpu"): node.host.capacity - node.host.taken for node in fleet}
+    return hosts | {(node.name, each.id): each.capacity - each.taken for node in fleet for each in node.free_cards}
 
 
 def _smallest_share(request: PlanRequest, fleet: Fleet, taken: Counter[Place]) -> _Share | None:

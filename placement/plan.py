@@ -85,6 +85,11 @@ class StagePlan:
         return self.least_replicas or self.data_parallel
 
     @property
+    def queue_depth(self) -> int:
+        """The work that fills a replica. A batch stage has one step's jobs running, and the next step's at hand."""
+        return {"batch": 2 * self.limits.max_num_seqs, "chunk": 1}.get(self.kind, self.limits.max_num_seqs)
+
+    @property
     def cache_tokens(self) -> int:
         """In each replica."""
         return self.limits.blocks * self.limits.block_size

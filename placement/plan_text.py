@@ -78,6 +78,10 @@ def refusal(plan: Plan) -> str:
     return "\n".join([*plan.problems, *(ending if fixes or plan.stages else [])])
 
 
+def refusals(plans: list[Plan], named: bool) -> str:
+    return "\n\n".join(f"{plan.model}: " * named + refusal(plan) for plan in plans if not plan.fits)
+
+
 def _table(stage: StagePlan) -> Table:
     table = plain_table(("Node", "Cards", "Layers"), _SIZES)
 

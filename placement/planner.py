@@ -76,10 +76,11 @@ def share_cores(stages: list[StagePlan]) -> list[str]:
         for rank in stage.ranks if stage.ranks[0].card.host and not stage.fixed_threads else ():
             hosts[rank.node][stage.called_by(stages[0])] = stage
     notes = []
-    for node, here in ((node, here) for node, here in hosts.items() if len(here) > 1):
+    for node, here in hosts.items():
         whole = all(each.data_parallel == 1 and each.ranks[0].node == node for each in here.values())
-        notes.append(f"Stages {' and '.join(here)} {'take turns on' if whole else 'divide'} the cores of {node}.")
-        lock = uuid.uuid4().hex
+        if len(here) > 1:
+            notes.append(f"Stages {' and '.join(here)} {'take turns on' if whole else 'divide'} the cores of {node}.")
+        lock = uuid.uuid4().hex  # a stage that is alone has one too, since an update may bring another
         for stage in here.values():
             stage.turns = lock if whole else stage.turns
             for rank in () if whole else (rank for rank in stage.ranks if rank.node == node):

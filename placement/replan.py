@@ -29,7 +29,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> S
     neighbours = [rank for each in standing.placed for rank in each.ranks if rank.place in each.cards - own]
     # What is free on a card now leaves out a neighbour's weights but not its activations, so its plan is used instead.
     capacities = {rank.place: rank.capacity for rank in neighbours} | dict.fromkeys(own | standing.faulty, 0)
-    free = with_ranks_placed([_as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
+    free = with_ranks_placed([as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
 
     def options(name: str, **changes: Any) -> Options:
         before = plan.options.for_stage(name, name == plan.main.name, model.stages[name].bulky)
@@ -64,11 +64,12 @@ def _ways(stage: StagePlan) -> Iterator[dict[str, Any]]:
     yield same | dict.fromkeys(DEGREES)
 
 
-def _as_left(node: Node, capacities: dict[tuple[str, str], int], reserved: Cards) -> Node:
-    """Cards with no capacity stay in the list as busy, so that a shortfall counts them."""
+def as_left(node: Node, capacities: dict[tuple[str, str], int], reserved: Cards) -> Node:
+    """With these capacities in place of those measured. A card with none stays, as busy, so a shortfall counts it."""
     cards = tuple(
         dataclasses.replace(each, capacity=capacities.get((node.name, each.id), each.capacity)) for each in node.cards
     )
     ours = sum((node.name, each.id) in reserved for each in cards)
     gone = sum(capacities.get((node.name, each.id)) == 0 for each in cards)
-    return dataclasses.replace(node, cards=cards, busy=max(0, node.busy - ours) + gone)
+    host = dataclasses.replace(node.host, capacity=capacities.get((node.name, "cpu"), node.host.capacity))
+    return dataclasses.replace(node, host=host, cards=cards, busy=max(0, node.busy - ours) + gone)

@@ -140,7 +140,7 @@ def with_memory_taken(fleet: Fleet, taken: Counter[tuple[str, str]], barring: bo
 
     def less(node: str, device: Device) -> Device:
         more = taken[node, "cpu" if device.card.host else device.id]
-        barred = device.barred or (barring and more >= device.capacity)
+        barred = device.barred or (barring and device.taken + more >= device.capacity)
         return dataclasses.replace(device, taken=device.taken + more, barred=barred)
 
     return [

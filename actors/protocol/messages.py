@@ -1,13 +1,15 @@
-"""What a pipeline and its ranks say to each other, besides the engine's requests and outputs."""
+"""What a rank hears from and says to the supervisor and the ingresses, besides the engine's requests and outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from polystage.placement.plan import StagePlan
+
+NAMESPACE = "polystage"  # of the supervisors' and ranks' actor names
 
 
 @dataclass
 class Assignment:
-    """A rank's first message: what it is to be."""
+    """A rank's first message: what it is to load."""
 
     origin: tuple[str, str | None, bool]  # as ``Plan.origin``
     stage: StagePlan  # one replica
@@ -27,38 +29,10 @@ class Rendezvous:
 
 
 @dataclass
-class Abort:
-    id: str
-
-
-@dataclass
 class StepLimit:
     """A token engine's steps may grow to so many rows."""
 
     rows: int
-
-
-@dataclass
-class JobResult:
-    """A job's result, on its way from the engine's thread to the object store."""
-
-    id: str
-    result: bytes
-
-
-@dataclass
-class Done:
-    """A job's result can be collected."""
-
-    id: str
-    size: int
-
-
-@dataclass
-class Lost:
-    """A request cannot run, because a parcel in it has gone with its node."""
-
-    id: str
 
 
 @dataclass
@@ -79,19 +53,14 @@ class Loaded:
 
 @dataclass
 class Load:
-    """How full an engine is."""
+    """How full an engine is, and its running totals."""
 
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0
     preemptions: int = 0
-    guessed: int = 0  # tokens, of which so many were right
-    kept: int = 0
-
-
-@dataclass
-class Usage:
-    memory: int  # bytes
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
@@ -99,6 +68,81 @@ class Failed:
     cause: str
     remedy: str = ""
     log: str | None = None  # where the traceback is, on the rank's node
-    damage: str = "process"  # a value of platforms.base.Severity
+    severity: str = "process"  # a value of platforms.base.Severity
     raised: bool = False  # an error, rather than a death or a silence
     cut_off: bool = False  # it only lost touch with a peer
+
+
+@dataclass
+class RankStatus:
+    """All that the supervisor needs to know of a rank. It is sent whole, so a restarted supervisor misses nothing."""
+
+    serial: int = 0  # rises with each change that is worth a reply at once
+    pid: int | None = None
+    state: str = "starting"  # then "loading" and "ready". The supervisor adds "failed", "stopped" and "asleep"
+    progress: Progress | None = None
+    rendezvous: Rendezvous | None = None
+    loaded: Loaded | None = None
+    warmed_up: bool = False  # a first request has gone through every rank
+    served: bool = False  # a client's request has made progress here
+    failed: Failed | None = None
+    load: Load = field(default_factory=Load)
+    memory: int = 0  # bytes in use
+
+
+# The rest pass between an ingress and rank 0. Each id is the ingress's session, a slash, and a number.
+
+
+@dataclass
+class Abort:
+    id: str
+
+
+@dataclass
+class Isolate:
+    """Asks that the request with this id, once it is sent, has the engine to itself."""
+
+    id: str
+
+
+@dataclass
+class Isolated:
+    """The engine is empty, and takes nothing else until that request has ended."""
+
+    id: str
+
+
+@dataclass
+class JobResult:
+    """A job's result, on its way from the engine's thread to the object store."""
+
+    id: str
+    result: bytes
+
+
+@dataclass
+class Done:
+    """A job's result can be collected."""
+
+    id: str
+    size: int
+
+
+@dataclass
+class Lost:
+    """A request cannot run, because a payload that it refers to has gone with its node."""
+
+    id: str
+
+
+@dataclass
+class Expired:
+    """The rank does not know this session: it was silent for too long, and its requests were aborted."""
+
+
+@dataclass
+class Transcript:
+    """The tokens that a rank has generated for one streamed answer."""
+
+    tokens: list[int]
+    cached: int = 0  # as ``Output.cached``

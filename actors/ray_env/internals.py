@@ -94,13 +94,6 @@ def serve_details() -> dict[str, Any] | None:
         return None  # it has just shut down
 
 
-def begin_deleting(application: str) -> None:
-    """``serve.delete`` without the wait, for a caller that the application's end would wait for."""
-    from ray import serve
-
-    serve.delete(application, _blocking=False)
-
-
 def disconnect_serve() -> None:
     """End this process's use of Serve, which ``ray.shutdown`` does not.
 

@@ -24,6 +24,7 @@ class RayNode:
     labels: dict[str, str]
     offered: dict[str, float]
     available: dict[str, float]
+    port: int = 0  # its raylet's
 
     @property
     def selector(self) -> dict[str, str]:
@@ -63,6 +64,7 @@ def alive() -> list[RayNode]:
             labels=node["Labels"],
             offered=node["Resources"],
             available=free.get(node["NodeID"], {}),
+            port=node["NodeManagerPort"],
         )
         for node in nodes
     ]

@@ -16,8 +16,8 @@ def _describe() -> bytes:
     return wire.encode(this_node())
 
 
-def survey(timeout: float = 120) -> tuple[Fleet, list[str]]:
-    """The nodes that can take ranks, and notes on what was left out.
+def survey(among: list[nodes.RayNode], timeout: float = 120) -> tuple[Fleet, list[str]]:
+    """Those of these nodes that can take ranks, and notes on what was left out.
 
     A node that offers no CPU, as a head often does not, is not meant for ranks.
     """
@@ -34,7 +34,7 @@ def survey(timeout: float = 120) -> tuple[Fleet, list[str]]:
         return _as_offered(found, node, notes)
 
     with ThreadPoolExecutor(16) as pool:
-        fleet = [found for found in pool.map(ask, [each for each in nodes.alive() if each.offered.get("CPU")]) if found]
+        fleet = [found for found in pool.map(ask, [each for each in among if each.offered.get("CPU")]) if found]
     if not fleet:
         raise PolystageError(
             "\n".join([*notes, "No node of the cluster offers a CPU that ranks can use. Add a worker node."])

@@ -1,67 +1,52 @@
-"""The place that one replica has, through any number of restarts, and the processes that stand by there."""
+"""The bundles that one replica holds through any number of restarts, and the warm spares in them."""
 
 import asyncio
-from typing import Any
+import contextlib
 
-import ray
 from ray.exceptions import RayError
 
-from polystage.actors.ray_env import nodes
 from polystage.actors.supervisor.reservation import Bundle, in_bundle
-from polystage.actors.worker.rank import RankActor
+from polystage.actors.supervisor.resources import RankProcess
 from polystage.placement.plan import StagePlan
 
 _SPARE_TIMEOUT = 30.0
 
 
 class Allocation:
-    """Its actors belong to the process that made it, and go when that process does."""
-
-    def __init__(self, planned: StagePlan, stage: StagePlan, spots: list[Bundle]) -> None:
-        """For one replica, with a spot for each rank. ``stage`` is ``planned`` on the cards that Ray gave for it."""
-        self.planned, self.stage, self.spots = planned, stage, spots
-        self._spares: list[Any] = []
+    def __init__(self, supervisor: str, planned: StagePlan, stage: StagePlan, bundles: list[Bundle]) -> None:
+        """With a bundle for each rank. ``stage`` is ``planned`` on the cards that Ray gave for it."""
+        self.planned, self.stage, self.bundles = planned, stage, bundles
+        self.spares: dict[int, RankProcess] = {}
+        self._supervisor = supervisor
 
     def check_cards(self) -> None:
         """Each rank has a card that no other rank of the group has, and it is the card of its bundle."""
-        on_cards = [each for each in zip(self.stage.ranks, self.spots, strict=True) if not each[0].card.host]
-        if len(self.stage.cards) < len(on_cards) or any(rank.device != spot.card for rank, spot in on_cards):
-            given = ", ".join(f"card {spot.card} of {rank.node}" for rank, spot in on_cards)
+        on_cards = [each for each in zip(self.stage.ranks, self.bundles, strict=True) if not each[0].card.host]
+        if len(self.stage.cards) < len(on_cards) or any(rank.device != bundle.card for rank, bundle in on_cards):
+            given = ", ".join(f"card {bundle.card} of {rank.node}" for rank, bundle in on_cards)
             raise RuntimeError(f"each rank needs its own card, but they were given {given}")
 
-    async def actor(self, rank: int) -> tuple[Any, int]:
-        """A process that has not been a rank yet, and its id."""
-        if self._spares and (spare := self._spares[rank]) is not None:
-            self._spares[rank] = None
-            try:
-                return spare, await asyncio.wait_for(spare.pid.remote(), _SPARE_TIMEOUT)
-            except (RayError, asyncio.TimeoutError):
-                ray.kill(spare)  # it died or stuck while it waited
-        fresh = self._spawn(rank)
-        return fresh, await fresh.pid.remote()
+    async def process(self, rank: int) -> RankProcess:
+        """One that has not been a rank yet."""
+        if spare := self.spares.get(rank):
+            with contextlib.suppress(RayError, asyncio.TimeoutError):
+                await asyncio.wait_for(spare.actor.status.remote(), _SPARE_TIMEOUT)
+                return self.spares.pop(rank)
+            self.spares.pop(rank).kill()  # it died or stuck while it waited
+        return self._spawn(rank)
 
-    def stand_by(self) -> None:
-        """Start a spare for each rank. It imports torch and the kernels, and leaves the card alone."""
-        self.dismiss()
-        self._spares = [self._spawn(rank) for rank in range(len(self.stage.ranks))]
-        for spare, rank in zip(self._spares, self.stage.ranks, strict=True):
-            spare.warm.remote(rank.card)
+    def start_spares(self) -> None:
+        """For each rank that lacks one. A spare imports torch and the kernels, and leaves the card alone."""
+        for number, rank in enumerate(self.stage.ranks):
+            if number not in self.spares:
+                self.spares[number] = self._spawn(number)
+                self.spares[number].actor.preload.remote(rank.card)
 
-    def dismiss(self) -> None:
-        for spare in filter(None, self._spares):
-            ray.kill(spare)
-        self._spares = []
+    def stop_spares(self) -> None:
+        while self.spares:
+            self.spares.popitem()[1].kill()
 
-    def _spawn(self, rank: int) -> Any:
+    def _spawn(self, rank: int) -> RankProcess:
         environment = {"runtime_env": {"env_vars": self.stage.environment}} if self.stage.environment else {}
-        options = in_bundle(*self.spots[rank][:2], self.stage.resource) | environment
-        return RankActor.options(max_concurrency=3, enable_task_events=False, **options).remote()
-
-
-async def lost_node(stage: StagePlan) -> bool:
-    """Whether Ray has given up one of a stage's nodes."""
-    try:
-        alive = await asyncio.to_thread(nodes.alive)
-    except RayError:
-        return False  # the head is away, which says nothing about the others
-    return not all(any(node.matches(rank.selector) for node in alive) for rank in stage.ranks)
+        options = in_bundle(*self.bundles[rank][:2], self.stage.resource) | environment
+        return RankProcess.spawn(self._supervisor, **options)

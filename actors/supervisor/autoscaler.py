@@ -11,6 +11,11 @@ class Autoscaler:
         self._needed = [False] * (most - least)
         self._since = [0.0] * (most - least)
 
+    def start_at(self, count: int, now: float) -> None:
+        """For a stage that takes over from one with so many replicas."""
+        self.count = max(self._least, min(count, self._least + len(self._needed)))
+        self._since = [now] * len(self._since)
+
     def see(self, need: int, now: float) -> int:
         """A replica comes once it has been needed for a moment, and goes once it has not for the whole delay."""
         count = self._least

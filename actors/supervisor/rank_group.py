@@ -1,47 +1,24 @@
-"""One life of a replica's ranks: from their start until the first of them fails, which ends them all."""
+"""A replica's ranks, from their start until the first of them fails, which ends them all."""
 
 import asyncio
-import itertools
+import uuid
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from polystage.actors.protocol import wire
-from polystage.actors.protocol.messages import (
-    FETCHING,
-    JOINING,
-    Abort,
-    Assignment,
-    Done,
-    Failed,
-    Load,
-    Loaded,
-    Lost,
-    Progress,
-    Rendezvous,
-    StepLimit,
-    Usage,
-)
-from polystage.actors.supervisor.allocation import Allocation, lost_node
-from polystage.engine.request import JobProgress, Output, Request, StageJob
+from polystage.actors.protocol.messages import FETCHING, JOINING, Assignment, Failed, Load, RankStatus
+from polystage.actors.supervisor.allocation import Allocation
+from polystage.actors.supervisor.node_monitor import NodeMonitor
+from polystage.actors.supervisor.resources import RankProcess
 from polystage.placement.plan import Plan
 
 _T = TypeVar("_T")
-_POLL = 2.0
+# Seconds between heartbeats. They are quicker where another replica could take over.
+_HEARTBEAT, _QUICK_HEARTBEAT = 2.0, 0.4
 # In hang time-outs. Imports hold the interpreter for seconds at a time, and HCCL may take minutes to connect.
-_WHILE_STARTING, _WHILE_STALLED = 8, 40
-
-
-@dataclass
-class RankStatus:
-    pid: int | None = None
-    state: str = "starting"  # then "loading", "ready", and "failed" or "stopped"
-    progress: Progress | None = None
-    memory: int = 0  # bytes in use
-    weights: str = ""  # the fingerprint of those that it has loaded
+_LATE, _WHILE_STARTING, _WHILE_STALLED = 0.05, 8, 40
 
 
 class GroupFailure(Exception):
@@ -53,48 +30,64 @@ class GroupFailure(Exception):
         self.failed = failed
 
 
-class Result(NamedTuple):
-    """What came of a job."""
-
-    id: str
-    payload: wire.PayloadRef
-
-
-Delivery = Output | Result | Lost | JobProgress
-
-
-class _Letter(NamedTuple):
-    id: str
-    data: bytes
-    payloads: list[Any]
-
-
 class _Silent(Exception):
     pass
 
 
 class RankGroup:
-    def __init__(self, plan: Plan, allocation: Allocation, replica: int, deliver: Callable[[Delivery], None]) -> None:
+    def __init__(
+        self, plan: Plan, allocation: Allocation, replica: int, monitor: NodeMonitor, changed: Callable[[], None]
+    ) -> None:
         allocation.check_cards()
+        self.epoch = uuid.uuid4().hex
         self.stage = allocation.stage
         self.ranks = [RankStatus() for _ in self.stage.ranks]
-        self.load = Load()
-        self.notes: list[str] = []
-        self._plan, self._allocation, self._replica, self._deliver = plan, allocation, replica, deliver
+        self.processes: dict[int, RankProcess] = {}
+        self.stopped = False
+        self._plan, self._allocation, self._replica = plan, allocation, replica
+        self._monitor, self._changed = monitor, changed
         self._failure: asyncio.Future[GroupFailure] = asyncio.get_running_loop().create_future()
-        self._loaded = asyncio.Event()
-        self._outgoing: asyncio.Queue[_Letter] = asyncio.Queue()
-        self._actors: dict[int, Any] = {}
+        self._heard = asyncio.Event()
+        self._late: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        replicated = any(each.name == self.stage.name and each.data_parallel > 1 for each in plan.stages)
+        self._heartbeat = _QUICK_HEARTBEAT if replicated else _HEARTBEAT
+
+    @property
+    def responsive(self) -> bool:
+        return not self._late
+
+    def alive(self) -> bool:
+        """Whether Ray still knows of all its ranks."""
+        try:
+            return all(each.actor for each in self.processes.values())
+        except RayError:
+            return False
 
     async def start(self) -> None:
-        """Start the ranks, and wait until all have loaded."""
+        """Start the ranks, or after the supervisor's own restart find them again, and wait until all have loaded."""
+        self._failure, self._tasks, self._late = asyncio.get_running_loop().create_future(), set(), set()
         numbers = range(len(self.ranks))
-        await self.unless_failed(asyncio.wait([self._spawn(number, self._seat(number)) for number in numbers]))
-        self._spawn(0, self._speak())
+        await self.unless_failed(asyncio.wait([self._spawn(number, self._launch(number)) for number in numbers]))
         for number in numbers:
-            self._spawn(number, self._listen(number))
-        await self.unless_failed(self._loaded.wait())
+            self._spawn(number, self._watch(number))
+        if len(numbers) > 1:
+            await self._until(lambda: self.ranks[0].rendezvous)
+            for number in numbers[1:]:
+                self.processes[number].actor.join.remote(self.ranks[0].rendezvous)
+        await self._until(lambda: all(each.loaded for each in self.ranks))
+
+    async def warm_up(self) -> None:
+        """Take a request through every rank. Other kinds of stage run a job as they load."""
+        if self.stage.kind == "token":
+            self.processes[0].actor.warm_up.remote(min(2, self.stage.limits.max_model_len - 1))
+            await self._until(lambda: self.ranks[0].warmed_up)
+
+    async def refresh(self) -> None:
+        """Read rank 0's load now, rather than at its next heartbeat."""
+        if not self.stopped and self.ranks[0].loaded and self.responsive:
+            status = await self.processes[0].actor.status.remote()
+            self.ranks[0].load = Load() if self.stopped else status.load
 
     async def unless_failed(self, work: Awaitable[_T]) -> _T:
         """The result of ``work``. Raises ``GroupFailure`` as soon as the group fails."""
@@ -108,20 +101,26 @@ class RankGroup:
         finally:
             task.cancel()
 
-    def send(self, message: Request | StageJob | Abort | StepLimit) -> None:
-        """Queue a message for rank 0. They arrive in order, except that one with parcels waits for those."""
-        payloads: list[Any] = []
-        self._outgoing.put_nowait(_Letter(getattr(message, "id", ""), wire.encode(message, payloads), payloads))
-
     def stop(self) -> None:
-        """After this, nothing more is delivered."""
-        for task in self._tasks:
+        self.stopped = True
+        for task in filter(None, self._tasks):
             task.cancel()
-        for actor in self._actors.values():
-            ray.kill(actor)
         for status in self.ranks:
-            status.state, status.memory = "failed" if status.state == "failed" else "stopped", 0
-        self._tasks, self._actors, self.load = set(), {}, Load()
+            status.state, status.memory, status.load = "failed" if status.state == "failed" else "stopped", 0, Load()
+        for process in self.processes.values():
+            process.kill()
+        self.processes = {}
+
+    def fail(self, number: int, failed: Failed) -> None:
+        if self._failure.done():
+            return
+        self.ranks[number].state, rank = "failed", self.stage.ranks[number]
+        replica = f" of replica {self._replica}" * any(stage.data_parallel > 1 for stage in self._plan.stages)
+        card = f"{'simulated ' * self._plan.simulated}card {rank.device} ({rank.card.name})"
+        card = "its CPU" if rank.card.host else card
+        where = f"Stage {self.stage.name}, rank {number}{replica}, failed on node {rank.node}, {card}."
+        lines = [where, failed.cause, failed.remedy, failed.log and f"The traceback is in {failed.log}"]
+        self._failure.set_result(GroupFailure("\n".join(filter(None, lines)), number, failed))
 
     def _spawn(self, number: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def guarded() -> None:
@@ -145,94 +144,61 @@ class RankGroup:
         task.add_done_callback(lambda _: work.close())
         return task
 
-    async def _within(self, timeouts: int, work: Awaitable[_T]) -> _T:
-        """The result of a call to a rank, unless it stays silent or Ray gives its node up."""
-        task, limit = asyncio.ensure_future(work), _POLL + timeouts * self._plan.options.hang_timeout
-        try:
-            # Counted in short waits, so that a stall of this process is not held against the rank.
-            for waited in range(1, int(limit) + 1):
-                await asyncio.wait([task], timeout=1)
-                if task.done():
-                    return task.result()
-                if waited > _POLL and await lost_node(self.stage) and not task.done():
-                    raise _Silent("A node of its replica has left the cluster.")
-            raise _Silent(f"It has not answered for {limit:.0f} s.")
-        finally:
-            task.cancel()
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._heard.clear()
+            await self.unless_failed(self._heard.wait())
 
-    async def _seat(self, number: int) -> None:
-        self._actors[number], self.ranks[number].pid = await self._within(
-            _WHILE_STARTING, self._allocation.actor(number)
-        )
-
-    async def _speak(self) -> None:
-        while True:
-            queued = [await self._outgoing.get()]
-            queued += [self._outgoing.get_nowait() for _ in range(self._outgoing.qsize())]
-            for laden, alike in itertools.groupby(queued, lambda each: bool(each.payloads)):
-                if not laden:
-                    await self._actors[0].send.remote([each.data for each in alike])
-                for each in alike if laden else ():
-                    await self._actors[0].send_with_payloads.remote(*each)
-
-    async def _collect(self, done: Done) -> None:
-        ready, result = self._actors[0].collect.remote(done.id)
-        await ready
-        self._deliver(Result(done.id, wire.PayloadRef(result, done.size)))
-
-    async def _listen(self, number: int) -> None:
-        actor, status, plan = self._actors[number], self.ranks[number], self._plan
+    async def _launch(self, number: int) -> None:
+        plan = self._plan
+        if number not in self.processes:
+            self.processes[number] = await self._answer(number, self._allocation.process(number))
+            self._changed()
         assignment = Assignment(plan.origin, self.stage, number, plan.simulated, plan.options.hang_timeout)
-        await self._within(_WHILE_STARTING, actor.start.remote(wire.encode(assignment)))
-        status.state, stalled = "loading", 0.0
+        await self._answer(number, self.processes[number].actor.start.remote(wire.encode(assignment)))
+
+    async def _watch(self, number: int) -> None:
+        actor, seen, stalled = self.processes[number].actor, -1, 0.0
         while True:
-            timeouts = 1 if self._loaded.is_set() else _WHILE_STARTING
-            messages = wire.decode(await self._within(timeouts, actor.receive.remote(_POLL)))
-            for message in messages:
-                self._handle(number, message)
+            status = await self._answer(number, actor.status.remote(seen, self._heartbeat))
+            if self._failure.done():
+                return
+            self.ranks[number], moved, seen = status, status.serial != seen, status.serial
+            self._heard.set()
+            if status.failed:
+                await asyncio.sleep(1 if status.failed.cut_off else 0)  # losing a peer is an effect. Wait for its cause
+                self.fail(number, status.failed)
+                return
             # A download takes as long as it takes, and a rank that waits for its peers is not the one that is stuck.
             everyone_joining = all(each.progress == JOINING for each in self.ranks)
-            excused = status.state == "ready" or (status.progress in (FETCHING, JOINING) and not everyone_joining)
-            stalled = 0 if messages or excused else stalled + _POLL
-            if stalled > _WHILE_STALLED * plan.options.hang_timeout:
+            excused = status.loaded or (status.progress in (FETCHING, JOINING) and not everyone_joining)
+            stalled = 0 if moved or excused else stalled + self._heartbeat
+            if stalled > _WHILE_STALLED * self._plan.options.hang_timeout:
                 raise _Silent(
                     f"It has been stuck {status.progress.doing if status.progress else 'starting'} for {stalled:.0f} s."
                 )
 
-    def _handle(self, number: int, message: Any) -> None:
-        status = self.ranks[number]
-        match message:
-            case Output() | Lost() | JobProgress():
-                self._deliver(message)
-            case Done():
-                self._spawn(number, self._collect(message))
-            case Load():
-                self.load = message
-            case Usage():
-                status.memory = message.memory
-            case Progress():
-                status.progress = message
-            case Rendezvous():
-                for peer in range(1, len(self.ranks)):
-                    self._actors[peer].send.remote([wire.encode(message)])
-            case Loaded():
-                status.state, status.progress, status.weights = "ready", None, message.weights
-                self.notes += [note for note in message.notes if note not in self.notes]
-                if all(each.state == "ready" for each in self.ranks):
-                    self._loaded.set()
-            case Failed(cut_off=True):
-                # Losing a peer is an effect. Its cause should be in by then.
-                asyncio.get_running_loop().call_later(1, self.fail, number, message)
-            case Failed():
-                self.fail(number, message)
+    async def _answer(self, number: int, call: Awaitable[_T]) -> _T:
+        """The result of a call to a rank, unless it stays silent or its node is lost."""
+        task, timeout = asyncio.ensure_future(call), self._plan.options.hang_timeout
+        loaded = all(each.loaded for each in self.ranks)
+        limit = _HEARTBEAT + timeout * (1 if loaded else _WHILE_STARTING)
+        try:
+            # Counted in short waits, so that a stall of this process is not held against the rank.
+            waited, step = 0.0, self._heartbeat + min(1, _LATE * timeout)
+            while not (await asyncio.wait([task], timeout=step))[0]:
+                waited, step = waited + step, 1
+                if waited >= limit:
+                    raise _Silent(f"It has not answered for {limit:.0f} s.")
+                self._mark_late(number, loaded and waited >= self._heartbeat + _LATE * timeout)
+                if await self._monitor.lost(self.stage) and not task.done():
+                    raise _Silent("A node of its replica has left the cluster.")
+            self._mark_late(number, False)
+            return task.result()
+        finally:
+            task.cancel()
 
-    def fail(self, number: int, failed: Failed) -> None:
-        if self._failure.done():
-            return
-        self.ranks[number].state, rank = "failed", self.stage.ranks[number]
-        replica = f" of replica {self._replica}" * any(stage.data_parallel > 1 for stage in self._plan.stages)
-        card = f"{'simulated ' * self._plan.simulated}card {rank.device} ({rank.card.name})"
-        card = "its CPU" if rank.card.host else card
-        where = f"Stage {self.stage.name}, rank {number}{replica}, failed on node {rank.node}, {card}."
-        lines = [where, failed.cause, failed.remedy, failed.log and f"The traceback is in {failed.log}"]
-        self._failure.set_result(GroupFailure("\n".join(filter(None, lines)), number, failed))
+    def _mark_late(self, number: int, late: bool) -> None:
+        if late != (number in self._late):
+            self._late ^= {number}
+            self._changed()

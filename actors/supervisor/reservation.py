@@ -18,7 +18,7 @@ TIMEOUT = 30.0
 _SETTLE = 2.0  # Ray grants a free card well within this
 # The plan divides a node's cores among its ranks, which may outnumber them; Ray only needs to know they are there.
 _CPU = 0.01
-_SHARE = 0.05  # a rank of each stage, their spares, and those of the life before while Ray reaps them
+_SHARE = 0.05  # a rank of each stage, their spares, and their predecessors while Ray reaps them
 _IDENTIFYING = 120.0
 
 
@@ -31,7 +31,7 @@ class Bundle(NamedTuple):
     """A bundle of a placement group, and the card that it holds."""
 
     placement: PlacementGroup
-    bundle: int
+    number: int
     card: str
 
 
@@ -46,8 +46,10 @@ def in_bundle(placement: PlacementGroup, bundle: int, resource: str | None) -> d
     return options
 
 
-async def reserve(stage: str, ranks: list[RankPlan], resource: str | None, held: Cards, barred: Cards) -> list[Bundle]:
-    """A spot for each rank, on its node, all in one placement group.
+async def reserve(
+    name: str, stage: str, ranks: list[RankPlan], resource: str | None, held: Cards, barred: Cards
+) -> list[Bundle]:
+    """A bundle for each rank, on its node, all in one detached placement group of this ``name``.
 
     ``held`` is the cards we already have. None that is ``barred`` stands in for one that other work has.
     """
@@ -55,7 +57,7 @@ async def reserve(stage: str, ranks: list[RankPlan], resource: str | None, held:
         for node in dict.fromkeys(rank.node for rank in ranks):
             here = [rank for rank in ranks if rank.node == node]
             await stack.enter_async_context(_steered(here, resource, held, barred))
-        placement = _request(ranks, resource)
+        placement = _request(ranks, resource, name=name, lifetime="detached")
         try:
             try:
                 await asyncio.wait_for(placement.ready(), TIMEOUT)
@@ -66,9 +68,9 @@ async def reserve(stage: str, ranks: list[RankPlan], resource: str | None, held:
             remove_placement_group(placement)
             raise
     # Ray pairs bundles with cards in any order. Neighbouring ranks must get neighbouring cards, as planned.
-    spots = [Bundle(placement, bundle, card) for bundle, card in enumerate(cards)]
-    spots.sort(key=lambda each: (len(each.card), each.card), reverse=True)
-    by_node = {rank.node: [each for each in spots if ranks[each.bundle].node == rank.node] for rank in ranks}
+    bundles = [Bundle(placement, bundle, card) for bundle, card in enumerate(cards)]
+    bundles.sort(key=lambda each: (len(each.card), each.card), reverse=True)
+    by_node = {rank.node: [each for each in bundles if ranks[each.number].node == rank.node] for rank in ranks}
     return [by_node[rank.node].pop() for rank in ranks]
 
 
@@ -80,9 +82,9 @@ async def _cards(bundles: list[tuple[PlacementGroup, int]], resource: str | None
     return await asyncio.wait_for(asyncio.gather(*asked), _IDENTIFYING)
 
 
-def _request(ranks: list[RankPlan], resource: str | None) -> PlacementGroup:
+def _request(ranks: list[RankPlan], resource: str | None, **options: Any) -> PlacementGroup:
     bundle = {"CPU": _CPU} | ({resource: 1.0} if resource else {})
-    return placement_group([bundle] * len(ranks), bundle_label_selector=[rank.selector for rank in ranks])
+    return placement_group([bundle] * len(ranks), bundle_label_selector=[rank.selector for rank in ranks], **options)
 
 
 _identify = ray.remote(max_calls=1)(given_card)

@@ -14,7 +14,7 @@ class CoreLock:
         self._files = [path.with_suffix(suffix).open("a") for suffix in (".next", ".turn")] if path else []
         self._until: float | None = None
 
-    def take(self) -> None:
+    def acquire(self) -> None:
         if self._until is None and self._files:
             queue, turn = self._files
             asked = time.monotonic()
@@ -24,7 +24,7 @@ class CoreLock:
             fcntl.flock(queue, fcntl.LOCK_UN)
             self._until = time.monotonic() + _KEPT * (time.monotonic() - asked)
 
-    def offer(self, busy: bool) -> None:
+    def maybe_release(self, busy: bool) -> None:
         """After a step: give the turn up, unless there is more to do and time left."""
         if self._until is not None and (not busy or time.monotonic() >= self._until):
             fcntl.flock(self._files[1], fcntl.LOCK_UN)

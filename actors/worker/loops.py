@@ -27,13 +27,17 @@ class Loop(ABC):
         self._watchdog = watchdog
 
     def run(
-        self, inbox: MessageQueue, outbox: MessageQueue, turns: CoreLock, recoverable: Callable[[BaseException], bool]
+        self,
+        inbox: MessageQueue,
+        emit: Callable[..., None],
+        cores: CoreLock,
+        recoverable: Callable[[BaseException], bool],
     ) -> None:
         while True:
             messages = inbox.take(0 if self.engine.busy else None)
-            turns.take()
+            cores.acquire()
             for message in messages + inbox.take(0):
-                self._take(message, outbox)
+                self._take(message, emit)
             self._watchdog.begin()
             try:
                 due = self._step()
@@ -44,17 +48,17 @@ class Loop(ABC):
             finally:
                 self._watchdog.end()
             if due or not self.engine.busy:
-                outbox.put(self._load(), *due)
-            turns.offer(self.engine.busy)
+                emit(self._load(), *due)
+            cores.maybe_release(self.engine.busy)
 
-    def _take(self, message: Any, outbox: MessageQueue) -> None:
+    def _take(self, message: Any, emit: Callable[..., None]) -> None:
         if isinstance(message, Abort):
             self.engine.abort(message.id)
             return
         try:
             self.engine.add(message)
         except ValueError as error:
-            outbox.put(Output(message.id, [], "error", f"The engine refused the request: {error}."))
+            emit(Output(message.id, [], "error", f"The engine refused the request: {error}."))
 
     @abstractmethod
     def _step(self) -> list[Any]:
@@ -82,19 +86,19 @@ class TokenLoop(Loop):
                 watchdog.expect(step_cost(order))
             tell_peers(order)
 
-        self.engine, self._pacer = TokenEngine(runner, limits, tell_peers=tell), OutputBatcher(interval)
+        self.engine, self._batcher = TokenEngine(runner, limits, tell_peers=tell), OutputBatcher(interval)
 
-    def _take(self, message: Any, outbox: MessageQueue) -> None:
+    def _take(self, message: Any, emit: Callable[..., None]) -> None:
         if isinstance(message, StepLimit):
             scheduler = self.engine.scheduler  # its steps grow towards its limit by themselves
             scheduler.limits = dataclasses.replace(scheduler.limits, max_num_batched_tokens=message.rows)
             return
         if isinstance(message, Abort):
-            self._pacer.forget(message.id)
-        super()._take(message, outbox)
+            self._batcher.forget(message.id)
+        super()._take(message, emit)
 
     def _step(self) -> list[Any]:
-        return self._pacer.add(self.engine.step(), time.monotonic())
+        return self._batcher.add(self.engine.step(), time.monotonic())
 
     def _load(self) -> Load:
         scheduler = self.engine.scheduler

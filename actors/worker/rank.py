@@ -1,139 +1,185 @@
 """The Ray actor that is one rank of a stage. Its calls only move messages; a thread of its own does the work."""
 
+import contextlib
+import dataclasses
 import importlib
 import os
 import threading
-import weakref
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+import time
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import RayError
+from ray.util.placement_group import get_current_placement_group, remove_placement_group
 
 from polystage.actors.protocol import wire
-from polystage.actors.protocol.messages import Abort, Done, Failed, JobResult, Lost
+from polystage.actors.protocol.messages import (
+    NAMESPACE,
+    Abort,
+    Failed,
+    Load,
+    Loaded,
+    Lost,
+    Progress,
+    RankStatus,
+    Rendezvous,
+    StepLimit,
+)
+from polystage.actors.ray_env import internals, nodes
 from polystage.actors.ray_env.gc_freeze import long_lived
-from polystage.actors.ray_env.nodes import session_folder
 from polystage.actors.worker.message_queue import MessageQueue
-from polystage.engine.request import Request
+from polystage.actors.worker.preprocessor import Preprocessor
+from polystage.actors.worker.sessions import Sessions
+from polystage.engine.request import JobProgress, Output, Request
 from polystage.platforms.cards import Card
 
 if TYPE_CHECKING:
     from polystage.actors.worker.worker import Worker
 
-_FETCH = 120.0  # seconds; Ray gives up a lost object's node well within this
+MAX_CONCURRENCY = 80  # each ingress keeps a call waiting, and an update may double the ingresses
+_WARM_UP = "warm-up"
+_UNSUPERVISED = 10  # seconds without a call from the supervisor, after which it looks for one
 
 
 class Rank:
-    """Torch is imported inside the calls, since those who only make the calls can do without it."""
+    """It is detached, so that it outlives any other process. The supervisor's calls may all be repeated.
 
-    def __init__(self) -> None:
-        self._inbox, self._outbox = MessageQueue(), MessageQueue()
+    Torch is imported inside the calls, since those who only make the calls can do without it.
+    """
+
+    def __init__(self, name: str, supervisor: str) -> None:
+        """Both are actor names."""
+        self._inbox = MessageQueue()
+        self._sessions = Sessions(self._inbox)
+        self._preprocessor = Preprocessor(self._sessions.submit, self._emit)
         self._worker: Worker | None = None
         self._importing = threading.Lock()
-        self._results: dict[str, bytes] = {}  # by job, until they are collected
-        self._fetcher, self._compiler = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
-        self._opened: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()  # parcels in use
-        self._uncompiled: dict[str, deque[Request]] = {}  # by group
-        self._fetching: set[str] = set()
-        self._arrival = threading.Lock()
+        self._status, self._changed = RankStatus(pid=os.getpid()), threading.Condition()
+        self._once: set[str] = set()  # the calls that have had their effect
+        self._unsupervised = 0
+        threading.Thread(target=self._keep_time, args=(name, supervisor), daemon=True).start()
 
-    def pid(self) -> int:
-        return os.getpid()
+    # The supervisor's calls.
 
-    def warm(self, card: Card) -> None:
+    def preload(self, card: Card) -> None:
         """Do the part of starting that needs no card."""
         with self._importing, long_lived():
-            importlib.import_module("polystage.actors.worker.worker").warm(card)
+            importlib.import_module("polystage.actors.worker.worker").preload(card)
 
     def start(self, assignment: bytes) -> None:
         with self._importing, long_lived():
             from polystage.actors.worker.worker import Worker
 
-        self._worker = Worker(
-            wire.decode(assignment), ray.util.get_node_ip_address(), session_folder(), self._inbox, self._outbox
-        )
-        threading.Thread(target=self._worker.run, name="engine", daemon=True).start()
+            if self._worker is None:
+                address, folder = ray.util.get_node_ip_address(), nodes.session_folder()
+                self._worker = Worker(wire.decode(assignment), address, folder, self._inbox, self._emit)
+                self._update(state="loading")
+                threading.Thread(target=self._worker.run, name="engine", daemon=True).start()
 
-    def send(self, letters: list[bytes]) -> None:
-        messages = list(map(wire.decode, letters))
-        with self._arrival:
-            self._fetching -= {each.id for each in messages if isinstance(each, Abort)}
-            self._inbox.put(*messages)
+    def join(self, rendezvous: Rendezvous) -> None:
+        self._put_once("join", rendezvous)
+
+    def warm_up(self, tokens: int) -> None:
+        self._put_once("warm_up", Request(_WARM_UP, [0], tokens))
+
+    def limit_steps(self, rows: int) -> None:
+        self._inbox.put(StepLimit(rows))
+
+    def status(self, seen: int = -1, wait: float = 0) -> RankStatus:
+        """As soon as its serial is not ``seen``, or after so many seconds. This is the heartbeat."""
+        self._unsupervised = 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._status.serial != seen, wait)
+        if self._worker and not self._status.failed and (seconds := self._worker.watchdog.overdue()):
+            cause = f"A step has not finished in {seconds:.0f} s, so this rank or one of its peers is stuck."
+            self._update(failed=Failed(cause, "If steps really take so long, raise --hang-timeout."))
+        return dataclasses.replace(self._status, memory=self._worker.used_memory() if self._worker else 0)
+
+    # An ingress's calls, which only rank 0 gets.
+
+    def connect(self, session: str) -> None:
+        self._sessions.open(session)
+
+    def disconnect(self, session: str) -> None:
+        self._sessions.close(session)
+
+    def send(self, encoded: list[bytes]) -> None:
+        messages = list(map(wire.decode, encoded))
+        self._preprocessor.abort(each.id for each in messages if isinstance(each, Abort))
+        self._sessions.submit(*messages)
 
     def send_with_payloads(self, request_id: str, data: bytes, payloads: list[Any]) -> None:
-        """It joins the others when its parcels are here. They may be on a slow node, so nothing waits behind it."""
-        self._fetching.add(request_id)
-        self._fetcher.submit(self._fetch, request_id, data, payloads)
+        self._preprocessor.add(request_id, data, payloads)
 
-    def receive(self, wait: float) -> bytes:
-        """Everything said since the last call, as soon as there is anything."""
-        messages = self._outbox.take(wait)
-        if not messages and self._worker and (seconds := self._worker.watchdog.overdue()):
-            cause = f"A step has not finished in {seconds:.0f} s, so this rank or one of its peers is stuck."
-            messages = [Failed(cause, "If steps really take so long, raise --hang-timeout.")]
-        messages += self._worker.usage() if self._worker else []
-        self._results |= {each.id: each.result for each in messages if isinstance(each, JobResult)}
-        return wire.encode(
-            [Done(each.id, len(each.result)) if isinstance(each, JobResult) else each for each in messages]
-        )
+    def receive(self, session: str, wait: float) -> bytes:
+        """The engine's load and all that the session has been sent since its last call, as soon as there is any."""
+        messages = self._sessions.receive(session, wait)
+        return wire.encode([self._status.load, *messages])
 
     @ray.method(num_returns=2)
-    def collect(self, job_id: str) -> tuple[None, bytes]:
+    def collect(self, job_id: str) -> tuple[bool, bytes | None]:
         """The caller waits for the first value and owns the second, which so outlives this rank and never moves."""
-        return None, self._results.pop(job_id)
+        result = self._sessions.collect(job_id)
+        return result is not None, result
 
-    def _fetch(self, request_id: str, data: bytes, payloads: list[Any]) -> None:
-        try:
-            message = wire.decode(data, self._open(payloads))
-        except RayError:
-            self._deliver(request_id, self._outbox, Lost(request_id))
-        except Exception as error:
-            failed = Failed(f"It could not read another stage's result: {error}", raised=True)
-            self._deliver(request_id, self._outbox, failed)
-        else:
-            if isinstance(message, Request) and message.grammar:
-                self._queue_grammar(message)
-            else:
-                self._deliver(request_id, self._inbox, message)
+    def transcripts(self, keys: list[str]) -> bytes:
+        return wire.encode(self._sessions.transcripts(keys))
 
-    def _open(self, payloads: list[Any]) -> list[Any]:
-        """Their values, a tensor or a record each. The choices of a request share one copy."""
-        values = {each: self._opened.get(each) for each in payloads}
-        missing = [each for each, value in values.items() if value is None]
-        for each, data in zip(missing, ray.get(missing, timeout=_FETCH), strict=True):
-            values[each] = self._opened.setdefault(each, wire.decode(data))
-        return [values[each] for each in payloads]
+    def _emit(self, *messages: Any) -> None:
+        """From the engine's thread."""
+        for_clients = []
+        for message in messages:
+            match message:
+                case Load():
+                    self._status.load = message
+                case Output(id=name) if name == _WARM_UP:
+                    if message.error:
+                        self._update(failed=Failed(message.error, raised=True))
+                    elif message.finish:
+                        self._update(warmed_up=True)
+                case Progress():
+                    self._update(progress=message)
+                case Rendezvous():
+                    self._update(rendezvous=message)
+                case Loaded():
+                    self._update(state="ready", progress=None, loaded=message)
+                case Failed():
+                    self._update(failed=message)
+                case _:
+                    for_clients.append(message)
+        # A restart would undo a job's steps, so those do not count.
+        if not self._status.served and any(not isinstance(each, JobProgress | Lost) for each in for_clients):
+            self._update(served=True)
+        if for_clients:
+            self._sessions.deliver(for_clients)
 
-    def _queue_grammar(self, request: Request) -> None:
-        """Grammars are compiled on threads that no step or picture waits for. A group has one of them at a time."""
-        with self._arrival:
-            if (group := request.group or request.id) not in self._uncompiled:
-                self._compiler.submit(self._compile_next, group)
-            self._uncompiled.setdefault(group, deque()).append(request)
+    def _update(self, **changes: Any) -> None:
+        with self._changed:
+            vars(self._status).update(changes, serial=self._status.serial + 1)
+            self._changed.notify_all()
 
-    def _compile_next(self, group: str) -> None:
-        with self._arrival:
-            request = self._uncompiled[group].popleft()
-        try:
-            if request.id in self._fetching:
-                compile_grammar = importlib.import_module("polystage.engine.token_engine").compile_grammar
-                self._deliver(request.id, self._inbox, compile_grammar(request))
-        except Exception as error:
-            self._deliver(request.id, self._outbox, Failed(f"It could not compile a grammar: {error}", raised=True))
-        with self._arrival:
-            if self._uncompiled[group]:
-                self._compiler.submit(self._compile_next, group)
-            else:
-                del self._uncompiled[group]
+    def _put_once(self, call: str, message: Any) -> None:
+        with self._changed:
+            if call not in self._once:
+                self._once.add(call)
+                self._inbox.put(message)
 
-    def _deliver(self, request_id: str, box: MessageQueue, message: Any) -> None:
-        """Unless it has been aborted meanwhile."""
-        with self._arrival:
-            if request_id in self._fetching:
-                self._fetching.remove(request_id)
-                box.put(message)
+    def _keep_time(self, name: str, supervisor: str) -> None:
+        """Nothing else would end a rank whose supervisor has gone for good, or one that a kill did not reach."""
+        placement = get_current_placement_group()
+        while True:
+            time.sleep(1)
+            self._sessions.tick()
+            self._unsupervised += 1
+            if self._unsupervised % _UNSUPERVISED == 0:
+                with contextlib.suppress(RayError):  # the head is away
+                    named = ray.util.list_named_actors(all_namespaces=True)
+                    alive = {each["name"] for each in named if each["namespace"] == NAMESPACE}
+                    if supervisor not in alive and placement:
+                        internals.kv_delete(supervisor)
+                        remove_placement_group(placement)
+                    if not {name, supervisor} <= alive:
+                        os._exit(1)
 
 
 RankActor: Any = ray.remote(Rank)

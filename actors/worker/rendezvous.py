@@ -23,7 +23,7 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.network import connect_store, host_store, interface_of, time_out_reads
 from polystage.platforms.ports import listen
 
-# The pipeline notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
+# The supervisor notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
 _TIMEOUT = datetime.timedelta(hours=2, minutes=5)
 _HANDSHAKE = 60  # seconds of silence, after which a caller that has yet to prove itself is dropped
 
@@ -36,26 +36,26 @@ class Peers:
         self.rank = assignment.rank
         self._connections: list[Connection] = []
 
-    def join(self, address: str, announce: Callable[[Rendezvous], None], hear: Callable[[], Rendezvous]) -> Mesh:
-        """Rank 0 announces where to meet, and the others hear of it. ``address`` is this node's."""
+    def join(self, address: str, announce: Callable[[Rendezvous], None], discover: Callable[[], Rendezvous]) -> Mesh:
+        """Rank 0 announces where to meet, and the others discover it. ``address`` is this node's."""
         size = len(self._stage.ranks)
         if size == 1:
             return Mesh()
         for name, value in self._platform.collective_environment(address, interface_of(address)).items():
             os.environ.setdefault(name, value)
-        store = self._host(address, announce) if self.rank == 0 else self._visit(hear())
+        store = self._host(address, announce) if self.rank == 0 else self._connect(discover())
         dist.init_process_group(self._platform.backend, store=store, rank=self.rank, world_size=size, timeout=_TIMEOUT)
         mesh = self._mesh()
         self._probe(mesh)
         return mesh
 
-    def tell(self, message: Any) -> None:
+    def broadcast(self, message: Any) -> None:
         if self._connections:
             data = wire.encode(message)
             for connection in self._connections:
                 connection.send_bytes(data)
 
-    def listen(self) -> Iterator[Any]:
+    def commands(self) -> Iterator[Any]:
         while True:
             yield wire.decode(self._connections[0].recv_bytes())
 
@@ -67,7 +67,7 @@ class Peers:
             self._connections = _admit(listener, key, len(self._stage.ranks) - 1)
         return _private(store, key)
 
-    def _visit(self, where: Rendezvous) -> dist.Store:
+    def _connect(self, where: Rendezvous) -> dist.Store:
         try:
             dialled = socket.create_connection((where.address, where.step_port))
         except OSError as error:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from polystage.actors.protocol import wire
-from polystage.actors.protocol.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress, Usage
+from polystage.actors.protocol.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress
 from polystage.actors.ray_env.gc_freeze import long_lived
 from polystage.actors.worker.core_lock import CoreLock
 from polystage.actors.worker.loops import BatchLoop, DiffusionLoop, Loop, TokenLoop
@@ -41,7 +41,7 @@ _LOGS_KEPT = 2000  # the newest. A rank that keeps failing would otherwise fill 
 _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def warm(card: Card) -> None:
+def preload(card: Card) -> None:
     """Import the kernels for this kind of card. A host's can be run too, which loads their machine code."""
     kernels = get_platform(card.platform).kernels(card)
     if card.host:
@@ -51,7 +51,7 @@ def warm(card: Card) -> None:
 
 class Worker:
     def __init__(
-        self, assignment: Assignment, address: str, folder: Path, inbox: MessageQueue, outbox: MessageQueue
+        self, assignment: Assignment, address: str, folder: Path, inbox: MessageQueue, emit: Callable[..., None]
     ) -> None:
         """``address`` is its node's, and ``folder`` is one that the ranks on that node share."""
         self._assignment = assignment
@@ -60,11 +60,11 @@ class Worker:
         self._address = address
         self._folder = folder
         self._inbox = inbox
-        self._outbox = outbox
+        self._emit = emit
         self._platform = get_platform(self._rank.card.platform)
         self.watchdog = Watchdog(assignment.hang_timeout, self._stage.limits.steps_in_flight)
         self._loaded_on: torch.device | None = None
-        self._metered = 0.0
+        self._memory, self._metered = 0, 0.0
 
     def run(self) -> None:
         try:
@@ -72,48 +72,47 @@ class Worker:
                 work = self._load()
             work()
         except BaseException as error:
-            self._outbox.put(self._explain(error))
+            self._emit(self._explain(error))
 
-    def usage(self) -> list[Usage]:
-        """A reading, if one is due."""
-        if self._loaded_on is None or time.monotonic() < self._metered + _METERING:
-            return []
-        self._metered = time.monotonic()
-        return [Usage(self._platform.used_memory(self._loaded_on))]
+    def used_memory(self) -> int:
+        """In bytes, read again every few seconds."""
+        if self._loaded_on is not None and time.monotonic() > self._metered + _METERING:
+            self._memory, self._metered = self._platform.used_memory(self._loaded_on), time.monotonic()
+        return self._memory
 
     def _explain(self, error: BaseException) -> Failed:
         if isinstance(error, PolystageError):
             return Failed(str(error), log=self._log_traceback(), raised=True)
-        damage, remedy = self._platform.diagnose(error)
+        severity, remedy = self._platform.diagnose(error)
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         cut_off = isinstance(error, EOFError | ConnectionError) or bool(_CUT_OFF.search(str(error)))
         remedy = remedy or "Run polystage doctor, and report this with its output."
-        return Failed(cause, remedy, self._log_traceback(), damage.value, raised=not cut_off, cut_off=cut_off)
+        return Failed(cause, remedy, self._log_traceback(), severity.value, raised=not cut_off, cut_off=cut_off)
 
     def _load(self) -> Callable[[], None]:
         """Returns what it is to do from then on."""
-        plan, say = self._stage, self._outbox.put
+        plan, emit = self._stage, self._emit
         device, dtype = self._activate(), getattr(torch, plan.dtype)
-        say(FETCHING)
+        emit(FETCHING)
         whole = open_model(*self._assignment.origin)
         stage = whole.stages[plan.name]
         stage.fetch()
         peers = Peers(self._assignment, self._platform, device)
         if len(plan.ranks) > 1:
-            say(JOINING)
-        mesh = peers.join(self._address, announce=say, hear=lambda: self._inbox.take(None)[0])
-        say(Progress("preparing kernels"))
+            emit(JOINING)
+        mesh = peers.join(self._address, announce=emit, discover=lambda: self._inbox.take(None)[0])
+        emit(Progress("preparing kernels"))
         fast = self._platform.kernels(self._rank.card)
         _, outline = stage.build(ModelContext(torch.device("meta"), dtype, fast, mesh, plan.weights))
         kernels, notes = verified_kernels(
             fast, CheckConfig(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms)
         )
         model, builder = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
-        builder.load(lambda fraction: say(Progress("loading weights", fraction)))
+        builder.load(lambda fraction: emit(Progress("loading weights", fraction)))
         stage.verify(model, builder)
         work = self._work(stage, model, builder, peers, notes)
         self._loaded_on = device
-        say(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
+        emit(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
         return work
 
     def _activate(self) -> torch.device:
@@ -140,26 +139,26 @@ class Worker:
     ) -> Callable[[], None]:
         plan = self._stage
         loop: Loop
-        turns = CoreLock(self._folder / plan.turns if plan.turns and peers.rank == 0 else None)
+        cores = CoreLock(self._folder / plan.turns if plan.turns and peers.rank == 0 else None)
         if isinstance(stage, BatchStage):
-            self._outbox.put(Progress("running a first job"))
+            self._emit(Progress("running a first job"))
             with torch.inference_mode():
                 wire.encode(model([stage.dummy_inputs(None)]))
             loop = BatchLoop(self.watchdog, model, stage.size, plan.limits)
         elif isinstance(stage, DiffusionStage):
-            self._outbox.put(Progress("running a first job"))
+            self._emit(Progress("running a first job"))
             follow_denoise_steps(model, [stage.dummy_inputs(None)])
             if peers.rank:
-                return functools.partial(follow_denoise_steps, model, peers.listen())
+                return functools.partial(follow_denoise_steps, model, peers.commands())
             stage.prepare()
-            loop = DiffusionLoop(self.watchdog, model, stage, peers.tell)
+            loop = DiffusionLoop(self.watchdog, model, stage, peers.broadcast)
         else:
             runner = ModelRunner(model, builder, plan.limits)
             notes += runner.record()
             if peers.rank:
-                return functools.partial(follow_driver, runner, peers.listen())
-            loop = TokenLoop(self.watchdog, runner, plan.limits, plan.stream_interval, peers.tell)
-        return functools.partial(loop.run, self._inbox, self._outbox, turns, self._recoverable)
+                return functools.partial(follow_driver, runner, peers.commands())
+            loop = TokenLoop(self.watchdog, runner, plan.limits, plan.stream_interval, peers.broadcast)
+        return functools.partial(loop.run, self._inbox, self._emit, cores, self._recoverable)
 
     def _recoverable(self, error: BaseException) -> bool:
         """Only a lone rank can retry in place: its peers would have gone on into the next collective."""

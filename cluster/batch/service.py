@@ -44,6 +44,17 @@ class BatchService:
         self._task_stores = [JobStore.of(plans, task) for task in HANDLERS]
         self.batches = JobQueue(store, self._work, self._slots, self._waiting_for, store.expire_unserved)
         self._paused: dict[str, _Pause] = {}  # by batch
+        self._running: asyncio.Task[None] | None = None
+        frontend.listeners.append(self._follow)
+        self._follow()
+
+    def _follow(self) -> None:
+        wanted = self._frontend.runs_jobs and self._frontend.deployment.state.launched
+        if wanted and not self._running:
+            self._running = asyncio.create_task(self.batches.run())
+        elif self._running and not wanted:
+            self._running.cancel()
+            self._running = None
 
     def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
         """It blocks. Adding one under the same ``name`` again gives the first."""
@@ -95,8 +106,7 @@ class BatchService:
         )
 
     def _slots(self) -> int:
-        statuses = self._frontend.statuses
-        return _AT_ONCE * (not self._frontend.drain.begun and any(each.proof for each in statuses))
+        return _AT_ONCE * any(each.model.first_request is not None for each in self._frontend.statuses)
 
     def _waiting_for(self, job: Job) -> str | None:
         pause = self._paused.get(job.id)

@@ -37,10 +37,11 @@ def run_batch(
             if batch_output.left or (
                 batch_output.fingerprints and outdated(batch_output.fingerprints, map(_fingerprint, wanted))
             ):
-                plans = stack.enter_context(launched(wanted, address, terminal))
-                for plan in (each for each in plans if handler_class(each.task).has_jobs):  # its jobs are no server's
+                launch = stack.enter_context(launched(wanted, address, terminal))
+                # Its jobs are no server's.
+                for plan in (each for each in launch.plans if handler_class(each.task).has_jobs):
                     plan.options = dataclasses.replace(plan.options, state_dir=str(media.absolute() / ".jobs"))
-                run_with(plans, terminal, lambda frontend: _run(frontend, batch_output, output, media, terminal))
+                run_with(launch, terminal, lambda frontend: _run(frontend, batch_output, output, media, terminal))
     except OSError as error:
         where = error.filename or output
         raise PolystageError(f"Cannot write to {where}: {error.strerror}. Mend that, and run this again.") from None

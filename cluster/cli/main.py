@@ -84,6 +84,9 @@ def serve(
     allowed_origins: Annotated[
         str | None, typer.Option(help="Origins whose pages may call, or *. Default: none.")
     ] = None,
+    route_prefix: Annotated[
+        str, typer.Option(help="The path to answer under, so that servers can share a cluster.")
+    ] = "/",
     address: Address = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint."""
@@ -91,7 +94,7 @@ def serve(
         from polystage.cluster.launch.server import HttpOptions, Server
         from polystage.cluster.launch.terminal import Terminal
 
-    terminal, http = Terminal(), HttpOptions(host, port, api_key or None, no_api_key, allowed_origins)
+    terminal, http = Terminal(), HttpOptions(host, port, api_key or None, no_api_key, allowed_origins, route_prefix)
     with Server(model, options, http, address, terminal) as server:
         try:
             print(server, flush=True)
@@ -100,6 +103,27 @@ def serve(
             if not _terminated.is_set():
                 raise typer.Exit(0) from None
             terminal.console.print("Finishing the requests in flight.")
+
+
+@app.command()
+@with_options
+def apply(
+    model: Model,
+    options: Options,
+    server: Annotated[
+        str | None, typer.Option(help="Which, if there are several: a port here, or a cluster's Serve application.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray head's host:port, or auto. Default: RAY_ADDRESS, or else this machine.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Plan the change, and stop there.")] = False,
+) -> None:
+    """Make a running server serve these models, without stopping it. Exits with 1 if it cannot."""
+    with long_lived():
+        from polystage.cluster.launch.apply import apply
+        from polystage.cluster.launch.terminal import Terminal
+
+    print(*apply(model, options, server, address, dry_run, Terminal()), sep="\n")
 
 
 @app.command()

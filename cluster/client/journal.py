@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from polystage.actors.protocol.messages import Lost
 from polystage.actors.protocol.wire import PayloadRef
-from polystage.actors.supervisor.rank_group import Result
+from polystage.cluster.client.connection import Result
 from polystage.cluster.core.errors import InternalError, InvalidRequest, RequestError, Unavailable
 from polystage.cluster.core.request_context import current_priority, current_request
 from polystage.engine.request import Logprob, Output, Request, StageJob
+from polystage.placement.plan import StagePlan
 
 Watcher = Callable[[float], None]  # hears what part of a job is done
 
@@ -19,13 +20,16 @@ Watcher = Callable[[float], None]  # hears what part of a job is done
 class JournalEntry(ABC):
     def __init__(self, entry_id: str) -> None:
         self.id = entry_id
-        self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its parcels must be made again
+        self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its payloads must be made again
         self.error: RequestError | None = None
         self.verdict: str | None = None  # how its reader found it to end, which a stop string may bring forward
         self.context = current_request()
         self.precedence = current_priority(), 0.0  # as ``StageJob.precedence``
         self.group = entry_id  # as ``Request.group``
         self.entered = self.waiting_since = time.monotonic()
+        self.attempt_id = ""  # its id on the replica that has it
+        self.acknowledged = False  # that replica has sent something back
+        self.interrupted = False  # it has been taken back from a replica, and has not made progress since
         # Since it last made progress: the workers that have died under it, and those of them that it had to itself.
         self._crashes = self._alone = 0
         self._news = asyncio.Event()
@@ -33,10 +37,6 @@ class JournalEntry(ABC):
     @property
     def outcome(self) -> str:
         return self.verdict or self.finish or "abandoned"
-
-    @property
-    def interrupted(self) -> bool:
-        return self._crashes > 0
 
     @property
     def suspect(self) -> bool:
@@ -52,9 +52,18 @@ class JournalEntry(ABC):
         """What a replica may have cached for it."""
         return []
 
-    @property
+    def fits(self, stage: StagePlan) -> bool:
+        """Whether a replica can make progress with it. An update may leave replicas with different contexts."""
+        return True
+
+    def can_finish(self, stage: StagePlan) -> bool:
+        return True
+
+    def outgrow(self, context: int) -> None:  # noqa: B027
+        """End it, because it fits no replica that is left."""
+
     @abstractmethod
-    def attempt(self) -> Request | StageJob:
+    def attempt(self, stage: StagePlan) -> Request | StageJob:
         """What to send to a replica."""
 
     def record(self, delivery: Output | Result | Lost) -> None:
@@ -64,20 +73,20 @@ class JournalEntry(ABC):
             self.fail((InvalidRequest if delivery.finish == "refused" else InternalError)(delivery.error))
         else:
             self.finish = self._advance(delivery)
-            self._crashes = self._alone = 0
+            self._crashes, self._alone, self.interrupted = 0, 0, False
         self._news.set()
 
     @abstractmethod
     def _advance(self, delivery: Output | Result) -> str | None:
         """Returns how it finished, if it has."""
 
-    def interrupt(self, alone: bool, proven_at: float) -> None:
-        """Its worker has died. That worker last proved itself at ``proven_at``, on the monotonic clock.
+    def interrupt(self, crashed: bool, alone: bool, opened_at: float) -> None:
+        """Its replica has given it back. That one was found ready at ``opened_at``, on the monotonic clock.
 
-        One that has not done so since this request's previous crash may have been lost with the same node.
+        One that has not been since this request's previous crash may have been lost with the same node.
         """
-        self._alone += alone and (self._crashes == 0 or proven_at >= self.waiting_since)
-        self._crashes, self.waiting_since = self._crashes + 1, time.monotonic()
+        self._alone += alone and (self._crashes == 0 or opened_at >= self.waiting_since)
+        self._crashes, self.interrupted, self.waiting_since = self._crashes + crashed, True, time.monotonic()
 
     def fail(self, error: RequestError) -> None:
         self.finish, self.error = "error", error
@@ -101,11 +110,25 @@ class TokenEntry(JournalEntry):
     def prefix(self) -> list[int]:
         return self.request.prompt
 
-    @property
-    def attempt(self) -> Request:
+    def fits(self, stage: StagePlan) -> bool:
+        return len(self.request.prompt) + len(self.request.answer) < stage.limits.max_model_len
+
+    def can_finish(self, stage: StagePlan) -> bool:
+        return len(self.request.prompt) + self.request.max_tokens <= stage.limits.max_model_len
+
+    def outgrow(self, context: int) -> None:
+        if self.request.answer:
+            self.finish = "length"
+            self._news.set()
+        else:
+            message = f"An update has lowered this model's context to {context} tokens. Shorten the prompt."
+            self.fail(InvalidRequest(message, code="context_length_exceeded"))
+
+    def attempt(self, stage: StagePlan) -> Request:
         """A suspect asks for one token only, so that it has the replica only that long."""
         request = self.request
-        return dataclasses.replace(request, max_tokens=len(request.answer) + 1) if self.suspect else request
+        most = len(request.answer) + 1 if self.suspect else request.max_tokens
+        return dataclasses.replace(request, max_tokens=min(most, stage.limits.max_model_len - len(request.prompt)))
 
     def _advance(self, delivery: Output | Result) -> str | None:
         assert isinstance(delivery, Output)
@@ -134,8 +157,7 @@ class JobEntry(JournalEntry):
         self._reached = self._died_at = 0.0
         self._payload: PayloadRef | None = None
 
-    @property
-    def attempt(self) -> StageJob:
+    def attempt(self, stage: StagePlan) -> StageJob:
         return self._job
 
     def stepped(self, done: float) -> None:
@@ -143,12 +165,12 @@ class JobEntry(JournalEntry):
         if self._watch:
             self._watch(done)
 
-    def interrupt(self, alone: bool, proven_at: float) -> None:
+    def interrupt(self, crashed: bool, alone: bool, opened_at: float) -> None:
         """A job of many steps is blamed only for dying at the same one."""
         if self._reached != self._died_at:
             self._crashes = self._alone = 0
         self._died_at, self._reached = self._reached, 0.0
-        super().interrupt(alone, proven_at)
+        super().interrupt(crashed, alone, opened_at)
 
     def _advance(self, delivery: Output | Result) -> str:
         assert isinstance(delivery, Result)

@@ -1,57 +1,34 @@
-"""What Prometheus is told. A name that begins with ``vllm:`` means what it does there."""
+"""The counters and histograms that an ingress keeps. A name that begins with ``vllm:`` means what it does there."""
 
 import time
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
+from polystage.actors.protocol.state import Counters
 from polystage.cluster.client.journal import JournalEntry, TokenEntry
-
-if TYPE_CHECKING:
-    from polystage.cluster.frontend.served_model import ServedModel
+from polystage.placement.plan import StagePlan
 
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 4) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_MODEL = ("model_name",)
-_STAGE = (*_MODEL, "stage")
-_RANK = (*_STAGE, "replica", "rank", "node", "device")
-_STATES = ("ready", "starting", "restarting", "draining", "asleep", "unplaced", "failed")
-_TOTALS = {
-    "vllm:num_preemptions_total": "preemptions",
-    "vllm:spec_decode_num_draft_tokens_total": "guessed",
-    "vllm:spec_decode_num_accepted_tokens_total": "kept",
-}
-# Read from the pipelines at each scrape.
-_READINGS: dict[str, tuple[tuple[str, ...], str]] = {
-    "vllm:num_requests_running": (_MODEL, "Requests in the engines' batches."),
-    "vllm:num_requests_waiting": (_MODEL, "Requests that wait for a place in a batch."),
-    "vllm:kv_cache_usage_perc": (_MODEL, "The part of the cache that running requests hold, from 0 to 1."),
-    "vllm:num_preemptions_total": (_MODEL, "Times that a running request gave up its cache."),
-    "vllm:spec_decode_num_draft_tokens_total": (_MODEL, "Tokens that were guessed."),
-    "vllm:spec_decode_num_accepted_tokens_total": (_MODEL, "Guesses that were right."),
-    "polystage_model_ready": (_MODEL, "1 while every stage of the model can answer."),
-    "polystage_stage_queued": (_STAGE, "Work that has not begun."),
-    "polystage_stage_in_flight": (_STAGE, "Work that replicas have been given."),
-    "polystage_stage_replicas": ((*_STAGE, "state"), "Replicas in each state."),
-    "polystage_stage_restarts_total": (_STAGE, "Restarts of replicas after a failure."),
-    "polystage_stage_resumed_requests_total": (_STAGE, "Requests that a failed replica left to be resumed."),
-    "polystage_rank_memory_planned_bytes": (_RANK, "A rank's planned peak, with its reserve."),
-    "polystage_rank_memory_used_bytes": (_RANK, "What a rank holds on its card, or in host memory on the CPU."),
-}
+MODEL = ("model_name",)
+STAGE = (*MODEL, "stage")
+FINISHED, RESUMED = "polystage_stage_finished", "polystage_stage_resumed_requests"
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.services: Iterable[ServedModel] = ()
         self._registry = CollectorRegistry()
-        self._registry.register(self)
         counter, histogram = self._counter, self._histogram
         self.responses = counter("polystage_http_responses", "Replies over HTTP.", ("route", "status"))
-        self._latency = histogram("polystage_stage_latency_seconds", "From entering a stage to leaving it.", _STAGE)
-        self._successes = counter("vllm:request_success", "Finished requests.", (*_MODEL, "finished_reason"))
+        self._finished = counter(FINISHED, "Requests and jobs that a stage has completed.", STAGE)
+        self._resumed = counter(RESUMED, "Requests that a failed or replaced replica left to be resumed.", STAGE)
+        self._latency = histogram("polystage_stage_latency_seconds", "From entering a stage to leaving it.", STAGE)
+        self._successes = counter("vllm:request_success", "Finished requests.", (*MODEL, "finished_reason"))
         self._prompt = counter("vllm:prompt_tokens", "Tokens of prompts.")
         self._generated = counter("vllm:generation_tokens", "Tokens of answers.")
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens that were looked up in the cache.")
@@ -64,8 +41,25 @@ class Metrics:
         self._prompts = histogram("vllm:request_prompt_tokens", "A request's prompt.", buckets=_TOKENS)
         self._answers = histogram("vllm:request_generation_tokens", "A request's answer.", buckets=_TOKENS)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def counters(self) -> Counters:
+        samples = (sample for family in self._registry.collect() for sample in family.samples)
+        return {(s.name, tuple(s.labels.items())): s.value for s in samples if not s.name.endswith("_created")}
+
+    def text(self, totals: Counters, readings: Iterable[Metric]) -> bytes:
+        """With the ``totals`` of all ingresses in place of its own."""
+        families = {each.name: Metric(each.name, each.documentation, each.type) for each in self._registry.collect()}
+        for (name, labels), value in totals.items():
+            families[name.rpartition("_")[0]].add_sample(name, dict(labels), value)
+        everything: Any = SimpleNamespace(collect=lambda: [*readings, *families.values()])
+        return generate_latest(everything)
+
+    def add_stage(self, stage: StagePlan) -> None:
+        """Its counters are shown from 0."""
+        for counter in (self._finished, self._resumed):
+            counter.labels(stage.model, stage.name)
+
+    def resumed(self, stage: StagePlan, count: int) -> None:
+        self._resumed.labels(stage.model, stage.name).inc(count)
 
     def heard(self, model: str, entry: TokenEntry, count: int) -> None:
         """So many more of its tokens have come."""
@@ -84,10 +78,11 @@ class Metrics:
             self._hits.labels(model).inc(entry.cached)
         entry.heard_at = entry.heard_at[0] if entry.heard_at else now, now
 
-    def finished(self, model: str, stage: str, entry: JournalEntry) -> None:
+    def finished(self, stage: StagePlan, entry: JournalEntry) -> None:
+        self._finished.labels(model := stage.model, stage.name).inc()
         if entry.context is None:
             return
-        self._latency.labels(model, stage).observe(time.monotonic() - entry.entered)
+        self._latency.labels(model, stage.name).observe(time.monotonic() - entry.entered)
         if isinstance(entry, TokenEntry) and entry.heard_at:
             (first, last), count = entry.heard_at, len(entry.request.answer)
             self._successes.labels(model, entry.outcome).inc()
@@ -97,44 +92,8 @@ class Metrics:
             self._prompts.labels(model).observe(len(entry.request.prompt))
             self._answers.labels(model).observe(count)
 
-    def collect(self) -> Iterable[Metric]:
-        families = {
-            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=labels)
-            for name, (labels, text) in _READINGS.items()
-        }
-        for service in self.services:
-            for name, labels, value in _readings(service):
-                families[name].add_metric([service.name, *map(str, labels)], value)
-        return families.values()
-
-    def _counter(self, name: str, text: str, labels: tuple[str, ...] = _MODEL) -> Counter:
+    def _counter(self, name: str, text: str, labels: tuple[str, ...] = MODEL) -> Counter:
         return Counter(name, text, labels, registry=self._registry)
 
-    def _histogram(self, name: str, text: str, labels: tuple[str, ...] = _MODEL, buckets: Any = _SECONDS) -> Histogram:
+    def _histogram(self, name: str, text: str, labels: tuple[str, ...] = MODEL, buckets: Any = _SECONDS) -> Histogram:
         return Histogram(name, text, labels, registry=self._registry, buckets=buckets)
-
-
-def _readings(service: "ServedModel") -> Iterator[tuple[str, tuple[object, ...], float]]:
-    main = service.pipeline.main
-    yield "polystage_model_ready", (), service.status.state == "ready"
-    if main.stage.kind == "token":
-        live = [each for each in main.replicas if each.state == "ready"]
-        blocks = sum(each.stage.limits.blocks for each in live)
-        yield "vllm:num_requests_running", (), sum(each.load.running for each in live)
-        yield "vllm:num_requests_waiting", (), main.queued
-        yield "vllm:kv_cache_usage_perc", (), sum(each.load.blocks_used for each in live) / max(1, blocks)
-        for metric, count in _TOTALS.items():
-            yield metric, (), sum(each.totals[count] for each in main.replicas)
-    for name, stage_client in service.pipeline.stages.items():
-        replicas = stage_client.replicas
-        yield "polystage_stage_queued", (name,), stage_client.queued
-        yield "polystage_stage_in_flight", (name,), sum(len(each.entries) for each in replicas)
-        yield "polystage_stage_restarts_total", (name,), sum(each.restarts for each in replicas)
-        yield "polystage_stage_resumed_requests_total", (name,), sum(each.interrupted for each in replicas)
-        for state in _STATES:
-            yield "polystage_stage_replicas", (name, state), sum(each.shown_state == state for each in replicas)
-        for replica in replicas:
-            for number, (rank, status) in enumerate(zip(replica.stage.ranks, replica.ranks, strict=True)):
-                labels = name, replica.number, number, rank.node, rank.device_name
-                yield "polystage_rank_memory_planned_bytes", labels, rank.claim
-                yield "polystage_rank_memory_used_bytes", labels, status.memory

@@ -1,6 +1,6 @@
 """Choosing a replica for a request, by load and by the prefixes each has seen."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 
 _RUN = 32  # tokens per remembered piece of a prefix
@@ -8,20 +8,21 @@ _MOST_RUNS = 256  # a prefix longer than this many pieces is as good as any othe
 
 
 class Router:
-    def __init__(self, replicas: int, cache_tokens: int) -> None:
-        self._seen: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
+    def __init__(self, cache_tokens: int) -> None:
+        self._seen: defaultdict[str, OrderedDict[int, None]] = defaultdict(OrderedDict)  # by replica
         self._capacity = min(cache_tokens // _RUN, 1 << 16)
 
-    def choose(self, prompt: list[int], loads: Mapping[int, int]) -> int:
+    def forget(self, replica: str) -> None:
+        self._seen.pop(replica, None)
+
+    def choose(self, prompt: list[int], loads: Mapping[str, int]) -> str:
         """The longest shared prefix, unless that replica is far busier. ``loads`` is each one's requests in flight."""
-        if len(self._seen) == 1:
-            return 0
         keys = [0]
         for stop in range(_RUN, min(len(prompt), _RUN * _MOST_RUNS) + 1, _RUN):
             keys.append(hash((keys[-1], *prompt[stop - _RUN : stop])))
         del keys[0]
 
-        def shared(replica: int) -> int:
+        def shared(replica: str) -> int:
             return next((at for at, key in enumerate(keys) if key not in self._seen[replica]), len(keys))
 
         least = min(loads.values())

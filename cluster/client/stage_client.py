@@ -1,8 +1,7 @@
-"""One running stage: its replicas, the work that waits for them, and which gets what."""
+"""One stage, as an ingress uses it: the work that waits for its replicas, and which replica gets what."""
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import time
 import uuid
@@ -13,80 +12,78 @@ from typing import Any, TypeVar
 from ray.exceptions import ObjectLostError
 
 from polystage.actors.protocol import wire
-from polystage.actors.protocol.messages import Abort
-from polystage.actors.supervisor.autoscaler import Autoscaler
-from polystage.actors.supervisor.placer import Placer
-from polystage.actors.supervisor.replica import Replica
+from polystage.actors.protocol.messages import Transcript
+from polystage.actors.protocol.state import BEST_FIRST, ReplicaInfo
 from polystage.cluster.client.journal import JobEntry, JournalEntry, TokenEntry, Watcher
 from polystage.cluster.client.metrics import Metrics
+from polystage.cluster.client.replica_client import ReplicaClient
 from polystage.cluster.client.router import Router
 from polystage.cluster.core.errors import Unavailable
 from polystage.cluster.core.request_context import current_priority, log
 from polystage.engine.request import StageJob
-from polystage.placement.plan import Plan, StagePlan
+from polystage.placement.options import Options
+from polystage.placement.plan import StagePlan
 
 _Entry = TypeVar("_Entry", bound=JournalEntry)
-BEST_FIRST = ("ready", "starting", "restarting", "unplaced", "asleep", "failed")
+_TRANSCRIPT_TIMEOUT = 2.0  # seconds
 
 
 class StageClient:
-    def __init__(
-        self, plan: Plan, stage: StagePlan, placer: Placer, metrics: Metrics, tell: Callable[[str | None], None]
-    ) -> None:
-        """``tell`` hears of each change, with any news for the operator."""
-        self.stage = stage
-        self.finished = 0
-        self.weights: str | None = None
+    """During an update it has the replicas of every version that can take over each other's work."""
+
+    def __init__(self, stage: StagePlan, metrics: Metrics, pardon: Callable[[str, str], object]) -> None:
+        self.replicas: list[ReplicaClient] = []
+        self.waiting: dict[str, JournalEntry] = {}  # on no replica
         self.backlog: Callable[[], int] = lambda: 0  # work for it that waits somewhere else
-        self._tell, self._metrics, self._patience = tell, metrics, plan.options.recovery_timeout
-        self._scaler = Autoscaler(stage.first_replicas, stage.data_parallel, plan.options.scale_down_delay)
-        self._waiting: dict[str, JournalEntry] = {}  # on no replica
-        self._router = Router(stage.data_parallel, stage.cache_tokens if stage.limits.prefix_caching else 0)
-        # A replica has one step of jobs running and the next at hand. The rest go to whichever is free first.
-        # A token engine keeps its own queue, unless a replica may come that should get a share of it.
-        tokens = stage.limits.max_num_seqs if stage.first_replicas < stage.data_parallel else math.inf
-        self._depth = {"batch": 2 * stage.limits.max_num_seqs, "chunk": 1}.get(stage.kind, tokens)
-        self.replicas = [Replica(plan, stage, number, placer, self) for number in range(stage.data_parallel)]
-        self._keep(stage.first_replicas)
-        self._clock = asyncio.create_task(self._tick())
+        self.sole_ingress, self.hang_timeout, self._recovery_timeout = True, 0, 0
+        self._stage, self._metrics, self._pardon = stage, metrics, pardon
+        self._router = Router(stage.cache_tokens if stage.limits.prefix_caching else 0)
+        self._last_ready = 0.0
+        metrics.add_stage(stage)
 
     @property
-    def best(self) -> Replica:
-        """The replica that is nearest to answering. Its state is the stage's."""
-        return min(self.replicas, key=lambda each: BEST_FIRST.index(each.state))
+    def replaying(self) -> bool:
+        """Whether a request that was interrupted has yet to get anywhere."""
+        lists = (self.waiting, *(each.entries for each in self.replicas))
+        return any(entry.interrupted for each in lists for entry in each.values())
 
-    @property
-    def queued(self) -> int:
-        """Work that has not begun, wherever it waits."""
-        return len(self._waiting) + self.backlog() + sum(each.load.waiting for each in self.replicas)
+    def update(self, replicas: list[ReplicaInfo], options: Options, sole_ingress: bool) -> None:
+        """From the supervisor's latest state. With no replicas, the stage has gone for good."""
+        self.sole_ingress, self.hang_timeout = sole_ingress, options.hang_timeout
+        self._recovery_timeout, known = options.recovery_timeout, {each.info.id: each for each in self.replicas}
+        self.replicas = [known.pop(each.id) if each.id in known else ReplicaClient(each, self) for each in replicas]
+        for gone in known.values():
+            gone.disconnect()
+            self._router.forget(gone.info.id)
+        for number, (replica, info) in enumerate(zip(self.replicas, replicas, strict=True)):
+            replica.number = number
+            replica.update(info)
+        self._rebalance()
+        self._give_up()
 
-    @property
-    def catching_up(self) -> bool:
-        lists = (self._waiting, *(each.entries for each in self.replicas))
-        return not self.finished or any(entry.interrupted for each in lists for entry in each.values())
-
-    def stop(self) -> None:
-        self._clock.cancel()
+    def tick(self, seconds: float) -> None:
         for replica in self.replicas:
-            replica.stop()
+            replica.tick(seconds)
+        self._rebalance()
+        self._give_up()
 
     @contextlib.contextmanager
     def submit(self, entry: _Entry) -> Iterator[_Entry]:
         """Run it for as long as the block lasts. Leaving early frees its work."""
-        self._waiting[entry.id] = entry
-        self._dispatch()
+        if not entry.finish:
+            self.waiting[entry.id] = entry
+            self.dispatch() if self.replicas else self._give_up()
         try:
             yield entry
         finally:
             self._account(entry)
-            self._waiting.pop(entry.id, None)
+            self.waiting.pop(entry.id, None)
             for replica in self.replicas:
-                if replica.entries.pop(entry.id, None) and replica.group:
-                    replica.group.send(Abort(entry.id))
-            self._dispatch()
+                replica.abort(entry)
+            self.dispatch()
 
     async def run(self, inputs: Any, finish: float = 0.0, watch: Watcher | None = None) -> wire.PayloadRef:
-        """One job of a batch stage or a chunk stage, by its virtual ``finish`` time. Cancelling this frees its work."""
+        """One job of a batch or diffusion stage, by its virtual ``finish`` time. Cancelling this frees its work."""
         with self.submit(JobEntry(StageJob(uuid.uuid4().hex, inputs, (current_priority(), finish)), watch)) as entry:
             return await entry.result()
 
@@ -96,107 +93,121 @@ class StageClient:
             with contextlib.suppress(ObjectLostError):
                 return wire.decode(await (await self.run(inputs, watch=watch)).reference)
 
-    def changed(self, news: str | None = None) -> None:
-        self._dispatch()
-        self._tell(news)
+    async def transcripts(self, keys: list[str]) -> list[list[Transcript]]:
+        """For each key, what the replicas have kept under it. A request that was moved is on more than one."""
+        connections = (each.connection for each in self.replicas if each.connection and each.info.responsive)
+        asked = (asyncio.wait_for(each.transcripts(keys), _TRANSCRIPT_TIMEOUT) for each in connections)
+        answers = [each for each in await asyncio.gather(*asked, return_exceptions=True) if isinstance(each, list)]
+        return [[found for each in answers if (found := each[at])] for at in range(len(keys))]
 
-    def resume(self, entries: list[JournalEntry]) -> None:
-        self._waiting = {entry.id: entry for entry in entries} | self._waiting
+    def resume(self, entries: list[JournalEntry], interrupted: bool) -> None:
+        if entries:
+            self.waiting = {entry.id: entry for entry in entries} | self.waiting
+            self._metrics.resumed(self._stage, len(entries) * interrupted)
 
     def heard(self, entry: TokenEntry, count: int) -> None:
-        self._metrics.heard(self.stage.model, entry, count)
+        self._metrics.heard(self._stage.model, entry, count)
 
-    def _account(self, entry: JournalEntry) -> None:
-        if entry.outcome not in ("abandoned", "error", "lost"):
-            self.finished += 1
-            self._metrics.finished(self.stage.model, self.stage.name, entry)
-        if entry.context:
-            facts = {"outcome": entry.outcome, "seconds": f"{time.monotonic() - entry.entered:.3f}"}
-            log(entry.context, "left", model=self.stage.model, stage=self.stage.name, **facts)
+    def pardon(self, replica: str, request: str) -> None:
+        self._pardon(replica, f"Request {request} keeps stopping its worker, and has been failed.")
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         """Give waiting work to ready replicas. A suspect gets one to itself."""
-        if not self._waiting:
+        if not self.waiting:
             return
-        ready = [r for r in self.replicas if r.shown_state == "ready" and not _isolating(r)]
-        for entry in _in_turn(each for each in self._waiting.values() if each.suspect):
-            emptiest = min(ready, key=lambda each: len(each.entries), default=None)
+        ready = [each for each in self.replicas if each.connected and not _isolating(each)]
+        for entry in _in_turn(each for each in self.waiting.values() if each.suspect):
+            emptiest = min(self._able(entry, ready), key=lambda each: len(each.entries), default=None)
             if emptiest and not emptiest.entries:
-                emptiest.run(self._waiting.pop(entry.id))
+                emptiest.run(self.waiting.pop(entry.id))
                 ready.remove(emptiest)
                 continue
             # A replica that is restarting or isolating will be empty soon. If there is none, one is left to empty.
-            if emptiest and not any(each.state == "restarting" or _isolating(each) for each in self.replicas):
+            if emptiest and not any(each.info.state == "restarting" or _isolating(each) for each in self.replicas):
                 ready.remove(emptiest)
             break
         if ready:
             self._share_out(ready)
 
-    def _share_out(self, ready: list[Replica]) -> None:
+    def _share_out(self, ready: list[ReplicaClient]) -> None:
         served, full = set[str](), set[str]()  # groups
-        for entry in _in_turn(each for each in self._waiting.values() if not each.suspect):
-            if entry.group in full:
+        for entry in _in_turn(each for each in self.waiting.values() if not each.suspect):
+            if entry.group in full or not (able := self._able(entry, ready)):
                 continue
-            if replica := self._route(entry, ready):
-                replica.run(self._waiting.pop(entry.id))
+            if replica := self._route(entry, able):
+                replica.run(self.waiting.pop(entry.id))
                 served.add(entry.group)
             elif any(each.group == entry.group for replica in ready for each in replica.entries.values()):
                 full.add(entry.group)
             else:
                 break  # it has nothing yet, so nothing after it has a better claim
-        for entry in [each for each in self._waiting.values() if each.group in served]:
-            self._waiting[entry.id] = self._waiting.pop(entry.id)  # to the back, so that groups take turns
+        for entry in [each for each in self.waiting.values() if each.group in served]:
+            self.waiting[entry.id] = self.waiting.pop(entry.id)  # to the back, so that groups take turns
 
-    def _route(self, entry: JournalEntry, ready: list[Replica]) -> Replica | None:
+    def _able(self, entry: JournalEntry, ready: list[ReplicaClient]) -> list[ReplicaClient]:
+        """Those that may be given it. One that is late with its heartbeat, or being replaced, is a last resort."""
+        able = [each for each in ready if entry.fits(each.info.stage)]
+        if wanted := [each for each in able if each.info.wanted]:
+            return [each for each in wanted if each.info.responsive] or wanted
+        return [] if self._has_successor(entry) else [each for each in able if each.info.outgoing]
+
+    def _has_successor(self, entry: JournalEntry) -> bool:
+        return any(not each.info.outgoing and entry.can_finish(each.info.stage) for each in self.replicas)
+
+    def _route(self, entry: JournalEntry, able: list[ReplicaClient]) -> ReplicaClient | None:
         """A replica with room for it, and if possible one where it would start at once."""
-        roomy = [each for each in ready if _is_among_first(self._depth, each, entry)]
+        roomy = [each for each in able if _is_among_first(_depth(each.info), each, entry)]
         if len(roomy) > 1:
-            roomy = [each for each in roomy if _is_among_first(each.stage.limits.max_num_seqs, each, entry)] or roomy
-        loads = {each.number: len(each.entries) for each in roomy}
-        return self.replicas[self._router.choose(entry.prefix, loads)] if loads else None
+            roomy = [r for r in roomy if _is_among_first(r.info.stage.limits.max_num_seqs, r, entry)] or roomy
+        if not roomy or len(self.replicas) == 1:
+            return next(iter(roomy), None)
+        chosen = self._router.choose(entry.prefix, {each.info.id: each.load for each in roomy})
+        return next(each for each in roomy if each.info.id == chosen)
 
-    def _scale(self) -> None:
-        work = len(self._waiting) + self.backlog() + sum(len(each.entries) for each in self.replicas)
-        need, before = math.ceil(work / self._depth), self._scaler.count
-        if self.queued and self.stage.kind == "token":  # a cache may be full before a batch is
-            need = max(need, 1 + sum(bool(each.entries) for each in self.replicas))
-        self._keep(count := self._scaler.see(need, time.monotonic()))
-        self.changed(f"Stage {self.stage.name} has a queue, and grows to {count} replicas." if count > before else None)
+    def _rebalance(self) -> None:
+        """Move answers off a replica that is being replaced, or is late while another is not. Jobs stay."""
+        for replica in self.replicas if self._stage.kind == "token" else ():
+            info, entries = replica.info, replica.entries.values()
+            if info.outgoing and not info.wanted:
+                replica.withdraw([each for each in entries if self._has_successor(each)])
+            elif not info.responsive and any(
+                r.connected and r.info.wanted and r.info.responsive for r in self.replicas
+            ):
+                # Only once without progress, in case it is the request that keeps a rank from answering.
+                replica.withdraw(moving := [each for each in entries if not each.interrupted])
+                for entry in moving:
+                    entry.interrupt(crashed=False, alone=False, opened_at=0)
+        self.dispatch()
 
-    def _keep(self, count: int) -> None:
-        """Those stay that are nearest to answering, and then the busiest."""
-        order = sorted(self.replicas, key=lambda r: (BEST_FIRST.index(r.state), not r.wanted, -len(r.entries)))
-        for place, replica in enumerate(order):
-            replica.want(place < count)
+    def _give_up(self) -> None:
+        """On work that has waited too long for a replica, or that none will ever take."""
+        now, infos = time.monotonic(), [each.info for each in self.replicas]
+        best = min(infos, key=lambda each: BEST_FIRST.index(each.state), default=None)
+        self._last_ready = now if any(each.connected for each in self.replicas) else self._last_ready
+        left = [each.stage for each in infos if not each.outgoing or each.state != "asleep"]
+        for entry in list(self.waiting.values()):
+            if not best:
+                entry.fail(
+                    Unavailable("The model was replaced or removed before this finished.", code="model_replaced")
+                )
+            elif left and not any(map(entry.fits, left)):
+                entry.outgrow(max(each.limits.max_model_len for each in left))
+            elif now - max(entry.waiting_since, self._last_ready) > self._recovery_timeout:
+                entry.fail(Unavailable(f"The model did not come back in time to finish this. {best.detail or ''}"))
+            if entry.finish:
+                del self.waiting[entry.id]
 
-    async def _tick(self) -> None:
-        last_ready = 0.0
-        while True:
-            await asyncio.sleep(0.5)
-            if self.stage.first_replicas < self.stage.data_parallel:
-                self._scale()
-            best, now = self.best, time.monotonic()
-            last_ready = now if best.state == "ready" else last_ready
-            for entry in list(self._waiting.values()) if best.state != "ready" else []:
-                if now - max(entry.waiting_since, last_ready) > self._patience:
-                    del self._waiting[entry.id]
-                    entry.fail(Unavailable(f"The model did not come back in time to finish this. {best.detail}"))
+    def _account(self, entry: JournalEntry) -> None:
+        if entry.outcome not in ("abandoned", "error", "lost"):
+            self._metrics.finished(self._stage, entry)
+        if entry.context:
+            facts = {"outcome": entry.outcome, "seconds": f"{time.monotonic() - entry.entered:.3f}"}
+            log(entry.context, "left", model=self._stage.model, stage=self._stage.name, **facts)
 
-    def describe(self) -> dict[str, Any]:
-        """Its plan, with where its ranks are now and what they are doing."""
-        stage: dict[str, Any] = self.stage.as_json() | {"ranks": [], "replicas": [], "queued": len(self._waiting)}
-        stage |= {"finished": self.finished, "resumed_requests": sum(each.interrupted for each in self.replicas)}
-        for replica in self.replicas:
-            now, load = replica.stage.as_json(), replica.load
-            split = {f"{key}_parallel": now[f"{key}_parallel"] for key in ("tensor", "expert", "pipeline", "sequence")}
-            stage["replicas"].append(
-                {"state": replica.shown_state, "in_flight": len(replica.entries), **split, **dataclasses.asdict(load)}
-            )
-            stage |= split if len(self.replicas) == 1 else {}
-            for rank, live in zip(now["ranks"], replica.ranks, strict=True):
-                rank |= {"replica": replica.number, "pid": live.pid, "state": live.state, "used": live.memory}
-                stage["ranks"].append(rank | {"restarts": replica.restarts})
-        return stage
+
+def _depth(replica: ReplicaInfo) -> float:
+    """A token engine keeps its own queue, unless a replica may come that should get a share of it."""
+    return replica.stage.queue_depth if replica.scales or replica.stage.kind != "token" else math.inf
 
 
 def _in_turn(entries: Iterable[JournalEntry]) -> list[JournalEntry]:
@@ -210,7 +221,7 @@ def _in_turn(entries: Iterable[JournalEntry]) -> list[JournalEntry]:
     return sorted(entries, key=key)
 
 
-def _is_among_first(count: float, replica: Replica, entry: JournalEntry) -> bool:
+def _is_among_first(count: float, replica: ReplicaClient, entry: JournalEntry) -> bool:
     """Whether fewer than ``count`` would go before it there. Less urgent work would not, nor what exceeds its share."""
     given = replica.entries.values()
     if len(given) < count:
@@ -221,5 +232,5 @@ def _is_among_first(count: float, replica: Replica, entry: JournalEntry) -> bool
     return urgent + sum(min(size, share) for size in peers.values()) < count
 
 
-def _isolating(replica: Replica) -> bool:
+def _isolating(replica: ReplicaClient) -> bool:
     return len(replica.entries) == 1 and next(iter(replica.entries.values())).suspect

@@ -1,4 +1,4 @@
-"""Bounding the requests that a service has in hand."""
+"""Bounding the requests that are running or queued."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,20 +7,20 @@ from polystage.cluster.core.errors import Overloaded
 
 
 class Admission:
-    def __init__(self, most: int) -> None:
-        self.most = most
-        self._count = 0
+    def __init__(self, limit: int) -> None:
+        self.limit = self.share = limit  # for the whole deployment, and for this ingress
+        self.count = 0
 
     def check(self) -> None:
-        if self._count >= self.most:
-            raise Overloaded(f"The server has its limit of {self.most} requests in hand. Try again shortly.")
+        if self.count >= self.share:
+            raise Overloaded(f"The server has its limit of {self.limit} open requests. Try again shortly.")
 
     @contextlib.contextmanager
     def counted(self) -> Iterator[None]:
         """Raises if there is no room."""
         self.check()
-        self._count += 1
+        self.count += 1
         try:
             yield
         finally:
-            self._count -= 1
+            self.count -= 1

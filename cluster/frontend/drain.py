@@ -10,23 +10,19 @@ from typing import Any
 from polystage.cluster.core.errors import RequestError, Unavailable
 from polystage.cluster.core.request_context import RequestContext
 
-MARGIN = 5  # seconds past a drain's deadline, in which its last errors reach their clients
 _FLUSH = 0.5  # seconds for Serve's proxy to pass on the last replies
 _POLL = 0.1
 
 
 class Drain:
     def __init__(self) -> None:
+        self.refusing = False  # the whole deployment is stopping, so no other ingress would take a request either
         self._deadline = math.inf
         self._in_flight: dict[asyncio.Task[Any], RequestContext] = {}
         self._last_reply = -math.inf
 
-    @property
-    def begun(self) -> bool:
-        return self._deadline < math.inf
-
     def check(self) -> None:
-        if self.begun:
+        if self.refusing:
             raise _shutting_down()
 
     @contextlib.contextmanager
@@ -41,9 +37,13 @@ class Drain:
             del self._in_flight[task]
             self._last_reply = time.monotonic()
 
-    async def run(self, seconds: float) -> None:
-        """Refuse new work, and return once every reply has ended. Of several calls, the earliest deadline holds."""
+    def shorten(self, seconds: float) -> None:
+        """The earliest deadline holds."""
         self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    async def run(self, seconds: float) -> None:
+        """Return once every reply has ended."""
+        self.shorten(seconds)
         while self._in_flight:
             for task, context in self._in_flight.items():
                 if time.monotonic() >= self._deadline and not context.aborted:

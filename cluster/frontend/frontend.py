@@ -1,43 +1,76 @@
-"""The models behind one endpoint."""
+"""The models behind one ingress. It holds nothing that another ingress cannot rebuild from the supervisor's state."""
 
 import asyncio
+import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
-from polystage.actors.supervisor.placer import Placer
-from polystage.cluster.client.metrics import Metrics
+from polystage.actors.protocol.state import IngressReport, Status
+from polystage.cluster.client.deployment_client import DeploymentClient
 from polystage.cluster.core.errors import InvalidRequest, NotFound
-from polystage.cluster.core.request_context import current_request
+from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.frontend.admission import Admission
 from polystage.cluster.frontend.drain import Drain
-from polystage.cluster.frontend.served_model import RouteOf, ServedModel, Status
-from polystage.placement.plan import Plan
+from polystage.cluster.frontend.served_model import RouteOf, ServedModel
 
 
 class Frontend:
-    def __init__(self, plans: list[Plan], route_of: RouteOf) -> None:
-        placer, self.metrics = Placer(plans), Metrics()
-        self.all = self.metrics.services = [ServedModel(plan, placer, self.metrics, route_of) for plan in plans]
-        self.admission = Admission(sum(each.admission.most for each in self.all))
-        self.drain = Drain()
-        self.launching = True  # until they have first settled
+    def __init__(self, deployment: DeploymentClient, route_of: RouteOf) -> None:
+        self.deployment, self.metrics = deployment, deployment.metrics
+        self.admission, self.drain = Admission(0), Drain()
+        self.statuses: list[Status] = []
+        self.listeners: list[Callable[[], None]] = []  # called after each change of the deployment's state
+        self._route_of = route_of
+        self._versions: dict[str, ServedModel] = {}
+        self._serving: dict[str, list[ServedModel]] = {}  # by name, the versions that take new requests
+        self._leaving = self._drained = False
+        self._logged = max((when for each in deployment.state.models for when, _ in each.news), default=0.0)
+        self._stopping: asyncio.Task[None] | None = None
+        self._changed()
+        self.following = asyncio.create_task(deployment.follow(self._report, self._changed))
+
+    @classmethod
+    async def join(cls, supervisor: Any, route_of: RouteOf) -> "Frontend":
+        while not (state := await supervisor.state.remote()).models:
+            await supervisor.watch.remote(state.serial, 1)
+        return cls(DeploymentClient(supervisor, state, await supervisor.join.remote()), route_of)
 
     @property
-    def statuses(self) -> list[Status]:
-        return [each.status for each in self.all]
+    def all(self) -> list[ServedModel]:
+        """The newest version of each model that is served."""
+        return [versions[0] for versions in self._serving.values()]
 
-    def stop(self) -> None:
-        for each in self.all:
-            each.stop()
+    @property
+    def runs_jobs(self) -> bool:
+        return self.deployment.runs_jobs and not self._leaving
+
+    async def opened(self) -> None:
+        """Until it could take a request for any model that is ready."""
+        await asyncio.wait([each.opening for each in self._versions.values()])
 
     async def settled(self) -> None:
         """Until each model has answered or never will."""
-        while not all(each.settled for each in self.statuses):
-            await asyncio.sleep(0.05)
-        self.launching = False
+        while not (self.deployment.state.launched or all(each.settled for each in self.statuses)):
+            await self.deployment.next_change()
+
+    async def leave(self, seconds: float) -> None:
+        """Another ingress takes its jobs, and its requests have so long to finish."""
+        self._leaving = True
+        self._send_report()
+        await self.drain.run(seconds)
+        self._drained = True
+        self._send_report()
+
+    def close(self) -> None:
+        self.following.cancel()
+        for each in self._versions.values():
+            each.stop()
+        self.deployment.close()
 
     def named(self, name: str) -> ServedModel:
-        if found := next((each for each in self.all if each.name == name), None):
-            return found
+        if versions := self._serving.get(name):
+            return versions[0]
         message = f"The model {name[:200]} does not exist. This server has {_names(self.all)}."
         raise NotFound(message, "model", "model_not_found")
 
@@ -52,29 +85,74 @@ class Frontend:
 
     def admit(self, wanted: str, name: str | None) -> ServedModel:
         """The model that a request is for. Each has its own limit, so that one's backlog turns nobody else away."""
-        service, *others = self.giving(wanted, name)
+        model, *others = self.giving(wanted, name)
         if others:
-            raise InvalidRequest(f"model is missing. Give one of {_names([service, *others])}.", "model")
+            raise InvalidRequest(f"model is missing. Give one of {_names([model, *others])}.", "model")
         if (context := current_request()) and not context.model:
-            context.model = service.name
+            context.model = model.name
             if not context.background:
-                context.quotas.enter_context(service.admission.counted())
-        return service
+                model = self._least_busy(model)
+                context.quotas.enter_context(model.admission.counted())
+        return model
 
-    def describe(self) -> dict[str, Any]:
-        ranks = [rank for each in self.all for replica in each.pipeline.replicas for rank in replica.stage.ranks]
-        nodes = [
-            {
-                "name": name,
-                "cards": [
-                    {"device": f"{each.card.platform}:{each.id}", "card": each.card.name, "capacity": each.capacity}
-                    for each in cards
-                ],
-            }
-            for name, cards in sorted({rank.node: rank.node_cards for rank in ranks}.items())
+    def _least_busy(self, newest: ServedModel) -> ServedModel:
+        """While new weights are rolled out, each version gets requests in proportion to its replicas."""
+        older = [
+            each
+            for each in self._serving[newest.name][1:]
+            if each.task == newest.task and each.pipeline.main is not newest.pipeline.main
         ]
-        return {"models": [each.describe() for each in self.all], "nodes": nodes}
+        return min([newest, *older], key=lambda each: each.admission.count / max(1, each.pipeline.ready_replicas))
+
+    def _changed(self) -> None:
+        state = self.deployment.state
+        for version in self._versions.keys() - {each.version for each in state.models}:
+            self._versions.pop(version).stop()
+        for info in (each for each in state.models if each.version not in self._versions):
+            self._versions[info.version] = ServedModel(info, self.deployment, self._route_of, self._send_report)
+        self.statuses = state.statuses
+        self._route()
+        if state.drain_seconds is not None:
+            self.drain.refusing = True
+            self.drain.shorten(state.drain_seconds)
+            self._stopping = self._stopping or asyncio.create_task(self.leave(state.drain_seconds))
+        news = sorted({(when, each.plan.model, text) for each in state.models for when, text in each.news})
+        for when, name, text in (each for each in news if each[0] > self._logged):
+            self._logged = when
+            if self.deployment.runs_jobs:  # they share a log
+                log(None, "news", model=name, text=text)
+
+    def _route(self) -> None:
+        """A version that this ingress has yet to open gives way to one that it has."""
+        state = self.deployment.state
+        self._serving = {
+            name: sorted((self._versions[each.version] for each in infos), key=lambda each: not each.opened)
+            for name, infos in state.serving().items()
+        }
+        self.admission.limit = sum(each.admission.limit for each in self.all)
+        for admission in (self.admission, *(each.admission for each in self._versions.values())):
+            admission.share = math.ceil(admission.limit / max(1, len(state.ingresses)))
+        for each in self._versions.values():
+            each.run_jobs(self.runs_jobs and each in self.all)
+        for listener in self.listeners:
+            listener()
+
+    def _report(self) -> IngressReport:
+        versions = self._versions.items()
+        return dataclasses.replace(
+            self.deployment.report(),
+            leaving=self._leaving,
+            drained=self._drained,
+            opened={version for version, each in versions if each.opened},
+            failures={version: each.failure for version, each in versions if each.failure},
+            first_requests={version: each.first_request for version, each in versions if each.first_request},
+            open_requests={version: each.admission.count for version, each in versions},
+        )
+
+    def _send_report(self) -> None:
+        self._route()
+        self.deployment.supervisor.report.remote(self.deployment.id, self._report())
 
 
-def _names(services: list[ServedModel]) -> str:
-    return ", ".join(each.name for each in services)
+def _names(models: list[ServedModel]) -> str:
+    return ", ".join(each.name for each in models)

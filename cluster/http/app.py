@@ -1,4 +1,4 @@
-"""The application: its guards, its errors, and the routes that every model has."""
+"""The application: its middleware, its errors, and the routes that every model has."""
 
 from typing import Any
 
@@ -9,11 +9,13 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from polystage.actors.protocol.state import Status
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.errors import InvalidRequest, RequestError, unexpected
 from polystage.cluster.core.schema import validation_error
+from polystage.cluster.frontend.cluster_view import ClusterView
 from polystage.cluster.frontend.frontend import Frontend
-from polystage.cluster.frontend.served_model import ServedModel, Status
+from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.console.page import page
 from polystage.cluster.http.middleware import Guard
@@ -42,38 +44,42 @@ def overall_state(statuses: list[Status], launching: bool) -> str:
     return "ready" if not ailing else "starting" if launching else "degraded"
 
 
-def build_app(services: Frontend, desk: BatchService, access: Access) -> FastAPI:
+def build_app(frontend: Frontend, batches: BatchService, access: Access) -> FastAPI:
     # The interactive docs are off because they load scripts from elsewhere.
     app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": ErrorResponse}})
-    app.add_middleware(Guard, access, services.admission, services.drain, services.metrics.responses)
+    app.add_middleware(Guard, access, frontend.admission, frontend.drain, frontend.metrics.responses)
     if access.origins:
         everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
     for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    for routes in task_routes(services):
+    for routes in task_routes(frontend):
         app.include_router(routes)
-    app.include_router(batch_routes(desk))
+    app.include_router(batch_routes(batches))
 
-    def model_card(service: ServedModel) -> dict[str, Any]:
-        card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "polystage"}
-        return card | {"max_model_len": service.max_model_len}
+    def model_card(model: ServedModel) -> dict[str, Any]:
+        card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "polystage"}
+        return card | {"max_model_len": model.max_model_len}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": list(map(model_card, services.all))}
+        return {"object": "list", "data": list(map(model_card, frontend.all))}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        return model_card(services.named(name))
+        return model_card(frontend.named(name))
 
     @app.get("/v1/cluster")
     async def cluster() -> dict[str, Any]:
-        return services.describe()
+        return ClusterView(*await frontend.deployment.gather()).as_json(
+            {each.name: each.route for each in frontend.all}
+        )
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(services.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        state, totals = await frontend.deployment.gather()
+        text = frontend.metrics.text(totals.counters, ClusterView(state, totals).readings())
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/")
     async def console() -> Response:
@@ -83,13 +89,14 @@ def build_app(services: Frontend, desk: BatchService, access: Access) -> FastAPI
     async def health(request: Request, model: str | None = None) -> Response:
         """Of one model, or else of the server, which is worth sending requests to while any model can answer."""
         trusted = access.admits(request.headers)  # the details name models, nodes and files
-        statuses = [each for each in services.statuses if model in (None, each.model)]
+        statuses = [each for each in frontend.statuses if model in (None, each.name)]
         if not statuses and trusted:
-            services.named(str(model))
+            frontend.named(str(model))
         ailing = next((each for each in statuses if each.state != "ready"), None)
-        body = {"status": "draining" if services.drain.begun else overall_state(statuses, services.launching)}
+        state = overall_state(statuses, launching=not frontend.deployment.state.launched)
+        body = {"status": "draining" if frontend.drain.refusing else state}
         if trusted and ailing and ailing.detail:
-            body |= {"model": ailing.model, "detail": ailing.detail}
+            body |= {"model": ailing.name, "detail": ailing.detail}
         if body["status"] in ("ready", "degraded"):
             return JSONResponse(body)
         return JSONResponse(body, 503, {"Retry-After": "5"})

@@ -1,106 +1,117 @@
-"""The Ray Serve deployment. Its one replica owns the pipelines, so the ranks never outlive it."""
+"""The Ray Serve deployment. Any of its replicas can answer any request, and losing one loses no rank."""
 
 import asyncio
 import contextlib
-from typing import Any, NamedTuple
+import os
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
-from ray.util.placement_group import PlacementGroup
 
+from polystage.actors.ray_env import internals, nodes, serve_application
 from polystage.actors.ray_env.gc_freeze import long_lived
-from polystage.actors.ray_env.internals import before_shutdown, begin_deleting, listen_on_the_nodes_address
-from polystage.actors.ray_env.tether import until_cut
+from polystage.actors.supervisor.actor import DRAIN_MARGIN
 from polystage.cluster.batch.service import BatchService
 from polystage.cluster.core.request_context import logging_to
-from polystage.cluster.frontend.drain import MARGIN
 from polystage.cluster.frontend.frontend import Frontend
-from polystage.cluster.frontend.served_model import Status
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.app import build_app
 from polystage.cluster.http.back_pressure import BackPressure
 from polystage.cluster.protocols.registry import route_of
-from polystage.placement.plan import Plan
+from polystage.placement.options import Options
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.folders import state_folder
 
-APPLICATION = "polystage-serve"
 SERVE_LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
-
-
-class Launcher(NamedTuple):
-    """On a shared cluster: what the ingress watches, and how much it takes down if the launcher is killed."""
-
-    tether: PlacementGroup
-    started_serve: bool
+_HANDOVER = 1800  # seconds for a replica that Serve is replacing to finish its requests
+_LARGE_HOST = 16  # cores
+Connect = Callable[[str], Awaitable[tuple[Any, Access]]]  # from an application's name: its supervisor, and who may call
 
 
 class Ingress:
-    async def __init__(self, plans: list[Plan], access: Access, launcher: Launcher | None) -> None:  # type: ignore[misc]
-        """Serve awaits this."""
-        self.open(plans, access)
-        if launcher:
-            self._tasks.append(asyncio.create_task(self._follow(launcher)))
+    async def __init__(self, connect: Connect, options: Options, watched: bool) -> None:  # type: ignore[misc]
+        """Serve awaits this, and sends no request until it returns. ``options`` are the first model's.
 
-    def open(self, plans: list[Plan], access: Access) -> None:
+        Unless a launcher has ``watched`` the start, it returns only once the models answer: Serve and KubeRay take that
+        for the sign that they do.
+        """
+        self._name = serve.get_replica_context().app_name
         self._log = contextlib.ExitStack()
-        self._log.enter_context(logging_to(plans[0].options.log_file))
-        self.services, self._access = Frontend(plans, route_of), access
-        self._desk = BatchService(self.services)
-        self._tasks = [asyncio.create_task(self._live())]
-        self._drain_timeout = plans[0].options.drain_timeout
-        listen_on_the_nodes_address()
-        before_shutdown(self.drain)
+        self._log.enter_context(logging_to(options.log_file))
+        with long_lived():
+            supervisor, self._access = await connect(self._name)
+            self._frontend = frontend = await Frontend.join(supervisor, route_of)
+            await frontend.opened()
+        await _check_shared(options, await supervisor.ingress_nodes.remote())
+        if not watched:
+            await frontend.settled()
+            if not frontend.deployment.state.launched:
+                supervisor.stop.remote()
+                raise PolystageError("\n".join(f"{each.name}: {each.obstacle}" for each in frontend.statuses))
+        self._batches = BatchService(frontend)
+        internals.listen_on_the_nodes_address()
+        internals.before_shutdown(self._leave)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = build_app(self.services, self._desk, self._access)
+        app = build_app(self._frontend, self._batches, self._access)
         app.add_middleware(BackPressure)
         return app
 
-    async def statuses(self, patience: int, heard: float) -> list[Status]:
-        """Once there is later news than was ``heard``, or after so many seconds. Calls take time from CPU ranks."""
-        for _ in range(2 * patience):
-            await asyncio.sleep(0.5)
-            latest = [each.pipeline.news[-1][0] for each in self.services.all if each.pipeline.news]
-            if self.services.drain.begun or max(latest, default=0) > heard:
-                break
-        return self.services.statuses
+    async def check_health(self) -> None:
+        if self._frontend.following.done():
+            self._frontend.following.result()
+            raise PolystageError("The supervisor has gone for good.")
 
-    async def drain(self, at_once: bool = False) -> None:
-        await self.services.drain.run(0 if at_once else self._drain_timeout)
-
-    async def _live(self) -> None:
-        with long_lived():
-            await asyncio.wait([each.opening for each in self.services.all])
-        await self.services.settled()
-        await self._desk.batches.run()
-
-    async def _follow(self, launcher: Launcher) -> None:
-        """``ray job stop`` kills a launcher three seconds after its SIGTERM, so the drain must go on without it."""
-        await until_cut(launcher.tether)
-        await self.drain()
-        self.services.stop()
-        if launcher.started_serve and serve.status().applications.keys() == {APPLICATION}:
-            await serve.shutdown_async()
-        else:
-            begin_deleting(APPLICATION)
+    async def _leave(self) -> None:
+        """If the application goes on without this replica, its streams are in no hurry."""
+        frontend = self._frontend
+        leaving = asyncio.create_task(frontend.leave(_HANDOVER))
+        while not (await asyncio.wait([leaving], timeout=0.2))[0]:
+            if frontend.following.done() or await asyncio.to_thread(serve_application.is_removed, self._name):
+                frontend.drain.shorten(frontend.deployment.state.models[0].plan.options.drain_timeout)
+                await leaving
+            await asyncio.wait([leaving], timeout=1)
 
 
-def deployment(kind: type[Ingress], actor: dict[str, Any], drain_timeout: int, **settings: Any) -> Any:
-    """``actor`` adds to Ray's options, and ``settings`` to Serve's."""
-    return serve.deployment(
-        serve.ingress()(kind),
-        name="ingress",
-        max_ongoing_requests=1_000_000,  # the services do the counting, so that probes always get through
-        health_check_period_s=3,
+def replica_count(options: Options, on_a_cluster: bool) -> int:
+    """With a ``--seed``, requests get theirs in order of arrival, which only one ingress can tell."""
+    several = options.seed is None and (on_a_cluster or (os.cpu_count() or 1) >= _LARGE_HOST)
+    return options.api_server_count or (2 if several else 1)
+
+
+def application(connect: Connect, options: Options, watched: bool, replicas: int, actor: dict[str, Any]) -> Any:
+    """``actor`` adds to Ray's options for a replica."""
+    made = serve.deployment(
+        serve.ingress()(Ingress),
+        name=serve_application.INGRESS,
+        num_replicas=replicas,
+        max_surge_percent=100,  # in an update, the old replicas serve until the new ones can
+        max_ongoing_requests=1_000_000,  # the frontend does the counting, so that probes always get through
+        max_constructor_retry_count=3,
+        health_check_period_s=1,
         health_check_timeout_s=120,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=drain_timeout + MARGIN,
+        graceful_shutdown_timeout_s=max(_HANDOVER, options.drain_timeout) + DRAIN_MARGIN,
         ray_actor_options={"num_cpus": 0} | actor,
         logging_config=SERVE_LOGGING,
-        **settings,
     )
+    return made.bind(connect, options, watched)
 
 
-def launched_application(plans: list[Plan], access: Access, selector: dict[str, str], launcher: Launcher | None) -> Any:
-    """``selector`` picks the nodes that the ingress may run on."""
-    made = deployment(Ingress, {"label_selector": selector}, plans[0].options.drain_timeout)
-    return made.bind(plans, access, launcher)
+async def _check_shared(options: Options, others: set[str]) -> None:
+    """Ingresses that saw different folders would disagree about jobs, files and voices."""
+    elsewhere = others - {ray.get_runtime_context().get_node_id()}
+    alive = await asyncio.to_thread(nodes.alive) if elsewhere else []
+    if node := next((each for each in alive if each.id in elsewhere), None):
+        folder = Path(options.state_dir or state_folder())
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.NamedTemporaryFile(dir=folder) as marker:
+            if not await asyncio.to_thread(node.call, os.path.exists, marker.name, timeout=60):
+                raise PolystageError(
+                    f"The ingress on {node.name} does not see this node's {folder}. Put state_dir on a volume that "
+                    "they share, or leave out api_server_count, which keeps them on one node."
+                )

@@ -49,11 +49,12 @@ def answer_once(
             except ValidationError as error:
                 raise validation_error(error.errors()) from None
 
-        (plan,) = stack.enter_context(launched([ModelSpec(name, options)], address, terminal, accepted))
+        launch = stack.enter_context(launched([ModelSpec(name, options)], address, terminal, accepted))
+        (plan,) = launch.plans
         if handler_class(plan.task).has_jobs:  # its job is nobody else's, and it takes up none of theirs
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="polystage-", ignore_cleanup_errors=True))
             plan.options = dataclasses.replace(plan.options, state_dir=folder)
-        return run_with([plan], terminal, lambda frontend: _answer(frontend.all[0], given, terminal, write))
+        return run_with(launch, terminal, lambda frontend: _answer(frontend.all[0], given, terminal, write))
 
 
 async def _answer(model: ServedModel, given: Any, terminal: Terminal, write: Callable[[str], object]) -> str | bytes:
@@ -63,7 +64,7 @@ async def _answer(model: ServedModel, given: Any, terminal: Terminal, write: Cal
     )
     while not answering.done():
         await asyncio.wait([answering], timeout=0.1)
-        terminal.news([status := model.status])
+        terminal.news([status := model.pipeline.status()])
         if handler.has_jobs and status.obstacle and not answering.done():  # a job would wait for ever
             raise PolystageError(status.obstacle)
     return answering.result()

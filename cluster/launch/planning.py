@@ -1,10 +1,11 @@
-"""The steps that every command takes before its models run: find the fleet, plan, fetch, and bring Ray up."""
+"""The steps that every command takes to start its models: find the fleet, plan, fetch, start Ray and a supervisor."""
 
 import contextlib
 import os
 import sys
+import uuid
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polystage.cluster.core.request_context import logging_to
 from polystage.cluster.launch.terminal import Terminal
@@ -15,8 +16,12 @@ from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_n
 from polystage.placement.multi_model import PlanRequest, plan_together
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
-from polystage.placement.plan_text import headline, refusal
+from polystage.placement.plan_text import headline, refusals
+from polystage.placement.update import version_of
 from polystage.platforms.errors import PolystageError
+
+if TYPE_CHECKING:
+    from polystage.actors.ray_env.runtime import EmbeddedRay
 
 
 class Planned(NamedTuple):
@@ -30,12 +35,17 @@ class Planned(NamedTuple):
 
     @property
     def refusal(self) -> str:
-        named = len(self.plans) > 1
-        return "\n\n".join(f"{plan.model}: " * named + refusal(plan) for plan in self.plans if not plan.fits)
+        return refusals(self.plans, named=len(self.plans) > 1)
 
     def as_json(self) -> dict[str, object]:
         plans = [plan.as_json() for plan in self.plans]
         return {"fits": self.fits, "models": plans} if len(self.models) > 1 else plans[0]
+
+
+class Launched(NamedTuple):
+    plans: list[Plan]
+    models: list[Model]
+    embedded: "EmbeddedRay | None"
 
 
 def cluster_address(address: str | None, options: Options) -> str | None:
@@ -65,10 +75,10 @@ def planned(wanted: list[ModelSpec], address: str | None, described: str | None 
             fleet, flag = on_this_machine(read_fleet(options.simulate)), ("--simulate", options.simulate)
             notes = [f"The devices are simulated: this runs on the CPU, under the rules of {options.simulate}."]
         elif address := cluster_address(address, options):
-            from polystage.actors.ray_env import runtime, survey
+            from polystage.actors.ray_env import nodes, runtime, survey
 
             stack.enter_context(runtime.connected(address))
-            fleet, notes = survey.survey()
+            fleet, notes = survey.survey(nodes.alive())
         else:
             fleet = [this_node()]
         members = [
@@ -96,7 +106,7 @@ def launched(
     address: str | None,
     terminal: Terminal,
     accepted: Callable[[list[Model]], None] = lambda models: None,
-) -> Iterator[list[Plan]]:
+) -> Iterator[Launched]:
     """Plans that fit, and a Ray to run them on.
 
     ``accepted`` runs as soon as they fit, before anything is downloaded or an embedded Ray starts.
@@ -126,5 +136,24 @@ def launched(
             terminal.notes([f"{plan.model}:"] * (len(plans) > 1) + [*map(headline, plan.stages), *plan.notes])
         if not shared:
             terminal.doing("starting Ray")
-            stack.enter_context(runtime.embedded(fleet))
-        yield plans
+        yield Launched(plans, models, None if shared else stack.enter_context(runtime.embedded(fleet)))
+
+
+@contextlib.contextmanager
+def supervised(launch: Launched, application: str | None = None, started_serve: bool = False) -> Iterator[Any]:
+    """A supervisor that is bringing the models up. They last as long as the block, or this process if it is killed."""
+    import ray
+    from ray import cloudpickle
+
+    from polystage.actors.supervisor.actor import Lifetime
+    from polystage.actors.supervisor.handle import RUN_PREFIX, start_supervisor, stop_supervisor
+
+    name, owned = application or RUN_PREFIX + uuid.uuid4().hex, cloudpickle.dumps(ray.put(b""))
+    supervisor = start_supervisor(name, Lifetime(application, owned, started_serve))
+    with contextlib.ExitStack() as stack:
+        if not launch.embedded:
+            stack.callback(stop_supervisor, name, supervisor)
+        launching = supervisor.launch.remote(uuid.uuid4().hex, list(map(version_of, launch.plans, launch.models)))
+        if not application:  # otherwise Serve starts meanwhile, which takes longer
+            ray.get(launching)
+        yield supervisor

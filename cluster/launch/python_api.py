@@ -18,6 +18,7 @@ def serve(
     api_key: str | Sequence[str] | None = None,
     no_api_key: bool = False,
     allowed_origins: str | Sequence[str] | None = None,
+    route_prefix: str = "/",
     address: str | None = None,
     quiet: bool = False,
     **options: Any,
@@ -27,7 +28,7 @@ def serve(
     It runs on the Ray that this process is connected to, or the one at ``address`` or ``RAY_ADDRESS``, or else an
     embedded one.
     """
-    http = HttpOptions(host, port, api_key, no_api_key, allowed_origins)
+    http = HttpOptions(host, port, api_key, no_api_key, allowed_origins, route_prefix)
     return Server(os.fspath(model), Options().with_flags(**options), http, address, Terminal(quiet))
 
 

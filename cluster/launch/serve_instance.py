@@ -1,12 +1,11 @@
-"""Ray Serve itself: starting it or joining the cluster's own, putting our application at ``/``, and leaving."""
+"""Ray Serve, for a launcher: starting it or joining the cluster's own, and adding our application to it."""
 
 import contextlib
+import functools
 import http.client
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import ray
@@ -14,41 +13,50 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from polystage.actors.ray_env import internals, nodes
-from polystage.actors.ray_env.tether import any_launcher, tethered
+from polystage.actors.ray_env import internals, nodes, serve_application
+from polystage.actors.supervisor.handle import find_supervisor
 from polystage.cluster.http.access import Access
-from polystage.cluster.launch.ingress import APPLICATION, SERVE_LOGGING, Launcher, launched_application
-from polystage.placement.plan import Plan
+from polystage.cluster.launch import ingress
+from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ports import free_port
 
-_CLEARING = 20  # seconds
+_SHUTTING_DOWN = 20  # seconds
 _FIRST_REPLY = 120
 _EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and where each can be reached
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    prefix: str = "/"
+
+    @property
+    def application(self) -> str:
+        return "polystage-serve" + self.prefix.rstrip("/").replace("/", "-")
 
 
 class _Running(NamedTuple):
     host: str
     port: int
-    root: str | None  # the application at /
-    leaving: bool  # it has our application, or is shutting down
-    drain_seconds: float  # the longest that our application, if it is running, takes to stop
+    applications: dict[str, str | None]  # each one's route prefix
+    shutting_down: bool
 
 
 class Deployed(NamedTuple):
-    ingress: Any  # a handle
     head: nodes.RayNode  # where the proxy listens
-    host: str
-    port: int
+    endpoint: Endpoint
 
     @property
     def url(self) -> str:
-        shown = self.head.address if self.host in _EVERY_INTERFACE else self.host
-        return f"http://[{shown}]:{self.port}" if ":" in shown else f"http://{shown}:{self.port}"
+        host, port, prefix = self.endpoint
+        shown = self.head.address if host in _EVERY_INTERFACE else host
+        return (f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}") + prefix.rstrip("/")
 
     def get(self, path: str, key: str | None) -> Any:
         """JSON, by the way that clients' requests take. It is asked for on the head, whose loopback it may be."""
-        address = _EVERY_INTERFACE.get(self.host, self.host), self.port
+        host, port, prefix = self.endpoint
+        address, path = (_EVERY_INTERFACE.get(host, host), port), prefix.rstrip("/") + path
         on_the_head: dict[str, Any] = {"num_cpus": 0, "label_selector": self.head.selector}
 
         def fetch() -> tuple[int, bytes]:  # it travels by value, since the head may lack polystage
@@ -72,31 +80,29 @@ class Deployed(NamedTuple):
 
 
 @contextlib.contextmanager
-def deployed(plans: list[Plan], access: Access, host: str, port: int, shared: bool) -> Iterator[Deployed]:
-    """A ``shared`` cluster is left as it was found."""
+def deployed(endpoint: Endpoint, options: Options, access: Access, shared: bool) -> Iterator[Deployed]:
+    """For a supervisor that has been started under the application's name. A ``shared`` cluster is left as it was."""
     head = next(node for node in nodes.alive() if "node:__internal_head__" in node.offered)
-    here, running = ray.get_runtime_context().get_node_id(), room_for(host, port)
+    here, running = ray.get_runtime_context().get_node_id(), _running()
     if running:
-        host, port = running.host, running.port
-    elif port == 0 or head.id == here:
-        port = free_port(host, port)
+        endpoint = endpoint._replace(port=running.port)
+    elif endpoint.port == 0 or head.id == here:
+        endpoint = endpoint._replace(port=free_port(endpoint.host, endpoint.port))
     with contextlib.ExitStack() as stack:
-        launcher = Launcher(stack.enter_context(tethered()), started_serve=not running) if shared else None
-        stack.callback(_leave, shared, started_serve=not running)
+        if shared:
+            stack.callback(serve_application.remove, endpoint.application, started_serve=not running)
         try:
-            proxy = None if running else _start(host, port)
-            # The launcher's node is the one that is sure to have the model's folder.
-            handle = serve.run(
-                launched_application(plans, access, {"ray.io/node-id": here}, launcher),
-                name=APPLICATION,
-                route_prefix="/",
-            )
-            if proxy:
-                proxy.result()
+            if not running:
+                address = {"host": endpoint.host, "port": endpoint.port}
+                serve.start("HeadOnly", address, logging_config=ingress.SERVE_LOGGING)
+            # The launcher's node is the one that is sure to have the model's folder, and the state folder.
+            actor, replicas = {"label_selector": {"ray.io/node-id": here}}, ingress.replica_count(options, shared)
+            application = ingress.application(functools.partial(_connect, access), options, True, replicas, actor)
+            serve.run(application, name=endpoint.application, route_prefix=endpoint.prefix)
         except (RayError, RayServeException, RuntimeError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
-            raise PolystageError(f"Ray Serve did not start on {host}:{port}: {cause}") from None
-        yield Deployed(handle, head, host, port)
+            raise PolystageError(f"Ray Serve did not start on {endpoint.host}:{endpoint.port}: {cause}") from None
+        yield Deployed(head, endpoint)
 
 
 def proxy_host() -> str:
@@ -105,62 +111,45 @@ def proxy_host() -> str:
     return running.host if running else "0.0.0.0"
 
 
-def room_for(host: str, port: int, waiting: Callable[[], None] = lambda: None) -> _Running | None:
-    """The cluster's own Serve, if it has one. Raises if our application cannot join it at this address."""
-    running = _running_for_others(waiting)
-    if running and running.root:
+def make_room(endpoint: Endpoint, waiting: Callable[[], None]) -> bool:
+    """Wait for what an earlier launcher left to go. Raises if our application cannot join the cluster's Serve.
+
+    Returns whether the cluster has a Serve.
+    """
+    name = endpoint.application
+    while _is_going(supervisor := find_supervisor(name)):
+        waiting()
+        time.sleep(0.2)
+    if not supervisor and (running := _running()) and name in running.applications:
+        serve.delete(name)  # its supervisor would have seen to it, had it not been lost too
+    deadline = time.monotonic() + _SHUTTING_DOWN
+    while (running := _running()) and running.shutting_down and time.monotonic() < deadline:
+        time.sleep(0.2)
+    others = (each for each, prefix in (running.applications if running else {}).items() if prefix == endpoint.prefix)
+    if other := name if supervisor else next(others, None):
         raise PolystageError(
-            f"The Serve application {running.root} already answers at /. Stop it, or use another cluster."
+            f"The Serve application {other} already answers at {endpoint.prefix}. "
+            "Change it with polystage apply, stop it, or give another --route-prefix."
         )
-    if running and (port not in (0, running.port) or host != running.host):
+    if running and (endpoint.port not in (0, running.port) or endpoint.host != running.host):
         raise PolystageError(
             f"Ray Serve already listens on {running.host}:{running.port} in this cluster. "
             f"Use --host {running.host} --port {running.port}, or stop it with serve shutdown."
         )
-    return running
+    return bool(running)
 
 
-def _leave(shared: bool, started_serve: bool) -> None:
-    if not shared:
-        internals.disconnect_serve()  # the whole Ray is about to go
-    elif started_serve and serve.status().applications.keys() <= {APPLICATION}:
-        serve.shutdown()
-    else:
-        serve.delete(APPLICATION)
+async def _connect(access: Access, application: str) -> tuple[Any, Access]:
+    if (supervisor := find_supervisor(application)) is None:
+        raise PolystageError("The supervisor has gone for good.")
+    return supervisor, access
 
 
-def _running_for_others(waiting: Callable[[], None]) -> _Running | None:
-    """The cluster's Serve, once what an earlier launcher left of ours has drained and gone."""
-    began, drain_seconds = time.monotonic(), 0.0
-    while (running := _running()) and running.leaving and not any_launcher():
-        waiting()
-        drain_seconds = max(drain_seconds, running.drain_seconds)
-        if time.monotonic() > began + drain_seconds + _CLEARING:
-            # The ingress would have seen to it, had it not been lost too.
-            with contextlib.suppress(RayError, RayServeException, TimeoutError):
-                serve.delete(APPLICATION)
-            return _running()
-        time.sleep(0.2)
-    return running
-
-
-def _start(host: str, port: int) -> Future[None]:
-    """Return once the controller is up, so that the ingress can start beside the proxy instead of after it."""
-    proxy: Future[None] = Future()
-
-    def start() -> None:
-        try:
-            serve.start("HeadOnly", {"host": host, "port": port}, logging_config=SERVE_LOGGING)
-            proxy.set_result(None)
-        except BaseException as error:
-            proxy.set_exception(error)
-
-    threading.Thread(target=start, daemon=True).start()
-    while not _running():
-        if proxy.done():
-            proxy.result()
-        time.sleep(0.05)
-    return proxy
+def _is_going(supervisor: Any) -> bool:
+    try:
+        return bool(supervisor and ray.get(supervisor.identify.remote()).going)
+    except RayError:
+        return True
 
 
 def _running() -> _Running | None:
@@ -169,10 +158,5 @@ def _running() -> _Running | None:
     # A controller that is shutting down kills its proxies first, but goes on listing them.
     actors = {each["name"] for each in ray.util.list_named_actors(all_namespaces=True)}
     proxies = actors & {each["actor_name"] for each in details["proxies"].values()}
-    leaving = APPLICATION in details["applications"] or not proxies
-    roots = (name for name, app in details["applications"].items() if app["route_prefix"] == "/")
-    ours = details["applications"].get(APPLICATION, {})
-    deployments = ours["deployments"].values() if ours.get("status") == "RUNNING" else ()
-    drain_seconds = max((each["deployment_config"]["graceful_shutdown_timeout_s"] for each in deployments), default=0)
-    address = details["http_options"]
-    return _Running(address["host"], address["port"], next(roots, None), leaving, drain_seconds)
+    applications = {name: each["route_prefix"] for name, each in details["applications"].items()}
+    return _Running(details["http_options"]["host"], details["http_options"]["port"], applications, not proxies)

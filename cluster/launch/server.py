@@ -1,32 +1,32 @@
 """Serving a model over HTTP, from the launcher's side."""
 
 import contextlib
+import functools
 import importlib
 import json
+import re
 import shlex
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.request import getproxies
 
+import ray
 from ray.exceptions import RayError
 
+from polystage.actors.protocol.state import Status
 from polystage.actors.ray_env import runtime
-from polystage.cluster.frontend.drain import MARGIN
 from polystage.cluster.http.access import KEY_VARIABLES, Access, api_keys
-from polystage.cluster.launch.planning import cluster_address, launched
+from polystage.cluster.launch.local_servers import LocalServer, registered
+from polystage.cluster.launch.planning import cluster_address, launched, supervised
 from polystage.cluster.launch.terminal import Terminal
 from polystage.placement.deployment import resolve
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.ports import free_port
 
-if TYPE_CHECKING:
-    from polystage.cluster.frontend.served_model import Status
-
-_INGRESS_RESTART = 300  # seconds
-_QUIET = 10
+_QUIET = 10  # seconds between calls while nothing happens, since each takes time from ranks on the CPU
 _EXAMPLES: dict[str, tuple[dict[str, object], str]] = {
     "/v1/chat/completions": ({"messages": [{"role": "user", "content": "Tell me a joke."}]}, ""),
     "/v1/completions": ({"prompt": "Once upon a"}, ""),
@@ -41,6 +41,7 @@ class HttpOptions(NamedTuple):
     api_key: str | Sequence[str] | None
     no_api_key: bool
     allowed_origins: str | Sequence[str] | None
+    route_prefix: str = "/"
 
 
 class Server:
@@ -61,8 +62,10 @@ class Server:
     ) -> None:
         wanted = resolve(model, options)
         options = wanted[0].options
-        self._terminal, self._drain_timeout, self._open = terminal, options.drain_timeout, True
-        host, port = http.host, http.port
+        self._terminal, self._open, self._serial = terminal, True, 0
+        host, port, prefix = http.host, http.port, http.route_prefix.removesuffix("/") or "/"
+        if not re.fullmatch(r"/|(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+", prefix):
+            raise PolystageError(f"--route-prefix {prefix} is not a plain path. Give one such as /team-a.")
         keys = api_keys(http.api_key, host, http.no_api_key, options.state_dir)
         access = Access.of(keys, http.allowed_origins)
         self.api_key, self._key_file = next(iter(keys.keys), None), keys.file
@@ -72,25 +75,31 @@ class Server:
         )
         with contextlib.ExitStack() as stack:
             stack.callback(terminal.done)
+            has_serve = False
             if shared := cluster_address(address, options):
-                from polystage.cluster.launch.serve_instance import room_for
+                from polystage.cluster.launch.serve_instance import Endpoint, make_room
 
                 # Before planning, since a server that is draining still has its cards.
                 stack.enter_context(runtime.connected(shared))
-                room_for(host, port, lambda: terminal.doing("waiting for the server before this one to drain"))
+                waiting = functools.partial(terminal.doing, "waiting for the server before this one to drain")
+                has_serve = make_room(Endpoint(host, port, prefix), waiting)
             else:
                 port = free_port(host, port)
-            plans = stack.enter_context(launched(wanted, address, terminal, lambda _: importing.start()))
+            launch = stack.enter_context(launched(wanted, address, terminal, lambda _: importing.start()))
             terminal.doing("starting Ray Serve")
             importing.join()
-            from polystage.cluster.launch.serve_instance import deployed
+            from polystage.cluster.launch.serve_instance import Endpoint, deployed
 
-            serving = stack.enter_context(deployed(plans, access, host, port, bool(shared)))
-            self._ingress, self.url = serving.ingress, serving.url
-            self.model, self.models = plans[0].model, [each.model for each in plans]
+            endpoint = Endpoint(host, port, prefix)
+            self._supervisor = stack.enter_context(supervised(launch, endpoint.application, not has_serve))
+            serving = stack.enter_context(deployed(endpoint, options, access, bool(shared)))
+            self.url, self.models = serving.url, [each.model for each in launch.plans]
+            self.model = self.models[0]
             while not terminal.follow(self._statuses()):
                 time.sleep(0.1)
             self._answering = [m for m in serving.get("/v1/cluster", self.api_key)["models"] if m["first_request"]]
+            if launch.embedded:
+                stack.enter_context(registered(LocalServer(self.url, endpoint.application, *launch.embedded)))
             if self._key_file:
                 terminal.warn(f"Requests need the API key in {self._key_file}, since other machines can reach {host}.")
             stack.callback(self._drain, at_once=True)  # what is still open ends in an error, not in silence
@@ -113,7 +122,7 @@ class Server:
     def wait(self) -> None:
         """Block while the model is served, showing failures and recoveries as they happen."""
         while self._open:
-            self._terminal.news(self._statuses(patience=_QUIET))
+            self._terminal.news(self._statuses(_QUIET))
 
     def close(self) -> None:
         """Let the requests in flight finish, for up to ``drain_timeout``, then stop. An embedded Ray stops too."""
@@ -130,23 +139,16 @@ class Server:
         self.close()
 
     def _drain(self, at_once: bool) -> None:
-        from ray.serve.exceptions import RayServeException
+        with contextlib.suppress(RayError):
+            ray.get(self._supervisor.drain.remote(at_once))
 
-        with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            self._ingress.drain.remote(at_once).result(timeout_s=MARGIN + (0 if at_once else self._drain_timeout))
-
-    def _statuses(self, patience: int = 0) -> list["Status"]:
-        """Waits for Serve to restart the ingress, if it must."""
-        from ray.serve.exceptions import RayServeException
-
-        deadline = time.monotonic() + _INGRESS_RESTART
-        while time.monotonic() < deadline:
+    def _statuses(self, timeout: float = 0) -> list[Status]:
+        """With a ``timeout``, only once something has changed. Ray restarts the supervisor meanwhile, if it must."""
+        try:
+            state = ray.get(self._supervisor.watch.remote(self._serial if timeout else 0, timeout))
+        except RayError:
             if not self._open:
                 return []
-            try:
-                return self._ingress.statuses.remote(patience, self._terminal.heard).result(timeout_s=10 + patience)
-            except (RayError, TimeoutError):
-                time.sleep(0.5)
-            except RayServeException:
-                break
-        raise PolystageError("The ingress has stopped and is not coming back. See serve status, and Ray Serve's logs.")
+            raise PolystageError("The supervisor has stopped and is not coming back. See Ray's logs.") from None
+        self._serial = state.serial if state else self._serial
+        return list(state.statuses) if state else []

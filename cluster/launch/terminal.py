@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from polystage.platforms.errors import PolystageError
 
 if TYPE_CHECKING:
-    from polystage.cluster.frontend.served_model import Status
+    from polystage.actors.protocol.state import Status
 
 _LOGGED = 10.0  # seconds
 
@@ -70,20 +70,23 @@ class Terminal:
             raise PolystageError("\n".join(_of(each, statuses) + str(each.obstacle) for each in statuses))
         self.news(statuses)
         if behind := next((each for each in statuses if not each.settled), None):
-            self.doing(_of(behind, statuses) + behind.progress.doing, behind.progress.fraction)
+            self.doing(_of(behind, statuses) + behind.model.progress.doing, behind.model.progress.fraction)
             return False
         self.done()
         for each in statuses:
-            self.notes(each.notes)
+            self.notes(each.model.notes)
             if each.obstacle:
-                self.warn(f"{each.model} has not started. {each.obstacle}")
+                self.warn(f"{each.name} has not started. {each.obstacle}")
         return True
 
-    def news(self, statuses: list["Status"]) -> None:
-        for when, text in sorted((when, _of(each, statuses) + text) for each in statuses for when, text in each.news):
+    def news(self, statuses: list["Status"], show: bool = True) -> None:
+        """What has not been shown yet, or passed over."""
+        news = ((when, _of(each, statuses) + text) for each in statuses for when, text in each.model.news)
+        for when, text in sorted(news):
             if when > self.heard:
                 self.heard = when
-                self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
+                if show:
+                    self.console.print(f"{time.strftime('%H:%M:%S', time.localtime(when))} {text}", style="yellow")
 
     def aside(self, text: str) -> None:
         """Some of a model's reasoning."""
@@ -110,4 +113,4 @@ class Terminal:
 
 
 def _of(status: "Status", statuses: list["Status"]) -> str:
-    return f"{status.model}: " * (len(statuses) > 1)
+    return f"{status.name}: " * (len(statuses) > 1)

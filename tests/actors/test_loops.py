@@ -27,6 +27,6 @@ def test_steps_grow_to_a_raised_limit_and_the_answer_stays(tiny, monkeypatch):
         return [letters.pop()] if letters else []
 
     with contextlib.suppress(EOFError):
-        loop.run(mock.Mock(take=take), outbox, CoreLock(None), lambda error: False)
+        loop.run(mock.Mock(take=take), outbox.put, CoreLock(None), lambda error: False)
     tokens = [token for each in outbox.take(0) if isinstance(each, Output) for token in each.tokens]
     assert max(len(step.tokens) for step in steps) == 16 and tokens == greedy(reference(tiny("llama")), prompt(100), 5)

@@ -1,12 +1,16 @@
 """Ray's cards and actors in the test's own process, on a clock that skips every wait.
 
-The placer, the reservations, the replicas and their groups are the real ones.
+The supervisor, the planner, the ingresses' clients and the ranks' sessions are the real ones.
 """
 
 import asyncio
+import contextvars
+import copy
+import dataclasses
 import itertools
 import selectors
 import time
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -14,62 +18,192 @@ import ray
 from ray.exceptions import RayActorError
 
 from polystage.actors.protocol import wire
-from polystage.actors.protocol.messages import Abort, Failed, Loaded, StepLimit
-from polystage.actors.ray_env import nodes
-from polystage.actors.supervisor import placer, reservation
-from polystage.actors.supervisor.allocation import Allocation
+from polystage.actors.protocol.messages import NAMESPACE, Abort, Failed, Load, Loaded, RankStatus, Rendezvous
+from polystage.actors.ray_env import internals, nodes
+from polystage.actors.supervisor import node_monitor, placer, planning, reservation, resources
+from polystage.actors.supervisor.actor import Lifetime, Supervisor
+from polystage.actors.worker.message_queue import MessageQueue
+from polystage.actors.worker.sessions import Sessions
+from polystage.cluster.client.journal import TokenEntry
+from polystage.cluster.frontend import served_model
+from polystage.cluster.frontend.frontend import Frontend
 from polystage.engine.request import Output, Request
+from polystage.models.registry import open_model
 from polystage.placement.fleet import NODE_LABEL
+from polystage.placement.update import version_of
 
-_SECONDS_A_TOKEN = 0.1
+_STEP = 0.1  # seconds a token
+LOAD_TIME = 2.0
+POISON = 666  # in a prompt, it kills the rank
+_process = contextvars.ContextVar("process", default=None)  # whose task this is
+
+
+class _Handle:
+    """Its calls run as tasks of the actor's own process."""
+
+    def __init__(self, call):
+        self._call = call
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return SimpleNamespace(remote=lambda *given: _as(None, self._call(name, *given)))
+
+    def __deepcopy__(self, _):
+        return self
+
+
+def _as(process, work):
+    context = contextvars.copy_context()
+    context.run(_process.set, process)
+    task = context.run(asyncio.ensure_future, work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # as with Ray, nobody need ask
+    return task
 
 
 class _Rank:
     """Each token of an answer is its own index."""
 
-    def __init__(self, cluster, spot):
-        self.card, self.alive, self.assignment, self.rows = spot.card, True, None, None
-        self._cluster, self._said, self._requests = cluster, [], {}
-        for name in ("pid", "start", "send", "receive"):
-            call = getattr(self, f"_{name}")
-            setattr(self, name, SimpleNamespace(remote=lambda *given, call=call: asyncio.ensure_future(call(*given))))
+    def __init__(self, cluster, name, group, card):
+        self.name, self.group, self.card = name, group, card
+        self.alive, self.frozen, self.assignment, self.rows = True, False, None, None
+        self.handle, self.running, self.status = _Handle(self._call), {}, RankStatus(pid=id(self))
+        self._cluster, self._inbox = cluster, MessageQueue()
+        self._sessions = Sessions(self._inbox)
 
     def fail(self, failed):
-        self._said.append(failed)
+        self._update(failed=failed)
 
-    async def _pid(self):
-        return id(self)
+    def _update(self, **changes):
+        self.status = dataclasses.replace(self.status, **changes, serial=self.status.serial + 1)
 
-    async def _start(self, data):
-        self.assignment = wire.decode(data)
-        self.rows = self.assignment.stage.limits.max_num_batched_tokens
-        self._cluster.starts.append((time.monotonic(), self.card))
-        self._said.append(self._cluster.loading(self) or Loaded([], "the first weights"))
+    async def _call(self, name, *given):
+        await self._wait(lambda: True, 0)
+        return await getattr(self, f"_{name}")(*given)
 
-    async def _send(self, letters):
-        for message in map(wire.decode, letters):
-            match message:
-                case Request():
-                    self._requests[message.id] = message
-                case Abort():
-                    self._requests.pop(message.id, None)
-                case StepLimit():
-                    self.rows = message.rows
-
-    async def _receive(self, wait):
-        await asyncio.sleep(_SECONDS_A_TOKEN if self._requests or self._said else wait / 2)
+    async def _wait(self, condition, seconds):
+        deadline = time.monotonic() + seconds
+        while self.alive and (self.frozen or (not (value := condition()) and time.monotonic() < deadline)):
+            await asyncio.sleep(_STEP / 2 if self.running or self.status.state != "ready" else 0.25)
         if not self.alive:
             raise RayActorError
-        if self.assignment.rank == 0 and self.rows > self._cluster.most_rows and not (self._requests or self._said):
-            self.fail(Failed("out of memory", damage="memory", raised=True))
-        said, self._said = self._said, []
-        for request in list(self._requests.values()):
+        return value
+
+    async def _preload(self, card):
+        pass
+
+    async def _start(self, data):
+        if self.assignment is None:
+            self.assignment = wire.decode(data)
+            self.rows = self.assignment.stage.limits.max_num_batched_tokens
+            self._cluster.starts.append((time.monotonic(), self.card))
+            self._update(state="loading", rendezvous=Rendezvous("", 0, 0, b""))
+            _as(None, self._work())
+
+    async def _join(self, rendezvous):
+        pass
+
+    async def _warm_up(self, tokens):
+        self._update(warmed_up=True)
+
+    async def _limit_steps(self, rows):
+        self.rows = rows
+
+    async def _status(self, seen=-1, wait=0):
+        await self._wait(lambda: self.status.serial != seen, wait)
+        return copy.deepcopy(self.status)
+
+    async def _connect(self, session):
+        self._sessions.open(session)
+
+    async def _disconnect(self, session):
+        self._sessions.close(session)
+
+    async def _send(self, encoded):
+        self._sessions.submit(*map(wire.decode, encoded))
+
+    async def _receive(self, session, wait):
+        messages = await self._wait(lambda: self._sessions.receive(session, 0), wait)
+        return wire.encode([self.status.load, *messages])
+
+    async def _transcripts(self, keys):
+        return wire.encode(self._sessions.transcripts(keys))
+
+    async def _work(self):
+        await asyncio.sleep(LOAD_TIME)
+        outcome = self._cluster.loading(self) or Loaded([], "the first weights")
+        self._update(**{"failed": outcome} if isinstance(outcome, Failed) else {"loaded": outcome, "state": "ready"})
+        second = 0
+        while self.alive and self.assignment.rank == 0:
+            await asyncio.sleep(_STEP if self.running else 0.5)
+            if not self.frozen and self.alive:
+                self._step()
+                if second != (second := int(time.monotonic())):
+                    self._sessions.tick()
+
+    def _step(self):
+        for message in self._inbox.take(0):
+            if isinstance(message, Abort):
+                self.running.pop(message.id, None)
+            else:
+                assert len(message.prompt) + message.max_tokens <= self.assignment.stage.limits.max_model_len
+                self.running[message.id] = message
+        if self.rows > self._cluster.most_rows and self.status.warmed_up and not self.status.failed:
+            self.fail(Failed("out of memory", severity="memory", raised=True))
+        if any(POISON in each.prompt for each in self.running.values()):
+            self.alive = False
+            return
+        outputs = []
+        for request in list(self.running.values()):
             request.answer.append(len(request.answer))
             finish = "length" if len(request.answer) == request.max_tokens else None
-            said.append(Output(request.id, request.answer[-1:], finish))
+            outputs.append(Output(request.id, request.answer[-1:], finish))
             if finish:
-                del self._requests[request.id]
-        return wire.encode(said)
+                del self.running[request.id]
+        self.status.load = Load(running=len(self.running))
+        if outputs and not self.status.served:
+            self._update(served=True)
+        self._sessions.deliver(outputs)
+
+
+class _Group:
+    """A placement group. A checkpoint keeps only its id."""
+
+    def __init__(self, name):
+        self.name, self.id, self.cards = name, ray.PlacementGroupID.from_random(), None
+
+    def __reduce__(self):
+        return _find_group, (self.id.hex(),)
+
+    async def ready(self):
+        while len(self.cluster.free) < self.count:
+            await asyncio.sleep(1)
+        self.cards = self.cluster.free[: self.count][::-1]  # bundles get their cards in no promised order
+
+
+_groups = {}
+
+
+def _find_group(key):
+    return _groups[key]
+
+
+class _Handler:
+    """Stands in for a task's handler, which would take seconds to open."""
+
+    has_jobs = False
+
+    def __init__(self, pipeline):
+        self.pipeline = pipeline
+
+    async def prove(self, question):
+        entry = await generate(self.pipeline, 2)
+        if entry.error:
+            raise entry.error
+        return "an answer"
+
+    async def run_jobs(self):
+        pass
 
 
 class FakeRay:
@@ -81,8 +215,12 @@ class FakeRay:
         self.groups = []  # the placement groups that have not been removed
         self.starts = []  # when and on which card each rank began to load
         self.loading = lambda rank: None  # gives what it says instead, for a load that is not to go well
+        self.open_handler = _Handler
         self.most_rows = float("inf")  # a rank that is allowed larger steps runs out of memory once it is ready
-        self._ranks, self._ids = [], itertools.count()
+        self.node_answers = True
+        self.supervisor = _Handle(self._call_supervisor)
+        self.processes = []  # ranks and spares
+        self._actor, self._store, self._tasks = None, {}, {}
 
     @property
     def free(self):
@@ -91,11 +229,39 @@ class FakeRay:
 
     @property
     def ranks(self):
-        return [rank for rank in self._ranks if rank.alive and rank.assignment]
+        return [rank for rank in self.processes if rank.alive and rank.assignment]
+
+    @property
+    def deployment(self):
+        """What the supervisor knows."""
+        return self._actor._deployment
+
+    async def launch(self, *plans):
+        """As a launcher does."""
+        await self.start_supervisor()
+        await self.supervisor.launch.remote("first", [version_of(each, open_model(*each.origin)) for each in plans])
+
+    async def start_supervisor(self):
+        async def start():
+            self._actor = Supervisor("supervisor:test", Lifetime(), "")
+
+        await _as("supervisor", start())
+
+    def kill_supervisor(self):
+        self._actor = None
+        self.kill("supervisor")
+
+    async def ingress(self, name="ingress"):
+        return await _as(name, Frontend.join(self.supervisor, lambda task, handler: "/"))
+
+    def kill(self, process):
+        """All of its tasks stop."""
+        for task in [task for task, owner in self._tasks.items() if owner == process]:
+            task.cancel()
 
     def run(self, work):
         """The result of a coroutine."""
-        now = [time.monotonic()]
+        now, wall = [time.monotonic()], time.time() - time.monotonic()
 
         class Skipping(selectors.DefaultSelector):
             def select(self, timeout=None):
@@ -103,21 +269,42 @@ class FakeRay:
                 now[0] += timeout
                 return super().select(0)
 
+        class Loop(asyncio.SelectorEventLoop):
+            def run_in_executor(self, _, function, *arguments):
+                return self.create_task(inline(function, *arguments))
+
         async def inline(function, *arguments):
             await asyncio.sleep(0)
             return function(*arguments)
 
-        loop = asyncio.SelectorEventLoop(Skipping())
+        def create_task(loop, work, **options):
+            self._tasks[task := asyncio.Task(work, loop=loop, **options)] = _process.get()
+            task.add_done_callback(self._tasks.pop)
+            return task
+
+        loop, errors = Loop(Skipping()), []
+        loop.set_task_factory(create_task)
+        loop.set_exception_handler(lambda _, context: errors.append(context))
+        context = SimpleNamespace(get_node_id=lambda: "id", get_actor_id=lambda: "id", current_actor=self.supervisor)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(time, "monotonic", lambda: now[0])
-            patch.setattr(asyncio, "to_thread", inline)
-            patch.setattr(nodes, "alive", self._nodes)
-            patch.setattr(reservation, "placement_group", self._request)
-            patch.setattr(reservation, "_cards", self._identify)
-            for module in (reservation, placer):
-                patch.setattr(module, "remove_placement_group", self.groups.remove)
-            patch.setattr(Allocation, "_spawn", lambda allocation, rank: self._spawn(allocation.spots[rank]))
-            patch.setattr(ray, "kill", lambda rank: setattr(rank, "alive", False))
+            for owner, replacements in {
+                time: {"monotonic": lambda: now[0], "time": lambda: wall + now[0]},
+                nodes: {"alive": self._nodes},
+                node_monitor: {"ping": self._ping},
+                planning: {"in_task": lambda where, function, *given: inline(function, *copy.deepcopy(given))},
+                reservation: {"placement_group": self._request, "_cards": self._identify},
+                resources: {"RankActor": SimpleNamespace(options=self._spawner), "PlacementGroup": self._group},
+                internals: {"kv_get": self._store.get, "kv_put": self._store.__setitem__, "kv_delete": self._store.pop},
+                served_model: {"open_handler": lambda pipeline: self.open_handler(pipeline)},
+                ray: {"kill": self._kill, "get_actor": self._actor_named, "get_runtime_context": lambda: context},
+                ray.util: {"list_named_actors": self._named},
+            }.items():
+                for name, replacement in replacements.items():
+                    patch.setattr(owner, name, replacement)
+            for module in (reservation, placer, resources):
+                patch.setattr(module, "remove_placement_group", self._remove)
+            patch.setattr(resources, "placement_group_table", self._table)
+            patch.setattr("os._exit", lambda _: errors.append("the supervisor met an error"))
             try:
                 return loop.run_until_complete(work)
             finally:
@@ -125,31 +312,73 @@ class FakeRay:
                     task.cancel()
                 loop.run_until_complete(asyncio.wait([*left, loop.create_task(asyncio.sleep(0))]))
                 loop.close()
+                assert not errors
+
+    async def _call_supervisor(self, name, *given):
+        """As Ray does, it repeats a call that a restart has interrupted."""
+        while True:
+            await eventually(lambda: self._actor)
+            call = _as("supervisor", getattr(self._actor, name)(*copy.deepcopy(given)))
+            await asyncio.wait([call])
+            if not call.cancelled():
+                return call.result()
 
     def _nodes(self):
         offered, available = {"CPU": 1, "NPU": len(self.cards)}, {"CPU": 1, "NPU": len(self.free)}
         return [nodes.RayNode("id", "node-0", "127.0.0.1", {NODE_LABEL: "0"}, offered, available)]
 
-    def _request(self, bundles, **_):
-        group = SimpleNamespace(id=next(self._ids), cards=None)
-        count = sum("NPU" in bundle for bundle in bundles)
+    async def _ping(self, node):
+        await eventually(lambda: self.node_answers)
 
-        async def ready():
-            while len(self.free) < count:
-                await asyncio.sleep(1)
-            group.cards = self.free[:count][::-1]  # bundles get their cards in no promised order
-
-        group.ready = ready
-        self.groups.append(group)
+    def _request(self, bundles, name="", **_):
+        group = _Group(name)
+        group.cluster, group.count = self, sum("NPU" in bundle for bundle in bundles)
+        self.groups.append(_groups.setdefault(group.id.hex(), group))
         return group
+
+    def _group(self, key):
+        return _groups[key.hex()]
+
+    def _table(self):
+        return {group.id.hex(): {"name": group.name, "state": "CREATED"} for group in self.groups}
+
+    def _remove(self, group):
+        self.groups = [each for each in self.groups if each is not group]
+        for rank in self.processes:
+            rank.alive &= rank.group is not group
 
     async def _identify(self, bundles, resource):
         await asyncio.sleep(0.5)
         return [group.cards[bundle] if resource else "0" for group, bundle in bundles]
 
-    def _spawn(self, spot):
-        self._ranks.append(_Rank(self, spot))
-        return self._ranks[-1]
+    def _spawner(self, name, scheduling_strategy, **_):
+        group, bundle = scheduling_strategy.placement_group, scheduling_strategy.placement_group_bundle_index
+        self.processes.append(rank := _Rank(self, name, group, group.cards[bundle] if group.cards else "0"))
+        rank.alive = group in self.groups
+        return SimpleNamespace(remote=lambda *_: rank.handle)
+
+    def _named(self, all_namespaces):
+        return [{"name": each.name, "namespace": NAMESPACE} for each in self.processes if each.alive]
+
+    def _actor_named(self, name, namespace):
+        if found := [each.handle for each in self.processes if each.alive and each.name == name]:
+            return found[0]
+        raise ValueError(name)
+
+    def _kill(self, handle):
+        for rank in self.processes:
+            rank.alive &= rank.handle is not handle
+
+
+async def generate(pipeline, tokens=50, prompt=(1,), **fields):
+    """The journal's entry for one request, once it has ended."""
+    with pipeline.main.submit(TokenEntry(Request(uuid.uuid4().hex, list(prompt), tokens, **fields))) as entry:
+        entry.times = [time.monotonic()]
+        while not entry.finish:
+            await entry.after(len(entry.request.answer))
+            entry.times.append(time.monotonic())
+    entry.pause = max((later - earlier for earlier, later in itertools.pairwise(entry.times)), default=0)
+    return entry
 
 
 async def eventually(condition, within=3600):

@@ -26,7 +26,7 @@ class FakeServedModel:
     def __init__(self, folder, name, state, gate="", **options):
         options = Options(served_model_name=name, state_dir=str(state), **options)
         self.name, self.gate, self.asked, self._folder = name, gate, [], folder
-        self._model, ready = open_model(str(folder)), SimpleNamespace(state="ready", detail=None)
+        self._model, ready = open_model(str(folder)), SimpleNamespace(stages_state="ready", detail=None)
         stages = self._model.stages.values()
         self.task = self._model.task
         plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
@@ -37,7 +37,7 @@ class FakeServedModel:
             main=SimpleNamespace(),
             ready_replicas=1,
             check_alive=lambda: None,
-            weakest=lambda: ready,
+            status=lambda: ready,
             stages={each.name: SimpleNamespace(value=self._stage_value(each)) for each in stages},
         )
         if self._model.video_pipeline:
@@ -66,8 +66,8 @@ class FakeServedModel:
 
 class LocalServer:
     def __init__(self, *models):
-        self.all, self.drain = list(models), SimpleNamespace(begun=False)
-        self.statuses = [SimpleNamespace(proof=True, news=[])]
+        self.all, self.listeners, self.runs_jobs = list(models), [], False
+        self.statuses = [SimpleNamespace(model=SimpleNamespace(first_request=True, news=[]))]
 
     def named(self, name):
         return next(each for each in self.all if each.name == name)

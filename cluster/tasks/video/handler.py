@@ -177,7 +177,7 @@ class VideoHandler(Handler[VideoInput]):
 
     def _slots(self) -> int:
         """A job for each denoiser that could get on with it."""
-        if self.pipeline.weakest().state != "ready":
+        if self.pipeline.status().stages_state != "ready":
             return 0
         return self.pipeline.ready_replicas
 
@@ -186,7 +186,7 @@ class VideoHandler(Handler[VideoInput]):
             check_video_params(JobParams.from_json(job.request).video, self._video_pipeline, self._options.video_size)
         except RequestError as error:
             return str(error)
-        return self.pipeline.weakest().detail
+        return self.pipeline.status().detail
 
     def _begin(self, job: Job) -> Job:
         """From its first chunk, if another model made those that it has. It blocks."""

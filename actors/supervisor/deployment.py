@@ -1,0 +1,217 @@
+"""All that the supervisor knows: each version of each model, its stages, and their places. It is checkpointed whole."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from polystage.actors.protocol.state import DeploymentState, FirstRequest, IngressReport, ModelInfo, Update
+from polystage.actors.supervisor.ingresses import Ingresses
+from polystage.actors.supervisor.placer import Placer
+from polystage.actors.supervisor.replica import Replica
+from polystage.actors.supervisor.stage import Stage
+from polystage.placement.plan import Plan
+from polystage.placement.version import ModelVersion
+
+_REFRESH = 1.0  # seconds, after which an ingress's or a rank's last word will do
+
+
+@dataclass(eq=False)
+class Model:
+    """One version of a model. One that differs only in what ingresses do has the stages of the version before."""
+
+    version: ModelVersion
+    stages: dict[str, Stage]
+    replaces: bool
+    created: int
+    first_request: FirstRequest | None = None
+    failure: str | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def plan(self) -> Plan:
+        return self.version.plan
+
+
+class Deployment:
+    def __init__(self, supervisor: str) -> None:
+        """``supervisor`` is its actor's name."""
+        self.current: list[Model] = []
+        self.outgoing: list[Model] = []
+        self.stable: list[Model] = []  # what the latest rollout that ended left, and so what a failed one goes back to
+        self.update: Update | None = None
+        self.revisions: set[str] = set()  # all that have been applied or refused
+        self.launched = False
+        self.drain_deadline: float | None = None
+        self.job_changes = 0
+        self.placer, self.ingresses = Placer(supervisor), Ingresses()
+        self.serial = 0
+        self.unsaved = asyncio.Event()
+        self._core_lock = uuid.uuid4().hex
+        self._news: dict[str, deque[tuple[float, str]]] = {}  # by model name
+        self._woken = asyncio.Event()
+
+    @property
+    def models(self) -> list[Model]:
+        return self.current + self.outgoing
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for stage in stages_of(self.models) for replica in stage.replicas]
+
+    @property
+    def outgoing_stages(self) -> list[Stage]:
+        kept = stages_of(self.current)
+        return [each for each in stages_of(self.outgoing) if each not in kept]
+
+    def changed(self, model: str = "", news: str | None = None) -> None:
+        """Ingresses hear of it, and it is checkpointed."""
+        if news:
+            self._news.setdefault(model, deque(maxlen=50)).append((time.time(), news))
+        self.serial = max(self.serial + 1, time.time_ns())  # so it still rises after a restart from a checkpoint
+        self.unsaved.set()
+        self._wake()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """It is tested again at each change and each report. It need not hold if there is a ``timeout``."""
+
+        async def wait() -> None:
+            while not condition():
+                await self._woken.wait()
+
+        waiting = asyncio.ensure_future(wait())
+        try:
+            await asyncio.wait([waiting], timeout=timeout)
+        finally:
+            waiting.cancel()
+
+    async def refresh(self) -> None:
+        """Have every ingress act on the present state and report again, and read every engine's load."""
+        self.changed()
+        serial, ingresses = self.serial, self.ingresses
+        reported = self.until(lambda: all(each.serial >= serial for each in ingresses.live.values()))
+        loads = (each.group.refresh() for each in self.replicas if each.group)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(reported, *loads, return_exceptions=True), _REFRESH)
+        self.unsaved.set()
+
+    def hear(self, ingress: str, report: IngressReport) -> None:
+        self.ingresses.add(ingress, report)
+        for model in (each for each in self.models if not each.first_request):
+            before = model.failure
+            if first := report.first_requests.get(model.id):
+                model.first_request, model.failure = first, None
+                for stage in model.stages.values():
+                    stage.answered = True
+            else:
+                model.failure = report.failures.get(model.id, before)
+            if first or model.failure != before:
+                self.changed()
+            if model.id in report.failures and model.id not in report.opened and not self.stable_before(model):
+                self._stop(model.stages.values())  # it can never answer, so its cards are given back
+        self._wake()
+
+    def stable_before(self, model: Model) -> bool:
+        """Whether there is something to go back to if this version fails."""
+        return self.launched and model not in self.stable
+
+    def versions(self) -> list[ModelVersion]:
+        """For the planner, with each replica where it now is or would go."""
+        found = []
+        for model in self.models:
+            replicas = (each for stage in model.stages.values() for each in stage.replicas)
+            places = [self.placer.as_actual(r.allocation.planned if r.allocation else r.planned) for r in replicas]
+            found.append(dataclasses.replace(model.version, replicas=places))
+        return found
+
+    def aim_for(self, versions: list[ModelVersion]) -> list[str]:
+        """Make these the current versions, for a rollout to bring up. Returns what that means for each model."""
+        summary = self.summary(versions)
+        self.switch_to([self._model(each) for each in versions])
+        self.placer.allow_sharing(each.planned for stage in stages_of(self.current) for each in stage.replicas)
+        return summary
+
+    def summary(self, versions: list[ModelVersion]) -> list[str]:
+        running, lines = {each.plan.model: each.version for each in self.current}, []
+        for version in versions:
+            before = running.pop(name := version.plan.model, None)
+            if before is None:
+                lines.append(f"{name} is added.")
+            elif before.ranks != version.ranks:
+                lines.append(f"{name} has its ranks replaced, a replica at a time.")
+            else:
+                lines.append(f"{name} {'is unchanged' if before == version else 'changes, and keeps its ranks'}.")
+        return lines + [f"{name} is removed." for name in running]
+
+    def switch_to(self, models: list[Model]) -> None:
+        self.current, self.outgoing = models, [each for each in self.models if each not in models]
+        for stage in self.outgoing_stages:
+            stage.active = False
+        self.changed()
+
+    def stop(self) -> None:
+        self._stop(stages_of(self.models))
+
+    def tick(self) -> None:
+        for stage in stages_of(self.current):
+            if stage.active and stage.scales:
+                stage.autoscale()
+        self.ingresses.forget_the_dead()
+
+    def state(self) -> DeploymentState:
+        outgoing = self.outgoing_stages
+
+        def info(model: Model) -> ModelInfo:
+            stages = {name: stage.info(stage in outgoing) for name, stage in model.stages.items()}
+            return ModelInfo(
+                *(model.id, model.plan, stages, model in self.current, model.replaces, model.created),
+                *(model.first_request, model.failure, list(self._news.get(model.plan.model, ()))),
+            )
+
+        left = None if self.drain_deadline is None else max(0, self.drain_deadline - time.time())
+        models, ingresses = list(map(info, self.models)), self.ingresses.serving
+        state = DeploymentState(self.serial, models, self.launched, self.update, ingresses, left, self.job_changes)
+        if not self.launched and all(each.settled for each in state.statuses):
+            self.launched = state.launched = any(each.state == "ready" for each in state.statuses)
+        return state
+
+    def _model(self, version: ModelVersion) -> Model:
+        plan = version.plan
+        earlier = [each for each in self.models if each.plan.model == plan.model]
+        usable = [each for each in earlier if not each.failure]
+        if same := next((each for each in usable if each.version == version), None):
+            return same
+        stages = next((each.stages for each in usable if each.version.ranks == version.ranks), None)
+        replaces = any(each.first_request or each.replaces for each in earlier)
+        created = earlier[0].created if earlier else int(time.time())
+        return Model(version, stages or self._new_stages(version, earlier), replaces, created)
+
+    def _new_stages(self, version: ModelVersion, earlier: list[Model]) -> dict[str, Stage]:
+        plan, stages = version.plan, {}
+        changed = functools.partial(self.changed, plan.model)
+        # The main stage reserves its cards first, and the others then find theirs among them.
+        for each in sorted(plan.stages, key=lambda stage: stage is not plan.main):
+            each.turns = each.turns and self._core_lock  # those of every update take turns with each other
+            stage = stages[each.name] = Stage(version.keys[each.name], plan, each, self.placer, self.ingresses, changed)
+            if earlier and (before := earlier[0].stages.get(each.name)) and stage.scales:
+                stage.autoscaler.start_at(before.autoscaler.count, time.time())
+        return stages
+
+    def _stop(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            stage.active = False
+            for replica in (each for each in stage.replicas if each.state != "asleep"):
+                replica.sleep()
+
+    def _wake(self) -> None:
+        self._woken.set()
+        self._woken = asyncio.Event()
+
+
+def stages_of(models: Iterable[Model]) -> list[Stage]:
+    return list(dict.fromkeys(stage for model in models for stage in model.stages.values()))

@@ -1,0 +1,68 @@
+"""Starting, finding and ending a deployment's supervisor, from another process."""
+
+import contextlib
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from polystage import __version__
+from polystage.actors.protocol.messages import NAMESPACE
+from polystage.actors.ray_env import internals
+from polystage.actors.ray_env.runtime import job_environment
+from polystage.actors.supervisor import resources
+from polystage.actors.supervisor.actor import Lifetime, Refusal, Supervisor
+from polystage.platforms.errors import PolystageError
+
+_T = TypeVar("_T")
+_PREFIX = "supervisor:"
+_STOP_TIMEOUT = 30  # seconds
+RUN_PREFIX = "polystage-run-"  # of deployments that serve only their own launcher
+
+
+def start_supervisor(deployment: str, lifetime: Lifetime, labels: dict[str, str] | None = None) -> Any:
+    """Or find the one that is running. It goes on a node with these ``labels``, or else by preference on this one."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    options: dict[str, Any] = {"label_selector": labels} if labels else {"scheduling_strategy": here}
+    options |= {"name": _PREFIX + deployment, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+    options |= {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
+    inherited = ray.get_runtime_context().runtime_env.get("env_vars", {})
+    options["runtime_env"] = {"env_vars": job_environment() | inherited}
+    return ray.remote(Supervisor).options(**options).remote(_PREFIX + deployment, lifetime, __version__)
+
+
+def find_supervisor(deployment: str) -> Any | None:
+    return ray.get_actor(_PREFIX + deployment, NAMESPACE) if deployment in deployments() else None
+
+
+def deployments() -> list[str]:
+    """The names of those on the cluster."""
+    names = (each["name"] for each in ray.util.list_named_actors(all_namespaces=True) if each["namespace"] == NAMESPACE)
+    return sorted(name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX) and "#" not in name)
+
+
+def check_release(supervisor: Any) -> str:
+    """Raises unless it runs the same release as this process. Returns its node."""
+    release, node, _ = ray.get(supervisor.identify.remote())
+    if release != __version__:
+        raise PolystageError(
+            f"The server runs polystage {release}, and this is {__version__}. Stop it, and start it again."
+        )
+    return str(node)
+
+
+def stop_supervisor(deployment: str, supervisor: Any) -> None:
+    """Whatever state it is in, nothing of the deployment is left."""
+    with contextlib.suppress(RayError):
+        ray.get(supervisor.stop.remote(), timeout=_STOP_TIMEOUT)
+    with contextlib.suppress(RayError):
+        ray.kill(supervisor)
+        resources.sweep(_PREFIX + deployment)
+        internals.kv_delete(_PREFIX + deployment)
+
+
+def unless_refused(result: _T | Refusal) -> _T:
+    if isinstance(result, Refusal):
+        raise PolystageError(result.message)
+    return result

@@ -1,0 +1,58 @@
+"""The supervisor's view of the ingress replicas: which are alive, and what each last reported."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from polystage.actors.protocol.state import Counters, IngressReport, Totals
+
+REPORT_PERIOD = 2.0  # seconds, at the most
+_SILENCE = REPORT_PERIOD + 3
+_FORGOTTEN = 300.0  # seconds of silence, after which only its counters are kept
+
+
+class Ingresses:
+    def __init__(self) -> None:
+        self.joined = 0  # how many there have been
+        self._reports: dict[str, IngressReport] = {}  # oldest ingress first
+        self._heard: dict[str, float] = {}
+        self._retired: Counters = {}
+
+    def add(self, name: str, report: IngressReport) -> None:
+        self._reports[name], self._heard[name] = report, time.time()
+
+    def excuse(self) -> None:
+        """The supervisor has been away, so their silence says nothing."""
+        latest = max(self._heard.values(), default=0)
+        self._heard |= {name: time.time() for name, when in self._heard.items() if when > latest - _SILENCE}
+
+    def forget_the_dead(self) -> None:
+        for name in [name for name, when in self._heard.items() if when < time.time() - _FORGOTTEN]:
+            self._retired = _sum([self._retired, self._reports.pop(name).counters])
+            del self._heard[name]
+
+    @property
+    def live(self) -> dict[str, IngressReport]:
+        since = time.time() - _SILENCE
+        return {name: report for name, report in self._reports.items() if self._heard[name] > since}
+
+    @property
+    def serving(self) -> list[str]:
+        return [name for name, report in self.live.items() if report.opened and not report.leaving]
+
+    def count(self, field: str, key: str) -> int:
+        return sum(getattr(report, field).get(key, 0) for report in self.live.values())
+
+    def totals(self) -> Totals:
+        live = self.live.values()
+        waiting, backlog, in_flight = (_sum(getattr(each, field) for each in live) for field in Totals._fields[:3])
+        counters = _sum([self._retired, *(each.counters for each in self._reports.values())])
+        return Totals(waiting, backlog, in_flight, counters)
+
+
+def _sum(parts: Iterable[dict[Any, Any]]) -> dict[Any, Any]:
+    total: Counter[Any] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)

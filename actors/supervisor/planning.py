@@ -1,0 +1,116 @@
+"""The supervisor's planning, each piece in a Ray task. It needs torch and seconds, and heartbeats must not wait."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from polystage.placement.deployment import ModelSpec
+from polystage.placement.plan import Cards, Plan, RankPlan, StagePlan
+from polystage.placement.version import ModelVersion
+from polystage.platforms.errors import PolystageError
+
+if TYPE_CHECKING:
+    from polystage.placement.fleet import Fleet
+
+_T = TypeVar("_T")
+
+
+class Surroundings(NamedTuple):
+    """What the planner cannot find out for itself."""
+
+    nodes: list[str]  # the ids of those that answer
+    reserved: Cards  # that Ray has given to this deployment
+    barred: Cards
+
+
+async def plan_update(specs: list[ModelSpec], running: list[ModelVersion], around: Surroundings) -> list[ModelVersion]:
+    return await in_task(None, _plan_update, specs, running, around)
+
+
+async def replan(
+    plan: Plan,
+    stage: StagePlan,
+    placed: list[StagePlan],
+    displaced: frozenset[str],
+    shunned: Sequence[RankPlan],
+    around: Surroundings,
+) -> StagePlan:
+    return await in_task(None, _replan, plan, stage, placed, displaced, shunned, around)
+
+
+async def fetch_weights(plan: Plan, stage: StagePlan) -> None:
+    selectors = {rank.node: rank.selector for rank in stage.ranks}.values()
+    await asyncio.gather(*(in_task(each, _fetch, plan, stage.name) for each in selectors))
+
+
+async def in_task(selector: dict[str, str] | None, function: Callable[..., _T], *arguments: Any) -> _T:
+    """On a node with these labels, or else on this one, which is known to have the models' folders."""
+    where = selector or {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    try:
+        result = await _call.options(label_selector=where).remote(function, *arguments)
+    except RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise PolystageError(f"A planning task failed ({cause}). Check ray status.") from error
+    if isinstance(result, PolystageError):
+        raise result
+    return result
+
+
+@ray.remote(num_cpus=0, max_calls=1, max_retries=1)
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A refusal is returned, since Ray would bury its message in a traceback."""
+    from polystage.actors.ray_env.gc_freeze import long_lived
+
+    try:
+        with long_lived():
+            return function(*arguments)
+    except PolystageError as error:
+        return PolystageError(str(error))
+
+
+def _fleet(running: Plan | None, around: Surroundings) -> tuple["Fleet", list[str]]:
+    """Found in the same way as for the plan that is ``running``, so that its nodes have the same names."""
+    from polystage.actors.ray_env import nodes
+    from polystage.actors.ray_env.survey import survey
+    from polystage.placement.fleet import on_this_machine, read_fleet, this_node
+
+    alive = [node for node in nodes.alive() if node.id in around.nodes]
+    if running and not running.main.ranks[0].selector:  # an embedded Ray
+        return [this_node()], []
+    if not (simulated := running and running.options.simulate):
+        return survey(alive)
+    described = on_this_machine(read_fleet(simulated))
+    return [node for node in described if any(each.matches(node.selector) for each in alive)], []
+
+
+def _plan_update(specs: list[ModelSpec], running: list[ModelVersion], around: Surroundings) -> list[ModelVersion]:
+    from polystage.placement.update import plan_update
+
+    fleet, notes = _fleet(running[0].plan if running else None, around)
+    return plan_update(specs, running, fleet, notes, around.reserved, around.barred)
+
+
+def _replan(
+    plan: Plan,
+    stage: StagePlan,
+    placed: list[StagePlan],
+    displaced: frozenset[str],
+    shunned: Sequence[RankPlan],
+    around: Surroundings,
+) -> StagePlan:
+    from polystage.placement import replan
+
+    hosts = [each.selector for each in shunned if each.card.host]
+    fleet = [node for node in _fleet(plan, around)[0] if all(node.selector != each and each for each in hosts)]
+    if not fleet:
+        raise PolystageError(f"No node is left for stage {stage.name}. Add one.")
+    return replan.replan(plan, stage, fleet, replan.Occupancy(tuple(placed), displaced, around.reserved, around.barred))
+
+
+def _fetch(plan: Plan, stage: str) -> None:
+    from polystage.models.registry import open_model
+
+    open_model(*plan.origin).stages[stage].fetch()

@@ -1,0 +1,98 @@
+"""An ingress's link to the supervisor. While that is away, the ingress carries on by the last state it had."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+from polystage.actors.protocol.state import DeploymentState, IngressReport, Totals
+from polystage.cluster.client.metrics import Metrics
+from polystage.cluster.client.stage_client import StageClient
+from polystage.cluster.core.errors import Unavailable
+
+_TICK = 0.5  # seconds
+_GATHER_TIMEOUT = 20
+
+
+class DeploymentClient:
+    def __init__(self, supervisor: Any, state: DeploymentState, number: int) -> None:
+        """``number`` counts the ingresses that the deployment had before this one."""
+        self.supervisor, self.number, self.id = supervisor, number, uuid.uuid4().hex
+        self.metrics = Metrics()
+        self.stages: dict[str, StageClient] = {}  # by key
+        self.state = state
+        self._changed = asyncio.Event()
+        self._take(state)
+
+    @property
+    def runs_jobs(self) -> bool:
+        """One ingress at a time runs the stored jobs and batches, so that they keep their order."""
+        return self.state.ingresses[:1] == [self.id] and self.state.drain_seconds is None
+
+    async def next_change(self) -> None:
+        await self._changed.wait()
+
+    async def follow(self, report: Callable[[], IngressReport], changed: Callable[[], None]) -> None:
+        """Until the supervisor has gone for good. ``changed`` is called with each new state."""
+        ticking = asyncio.create_task(self._tick())
+        try:
+            while True:
+                try:
+                    state = await self.supervisor.sync.remote(self.id, report())
+                except ActorDiedError:
+                    return
+                except RayError:
+                    await asyncio.sleep(_TICK)
+                    continue
+                if state:
+                    self._take(state)
+                    changed()
+        finally:
+            ticking.cancel()
+
+    def report(self) -> IngressReport:
+        """The part that the stages know."""
+        stages, node = self.stages.items(), ray.get_runtime_context().get_node_id()
+        return IngressReport(
+            self.state.serial,
+            node,
+            waiting={key: len(stage.waiting) for key, stage in stages},
+            backlog={key: stage.backlog() for key, stage in stages},
+            replaying={key for key, stage in stages if stage.replaying},
+            in_flight={each.info.id: len(each.entries) for _, stage in stages for each in stage.replicas},
+            counters=self.metrics.counters(),
+        )
+
+    async def gather(self) -> tuple[DeploymentState, Totals]:
+        """The whole deployment at this moment, which is the same whichever ingress asks."""
+        with contextlib.suppress(RayError, asyncio.TimeoutError):
+            return await asyncio.wait_for(self.supervisor.gather.remote(), _GATHER_TIMEOUT)
+        raise Unavailable("The supervisor does not answer. Requests are still served. Check ray status.")
+
+    def close(self) -> None:
+        for replica in (each for stage in self.stages.values() for each in stage.replicas):
+            replica.disconnect()
+
+    def _take(self, state: DeploymentState) -> None:
+        self.state, gone, self.stages = state, self.stages, {}
+        for model in state.models:
+            for stage in (each for each in model.stages.values() if each.key not in self.stages):
+                client = gone.pop(stage.key, None) or StageClient(
+                    stage.plan, self.metrics, self.supervisor.pardon.remote
+                )
+                client.update(state.replicas(stage.key), model.plan.options, len(state.ingresses) <= 1)
+                self.stages[stage.key] = client
+        for client in gone.values():
+            client.update([], state.models[0].plan.options, sole_ingress=True)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            for stage in self.stages.values():
+                stage.tick(_TICK)

@@ -1,0 +1,156 @@
+"""The work that this ingress has given to one replica, and taking it back when the replica fails or is replaced."""
+
+import asyncio
+import dataclasses
+from typing import Any, Protocol
+
+from polystage.actors.protocol.messages import Abort, Isolate, Isolated, Lost
+from polystage.actors.protocol.state import ReplicaInfo
+from polystage.cluster.client.connection import POLL, Connection
+from polystage.cluster.client.journal import JobEntry, JournalEntry, TokenEntry
+from polystage.cluster.core.errors import InternalError
+from polystage.cluster.core.request_context import log
+from polystage.engine.request import JobProgress, Output
+
+_VERDICT = 0.5  # seconds to wait for the supervisor to say why a connection broke
+
+
+class Owner(Protocol):
+    sole_ingress: bool
+    hang_timeout: int
+
+    def dispatch(self) -> None:
+        """A replica has more room, or less."""
+
+    def resume(self, entries: list[JournalEntry], interrupted: bool) -> None:
+        """Take back work that is not finished."""
+
+    def heard(self, entry: TokenEntry, count: int) -> None:
+        """So many more of its tokens have come."""
+
+    def pardon(self, replica: str, request: str) -> None:
+        """The replica's crashes were this request's doing."""
+
+
+class ReplicaClient:
+    def __init__(self, info: ReplicaInfo, owner: Owner) -> None:
+        self.info, self.number = info, 0
+        self.entries: dict[str, JournalEntry] = {}  # by the id of their attempt here
+        self.connection: Connection | None = None
+        self._owner = owner
+        self._isolated: str | None = None  # the attempt that has the engine to itself
+
+    @property
+    def connected(self) -> bool:
+        return bool(self.connection and self.connection.state == "open")
+
+    @property
+    def load(self) -> int:
+        """Requests in flight, with those of other ingresses as far as the engine has told of them."""
+        if self._owner.sole_ingress or not self.connection:
+            return len(self.entries)
+        return len(self.entries) + max(0, self.connection.load.running + self.connection.load.waiting - self._known)
+
+    @property
+    def _known(self) -> int:
+        return sum(each.acknowledged for each in self.entries.values())
+
+    def update(self, info: ReplicaInfo) -> None:
+        self.info = info
+        if self.connection and self.connection.epoch != info.epoch:
+            crashed = bool(info.crash and info.crash.epoch == self.connection.epoch)
+            self.disconnect(crashed, info.crash.cause if crashed and info.crash else None)
+        if info.epoch and not self.connection:
+            self.connection = Connection(info.actor, info.epoch, self._deliver, self._connection_changed)
+
+    def tick(self, seconds: float) -> None:
+        """The supervisor may be away, or may reach a rank that this ingress cannot."""
+        if self.connection:
+            self.connection.silence += seconds
+            if self.connection.silence > 2 * POLL + self._owner.hang_timeout:
+                self._reconnect(self.connection, crashed=False)
+
+    def run(self, entry: JournalEntry) -> None:
+        assert self.connection
+        entry.attempt_id, entry.acknowledged = self.connection.new_id(), False
+        self.entries[entry.attempt_id] = entry
+        self._log(entry, "dispatched")
+        if entry.suspect:
+            self.connection.send(Isolate(entry.attempt_id))
+        else:
+            self._send(entry)
+
+    def abort(self, entry: JournalEntry) -> None:
+        if self.entries.pop(entry.attempt_id, None) and self.connection:
+            self.connection.send(Abort(entry.attempt_id))
+
+    def withdraw(self, entries: list[JournalEntry]) -> None:
+        """For another replica to carry on."""
+        for entry in entries:
+            self.abort(entry)
+            self._log(entry, "interrupted")
+        self._owner.resume(entries, interrupted=True)
+
+    def disconnect(self, crashed: bool = False, cause: str | None = None) -> None:
+        """Give back its work. If it ``crashed``, a request that was alone there may be blamed for the ``cause``."""
+        connection, self.connection = self.connection, None
+        if connection is None:
+            return
+        connection.close()
+        entries, self.entries = list(self.entries.values()), {}
+        for entry in entries:
+            alone = entry.attempt_id == self._isolated if entry.suspect else self._owner.sole_ingress
+            entry.interrupt(crashed, alone and len(entries) == 1 and cause is not None, connection.opened_at)
+            self._log(entry, "interrupted")
+        if len(entries) == 1 and (entry := entries[0]).guilty:
+            message = "This request stopped its worker twice while running by itself, so it is not tried again."
+            entry.fail(InternalError(f"{message} {cause}", code="request_kills_worker"))
+            self._owner.pardon(self.info.id, entry.context.id if entry.context else entry.id)
+        else:
+            self._owner.resume(entries, interrupted=True)
+
+    def _send(self, entry: JournalEntry) -> None:
+        assert self.connection
+        try:
+            self.connection.send(dataclasses.replace(entry.attempt(self.info.stage), id=entry.attempt_id))
+        except (TypeError, ValueError, OverflowError) as error:  # its caller may be at work for other requests
+            self.abort(entry)
+            entry.fail(InternalError(f"This request cannot be sent to the model: {type(error).__name__}."))
+
+    def _connection_changed(self) -> None:
+        if (connection := self.connection) and connection.state == "broken":
+            asyncio.get_running_loop().call_later(_VERDICT, self._reconnect, connection, True)
+        elif connection and connection.state == "expired":
+            self._reconnect(connection, crashed=False)
+        self._owner.dispatch()
+
+    def _reconnect(self, connection: Connection, crashed: bool) -> None:
+        if connection is self.connection:
+            self.disconnect(crashed)
+            self.update(self.info)
+            self._owner.dispatch()
+
+    def _deliver(self, message: Any) -> None:
+        if (entry := self.entries.get(message.id)) is None:
+            return
+        entry.acknowledged = True
+        if isinstance(message, Isolated):
+            self._isolated = message.id
+            self._send(entry)
+        elif isinstance(message, JobProgress):
+            assert isinstance(entry, JobEntry)
+            entry.stepped(message.done)
+        else:
+            entry.record(message)
+            if isinstance(entry, TokenEntry) and isinstance(message, Output):
+                self._owner.heard(entry, len(message.tokens))
+            if isinstance(message, Lost):
+                self.abort(entry)  # the rank may be holding the engine for it
+            if entry.finish or (isinstance(message, Output) and message.finish):
+                self.entries.pop(message.id, None)
+                self._owner.resume([] if entry.finish else [entry], interrupted=False)
+                self._owner.dispatch()
+
+    def _log(self, entry: JournalEntry, event: str) -> None:
+        if entry.context:
+            log(entry.context, event, model=self.info.stage.model, stage=self.info.stage.name, replica=self.number)
