@@ -1,7 +1,7 @@
 """The bundles that one replica holds through any number of restarts, and the warm spares in them."""
 
 import asyncio
-import contextlib
+from collections.abc import Callable
 
 from ray.exceptions import RayError
 
@@ -9,7 +9,7 @@ from polystage.actors.supervisor.reservation import Bundle, in_bundle
 from polystage.actors.supervisor.resources import RankProcess
 from polystage.placement.plan import StagePlan
 
-_SPARE_TIMEOUT = 30.0
+_SPARE_CHECK, _SPARE_TIMEOUT = 8.0, 30.0  # seconds
 
 
 class Allocation:
@@ -28,23 +28,30 @@ class Allocation:
 
     async def process(self, rank: int) -> RankProcess:
         """One that has not been a rank yet."""
-        if spare := self.spares.get(rank):
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                await asyncio.wait_for(spare.actor.status.remote(), _SPARE_TIMEOUT)
-                return self.spares.pop(rank)
-            self.spares.pop(rank).kill()  # it died or stuck while it waited
-        return self._spawn(rank)
+        await self._check_spare(rank)
+        return self.spares.pop(rank, None) or self._spawn(rank)
 
-    def start_spares(self) -> None:
-        """For each rank that lacks one. A spare imports torch and the kernels, and leaves the card alone."""
-        for number, rank in enumerate(self.stage.ranks):
-            if number not in self.spares:
-                self.spares[number] = self._spawn(number)
-                self.spares[number].actor.preload.remote(rank.card)
+    async def keep_spares(self, changed: Callable[[], None]) -> None:
+        """One for each rank, until it is cancelled. A spare imports torch and the kernels, but takes no card."""
+        while True:
+            for number, rank in enumerate(self.stage.ranks):
+                await self._check_spare(number)
+                if number not in self.spares:
+                    self.spares[number] = self._spawn(number)
+                    self.spares[number].actor.preload.remote(rank.card)
+                    changed()
+            await asyncio.sleep(_SPARE_CHECK)
 
     def stop_spares(self) -> None:
         while self.spares:
             self.spares.popitem()[1].kill()
+
+    async def _check_spare(self, rank: int) -> None:
+        if spare := self.spares.get(rank):
+            try:
+                await asyncio.wait_for(spare.actor.status.remote(), _SPARE_TIMEOUT)
+            except (RayError, asyncio.TimeoutError):
+                self.spares.pop(rank).kill()  # it died or stuck while it waited
 
     def _spawn(self, rank: int) -> RankProcess:
         environment = {"runtime_env": {"env_vars": self.stage.environment}} if self.stage.environment else {}

@@ -156,11 +156,7 @@ class Replica:
                 self.planned, self._ready_since = allocation.planned, time.time()
                 self._false_starts, self._shunned, self._load_error = 0, [], None
                 self._become("ready", None, None if self.state == "starting" else f"{self._name} is serving again.")
-            if self._plan.options.warm_spares:
-                await group.unless_failed(self._caught_up())
-                allocation.start_spares()
-                self._owner.changed()
-            await group.unless_failed(self._regrow(group))
+            await group.unless_failed(self._maintain(group, allocation))
             return await group.unless_failed(asyncio.Future[float]())
         except GroupFailure as failure:
             self._end_group()
@@ -177,6 +173,9 @@ class Replica:
         self.group = RankGroup(self._plan, self.allocation, self.number, placer.monitor, self._owner.changed)
         return self.group
 
+    async def _maintain(self, group: RankGroup, allocation: Allocation) -> None:
+        await asyncio.gather(self._keep_spares(allocation), self._regrow(group))
+
     async def _regrow(self, group: RankGroup) -> None:
         while self._steps.halvings:
             await asyncio.sleep(self._steps.wait)
@@ -184,11 +183,13 @@ class Replica:
             self.stage.limits = self._steps.limits(self.planned.limits)
             group.processes[0].actor.limit_steps.remote(self.stage.limits.max_num_batched_tokens)
 
-    async def _caught_up(self) -> None:
-        """Starting spares takes seconds of processor time, which those who are waiting should have first."""
-        deadline = time.monotonic() + _SPARES_DELAY
-        while self._owner.catching_up and time.monotonic() < deadline:
-            await asyncio.sleep(0.1)
+    async def _keep_spares(self, allocation: Allocation) -> None:
+        """Starting them takes seconds of processor time, which requests that are waiting should have first."""
+        if self._plan.options.warm_spares:
+            deadline = time.monotonic() + _SPARES_DELAY
+            while self._owner.catching_up and time.monotonic() < deadline:
+                await asyncio.sleep(0.1)
+            await allocation.keep_spares(self._owner.changed)
 
     async def _place(self) -> Allocation:
         if self._shunned:

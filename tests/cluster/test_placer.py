@@ -8,9 +8,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from polystage.actors.protocol.messages import Failed
-from polystage.actors.supervisor.placer import Placer
-from polystage.cluster.client.metrics import Metrics
-from polystage.cluster.client.pipeline import Pipeline
 from polystage.placement import replan
 from tests.support.fake_ray import FakeRay, eventually
 from tests.support.plans import plan_on
@@ -41,8 +38,10 @@ def plans(tiny, tmp_path_factory):
     return {name: plan(stages) for name, stages in STAGES.items()}
 
 
-def launch(plan):
-    return Pipeline(plan, Placer([plan]), Metrics()).replicas
+async def launch(cluster, plan):
+    await cluster.launch(plan)
+    await eventually(lambda: cluster.deployment.update.ended)
+    return cluster.deployment.replicas
 
 
 async def settled(replicas):
@@ -80,24 +79,24 @@ def test_ranks_share_a_card_only_if_they_were_planned_to(plans, name, foreign, e
 
     def check(replicas):
         moved.update({each: replanned[each._task] for each in replicas if each._task in replanned})
-        placed = [each for each in replicas if each._allocation]
+        placed = [each for each in replicas if each.allocation]
         for replica in placed:
-            spots = replica._allocation.spots if replica.stage.cards else []
-            assert len({spot.card for spot in spots}) == len(spots) == len(replica.stage.cards)
-            assert all(spot.placement in cluster.groups and spot.card not in cluster.foreign for spot in spots)
+            bundles = replica.allocation.bundles if replica.stage.cards else []
+            assert len({bundle.card for bundle in bundles}) == len(bundles) == len(replica.stage.cards)
+            assert all(bundle.placement in cluster.groups and bundle.card not in cluster.foreign for bundle in bundles)
             assert "could not be kept running" not in (replica.detail or "")
         for one, other in itertools.combinations(placed, 2):
             assert all(planned_together(one, other, card) for card in one.stage.cards & other.stage.cards)
 
     async def script():
-        replicas = launch(plan)
+        replicas = await launch(cluster, plan)
         at_launch.update({each: each.stage.ranks for each in replicas})
         for event, which in [*events, ("wait", 40)]:
             replica = replicas[which % len(replicas)] if isinstance(which, int) else None
             if event in ("sleep", "wake"):
-                replica.want(event == "wake")
+                replica.want(True) if event == "wake" else replica.sleep()
             elif event == "break" and replica.state == "ready":
-                replica.group.fail(len(replica.ranks) - 1, Failed("ECC", damage="hardware"))
+                replica.group.fail(len(replica.stage.ranks) - 1, Failed("ECC", severity="hardware"))
             elif event == "take":
                 cluster.foreign |= {which} & set(cluster.free)
             elif event == "return":
@@ -106,7 +105,7 @@ def test_ranks_share_a_card_only_if_they_were_planned_to(plans, name, foreign, e
                 await asyncio.sleep(0.2)
                 check(replicas)
         for replica in replicas:
-            replica.stop()
+            replica.sleep()
         await asyncio.sleep(1)
         assert cluster.groups == []
 
@@ -121,11 +120,11 @@ def test_a_small_stage_follows_its_neighbour_to_the_card_that_stands_in(plans):
     cluster.foreign = {"0"}
 
     async def script():
-        replicas = launch(plans["replicas"])
+        replicas = await launch(cluster, plans["replicas"])
         cards = await settled(replicas)
         assert cards == [["1", "2"], ["3", "4"], ["2"], ["4"]]
         for replica in replicas:
-            replica.want(False)
+            replica.sleep()
             replica.want(True)
             assert await settled(replicas) == cards
 
@@ -136,14 +135,14 @@ def test_a_bundle_is_kept_for_a_replica_that_is_still_waiting_for_its_other_card
     cluster = FakeRay(CARDS)
 
     async def script():
-        language, vision = launch(plans["shared"])
-        vision.want(False)
-        language.want(False)
+        language, vision = await launch(cluster, plans["shared"])
+        vision.sleep()
+        language.sleep()
         vision.want(True)
         await settled([vision])
         language.want(True)
         await asyncio.sleep(0.1)
-        vision.want(False)
+        vision.sleep()
         assert await settled([language]) == [["0", "1"]] and cluster.free == list("2345")
 
     cluster.run(script())

@@ -32,32 +32,33 @@ def test_restarts_back_off_up_to_a_minute_until_there_is_progress():
 def test_blame_needs_two_crashes_alone_with_no_progress_between():
     entry = TokenEntry(Request("a", [1], 9))
     for _ in range(5):
-        entry.interrupt(alone=False, proven_at=math.inf)
+        entry.interrupt(crashed=True, alone=False, opened_at=math.inf)
     assert entry.suspect and not entry.guilty
     for _ in range(5):
-        entry.interrupt(alone=True, proven_at=math.inf)
+        entry.interrupt(crashed=True, alone=True, opened_at=math.inf)
         assert not entry.guilty
         entry.record(Output("a", [2]))
         assert not entry.suspect
-    entry.interrupt(alone=True, proven_at=math.inf)
-    entry.interrupt(alone=True, proven_at=math.inf)
+    entry.interrupt(crashed=True, alone=True, opened_at=math.inf)
+    entry.interrupt(crashed=True, alone=True, opened_at=math.inf)
     assert entry.guilty
 
 
 def test_a_second_replica_lost_with_the_same_node_is_not_held_against_a_request():
     entry = TokenEntry(Request("a", [1], 9))
-    entry.interrupt(alone=True, proven_at=0)
-    entry.interrupt(alone=True, proven_at=0)
+    entry.interrupt(crashed=True, alone=True, opened_at=0)
+    entry.interrupt(crashed=True, alone=True, opened_at=0)
     assert not entry.guilty
 
 
 def test_a_suspect_has_a_replica_to_itself_for_one_token_only():
     entry = TokenEntry(Request("a", [1], 9, answer=[2, 3]))
+    stage = types.SimpleNamespace(limits=types.SimpleNamespace(max_model_len=99))
     for _ in range(2):
-        entry.interrupt(alone=False, proven_at=0)
-    assert entry.attempt.max_tokens == 3
+        entry.interrupt(crashed=True, alone=False, opened_at=0)
+    assert entry.attempt(stage).max_tokens == 3
     entry.record(Output("a", [4], "length"))
-    assert (entry.finish, entry.attempt.max_tokens, entry.attempt.answer) == (None, 9, [2, 3, 4])
+    assert (entry.finish, entry.attempt(stage).max_tokens, entry.attempt(stage).answer) == (None, 9, [2, 3, 4])
 
 
 def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):

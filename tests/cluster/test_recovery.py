@@ -5,7 +5,6 @@ import json
 import re
 import socket
 
-import httpx
 import psutil
 import pytest
 
@@ -60,11 +59,11 @@ def calm(served, faults):
 
 
 @contextlib.contextmanager
-def interrupted(served, faults, traffic, position):
+def interrupted(served, faults, traffic, position, **options):
     """Gives the streams once a rank is held at ``position``. Afterwards they must end as if nothing had happened."""
     requests, expected = traffic
     name = order(faults, gate=position)
-    streams = [Stream(served, **each) for each in requests]
+    streams = [Stream(served, **each, **options) for each in requests]
     held_at_gate(faults, name)
     yield streams
     assert [each.result() for each in streams] == expected
@@ -152,21 +151,14 @@ def test_running_out_of_memory_restarts_the_group_with_smaller_steps(served, fau
     assert served.settle() == [calm + 1] * 2
 
 
-def test_a_restarted_ingress_leaks_no_rank(served, traffic, calm):
-    def processes(name):
-        return [each for each in alive(served.members()) if each.name().startswith(name)]
-
-    old = processes("ray::Rank")
-    (ingress,) = processes("ray::ServeRepli")
-    ingress.kill()
-    until(lambda: not alive(old), "its ranks and spares to go")
-
-    def back():
-        with contextlib.suppress(httpx.HTTPError):
-            return served.http.get("/health").status_code == 200
-
-    until(back, "the service to return")
-    assert len(old) >= 2 and Stream(served, **traffic[0][0]).result() == traffic[1][0]
+def test_a_restarted_ingress_takes_the_ranks_as_they_are(served, faults, traffic, calm):
+    ranks = served.ranks()
+    with interrupted(served, faults, traffic, DECODE, resume=True) as streams:
+        until(lambda: streams[0].tokens, "a stream to have begun")
+        (ingress,) = served.processes("ServeReplica")
+        ingress.kill()
+        order(faults)
+    assert streams[0].resumptions and [each["pid"] for each in served.ranks()] == [each["pid"] for each in ranks]
 
 
 def test_a_crash_loop_shows_its_first_cause_and_a_stream_outlasts_it(served, faults, traffic, calm):

@@ -60,13 +60,14 @@ async def main():
     def ranks(ids):
         where = {"node": "worker", "node_cards": cards, "selector": worker.selector}
         return [types.SimpleNamespace(device=each, **where) for each in ids]
-    (spot,) = await reservation.reserve("language", ranks("7"), "NPU", set(), set())
+    (spot,) = await reservation.reserve("one", "language", ranks("7"), "NPU", set(), set())
     print(await ray.remote(reservation.given_card).options(**reservation.in_bundle(*spot[:2], "NPU")).remote("NPU"))
     reservation.TIMEOUT = 2
     try:
-        await reservation.reserve("language", ranks("67"), "NPU", set(), set())
+        await reservation.reserve("two", "language", ranks("67"), "NPU", set(), set())
     except PolystageError as error:
         print(error)
+    ray.util.remove_placement_group(spot.placement)
 
 with runtime.connected(sys.argv[1]):
     asyncio.run(main())
@@ -90,7 +91,7 @@ def test_a_launcher_that_is_not_on_the_head_asks_its_first_answer_from_there(clu
 import http.server, sys, threading, psutil, ray
 from polystage.actors.ray_env import nodes
 from polystage.actors.ray_env import runtime
-from polystage.cluster.launch.serve_instance import Deployed
+from polystage.cluster.launch.serve_instance import Deployed, Endpoint
 
 class Proxy(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -101,7 +102,7 @@ proxy = http.server.HTTPServer(("127.0.0.1", 0), Proxy)
 threading.Thread(target=proxy.serve_forever, daemon=True).start()
 with runtime.connected(sys.argv[1]):
     (other,) = (each for each in nodes.alive() if each.id != ray.get_runtime_context().get_node_id())
-    caller, key = Deployed(None, other, "0.0.0.0", proxy.server_port).get("/v1/cluster", "key")
+    caller, key = Deployed(other, Endpoint("0.0.0.0", proxy.server_port)).get("/v1/cluster", "key")
     print(other.id[:16] in " ".join(psutil.Process(caller).parent().cmdline()), key)
 """
     command = [sys.executable, "-c", script, cluster.address]

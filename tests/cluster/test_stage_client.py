@@ -1,55 +1,70 @@
-"""Which waiting work a station gives to which replica. The replicas have no ranks, and keep what they are sent."""
+"""Which waiting work goes to which replica. The replicas have no ranks, and keep what they are sent."""
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
-import types
+import itertools
 from collections import Counter
 from unittest import mock
 
 import pytest
 
 from polystage.actors.protocol import wire
-from polystage.cluster.client import stage_client
+from polystage.actors.protocol.messages import Load
+from polystage.actors.protocol.state import ReplicaInfo
+from polystage.cluster.client import replica_client
 from polystage.cluster.client.journal import TokenEntry
+from polystage.cluster.client.stage_client import StageClient
 from polystage.engine.request import EngineConfig, Output, Request
+from polystage.placement.options import Options
+from polystage.placement.plan import StagePlan
 
 
-class Replica:
-    def __init__(self, plan, stage, number, placer, owner):
-        self.stage, self.number, self.entries, self.sent = stage, number, {}, []
-        self.state, self.wanted, self.group = "asleep", False, None
+class Connection:
+    def __init__(self, actor, epoch, deliver, changed):
+        self.epoch, self.deliver, self.state, self.opened_at = epoch, deliver, "open", 0
+        self.load, self.sent, self._ids = Load(), [], itertools.count()
 
-    shown_state = property(lambda self: self.state)
+    def new_id(self):
+        return f"{self.epoch}/{next(self._ids)}"
 
-    def want(self, wanted):
-        self.state = "ready" if wanted else "asleep"
+    def send(self, message):
+        self.sent.append(wire.decode(wire.encode(message)))
 
-    def run(self, entry):
-        self.entries[entry.id] = entry
-        self.sent.append(wire.decode(wire.encode(entry.attempt)))
-
-    @property
-    def groups(self):
-        return Counter(each.group for each in self.entries.values())
+    def close(self):
+        pass
 
 
 @pytest.fixture(autouse=True)
 def without_ranks(monkeypatch):
-    monkeypatch.setattr(stage_client, "Replica", Replica)
+    monkeypatch.setattr(replica_client, "Connection", Connection)
 
 
 def on_a_loop(test):
     return functools.wraps(test)(lambda: asyncio.run(test()))
 
 
+def groups(replica):
+    return Counter(each.group for each in replica.entries.values())
+
+
 class Stage(contextlib.ExitStack):
-    def __init__(self, kind, places, first=1, most=1):
+    def __init__(self, kind, places, first=1, most=1, ingresses=1):
         super().__init__()
-        sizes = {"first_replicas": first, "data_parallel": most, "limits": EngineConfig(99, places, 99, 1, 99)}
-        stage = types.SimpleNamespace(kind=kind, model="model", name="stage", cache_tokens=99, **sizes)
-        self.stage_client = stage_client.StageClient(mock.Mock(), stage, None, mock.Mock(), lambda news: None)
+        plan = StagePlan("stage", kind, "", "", "", EngineConfig(99, places, 99, 1, 99), [], None, {})
+        facts = {"state": "ready", "outgoing": False, "scales": first < most, "responsive": True}
+        unused = dict.fromkeys(("detail", "obstacle", "restarts", "ranks", "totals", "actor", "crash"))
+        self._infos = [
+            ReplicaInfo(str(n), plan, wanted=n < first, epoch=str(n), **facts, **unused) for n in range(most)
+        ]
+        self.stage_client, self._sole = StageClient(plan, mock.Mock(), None), ingresses == 1
+        self.change(0)
         self.replicas = self.stage_client.replicas
+
+    def change(self, number, **changes):
+        self._infos[number] = dataclasses.replace(self._infos[number], **changes)
+        self.stage_client.update(self._infos, Options(), self._sole)
 
     def ask(self, name, choices=1, **fields):
         for number in range(choices):
@@ -57,9 +72,7 @@ class Stage(contextlib.ExitStack):
             self.enter_context(self.stage_client.submit(entry))
 
     def finish_oldest(self, replica):
-        entry = replica.entries.pop(next(iter(replica.entries)))
-        entry.record(Output(entry.id, [0], "stop"))
-        self.stage_client.changed()
+        replica.connection.deliver(Output(next(iter(replica.entries)), [0], "stop"))
 
 
 @on_a_loop
@@ -67,14 +80,13 @@ async def test_a_stage_that_may_grow_lets_each_request_in_up_to_its_share():
     with Stage("token", places=8, most=2) as stage:
         first, second = stage.replicas
         stage.ask("a", 16)
-        assert first.groups == {"a": 8}
+        assert groups(first) == {"a": 8}
         stage.ask("b", 16)
         stage.ask("late")
         stage.ask("patient", priority=1)
-        assert first.groups == {"a": 8, "b": 4, "late": 1}  # its engine gives up the places of a's last
-        second.want(True)
-        stage.stage_client.changed()
-        assert second.groups == {"a": 4, "b": 4}
+        assert groups(first) == {"a": 8, "b": 4, "late": 1}  # its engine gives up the places of a's last
+        stage.change(1, wanted=True)
+        assert groups(second) == {"a": 4, "b": 4}
 
 
 @on_a_loop
@@ -84,7 +96,7 @@ async def test_with_more_requests_than_places_they_take_turns():
             stage.ask(name, 4)
         for _ in range(9):
             stage.finish_oldest(stage.replicas[0])
-        assert "".join(each.group for each in stage.replicas[0].sent) == "aabcabcabc"
+        assert "".join(each.group for each in stage.replicas[0].connection.sent) == "aabcabcabc"
 
 
 @on_a_loop
@@ -92,12 +104,12 @@ async def test_a_request_goes_where_it_would_start_at_once_though_more_choices_a
     with Stage("token", places=4, first=2, most=2) as stage:
         for replica, requests in zip(stage.replicas, [dict.fromkeys("abcd", 1), {"many": 8}], strict=True):
             for other in stage.replicas:
-                other.want(other is replica)
+                stage.change(other.number, wanted=other is replica)
             for name, choices in requests.items():
                 stage.ask(name, choices)
-        stage.replicas[0].want(True)
+        stage.change(0, wanted=True)
         stage.ask("late")
-        assert stage.replicas[1].groups == {"many": 8, "late": 1}
+        assert groups(stage.replicas[1]) == {"many": 8, "late": 1}
 
 
 @on_a_loop
@@ -106,12 +118,8 @@ async def test_choices_are_still_one_request_when_they_are_replayed():
         replica = stage.replicas[0]
         stage.ask("many", 8)
         stage.ask("late")
-        entries, replica.entries, replica.sent = list(replica.entries.values()), {}, []
-        for entry in entries:
-            entry.interrupt(alone=False, proven_at=0)
-        stage.stage_client.resume(entries)
-        stage.stage_client.changed()
-        assert [each.group for each in replica.sent] == ["many", "late", "many", "many"]
+        stage.change(0, epoch="restarted")
+        assert [each.group for each in replica.connection.sent] == ["many", "late", "many", "many"]
 
 
 @on_a_loop
@@ -120,6 +128,15 @@ async def test_a_small_requests_job_passes_those_that_wait_and_those_at_the_repl
         jobs = [*((f"large {number}", 900.0) for number in range(9)), ("small", 5.0)]
         tasks = [asyncio.create_task(stage.stage_client.run(*job)) for job in jobs]
         await asyncio.sleep(0)
-        sent = [(job.inputs, job.precedence) for job in stage.replicas[0].sent]
+        sent = [(job.inputs, job.precedence) for job in stage.replicas[0].connection.sent]
         assert sent == [("large 0", (0, 900.0)), ("large 1", (0, 900.0)), ("small", (0, 5.0))]
         assert not any(task.done() for task in tasks)
+
+
+@on_a_loop
+async def test_work_goes_where_other_ingresses_have_less():
+    with Stage("chunk", places=1, first=2, most=2, ingresses=2) as stage:
+        stage.replicas[0].connection.load = Load(running=1)
+        job = asyncio.create_task(stage.stage_client.run("inputs"))
+        await asyncio.sleep(0)
+        assert [len(each.entries) for each in stage.replicas] == [0, 1] and not job.done()

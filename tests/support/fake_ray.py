@@ -136,7 +136,7 @@ class _Rank:
         second = 0
         while self.alive and self.assignment.rank == 0:
             await asyncio.sleep(_STEP if self.running else 0.5)
-            if not self.frozen and self.alive:
+            if self.alive and not any(each.frozen for each in self._cluster.ranks if each.group is self.group):
                 self._step()
                 if second != (second := int(time.monotonic())):
                     self._sessions.tick()
@@ -254,6 +254,9 @@ class FakeRay:
     async def ingress(self, name="ingress"):
         return await _as(name, Frontend.join(self.supervisor, lambda task, handler: "/"))
 
+    def within(self, process, work):
+        return _as(process, work)
+
     def kill(self, process):
         """All of its tasks stop."""
         for task in [task for task, owner in self._tasks.items() if owner == process]:
@@ -312,7 +315,7 @@ class FakeRay:
                     task.cancel()
                 loop.run_until_complete(asyncio.wait([*left, loop.create_task(asyncio.sleep(0))]))
                 loop.close()
-                assert not errors
+                assert not errors, errors
 
     async def _call_supervisor(self, name, *given):
         """As Ray does, it repeats a call that a restart has interrupted."""
@@ -379,6 +382,22 @@ async def generate(pipeline, tokens=50, prompt=(1,), **fields):
             entry.times.append(time.monotonic())
     entry.pause = max((later - earlier for earlier, later in itertools.pairwise(entry.times)), default=0)
     return entry
+
+
+async def ready(*ingresses):
+    """Once the launch is over, and each knows of all."""
+    states = lambda: (each.deployment.state for each in ingresses)  # noqa: E731
+    await eventually(lambda: all(each.launched and len(each.ingresses) == len(ingresses) for each in states()))
+    return ingresses
+
+
+async def under_way(work, cluster, count=1):
+    """A task for this request, once the ranks have given tokens to so many."""
+    task = asyncio.ensure_future(work)
+    await eventually(
+        lambda: sum(len(each.answer) > 2 for rank in cluster.ranks for each in rank.running.values()) >= count
+    )
+    return task
 
 
 async def eventually(condition, within=3600):

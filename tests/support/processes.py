@@ -81,6 +81,14 @@ class Tree:
             self._seen.update(self._root.children(recursive=True))
         return list(self._seen)
 
+    def processes(self, kind):
+        """Ray's actors of a class, oldest first."""
+        found = []
+        for each in alive(self.members()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [each] * "".join(each.cmdline()[:1]).startswith(f"ray::{kind}")
+        return sorted(found, key=psutil.Process.create_time)
+
     def listening(self):
         """The addresses of every socket that takes connections or datagrams."""
         found = set()
