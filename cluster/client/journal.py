@@ -93,12 +93,19 @@ class JournalEntry(ABC):
         self._news.set()
 
 
+def finish_of(request: Request) -> str | None:
+    """How its answer has ended, if it has. That of a resumed stream may be whole already."""
+    if request.answer and request.answer[-1] in request.stop_tokens:
+        return "stop"
+    return "length" if len(request.answer) >= request.max_tokens else None
+
+
 class TokenEntry(JournalEntry):
     """The request's ``answer`` grows as tokens arrive, so sending it again resumes it."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request.id)
-        self.request = request
+        self.request, self.finish = request, finish_of(request)
         request.priority = current_priority() or request.priority
         self.precedence, self.group = (request.priority, 0.0), request.group or request.id
         self.heard_at: tuple[float, float] | None = None  # its first tokens, and its latest

@@ -15,6 +15,8 @@ from polystage.cluster.protocols.openai.errors import status_of
 
 _EVENTS = "text/event-stream"
 _KEEP_ALIVE_SECONDS = 2.0
+# With no blank line after it: once OpenAI's Python client has seen an id, it takes that for an event with no JSON.
+_COMMENT = b": keep-alive\n"
 
 
 class AbortableResponse(Response):
@@ -98,4 +100,4 @@ class _KeepAlive:
         while True:
             while (left := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(left)
-            await self.send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            await self.send({"type": "http.response.body", "body": _COMMENT, "more_body": True})

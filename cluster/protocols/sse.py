@@ -10,5 +10,6 @@ def compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def event(data: dict[str, Any], write: Callable[[Any], str] = compact) -> str:
-    return f"data: {write(data)}\n\n"
+def event(data: dict[str, Any], write: Callable[[Any], str] = compact, event_id: str = "") -> str:
+    """The id comes last, so that even a client that reads line by line has had the data of any id that it has."""
+    return f"data: {write(data)}\nid: {event_id}\n\n" if event_id else f"data: {write(data)}\n\n"

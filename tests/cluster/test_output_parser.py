@@ -63,7 +63,7 @@ def read(markup, *pieces, stops=()):
     for piece, last in [*((each, False) for each in pieces), ("", True)]:
         output = parser.add(piece, last)
         for part in output.calls:
-            assert bool(part.name) == bool(part.id) == (part.number >= len(total.calls))
+            assert bool(part.name) == (part.number >= len(total.calls))
         total.add(output)
     assert [each.number for each in total.calls] == list(range(parser.calls))
     return total.reasoning, total.text, [(each.name, each.arguments) for each in total.calls]

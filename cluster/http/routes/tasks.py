@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from polystage.cluster.frontend.frontend import Frontend
@@ -11,7 +11,7 @@ from polystage.cluster.http.routes.tokenize import tokenizer_routes
 from polystage.cluster.http.routes.video import video_routes
 from polystage.cluster.http.routes.voices import voice_routes
 from polystage.cluster.http.streams import Stream
-from polystage.cluster.protocols.endpoint import StreamedReply, TaskEndpoint
+from polystage.cluster.protocols.endpoint import Post, StreamedReply, TaskEndpoint
 from polystage.cluster.protocols.registry import ENDPOINTS
 
 
@@ -23,9 +23,10 @@ def task_routes(frontend: Frontend) -> list[APIRouter]:
 
 
 def _post(frontend: Frontend, endpoint: TaskEndpoint[Any]) -> Callable[..., Awaitable[Response]]:
-    async def post(body: endpoint.body) -> Response:  # type: ignore[name-defined]
+    async def post(body: endpoint.body, request: Request) -> Response:  # type: ignore[name-defined]
         assert endpoint.respond
-        reply = await endpoint.respond(frontend.admit(endpoint.task, body.model), body)
+        given = Post(endpoint.url, await request.json(), request.headers.get("last-event-id", ""))
+        reply = await endpoint.respond(frontend.admit(endpoint.task, body.model), body, given)
         return Stream(*reply) if isinstance(reply, StreamedReply) else reply
 
     return post

@@ -1,11 +1,13 @@
 """``/v1/chat/completions`` and ``/v1/completions``."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 
 from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.protocols.endpoint import BatchLine, StreamedReply, TaskEndpoint
+from polystage.cluster.protocols.cursor import MOST_POSITIONS, Cursor, refuse_last_event_id
+from polystage.cluster.protocols.endpoint import BatchLine, Post, StreamedReply, TaskEndpoint
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.protocols.openai.replies import Reply
 
@@ -13,20 +15,31 @@ if TYPE_CHECKING:
     from polystage.cluster.tasks.generate.handler import GenerateHandler
 
 
-async def _accept(model: ServedModel, body: TextRequest) -> Reply:
+async def _complete(model: ServedModel, body: TextRequest, line: BatchLine | None = None) -> bytes:
     handler: GenerateHandler = model.handler
-    return Reply(body, await handler.generate(body.to_input()), model.name)
+    return await Reply(body, await handler.generate(body.to_input()), model.name).to_json()
 
 
-async def _complete(model: ServedModel, body: TextRequest, line: BatchLine) -> bytes:
-    return await (await _accept(model, body)).to_json()
+async def _stream(model: ServedModel, body: TextRequest, post: Post) -> Reply:
+    handler: GenerateHandler = model.handler
+    given, cursor = body.to_input(), Cursor(post, body.seed, model.pipeline.seeds)
+    generation = await handler.generate(dataclasses.replace(given, default_seed=cursor.seed))
+    cursor.bind(generation.origin, len(generation.choices))
+    if len(generation.choices) > MOST_POSITIONS:
+        return Reply(body, generation, model.name)
+    generation.id, generation.created = f"{body.id_prefix}-{cursor.derive('reply')}", cursor.created
+    generation.keep_transcripts(cursor.derive("transcript"))
+    if cursor.resumed:
+        await generation.resume(cursor.positions)
+    return Reply(body, generation, model.name, cursor)
 
 
-async def _respond(model: ServedModel, body: TextRequest) -> Response | StreamedReply:
-    reply = await _accept(model, body)
+async def _respond(model: ServedModel, body: TextRequest, post: Post) -> Response | StreamedReply:
     if body.stream:
+        reply = await _stream(model, body, post)
         return StreamedReply(reply.events(), on_error=reply.error_events)
-    return Response(await reply.to_json(), media_type="application/json")
+    refuse_last_event_id(post)
+    return Response(await _complete(model, body), media_type="application/json")
 
 
 CHAT_COMPLETIONS = TaskEndpoint(

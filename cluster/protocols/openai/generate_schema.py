@@ -80,6 +80,7 @@ class ResponseFormat(Body):
 class GenerateRequest(SamplingOptions, TaskRequest):
     """What chat and completions share."""
 
+    id_prefix: ClassVar[str]
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS | {
         "allowed_token_ids": (),
         "audio": (),
@@ -133,7 +134,7 @@ class GenerateRequest(SamplingOptions, TaskRequest):
         if self.best_of not in (None, self.n):
             raise unsupported("best_of")
 
-    def _input(self, id_prefix: str, **fields: Any) -> GenerateInput:
+    def _input(self, **fields: Any) -> GenerateInput:
         self.refuse_unimplemented()
         return GenerateInput(
             sampling=self,
@@ -141,7 +142,7 @@ class GenerateRequest(SamplingOptions, TaskRequest):
             echo=self.echo,
             priority=self.priority,
             cache_salt=self.cache_salt,
-            id=f"{id_prefix}-{uuid.uuid4().hex}",
+            id=f"{self.id_prefix}-{uuid.uuid4().hex}",
             **fields,
         )
 
@@ -177,6 +178,8 @@ class ChatFields(Conversation):
 
 
 class ChatRequest(GenerateRequest, ChatFields):
+    id_prefix: ClassVar[str] = "chatcmpl"
+
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -189,7 +192,6 @@ class ChatRequest(GenerateRequest, ChatFields):
 
     def to_input(self) -> GenerateInput:
         return self._input(
-            "chatcmpl",
             conversation=self,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=self.num_top_logprobs,
@@ -198,6 +200,7 @@ class ChatRequest(GenerateRequest, ChatFields):
 
 
 class CompletionRequest(GenerateRequest):
+    id_prefix: ClassVar[str] = "cmpl"
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = GenerateRequest.unimplemented | {
         "documents": ([],),
         "tools": ([],),
@@ -215,7 +218,6 @@ class CompletionRequest(GenerateRequest):
     def to_input(self) -> GenerateInput:
         asked = (self.prompt_logprobs, self.num_top_logprobs if self.echo else None)
         return self._input(
-            "cmpl",
             prompts=self.prompts,
             add_special_tokens=self.add_special_tokens,
             max_tokens=self.max_tokens,

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 from polystage.cluster.core.errors import RequestError
+from polystage.cluster.protocols.cursor import Cursor
 from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, TextRequest
 from polystage.cluster.protocols.openai.logprobs import Logprobs
@@ -20,8 +22,9 @@ _DONE = "data: [DONE]\n\n"
 
 
 class Reply:
-    def __init__(self, body: TextRequest, generation: Generation, model: str) -> None:
-        self._body, self._generation = body, generation
+    def __init__(self, body: TextRequest, generation: Generation, model: str, cursor: Cursor | None = None) -> None:
+        """With a ``cursor``, its events have ids, and begin after what that has passed."""
+        self._body, self._generation, self._cursor = body, generation, cursor
         self._logprobs = Logprobs(generation.spell, body.return_tokens_as_token_ids)
         self._written: dict[int, int] = {}  # characters so far, for each choice that has begun
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -41,25 +44,41 @@ class Reply:
         return await _made(write, large)
 
     async def events(self) -> AsyncGenerator[str, None]:
-        options = self._body.stream_options
+        options, cursor = self._body.stream_options, self._cursor
 
         def write() -> str:
             chunk = self._head | ({} if self._written else self._of_the_prompt(delta))
             if options.include_usage:
                 chunk |= {"usage": self._usage() if options.continuous_usage_stats else None}
-            return event(chunk | {"choices": [self._choice(delta)]}, _in_slices if delta.prompt_logprobs else compact)
+            chunk["choices"] = [self._choice(delta)]
+            return event(chunk, _in_slices if delta.prompt_logprobs else compact, cursor.id if cursor else "")
 
+        if cursor and cursor.resumed:
+            await asyncio.to_thread(self._skip_written)
         async with contextlib.aclosing(self._generation.deltas()) as deltas:
             async for delta in deltas:
+                if cursor:
+                    cached = self._generation.choices[delta.index].cached_tokens
+                    cursor.advance(delta.index, delta.tokens, bool(delta.finish), cached)
                 if delta.has_output or delta.index not in self._written or self._body.return_token_ids:
                     yield await _made(write, bool(delta.prompt_logprobs))
-        if options.include_usage:
-            yield event(self._head | {"choices": [], "usage": self._usage()})
+        if options.include_usage and not (cursor and cursor.usage_sent):
+            if cursor:
+                cursor.mark_usage_sent()
+            yield event(self._head | {"choices": [], "usage": self._usage()}, event_id=cursor.id if cursor else "")
         yield _DONE
 
     @staticmethod
     def error_events(error: RequestError) -> str:
         return event(error_body(error)) + _DONE
+
+    def _skip_written(self) -> None:
+        """Carry on from the events that the client had before it resumed."""
+        for each in self._generation.choices:
+            if each.completion_tokens or each.finished:
+                seen = each.request.answer[: each.completion_tokens]
+                offsets = self._logprobs.answer_offsets(seen, len(each.echo), each.detokenizer.skipped)
+                self._written[each.index] = offsets[-1]
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
         body, processor, first = self._body, self._generation.choices[delta.index], delta.index not in self._written
@@ -83,8 +102,17 @@ class Reply:
         if delta.reasoning and body.include_reasoning:  # clients know it by either name
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
         if delta.calls:
-            message["tool_calls"] = [_call(each, body.stream) for each in delta.calls]
+            message["tool_calls"] = [self._call(delta.index, each) for each in delta.calls]
         return message
+
+    def _call(self, choice: int, part: CallPart) -> dict[str, Any]:
+        """Its id follows from the reply's, so that it is the same after a resume."""
+        place = {"index": part.number} if self._body.stream else {}
+        if part.name is None:
+            return place | {"function": {"arguments": part.arguments}}
+        name = hashlib.sha256(f"{self._generation.id} {choice} {part.number}".encode()).hexdigest()[:24]
+        function = {"name": part.name, "arguments": part.arguments}
+        return place | {"id": f"call_{name}", "type": "function", "function": function}
 
     def _completion_logprobs(self, processor: OutputProcessor, delta: Delta, first: bool) -> dict[str, Any] | None:
         offset, most = self._written.setdefault(delta.index, len(processor.echo)), self._body.num_top_logprobs
@@ -121,13 +149,6 @@ class Reply:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
         }
-
-
-def _call(part: CallPart, streamed: bool) -> dict[str, Any]:
-    place = {"index": part.number} if streamed else {}
-    if part.name is None:
-        return place | {"function": {"arguments": part.arguments}}
-    return place | {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
 
 
 def _in_slices(value: Any) -> str:

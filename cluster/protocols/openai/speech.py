@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import zlib
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -12,9 +13,11 @@ from starlette.responses import Response
 from polystage.cluster.core.errors import InternalError, InvalidRequest, RequestError
 from polystage.cluster.core.schema import Object, Unicode, unsupported
 from polystage.cluster.frontend.served_model import ServedModel
-from polystage.cluster.protocols.endpoint import BatchLine, StreamedReply, TaskEndpoint, TaskRequest
+from polystage.cluster.protocols.cursor import Cursor, refuse_last_event_id
+from polystage.cluster.protocols.endpoint import BatchLine, Post, StreamedReply, TaskEndpoint, TaskRequest
 from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.sse import compact, event
+from polystage.cluster.tasks.position import Position, stream_gone
 from polystage.cluster.tasks.speech.inputs import SAMPLING_FIELDS, SpeechInput, VoiceStyle
 
 if TYPE_CHECKING:
@@ -81,12 +84,25 @@ async def _complete(model: ServedModel, body: SpeechRequest, line: BatchLine) ->
     return compact(clip | {"duration": utterance.writer.seconds, "truncated": utterance.truncated} | where).encode()
 
 
-async def _respond(model: ServedModel, body: SpeechRequest) -> Response | StreamedReply:
-    utterance = await _accept(model, body)
-    writer = utterance.writer
-    headers = {"x-audio-sample-rate": str(writer.sample_rate), "x-audio-channels": "1"}
+def _headers(utterance: "Utterance") -> dict[str, str]:
+    return {"x-audio-sample-rate": str(utterance.writer.sample_rate), "x-audio-channels": "1"}
+
+
+async def _stream(model: ServedModel, body: SpeechRequest, post: Post) -> StreamedReply:
+    pipeline = model.pipeline
+    cursor = Cursor(post, body.seed, pipeline.seeds)
+    cursor.bind(zlib.crc32(pipeline.info.stages[pipeline.plan.main.name].key.encode()), choices=1)
+    utterance = await _accept(model, body.model_copy(update={"seed": cursor.seed}))
+    await anext(events := _events(utterance, cursor))
+    return StreamedReply(events, headers=_headers(utterance), on_error=_error_event)
+
+
+async def _respond(model: ServedModel, body: SpeechRequest, post: Post) -> Response | StreamedReply:
     if body.streaming == "sse":
-        return StreamedReply(_events(utterance), headers=headers, on_error=_error_event)
+        return await _stream(model, body, post)
+    refuse_last_event_id(post)
+    utterance = await _accept(model, body)
+    writer, headers = utterance.writer, _headers(utterance)
     if body.streaming:
         return StreamedReply(_raw(utterance), writer.media_type, headers)
     audio = await utterance.collect()
@@ -108,14 +124,31 @@ def _error_event(error: RequestError) -> str:
     return event({"type": "speech.audio.error"} | error_body(error))
 
 
-async def _events(utterance: "Utterance") -> AsyncGenerator[str, None]:
+async def _skip(chunks: AsyncGenerator[bytes, None], seen: Position) -> None:
+    """Read past what the client has had. Chunks of the same audio end at the same bytes."""
+    position = Position()
+    while position.length < seen.length and (chunk := await anext(chunks, None)):
+        position = position.after(chunk)
+    if position != seen:
+        raise stream_gone("computing its audio again gave different bytes")
+
+
+async def _events(utterance: "Utterance", cursor: Cursor) -> AsyncGenerator[str, None]:
+    """The first item is empty. It comes once the stream is known to be resumable, while a status can still be sent."""
+    if cursor.usage_sent:
+        yield ""
+        return
     async with contextlib.aclosing(utterance.chunks()) as chunks:
+        await _skip(chunks, cursor.positions[0])
+        yield ""
         async for chunk in chunks:
-            yield event({"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()})
+            cursor.advance(0, chunk)
+            yield event({"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()}, event_id=cursor.id)
     usage = {"input_tokens": utterance.input_tokens, "output_tokens": utterance.output_tokens}
     usage["total_tokens"] = sum(usage.values())
     ending = {"duration": utterance.writer.seconds, "truncated": utterance.truncated}
-    yield event({"type": "speech.audio.done", "usage": usage} | ending)
+    cursor.mark_usage_sent()
+    yield event({"type": "speech.audio.done", "usage": usage} | ending, event_id=cursor.id)
 
 
 SPEECH = TaskEndpoint("/v1/audio/speech", SpeechRequest, "speech", _complete, _respond)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import zlib
+from array import array
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -45,6 +47,7 @@ class InputProcessor:
     def __init__(self, pipeline: Pipeline, model: Model) -> None:
         plan, stage = pipeline.plan, pipeline.plan.main
         self._pipeline = pipeline
+        self._model_key = pipeline.info.stages[stage.name].key.encode()
         self._context = stage.limits.max_model_len
         self._vocab_size = model.language.vocab_size
         self.text = Text(model.source, plan.options.chat_template)
@@ -116,7 +119,15 @@ class InputProcessor:
                 wanted=given.max_tokens != 0,
             )
             choices.append(choice)
-        return Generation(given.id, choices, options.n, self._at_once, text.spell), grammar
+        return Generation(given.id, choices, options.n, self._at_once, text.spell, self._origin(prompts)), grammar
+
+    def _origin(self, prompts: list[Prompt]) -> int:
+        """The same body makes another prompt if the chat template has changed, or a picture behind a URL has."""
+        origin = zlib.crc32(self._model_key)
+        for prompt in prompts:
+            origin = zlib.crc32(array("i", prompt.tokens), origin)
+            origin = zlib.crc32(b"".join(each.digest for each in prompt.items), origin)
+        return origin
 
     def prompts_of(self, given: GenerateInput, processed: dict[str, ProcessedMedia], most: int) -> list[Prompt]:
         if given.conversation:

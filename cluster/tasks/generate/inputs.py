@@ -132,6 +132,7 @@ class GenerateInput:
     prompts: Sequence[str | list[int]] = ()
     add_special_tokens: bool = True  # to ``prompts``
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    default_seed: int | None = None  # for ``sampling`` that has none. Otherwise one is drawn
     max_tokens: int | None = None  # 0 if only the prompt's logprobs are wanted
     output_format: OutputFormat | None = None
     top_logprobs: int | None = None  # None for no logprobs, and 0 for the chosen token's alone

@@ -1,15 +1,18 @@
 """One choice of an accepted request, as it arrives: tokens in, text out, until something stops it."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from polystage.cluster.client.journal import TokenEntry
+from polystage.actors.protocol.messages import Transcript
+from polystage.cluster.client.journal import TokenEntry, finish_of
 from polystage.cluster.client.stage_client import StageClient
 from polystage.cluster.core.errors import Unavailable
 from polystage.cluster.tasks.generate.detokenizer import Detokenizer
 from polystage.cluster.tasks.generate.encoder_cache import EncoderCache, MultimodalItem
 from polystage.cluster.tasks.generate.output_parser import OutputParser, ParsedOutput
+from polystage.cluster.tasks.position import Position, stream_gone
 from polystage.engine.request import Logprob, Request
 
 _MOST_LOSSES = 4
@@ -52,12 +55,15 @@ class OutputProcessor:
     wanted: bool = True  # false if it runs only for its prompt's logprobs
     completion_tokens: int = 0
     cached_tokens: int = 0
+    finished: bool = False  # before its stream was resumed
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Work starts with the first read, and stops when the generator is closed."""
+        if self.finished:
+            return
         for _ in range(_MOST_LOSSES):
             async with contextlib.AsyncExitStack() as stack:
-                if self.encoder_cache and self.items:
+                if self.encoder_cache and self.items and not finish_of(self.request):
                     embeddings = self.encoder_cache.of(self.request.group, self.items)
                     self.request.embeddings = await stack.enter_async_context(embeddings)
                 entry = stack.enter_context(self.stage_client.submit(TokenEntry(self.request)))
@@ -79,6 +85,31 @@ class OutputProcessor:
                     break
                 self.encoder_cache.forget()
         raise entry.error or Unavailable("The request's data does not reach the model. Check the nodes.")
+
+    async def resume(self, seen: Position, kept: list[Transcript]) -> None:
+        """Make ``deltas`` give what follows ``seen``. Raises ``Gone`` if no answer that begins so can be had."""
+        request, matching = self.request, (each for each in kept if seen.is_in(each.tokens))
+        transcript = max(matching, key=lambda each: len(each.tokens), default=Transcript([]))
+        tokens = transcript.tokens
+        if seen.length and not seen.finished:
+            tokens = tokens or await self._recompute(seen.length)
+            if not seen.is_in(tokens):
+                raise stream_gone("its answer is no longer kept, and computing it again gave a different one")
+            await asyncio.to_thread(self._delta, tokens[: seen.length], None)  # for the parsers' state
+        self.completion_tokens, self.finished = seen.length, seen.finished
+        self.cached_tokens = seen.cached or transcript.cached
+        # A transcript has no logprobs, so tokens that are to be sent with any are generated again.
+        scored = request.top_logprobs is not None or (request.prompt_top_logprobs is not None and not seen.length)
+        request.answer = tokens[: seen.length if scored else None]
+
+    async def _recompute(self, count: int) -> list[int]:
+        """Its first tokens, from its seed. They leave its parsers and any transcript as they are."""
+        most = min(count, self.request.max_tokens)
+        request = replace(self.request, max_tokens=most, answer=[], transcript="")
+        request.top_logprobs = request.prompt_top_logprobs = None
+        no_text = Detokenizer(lambda tokens: "", ())
+        again = replace(self, request=request, detokenizer=no_text, parser=OutputParser(None), wanted=True)
+        return [token async for delta in again.deltas() for token in delta.tokens]
 
     def _delta(self, tokens: list[int], finish: str | None) -> Delta:
         if not self.wanted:

@@ -25,6 +25,7 @@ class RequestBuilder:
         self._check_sizes(given, prompts)
         sampling = self._sampling(options)
         stops = options.stop_token_ids + ([] if options.ignore_eos and not constrained else self._text.end_tokens)
+        seeds = self._choice_seeds(given, len(prompts))
         for place, prompt in enumerate(prompts):
             self.check_tokens(prompt.tokens, param)
             most = self._max_tokens(given, len(prompt.tokens), param)
@@ -32,12 +33,12 @@ class RequestBuilder:
                 raise InvalidRequest(
                     f"min_tokens is more than the {most} that the answer may have. Lower it.", "min_tokens"
                 )
-            for number in range(options.n):
+            for index in range(place * options.n, (place + 1) * options.n):
                 yield Request(
-                    id=f"{given.id}-{place * options.n + number}",
+                    id=f"{given.id}-{index}",
                     prompt=prompt.tokens,
                     max_tokens=most,
-                    sampling=dataclasses.replace(sampling, seed=self._seed(options, number)),
+                    sampling=dataclasses.replace(sampling, seed=seeds[index]),
                     stop_tokens=stops,
                     positions=prompt.positions,
                     top_logprobs=given.top_logprobs,
@@ -95,5 +96,10 @@ class RequestBuilder:
             min_tokens=options.min_tokens,
         )
 
-    def _seed(self, options: SamplingOptions, number: int) -> int:
-        return self._seeds.getrandbits(63) if options.seed is None else nth_seed(options.seed, number)
+    def _choice_seeds(self, given: GenerateInput, prompts: int) -> list[int]:
+        """With a seed of its own, each prompt is answered as if it had been sent alone."""
+        options = given.sampling
+        if options.seed is not None:
+            return [nth_seed(options.seed, number) for number in range(options.n)] * prompts
+        base = self._seeds.getrandbits(63) if given.default_seed is None else given.default_seed
+        return [nth_seed(base, index) for index in range(prompts * options.n)]

@@ -1,7 +1,6 @@
 """Reading tool calls in each family's spelling, and giving their arguments as JSON as they arrive."""
 
 import json
-import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ class CallPart:
     number: int
     arguments: str = ""
     name: str | None = None
-    id: str = ""
 
 
 class Finished(Exception):
@@ -201,7 +199,7 @@ class CallParser:
         return name.strip() in self._tools or (len(name.split()) == 1 and len(name) <= 256)
 
     def _begin(self, name: str) -> bool:
-        self._parts.append(CallPart(self.count, "", name, f"call_{secrets.token_hex(12)}"))
+        self._parts.append(CallPart(self.count, "", name))
         self.count += 1
         return True
 
