@@ -1,4 +1,4 @@
-"""Who may call a server."""
+"""Authentication by API key, and the origins that browsers may call from."""
 
 import hashlib
 import hmac
@@ -37,7 +37,7 @@ def api_keys(given: str | Sequence[str] | None, host: str, no_api_key: bool, sta
     if keys or no_api_key or _is_loopback(host):
         return ApiKeys([_checked(each, "The API key", "Give another.") for each in keys])
     file = Path(state_dir or state_folder()).absolute() / _KEY_FILE
-    return ApiKeys([_checked(_kept_key(file), f"The API key in {file}", "Delete it, and a new one is made.")], file)
+    return ApiKeys([_checked(_stored_key(file), f"The API key in {file}", "Delete it, and a new one is made.")], file)
 
 
 def key_from_environment() -> str | None:
@@ -64,13 +64,13 @@ class Access:
         where = f" The server keeps it in {_KEY_FILE} in its state folder." if self.generated else ""
         return f"The API key is missing or wrong. Send it as Authorization: Bearer KEY.{where}"
 
-    def admits(self, headers: Mapping[str, str]) -> bool:
+    def is_authorized(self, headers: Mapping[str, str]) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         digest = hashlib.sha256(key.strip().encode()).digest()
         matches = [hmac.compare_digest(digest, each) for each in self.digests]
         return not self.digests or (any(matches) and scheme.lower() == "bearer")
 
-    def is_foreign_page(self, headers: Mapping[str, str]) -> bool:
+    def is_forbidden_origin(self, headers: Mapping[str, str]) -> bool:
         """Whether a browser sent this for a page that may not call. It posts a form without asking CORS first."""
         foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
         return foreign and not self.digests and not {"*", headers.get("origin")} & set(self.origins)
@@ -90,8 +90,8 @@ def _checked(key: str, name: str, remedy: str) -> str:
     return key
 
 
-def _kept_key(file: Path) -> str:
-    """It appears whole and for its owner's eyes only. Of servers that start together, all take the first one's."""
+def _stored_key(file: Path) -> str:
+    """The file is created atomically, readable only by its owner. Servers that start together share one key."""
     try:
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)

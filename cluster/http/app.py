@@ -18,15 +18,15 @@ from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.console.page import page
-from polystage.cluster.http.middleware import Guard
-from polystage.cluster.http.request_body import Refused
+from polystage.cluster.http.middleware import AdmissionMiddleware
+from polystage.cluster.http.request_body import BodyRejected
 from polystage.cluster.http.routes.batches import batch_routes
 from polystage.cluster.http.routes.tasks import task_routes
 from polystage.cluster.protocols.openai.errors import ErrorResponse, error_response
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, Refused):
+    if isinstance(error, BodyRejected):
         error = error.error
     elif isinstance(error, RequestValidationError):
         error = validation_error(error.errors())
@@ -47,7 +47,7 @@ def overall_state(statuses: list[Status], launching: bool) -> str:
 def build_app(frontend: Frontend, batches: BatchService, access: Access) -> FastAPI:
     # The interactive docs are off because they load scripts from elsewhere.
     app = FastAPI(title="polystage", docs_url=None, redoc_url=None, responses={"4XX": {"model": ErrorResponse}})
-    app.add_middleware(Guard, access, frontend.admission, frontend.drain, frontend.metrics.responses)
+    app.add_middleware(AdmissionMiddleware, access, frontend.admission, frontend.drain, frontend.metrics.responses)
     if access.origins:
         everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
@@ -88,7 +88,7 @@ def build_app(frontend: Frontend, batches: BatchService, access: Access) -> Fast
     @app.get("/health")
     async def health(request: Request, model: str | None = None) -> Response:
         """Of one model, or else of the server, which is worth sending requests to while any model can answer."""
-        trusted = access.admits(request.headers)  # the details name models, nodes and files
+        trusted = access.is_authorized(request.headers)  # the details name models, nodes and files
         statuses = [each for each in frontend.statuses if model in (None, each.name)]
         if not statuses and trusted:
             frontend.named(str(model))

@@ -1,4 +1,4 @@
-"""What a request passes before any route sees it: the key, the count of those in hand, and the limits on its body."""
+"""What every request passes before its route: authentication, admission control, body limits and the access log."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,11 @@ from polystage.cluster.http.request_body import BodyReader, ByteBudget
 from polystage.cluster.protocols.openai.errors import error_response
 
 PROBES = ("/health", "/live")
-_HUNG_UP = 499  # as nginx counts a client that left before any reply
+_CLIENT_CLOSED = 499  # as nginx counts a client that left before any reply
 
 
-class Guard:
-    """A request for work is counted from when its body has arrived until its reply has been made."""
+class AdmissionMiddleware:
+    """A POST counts as in flight from when its body has arrived until its response has been generated."""
 
     def __init__(self, app: ASGIApp, access: Access, admission: Admission, drain: Drain, responses: Counter) -> None:
         self._app, self._access, self._admission, self._drain = app, access, admission, drain
@@ -31,11 +31,11 @@ class Guard:
         self._budget = ByteBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["method"] == "GET" and scope["path"] in PROBES):
+        if scope["type"] != "http" or (scope["method"] == "GET" and _route_path(scope) in PROBES):
             return await self._app(scope, receive, send)
-        headers, status = Headers(scope=scope), _HUNG_UP
+        headers, status = Headers(scope=scope), _CLIENT_CLOSED
 
-        async def noting(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -46,14 +46,14 @@ class Guard:
         # Serve's proxy gives every request this header, and repeats it in the reply.
         with request_context(headers.get("x-request-id", "")) as context:
             try:
-                if refusal := self._refusal(scope, headers):
-                    await refusal(scope, receive, noting)
+                if rejection := self._early_rejection(scope, headers):
+                    await rejection(scope, receive, send_and_record)
                 else:
-                    await self._app(scope, self._admitted(scope, receive, headers, context), noting)
+                    await self._app(scope, self._admit_after_body(scope, receive, headers, context), send_and_record)
             except asyncio.CancelledError:
-                if not context.aborted or status != _HUNG_UP:
+                if not context.aborted or status != _CLIENT_CLOSED:
                     raise
-                await error_response(context.aborted)(scope, receive, noting)
+                await error_response(context.aborted)(scope, receive, send_and_record)
             except Exception:
                 status = 500
                 raise
@@ -61,18 +61,18 @@ class Guard:
                 route = getattr(scope.get("route"), "path", "none")
                 self._responses.labels(route, status).inc()
                 if scope["method"] != "GET" or status >= 400:  # the rest is mostly polling
-                    facts = {"method": scope["method"][:20], "route": route, "model": context.model, "status": status}
-                    log(context, "answered", **facts, seconds=f"{time.monotonic() - context.arrived:.3f}")
+                    fields = {"method": scope["method"][:20], "route": route, "model": context.model, "status": status}
+                    log(context, "answered", **fields, seconds=f"{time.monotonic() - context.arrived:.3f}")
 
-    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
-        """What can be refused before any of its body has come."""
+    def _early_rejection(self, scope: Scope, headers: Headers) -> Response | None:
+        """The response, if the headers alone are enough to reject the request."""
         try:
-            if not self._access.admits(headers):
-                if scope["path"] == "/" and "text/html" in headers.get("accept", ""):
+            if not self._access.is_authorized(headers):
+                if _route_path(scope) == "/" and "text/html" in headers.get("accept", ""):
                     return page(401)  # it holds no data, and asks for the key
                 raise Unauthenticated(self._access.refusal, code="invalid_api_key")
             if scope["method"] == "POST":
-                if self._access.is_foreign_page(headers):
+                if self._access.is_forbidden_origin(headers):
                     raise Forbidden("Pages of this origin may not call. List it in --allowed-origins.")
                 self._drain.check()
                 self._admission.check()
@@ -80,17 +80,20 @@ class Guard:
             return error_response(error)
         return None
 
-    def _admitted(self, scope: Scope, receive: Receive, headers: Headers, context: RequestContext) -> Receive:
-        """Until a body is whole its request holds no place, and a drain does not wait for it."""
+    def _admit_after_body(self, scope: Scope, receive: Receive, headers: Headers, context: RequestContext) -> Receive:
+        """Until its body is complete, a request does not count against the limit, and a drain does not wait for it."""
         if scope["method"] != "POST":
             context.held.enter_context(self._drain.tracking(context))
             return receive
 
-        def take_a_place() -> None:
+        def admit() -> None:
             self._drain.check()
             context.quotas.enter_context(self._admission.counted())
             context.held.enter_context(self._drain.tracking(context))
 
-        return context.quotas.enter_context(
-            contextlib.closing(BodyReader(receive, headers, self._budget, take_a_place))
-        )
+        return context.quotas.enter_context(contextlib.closing(BodyReader(receive, headers, self._budget, admit)))
+
+
+def _route_path(scope: Scope) -> str:
+    """The path without the Serve application's route prefix."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"

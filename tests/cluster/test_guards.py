@@ -26,9 +26,16 @@ def test_keys_come_from_the_flag_or_the_environment_and_are_not_kept(monkeypatch
     monkeypatch.setenv("POLYSTAGE_API_KEY", "secret\n")
     access = Access.of(api_keys(None, "0.0.0.0", False, tmp_path))
     headers = ["Bearer secret", "bearer  secret", "secret", "Basic secret", "Bearer secre", "é"]
-    assert [access.admits({"authorization": each}) for each in headers] == [True, True, False, False, False, False]
-    assert "secret" not in repr(access) and not access.admits({}) and not list(tmp_path.iterdir())
-    assert Access.of(api_keys(["a", "b"], "::", False, tmp_path)).admits({"authorization": "Bearer b"})
+    assert [access.is_authorized({"authorization": each}) for each in headers] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        False,
+    ]
+    assert "secret" not in repr(access) and not access.is_authorized({}) and not list(tmp_path.iterdir())
+    assert Access.of(api_keys(["a", "b"], "::", False, tmp_path)).is_authorized({"authorization": "Bearer b"})
     with pytest.raises(PolystageError, match="contradicts"):
         api_keys(None, "0.0.0.0", True, tmp_path)
     monkeypatch.setenv("POLYSTAGE_API_KEY", "")

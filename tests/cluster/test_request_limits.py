@@ -1,4 +1,4 @@
-"""The guard around a small application, spoken to in ASGI so that the order of every part is the test's own."""
+"""The middleware around a small application, spoken to in ASGI so that the order of every part is the test's own."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from polystage.cluster.http.access import Access, ApiKeys
 from polystage.cluster.http.app import overall_state
 from polystage.cluster.http.back_pressure import BackPressure
 from polystage.cluster.http.downloads import Download
-from polystage.cluster.http.middleware import Guard
+from polystage.cluster.http.middleware import AdmissionMiddleware
 from polystage.cluster.http.streams import Stream
 from polystage.cluster.protocols.openai.errors import error_response
 from polystage.cluster.protocols.openai.replies import Reply
@@ -49,8 +49,8 @@ class Server:
         self.go, self.drain, self.working = asyncio.Event(), Drain(), 0
         self.app = app = FastAPI()
         responses = Counter("responses", "", ("route", "status"), registry=None)
-        app.add_middleware(Guard, access or Access(), Admission(places), self.drain, responses)
-        app.add_exception_handler(request_body.Refused, lambda _, refused: error_response(refused.error))
+        app.add_middleware(AdmissionMiddleware, access or Access(), Admission(places), self.drain, responses)
+        app.add_exception_handler(request_body.BodyRejected, lambda _, refused: error_response(refused.error))
 
         app.add_middleware(BackPressure)
 
@@ -58,6 +58,10 @@ class Server:
             yield "data: 1\n\n"
             await self.go.wait()
             raise KeyError("a bug")
+
+        @app.get("/{kind}")
+        async def read(kind: str):
+            return kind
 
         @app.post("/{kind}")
         async def route(kind: str, request: Request):
@@ -76,10 +80,11 @@ class Server:
 
 
 class Call:
-    def __init__(self, server, path="/whole", **headers):
+    def __init__(self, server, path="/whole", method="POST", root_path="", **headers):
         self._parts, self.sent = asyncio.Queue(), []
         named = [(name.replace("_", "-").encode(), str(value).encode()) for name, value in headers.items()]
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": named}
+        scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": named}
+        scope["root_path"] = root_path
         self.task = asyncio.create_task(server.app(scope, self._parts.get, self._send))
 
     async def _send(self, message):
@@ -132,7 +137,7 @@ async def test_a_body_that_stalls_or_trickles_is_refused_and_a_steady_one_is_not
 
 @on_a_loop
 async def test_large_bodies_are_bounded_together_and_leave_room_for_smaller_ones(monkeypatch, clock):
-    monkeypatch.setattr(request_body, "MOST_IN_HAND", 32 * MIB)
+    monkeypatch.setattr(request_body, "MAX_BUFFERED_BYTES", 32 * MIB)
     server = Server()
     silent = [Call(server, content_length=7 * MIB) for _ in range(10)]
     large = [Call(server) for _ in range(10)]
@@ -231,6 +236,16 @@ async def test_a_stream_that_meets_a_bug_ends_in_an_error_event():
 async def test_another_sites_page_cannot_post_a_form_to_an_open_server(origins, site, status):
     (server := Server(access=Access.of(ApiKeys(), origins))).go.set()
     assert await Call(server, origin="http://a.test", sec_fetch_site=site).give(1).status() == status
+
+
+@pytest.mark.parametrize("prefix", ["", "/llm"])
+@on_a_loop
+async def test_probes_and_the_consoles_page_need_no_key_under_any_route_prefix(prefix):
+    server = Server(access=Access.of(ApiKeys(["secret"])))
+    paths = ("/health", "/live", "/metrics", "/", "")
+    calls = [Call(server, prefix + path, "GET", prefix, accept="text/html") for path in paths]
+    assert [await each.status() for each in calls] == [200, 200, 401, 401, 401]
+    assert ["<html" in each.text for each in calls] == [False, False, False, True, True]
 
 
 @pytest.mark.parametrize(
