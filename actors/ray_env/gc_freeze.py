@@ -16,4 +16,10 @@ def long_lived() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        defer_full_collections()
         gc.enable()
+
+
+def defer_full_collections() -> None:
+    """A tenth as many. With a thousand requests open each stalls the process for 0.3 s, and frees next to nothing."""
+    gc.set_threshold(*gc.get_threshold()[:2], 100)

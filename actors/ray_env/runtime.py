@@ -38,6 +38,10 @@ _JOB_ENV = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
+# A proxy that cannot import this does not start, and another cluster's head may lack polystage.
+_EMBEDDED_JOB_ENV = {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "polystage.cluster.http.load_shedding.proxy_middleware"
+}
 _EMBEDDED_ENV = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_raylet_start_wait_time_s": "300",
@@ -164,7 +168,7 @@ def _authenticated(token: str, mode: str = "token") -> Iterator[None]:
 @contextlib.contextmanager
 def _embedded_settings() -> Iterator[dict[str, str]]:
     """For starting or joining an embedded Ray. Yields the job's environment, which has the real home folder."""
-    job = job_environment() | {"HOME": str(Path.home())}
+    job = job_environment() | _with_user_overrides(_EMBEDDED_JOB_ENV) | {"HOME": str(Path.home())}
     variables = _with_user_overrides(_EMBEDDED_ENV) | private_environment(cache_folder() / "ray-home")
     with _environment(variables), internals.loopback_only():
         yield job

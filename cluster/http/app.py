@@ -18,6 +18,7 @@ from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.http.access import Access
 from polystage.cluster.http.console.page import page
+from polystage.cluster.http.load_shedding import LimitReporter
 from polystage.cluster.http.middleware import AdmissionMiddleware
 from polystage.cluster.http.request_body import BodyRejected
 from polystage.cluster.http.routes.batches import batch_routes
@@ -51,6 +52,7 @@ def build_app(frontend: Frontend, batches: BatchService, access: Access) -> Fast
     if access.origins:
         everything = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
+    app.add_middleware(LimitReporter, lambda: frontend.admission.limit, frontend.metrics.responses)
     for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     for routes in task_routes(frontend):

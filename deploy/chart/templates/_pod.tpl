@@ -73,6 +73,8 @@ spec:
         {{- $_ := set $env "RAY_SERVE_PROXY_USE_GRPC" "1" }}
         {{- $_ := set $env "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" "0" }}
         {{- $_ := set $env "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH" "2147483647" }}
+        {{- /* The proxy refuses overload itself, and lets probes overtake a burst. */}}
+        {{- $_ := set $env "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH" "polystage.cluster.http.load_shedding.proxy_middleware" }}
         {{- /* It must not reach the ingress by way of an http_proxy in `env`. */}}
         {{- $_ := set $env "grpc_proxy" "" }}
         {{- range $name, $value := mergeOverwrite $env $values.env }}
