@@ -15,8 +15,6 @@ from polystage.cluster.protocols.openai.errors import status_of
 
 _EVENTS = "text/event-stream"
 _KEEP_ALIVE_SECONDS = 2.0
-# With no blank line after it: once OpenAI's Python client has seen an id, it takes that for an event with no JSON.
-_COMMENT = b": keep-alive\n"
 
 
 class AbortableResponse(Response):
@@ -85,10 +83,11 @@ class _KeepAlive:
 
     def __init__(self, send: Send) -> None:
         self._send, self._sending = send, asyncio.Lock()
-        self._last_sent = time.monotonic()
+        self._last_sent, self._has_ids = time.monotonic(), False
         self._task = asyncio.create_task(self._run())
 
     async def send(self, message: Message) -> None:
+        self._has_ids = self._has_ids or b"\nid: " in message.get("body", b"")
         async with self._sending:
             await self._send(message)
         self._last_sent = time.monotonic()
@@ -100,4 +99,6 @@ class _KeepAlive:
         while True:
             while (left := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(left)
-            await self.send({"type": "http.response.body", "body": _COMMENT, "more_body": True})
+            # Once OpenAI's Python client has seen an id, it takes any blank line for the end of an event with JSON.
+            comment = b": keep-alive\n" if self._has_ids else b": keep-alive\n\n"
+            await self.send({"type": "http.response.body", "body": comment, "more_body": True})

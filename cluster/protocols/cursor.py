@@ -87,9 +87,9 @@ class Cursor:
 
 
 def refuse_last_event_id(post: Post) -> None:
-    """For a reply that has no events."""
+    """For a reply that has no event ids."""
     if post.last_event_id:
-        message = "Last-Event-ID resumes a stream of events, and this request does not ask for one."
+        message = "Last-Event-ID resumes a stream of events with ids, and this request does not ask for one."
         raise InvalidRequest(f"{message} Send the body that began the stream, or leave it out.", "Last-Event-ID")
 
 

@@ -3,7 +3,10 @@
 import json
 import shlex
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 
 import httpx
@@ -16,6 +19,7 @@ from transformers import AutoTokenizer
 from tests.support.logits import expected_logits
 from tests.support.processes import Served, alive, polystage, until
 from tests.support.real import QUESTIONS, TOKENS, expected_answers
+from tests.support.streams import Stream, events_of
 from tests.support.tiny import SMOL
 
 CONTEXT = 8000
@@ -259,6 +263,35 @@ def test_the_clients_own_parsing_of_a_format_and_of_a_streamed_call(served):
     assert whole.message.tool_calls[0].function.arguments == call.function.arguments
     history = [*asked["messages"], whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Noted."}]
     assert chat(served, messages=history, tools=asked["tools"], max_tokens=1).choices[0].token_ids
+
+
+def test_a_stream_that_keeps_breaking_is_resumed_to_the_same_answer(served):
+    class Breaking(httpx.HTTPTransport):
+        def handle_request(self, request):
+            reply = super().handle_request(request)
+            return httpx.Response(reply.status_code, content=first_event(reply))
+
+    def first_event(reply):
+        data = b""
+        for part in reply.stream:
+            if b"\n\n" in (data := data + part):
+                break
+        reply.close()
+        return data[: data.index(b"\n\n") + 10]
+
+    fields = {"prompt": "Once", "max_tokens": 8, "seed": 1}
+    with httpx.Client(base_url=served.url, transport=Breaking(), timeout=300) as http:
+        resumed = Stream(SimpleNamespace(http=http), resume=True, **fields)
+        assert resumed.result() == Stream(served, **fields).result() and resumed.resumptions >= 3
+
+
+def test_the_documented_curl_lines_resume_a_stream(served, tmp_path):
+    section = (Path(__file__).parents[2] / "docs/api.md").read_text().partition("## Resuming a stream")[2]
+    script = section.split("```")[1].removeprefix("sh").replace("http://127.0.0.1:8000", f"--noproxy '*' {served.url}")
+    output = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    chunks = [json.loads(data) for data, event_id in events_of(output.split("\n")) if event_id]
+    assert len({each["id"] for each in chunks}) == 1 and output.endswith("[DONE]\n\n")
+    assert [bool(each["choices"][0]["finish_reason"]) for each in chunks] == [False] * (len(chunks) - 1) + [True]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -295,12 +295,15 @@ def test_ids_are_short_and_differ_though_a_servers_seed_repeats_the_answers(serv
     asyncio.run(check())
 
 
-def test_over_128_choices_there_are_no_ids(server):
+def test_there_are_no_ids_over_128_choices_or_if_none_are_wanted(server):
     async def check():
         server.stage.script, body = [1, 2], {"prompt": ["a"] * 128, "max_tokens": 1}
         most = await server.events(body)
         assert joined(most[:60] + await server.events(body, most[59][1])) == joined(most)
         assert {event_id for _, event_id in await server.events(body | {"prompt": ["a"] * 129})} == {None}
+        plain = (await server.post(body | {"prompt": "a", "stream_options": {"include_event_ids": False}})).text
+        assert json.loads(plain.split("\n\n")[0].removeprefix("data: "))["choices"]
+        assert not any(each.transcript for each in server.stage.requests[-130:])
 
     asyncio.run(check())
 

@@ -224,6 +224,14 @@ def test_the_playground_chats_sees_speaks_and_films(page, served, tiny, tmp_path
     page.route("**/chat/completions", lambda route: route.fulfill(body=f"data: {said}\n\ndata: [DONE]\n\n"), times=1)
     assert ask(TEXT, "a").last.text_content() == 2 * markup and page.locator("#transcript img").count() == 0
 
+    def cut(route):
+        *whole, partial = route.fetch().text().split("\n\n")[:2]
+        route.fulfill(body="\n\n".join([*whole, partial[:30]]))
+
+    page.locator("#clear").click()
+    page.route("**/chat/completions", cut, times=1)
+    assert ask(TEXT, markup, tokens=12, temperature=0).text_content() == expected_text(tiny("llama"), markup, 12)
+
     picture(40, 40).save(tmp_path / "picture.png")
     seen = served.stage("vision", "idefics")["finished"]
     assert ask("idefics", "What is it?", [tmp_path / "picture.png"]).locator(".error").count() == 0

@@ -15,6 +15,7 @@ from polystage.models.registry import open_model
 from tests.support.engines import drain, load_once, make_engine
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import Served, polystage, until
+from tests.support.streams import events_of
 from tests.support.tiny_speech import hum, samples_of, wav
 from tests.support.tiny_vision import data_url
 
@@ -108,6 +109,33 @@ def test_sound_starts_before_the_tokens_end_and_survives_a_kill(served, faults, 
     assert same(b"".join(base64.b64decode(each["audio"]) for each in deltas), expected)
     assert (done["type"], done["usage"]["output_tokens"], done["duration"]) == ("speech.audio.done", 130, 2.6)
     assert served.ranks(stage)[0]["restarts"] == 1
+
+
+@pytest.mark.parametrize("form", ["wav", "opus"])
+def test_events_are_resumed_with_the_same_audio_or_not_at_all(served, form):
+    def post(last_id="", **fields):
+        return served.http.post(ROUTE, json=body | fields, headers={"Last-Event-ID": last_id})
+
+    def events(last_id=""):
+        return [each for each in events_of(post(last_id).raise_for_status().iter_lines()) if each[0]]
+
+    def record(words):
+        served.http.delete(f"/v1/audio/voices/{form}")
+        fields, files = {"name": form, "consent": "yes", "ref_text": words}, {"audio_sample": wav(hum())}
+        served.http.post("/v1/audio/voices", data=fields, files=files).raise_for_status()
+
+    body = BODY | {"stream": True, "seed": None, "max_new_tokens": 20, "response_format": form, "voice": form}
+    record("Hm.")
+    whole = events()
+    assert len(whole) >= 3
+    for cut, (_, last_id) in enumerate(whole, 1):
+        assert events(last_id) == whole[cut:]
+    assert post(whole[0][1], input="Other words.").status_code == 400
+    assert post(whole[0][1], stream_format="audio").status_code == 400
+    record("Another voice under the same name.")
+    gone = post(whole[-2][1])
+    assert (gone.status_code, gone.json()["error"]["code"]) == (410, "stream_gone")
+    served.http.delete(f"/v1/audio/voices/{form}").raise_for_status()
 
 
 def test_batching_changes_no_clip_and_voices_and_seeds_do(served, clip):

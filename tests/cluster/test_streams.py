@@ -11,7 +11,7 @@ from polystage.cluster.http.downloads import Download
 from polystage.cluster.http.streams import Stream
 
 DATA = bytes(range(256)) * 4096
-COMMENT = b": keep-alive\n"
+COMMENT = b": keep-alive\n\n"
 
 
 async def get(response, on_message=lambda: None, **headers):

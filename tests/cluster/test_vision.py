@@ -1,6 +1,7 @@
 """Pipelines of a tower and a decoder, through real Ray and HTTP."""
 
 import functools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -10,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.processes import Served, polystage, until
-from tests.support.streams import Stream
+from tests.support.streams import Stream, events_of
 from tests.support.tiny_vision import SMOLVLM, chat, data_url, picture, reference_answer, reference_inputs
 
 DEPLOYMENT = """
@@ -108,6 +109,21 @@ def test_an_enormous_or_deeply_nested_body_is_refused(served):
 def test_a_url_may_not_lead_back_to_the_server(served):
     part = {"type": "image_url", "image_url": {"url": f"{served.url}/live"}}
     assert "private address" in served.http.post("/v1/chat/completions", json={"messages": chat(part)}).text
+
+
+def test_an_answer_about_a_picture_is_resumed_with_the_picture(served, tiny):
+    """With logprobs, the rest is generated again."""
+    parts = picture(56, 56, seed=77), "What is it?"
+    body = {"messages": chat(*parts), "max_tokens": 10, "temperature": 0, "ignore_eos": True, "logprobs": True}
+
+    def events(last_id):
+        asked = body | {"stream": True, "return_token_ids": True}
+        reply = served.http.post("/v1/chat/completions", json=asked, headers={"Last-Event-ID": last_id})
+        return [(json.loads(data), event_id) for data, event_id in events_of(reply.iter_lines()) if event_id]
+
+    first = events("")[0]
+    tokens = [token for event, _ in (first, *events(first[1])) for token in event["choices"][0]["token_ids"]]
+    assert tokens == reference_answer(tiny("glm"), reference_inputs(tiny("glm"), *parts), 10)[1]
 
 
 def test_hanging_up_frees_the_towers_work(served, faults, ask):

@@ -45,7 +45,7 @@ async function write(model, prompt, pictures, turn, signal) {
   const settings = { model: model.model, max_tokens: number("tokens"), temperature: number("temperature"), stream: true };
   const [reasoning, answer] = [note(""), element("div", "text")];
   turn.replaceChildren(reasoning, answer);
-  for await (const { choices: [choice] } of events(await call(model.route.slice(1), { ...asking, ...settings }, { signal }))) {
+  for await (const { choices: [choice] } of stream(model.route.slice(1), { ...asking, ...settings }, signal)) {
     reasoning.append(choice.delta?.reasoning ?? "");
     answer.append(choice.delta?.content ?? choice.text ?? "");
   }

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from polystage.cluster.tasks.generate.handler import GenerateHandler
 
 
-async def _complete(model: ServedModel, body: TextRequest, line: BatchLine | None = None) -> bytes:
+async def _accept(model: ServedModel, body: TextRequest) -> Reply:
     handler: GenerateHandler = model.handler
-    return await Reply(body, await handler.generate(body.to_input()), model.name).to_json()
+    return Reply(body, await handler.generate(body.to_input()), model.name)
 
 
-async def _stream(model: ServedModel, body: TextRequest, post: Post) -> Reply:
+async def _accept_resumable(model: ServedModel, body: TextRequest, post: Post) -> Reply:
     handler: GenerateHandler = model.handler
     given, cursor = body.to_input(), Cursor(post, body.seed, model.pipeline.seeds)
     generation = await handler.generate(dataclasses.replace(given, default_seed=cursor.seed))
@@ -34,12 +34,19 @@ async def _stream(model: ServedModel, body: TextRequest, post: Post) -> Reply:
     return Reply(body, generation, model.name, cursor)
 
 
+async def _complete(model: ServedModel, body: TextRequest, line: BatchLine) -> bytes:
+    return await (await _accept(model, body)).to_json()
+
+
 async def _respond(model: ServedModel, body: TextRequest, post: Post) -> Response | StreamedReply:
+    if body.stream and body.stream_options.include_event_ids:
+        reply = await _accept_resumable(model, body, post)
+    else:
+        refuse_last_event_id(post)
+        reply = await _accept(model, body)
     if body.stream:
-        reply = await _stream(model, body, post)
         return StreamedReply(reply.events(), on_error=reply.error_events)
-    refuse_last_event_id(post)
-    return Response(await _complete(model, body), media_type="application/json")
+    return Response(await reply.to_json(), media_type="application/json")
 
 
 CHAT_COMPLETIONS = TaskEndpoint(

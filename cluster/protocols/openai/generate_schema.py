@@ -59,6 +59,7 @@ _Texts = str | list[int] | list[str] | list[list[int]]
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_event_ids: bool = True
 
 
 class NamedSchema(Body):
