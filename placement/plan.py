@@ -152,6 +152,11 @@ class Plan:
         return self.source, self.revision, self.options.trust_remote_code
 
     @property
+    def stored_name(self) -> str:
+        """What its jobs are stored under. It is not ``model``, since a folder has many spellings."""
+        return self.options.served_model_name or self.source
+
+    @property
     def simulated(self) -> bool:
         return bool(self.options.simulate)
 

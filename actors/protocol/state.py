@@ -121,6 +121,12 @@ class DeploymentState:
     ingresses: list[str]  # those that take requests, oldest first. The first runs the jobs and batches
     drain_seconds: float | None  # left for requests in flight, if the deployment is stopping
     job_changes: int  # how often an ingress has changed the job store
+    # Of every model that it has had, so that no update hides a file or a batch. New ones are stored under the first.
+    stored_names: list[str] = field(default_factory=list)
+
+    @property
+    def updating(self) -> bool:
+        return bool(self.update and not self.update.ended)
 
     def replicas(self, key: str) -> list[ReplicaInfo]:
         """Of every version."""

@@ -54,6 +54,7 @@ class Deployment:
         self.unsaved = asyncio.Event()
         self._core_lock = uuid.uuid4().hex
         self._news: dict[str, deque[tuple[float, str]]] = {}  # by model name
+        self._stored_names: set[str] = set()  # of every model that it has had
         self._woken = asyncio.Event()
 
     @property
@@ -150,6 +151,7 @@ class Deployment:
 
     def switch_to(self, models: list[Model]) -> None:
         self.current, self.outgoing = models, [each for each in self.models if each not in models]
+        self._stored_names |= {each.plan.stored_name for each in models}
         for stage in self.outgoing_stages:
             stage.active = False
         self.changed()
@@ -176,6 +178,8 @@ class Deployment:
         left = None if self.drain_deadline is None else max(0, self.drain_deadline - time.time())
         models, ingresses = list(map(info, self.models)), self.ingresses.serving
         state = DeploymentState(self.serial, models, self.launched, self.update, ingresses, left, self.job_changes)
+        first = [each.plan.stored_name for each in (self.stable or self.current)[:1]]  # an update may yet be undone
+        state.stored_names = [*first, *self._stored_names.difference(first)]
         if not self.launched and all(each.settled for each in state.statuses):
             self.launched = state.launched = any(each.state == "ready" for each in state.statuses)
         return state

@@ -35,7 +35,7 @@ class BatchOutput(contextlib.ExitStack):
         super().__init__()
         self.source, self._salt = source, salt
         self.completed = self.failed = 0
-        self.fingerprints: set[str] = set()  # of the rows that it was opened with
+        self.fingerprints: set[str] = set()  # of its rows, and of the lines that are being answered
         self._done = bytearray(1 + sum(1 for _ in read_lines(source)))
         self._balance = 0  # the rows' digests, less those of their lines
         self._synced = time.monotonic()

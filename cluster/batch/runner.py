@@ -18,11 +18,13 @@ from polystage.cluster.core.json_limits import MOST_BODY, parse
 from polystage.cluster.core.request_context import log, request_context
 from polystage.cluster.core.schema import validation_error
 from polystage.cluster.frontend.frontend import Frontend
+from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.protocols.endpoint import BatchLine, TaskRequest
 from polystage.cluster.protocols.openai.errors import error_body, status_of
 from polystage.cluster.protocols.registry import ENDPOINTS
 from polystage.cluster.protocols.sse import compact
 from polystage.cluster.storage.job_store import JobStore
+from polystage.cluster.storage.provenance import outdated
 from polystage.cluster.storage.threads import closed_on_a_thread
 
 # Stores a line's sound or video under a file's name. It returns the fields of the row that say where.
@@ -32,6 +34,7 @@ _STREAMING = ("stream", "stream_options", "stream_format")
 _LARGE = 1 << 16  # bytes
 _BUSY = 1.0  # seconds until a model that was full is asked again
 _READ_AHEAD = 64  # the most lines that are read at a time
+UPDATING = "An update is changing its model. It carries on when that ends."
 
 
 class BatchRunner:
@@ -122,6 +125,22 @@ class BatchRunner:
                 "body must be an object, as it would be sent to that url.", "body", code="invalid_body"
             )
 
+    def _admit(self, task: str, name: str | None) -> ServedModel:
+        """A line waits for the end of an update that decides whether it has a model, or which."""
+        frontend = self._frontend
+        try:
+            model = frontend.admit(task, name)
+        except RequestError:
+            if frontend.deployment.state.updating:
+                raise Unavailable(UPDATING) from None
+            raise
+        # Versions that differ only in their options share replicas, so either might be the one to answer.
+        if outdated([model.pipeline.fingerprint], frontend.fingerprints):
+            raise Unavailable(UPDATING)
+        if model.pipeline.fingerprint:
+            self._output.fingerprints.add(model.pipeline.fingerprint)
+        return model
+
     async def _run_line(self, line: Line, fields: dict[str, Any]) -> None:
         row_id, fingerprint = self._output.row_id(line), None
 
@@ -131,7 +150,7 @@ class BatchRunner:
 
         async def complete(body: TaskRequest) -> bytes:
             nonlocal fingerprint
-            model = self._frontend.admit(endpoint.task, body.model)
+            model = self._admit(endpoint.task, body.model)
             fingerprint = model.pipeline.fingerprint
             return await endpoint.complete(model, body, batch_line)
 

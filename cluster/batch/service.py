@@ -7,54 +7,69 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from polystage.cluster.batch.output import BatchOutput
-from polystage.cluster.batch.runner import BatchRunner, drop_jobs
-from polystage.cluster.core.errors import Conflict, InvalidRequest, RequestError, Unavailable
+from polystage.cluster.batch.runner import UPDATING, BatchRunner, drop_jobs
+from polystage.cluster.core.errors import Conflict, InvalidRequest, RequestError, StorageFull, Unavailable
 from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.frontend.frontend import Frontend
 from polystage.cluster.storage.database import on_disk
 from polystage.cluster.storage.job_queue import JobQueue
-from polystage.cluster.storage.job_store import Content, Job, JobStore
+from polystage.cluster.storage.job_store import Content, Job, JobStore, limits_of
 from polystage.cluster.storage.provenance import CHANGED, outdated
 from polystage.cluster.storage.threads import closed_on_a_thread, run_to_completion
 from polystage.cluster.tasks.registry import HANDLERS
-from polystage.placement.plan import Plan
 
 _CONTENT, _INPUT = "content", "input.jsonl"
 _RESULTS = {"output_file_id": "output.jsonl", "error_file_id": "errors.jsonl"}
 _AT_ONCE = 4
 _MOST_OPEN = 1024
-_REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether it is cancelled
+_REPORT = 1.0  # seconds between writing a batch's counts, and seeing whether another server has cancelled it
 _RETRY = 30.0
+_DISK_FULL = "disk_full_at"  # in a batch's request, when there was no room for its waiting_for
+_NOT_WAITING = dict.fromkeys(("waiting_for", _DISK_FULL))
 
 
 class _Pause(NamedTuple):
-    """Why a batch has stopped for now. It is held in memory, since the reason may be a full disk."""
+    """A batch has stopped until a time, or until the models change."""
 
     reason: str
     until: float
+    models: object  # as they were when it last began
+    recorded: bool  # the store shows a reason, to every ingress
 
 
 class BatchService:
     def __init__(self, frontend: Frontend) -> None:
-        def plans() -> list[Plan]:
-            return [each.pipeline.plan for each in frontend.all]
+        def store_of(kind: str) -> JobStore:
+            return JobStore.of(frontend.all[0].pipeline.plan.options, kind, lambda: deployment.state.stored_names)
 
-        self._frontend = frontend
-        self.files, store = JobStore.of(plans, "file"), JobStore.of(plans, "batch")
-        self._task_stores = [JobStore.of(plans, task) for task in HANDLERS]
-        self.batches = JobQueue(store, self._work, self._slots, self._waiting_for, store.expire_unserved)
+        self._frontend, deployment = frontend, frontend.deployment
+        self.files, store, self._task_stores = store_of("file"), store_of("batch"), list(map(store_of, HANDLERS))
+        self.batches = JobQueue(
+            store, self._work, self._slots, self._waiting_for, store.expire_unserved, deployment.jobs_changed
+        )
+        self._models: object = None  # equal for as long as no update begins, ends or moves a name to another version
         self._paused: dict[str, _Pause] = {}  # by batch
         self._running: asyncio.Task[None] | None = None
         frontend.listeners.append(self._follow)
         self._follow()
 
     def _follow(self) -> None:
-        wanted = self._frontend.runs_jobs and self._frontend.deployment.state.launched
+        frontend, state = self._frontend, self._frontend.deployment.state
+        if (models := (frontend.all, state.updating)) != self._models:
+            self._models = models
+            for store in (self.files, self.batches.store):
+                store.expiry, store.most_bytes = limits_of(frontend.all[0].pipeline.plan.options)
+            self.batches.wake()
+        wanted = frontend.runs_jobs and state.launched
         if wanted and not self._running:
-            self._running = asyncio.create_task(self.batches.run())
+            self._running = asyncio.create_task(self._run())
         elif self._running and not wanted:
             self._running.cancel()
-            self._running = None
+            self._running, self._paused = None, {}
+
+    async def _run(self) -> None:
+        with self._frontend.deployment.watching_jobs(self.batches.wake):
+            await self.batches.run()
 
     def add_file(self, content: Content, filename: str, purpose: str, name: str | None = None) -> Job:
         """It blocks. Adding one under the same ``name`` again gives the first."""
@@ -78,13 +93,14 @@ class BatchService:
         return await self.batches.add(request, files, _MOST_OPEN, current_request())
 
     async def cancel(self, name: str) -> Job:
-        """What is done so far is kept. Whichever server is running it sees that it is cancelled."""
+        """What is done so far is kept. Whichever ingress or server is running it sees that it is cancelled."""
         store, job = self.batches.store, await self.batches.get(name)
         if "cancelling_at" not in job.request:
             if job.ended:
                 raise Conflict(f"The batch is already {job.status}.", code="batch_ended")
             await asyncio.to_thread(store.stamp, job, "cancelling_at")
             await asyncio.shield(self._finish_cancelled(job))
+            self._frontend.deployment.jobs_changed()
         return await self.batches.get(name)
 
     def describe(self, job: Job) -> dict[str, Any]:
@@ -93,24 +109,33 @@ class BatchService:
         if cancelled:
             status = "cancelled" if job.ended else "cancelling"
         status = "failed" if job.error or "errors" in job.request else status
-        absent = dict.fromkeys((*_RESULTS, "cancelling_at", "waiting_for", "expires_at", "expired_at", "finalizing_at"))
+        absent = dict.fromkeys((*_RESULTS, "cancelling_at", "expires_at", "expired_at", "finalizing_at"))
         counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
-        pause = None if job.ended else self._paused.get(job.id)
         return (
             {"id": job.id, "object": "batch", "status": status, "created_at": int(job.created_at), "metadata": None}
             | {"in_progress_at": job.started_at and int(job.started_at)}
             | {f"{each}_at": ended if status == each else None for each in ("completed", "failed", "cancelled")}
             | {"errors": {"object": "list", "data": [job.error]} if job.error else None}
-            | (absent | counts | {"warnings": []} | job.request)
-            | ({"waiting_for": pause.reason} if pause else {})
+            | (
+                absent
+                | counts
+                | {"warnings": []}
+                | {key: value for key, value in job.request.items() if key != _DISK_FULL}
+            )
+            | {"waiting_for": None if job.ended else self._reason(job)}
         )
+
+    def _reason(self, job: Job) -> str | None:
+        if (pause := self._paused.get(job.id)) and not pause.recorded:
+            return pause.reason
+        return str(self.batches.store.full) if _DISK_FULL in job.request else job.request.get("waiting_for")
 
     def _slots(self) -> int:
         return _AT_ONCE * any(each.model.first_request is not None for each in self._frontend.statuses)
 
     def _waiting_for(self, job: Job) -> str | None:
         pause = self._paused.get(job.id)
-        return pause.reason if pause and time.monotonic() < pause.until else None
+        return pause.reason if pause and time.monotonic() < pause.until and pause.models == self._models else None
 
     async def _finish_cancelled(self, job: Job) -> None:
         if claimed := await asyncio.to_thread(self.batches.store.claim, job):
@@ -119,7 +144,7 @@ class BatchService:
 
     async def _work(self, job: Job) -> None:
         """It never raises: a job that fails loses its files. A batch waits for its model or its disk instead."""
-        store, ending = self.batches.store, dict[str, Any]()
+        store, ending, models = self.batches.store, dict[str, Any](), self._models
         try:
             try:
                 with on_disk(store.folder(job)):
@@ -133,49 +158,77 @@ class BatchService:
             await run_to_completion(self._publish, job, ending)
             self._paused.pop(job.id, None)
         except RequestError as error:
-            self._paused[job.id] = _Pause(str(error), time.monotonic() + _RETRY)
-            with contextlib.suppress(RequestError):  # for the other servers
-                await asyncio.to_thread(store.amend, job, {"waiting_for": str(error)})
+            recorded = await run_to_completion(self._record_wait, job, str(error))
+            self._paused[job.id] = _Pause(str(error), time.monotonic() + _RETRY, models, recorded)
+        if ending or "cancelling_at" in job.request:  # its lines' jobs have been dropped
+            self._frontend.deployment.jobs_changed()
+
+    def _record_wait(self, job: Job, reason: str) -> bool:
+        with contextlib.suppress(RequestError):
+            try:
+                self.batches.store.amend(job, _NOT_WAITING | {"waiting_for": reason})
+            except StorageFull:
+                self.batches.store.stamp(job, _DISK_FULL)
+            return True
+        return False
 
     async def _run_lines(self, job: Job) -> None:
-        store = self.batches.store
+        store, frontend, wake = self.batches.store, self._frontend, asyncio.Event()
 
         async def save_file(name: str, file: IO[bytes]) -> dict[str, Any]:
-            kept = await asyncio.to_thread(self.add_file, file, name, "batch_output", f"{job.id} {name}")
+            kept = await run_to_completion(self.add_file, file, name, "batch_output", f"{job.id} {name}")
             return {"file_id": kept.id}
 
         def report() -> None:
             counts = {"total": batch_output.total, "completed": batch_output.completed, "failed": batch_output.failed}
-            job.request = store.amend(job, {"request_counts": counts, "waiting_for": None}).request
+            job.request = store.amend(job, {"request_counts": counts} | _NOT_WAITING).request
             self._paused.pop(job.id, None)
+
+        def stop_if_outdated() -> None:
+            """At once, since an update may give a line in flight to the new version's replicas."""
+            if outdated(batch_output.fingerprints, frontend.fingerprints):
+                running.cancel()
 
         async with closed_on_a_thread() as stack:
             stack.callback(self._drop_jobs_if_cancelled, job)
             batch_output = await run_to_completion(self._open, job, stack)
-            runner = BatchRunner(self._frontend, batch_output, save_file, job.id, job.request["endpoint"])
+            if "cancelling_at" not in job.request and outdated(batch_output.fingerprints, frontend.fingerprints):
+                if frontend.deployment.state.updating:  # if it is rolled back, the rows still hold
+                    raise Unavailable(UPDATING)
+                await run_to_completion(self._start_again, job, batch_output)
+            runner = BatchRunner(frontend, batch_output, save_file, job.id, job.request["endpoint"])
             running = asyncio.create_task(runner.run())
+            running.add_done_callback(lambda _: wake.set())
+            frontend.listeners.append(stop_if_outdated)
             try:
-                while not running.done() and "cancelling_at" not in job.request:
-                    await run_to_completion(report)
-                    await asyncio.to_thread(store.check_room)
-                    await asyncio.wait([running], timeout=_REPORT)
+                stop_if_outdated()
+                with frontend.deployment.watching_jobs(wake.set):
+                    while not running.done() and "cancelling_at" not in job.request:
+                        wake.clear()
+                        await run_to_completion(report)
+                        if "cancelling_at" in job.request:
+                            break
+                        await asyncio.to_thread(store.check_room)
+                        tick = asyncio.get_running_loop().call_later(_REPORT, wake.set)
+                        await wake.wait()
+                        tick.cancel()
             finally:
+                frontend.listeners.remove(stop_if_outdated)
                 running.cancel()
                 await asyncio.gather(running, return_exceptions=True)
                 await run_to_completion(report)
             if "cancelling_at" not in job.request:
+                if running.cancelled():
+                    raise Unavailable(UPDATING)
                 running.result()
 
     def _open(self, job: Job, stack: contextlib.ExitStack) -> BatchOutput:
-        store, wanted = self.batches.store, "cancelling_at" not in job.request
+        store = self.batches.store
         store.begin(job)
-        if wanted:
+        if "cancelling_at" not in job.request:
             store.check_room()
         source, *results = (store.folder(job) / each for each in (_INPUT, *_RESULTS.values()))
-        batch_output = stack.enter_context(BatchOutput(source, "", *results))
-        if wanted and outdated(batch_output.fingerprints, (each.pipeline.fingerprint for each in self._frontend.all)):
-            self._start_again(job, batch_output)
-        return batch_output
+        return stack.enter_context(BatchOutput(source, "", *results))
 
     def _start_again(self, job: Job, batch_output: BatchOutput) -> None:
         """The rows so far become files, which a warning names."""
@@ -202,5 +255,5 @@ class BatchService:
         return found
 
     def _publish(self, job: Job, ending: dict[str, Any]) -> None:
-        self.batches.store.amend(job, ending | self._as_files(job) | {"waiting_for": None})
+        self.batches.store.amend(job, ending | self._as_files(job) | _NOT_WAITING)
         self.batches.store.complete(job, None)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -26,6 +26,7 @@ class DeploymentClient:
         self.stages: dict[str, StageClient] = {}  # by key
         self.state = state
         self._changed = asyncio.Event()
+        self._job_listeners: list[Callable[[], None]] = []
         self._take(state)
 
     @property
@@ -35,6 +36,22 @@ class DeploymentClient:
 
     async def next_change(self) -> None:
         await self._changed.wait()
+
+    def jobs_changed(self) -> None:
+        """Tell the ingress that runs the jobs and batches to look at the store now."""
+        if self._job_listeners:
+            self._wake_jobs()
+        else:
+            self.supervisor.jobs_changed.remote()
+
+    @contextlib.contextmanager
+    def watching_jobs(self, listener: Callable[[], None]) -> Iterator[None]:
+        """For whatever runs them. ``listener`` is called after each ``jobs_changed`` of any ingress."""
+        self._job_listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._job_listeners.remove(listener)
 
     async def follow(self, report: Callable[[], IngressReport], changed: Callable[[], None]) -> None:
         """Until the supervisor has gone for good. ``changed`` is called with each new state."""
@@ -77,7 +94,13 @@ class DeploymentClient:
         for replica in (each for stage in self.stages.values() for each in stage.replicas):
             replica.disconnect()
 
+    def _wake_jobs(self) -> None:
+        for listener in self._job_listeners:
+            listener()
+
     def _take(self, state: DeploymentState) -> None:
+        if state.job_changes != self.state.job_changes:
+            self._wake_jobs()
         self.state, gone, self.stages = state, self.stages, {}
         for model in state.models:
             for stage in (each for each in model.stages.values() if each.key not in self.stages):

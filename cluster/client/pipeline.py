@@ -46,9 +46,13 @@ class Pipeline:
         if status.stages_state != "ready":
             raise unavailable(status)
 
+    def latest(self) -> Status:
+        """Of the version that now serves under its name, and so runs its stored jobs."""
+        return next((each for each in self.deployment.state.statuses if each.name == self.plan.model), self.status())
+
     def check_alive(self) -> None:
-        """Raises unless it is ready, starting or restarting."""
-        if (status := self.status()).state in ("failed", "unplaced"):
+        """Raises unless the latest version is ready, starting or restarting."""
+        if (status := self.latest()).state in ("failed", "unplaced"):
             raise unavailable(status)
 
     @property

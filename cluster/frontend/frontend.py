@@ -42,6 +42,11 @@ class Frontend:
         return [versions[0] for versions in self._serving.values()]
 
     @property
+    def fingerprints(self) -> list[str | None]:
+        """Of every version, including those that an update is bringing up or retiring."""
+        return [each.pipeline.fingerprint for each in self._versions.values()]
+
+    @property
     def runs_jobs(self) -> bool:
         return self.deployment.runs_jobs and not self._leaving
 
@@ -146,7 +151,7 @@ class Frontend:
             opened={version for version, each in versions if each.opened},
             failures={version: each.failure for version, each in versions if each.failure},
             first_requests={version: each.first_request for version, each in versions if each.first_request},
-            open_requests={version: each.admission.count for version, each in versions},
+            open_requests={version: each.open_requests for version, each in versions},
         )
 
     def _send_report(self) -> None:

@@ -48,6 +48,11 @@ class ServedModel:
         return self.opening.done() and not self.opening.cancelled() and not self.opening.exception()
 
     @property
+    def open_requests(self) -> int:
+        """Those that need this version's ranks. One that waits for a stored job does not: the next version runs it."""
+        return 0 if self.opened and self.opening.result().has_jobs else self.admission.count
+
+    @property
     def handler(self) -> Any:
         """Of the class that its task has in the registry. Jobs can be made and asked about while the ranks load."""
         info = self.pipeline.info

@@ -9,6 +9,10 @@ from pathlib import Path
 from polystage.cluster.core.errors import InternalError, StorageFull
 
 
+def disk_full(path: Path) -> StorageFull:
+    return StorageFull(f"The disk of {path} is full. Free some of it, or move --state-dir.", code="disk_full")
+
+
 @contextlib.contextmanager
 def on_disk(path: Path) -> Iterator[None]:
     """Explains what goes wrong with reading or writing there."""
@@ -16,8 +20,7 @@ def on_disk(path: Path) -> Iterator[None]:
         yield
     except (sqlite3.Error, OSError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error):
-            message = f"The disk of {path} is full. Free some of it, or move --state-dir."
-            raise StorageFull(message, code="disk_full") from None
+            raise disk_full(path) from None
         message = f"{path} cannot be used ({error}). Check --state-dir and its disk."
         raise InternalError(message, code="storage_error") from None
 

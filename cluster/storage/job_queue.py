@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import IO, Any
 
 from polystage.cluster.core.errors import RequestError, Unavailable
-from polystage.cluster.core.request_context import RequestContext, log, request_context
+from polystage.cluster.core.request_context import RequestContext, current_request, log, request_context
 from polystage.cluster.storage.job_store import Content, Job, JobStore
 from polystage.cluster.storage.threads import run_to_completion
 from polystage.platforms.errors import PolystageError
@@ -24,21 +24,25 @@ class JobQueue:
         slots: Callable[[], int],
         hindrance: Callable[[Job], str | None],
         upkeep: Callable[[], None] = lambda: None,
+        announce: Callable[[], None] = lambda: None,
     ) -> None:
         """``work`` begins and completes a job in the store. ``slots`` says how many may run now.
 
         A job that has a ``hindrance`` waits, for this server or another. One in the background is stopped for any other
         that is waiting, and later carries on. ``upkeep`` is called on a thread before each sweep.
+        ``announce`` has whichever queue of the deployment is running look at the store.
         """
         self.store = store
-        self.waiting = 0  # jobs that lack only a slot
+        self.waiting = 0  # jobs that lack only a slot, while it runs
         self._work, self._slots, self._hindrance, self._upkeep = work, slots, hindrance, upkeep
+        self._announce, self._stopped = announce, True
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._unrecorded: dict[str, dict[str, str]] = {}  # the errors of jobs that the disk has no room to mark failed
+        self._unrecorded: dict[str, dict[str, str]] = {}  # the errors of jobs that the disk cannot mark as failed
         self._wake = asyncio.Event()
 
     async def run(self) -> None:
-        """Until it is cancelled, which leaves its jobs for the next server."""
+        """Until it is cancelled, which leaves its jobs for the next run of any queue."""
+        self._stopped = False
         try:
             while True:
                 self._wake.clear()
@@ -52,8 +56,12 @@ class JobQueue:
                 await self._wake.wait()
                 tick.cancel()
         finally:
+            self.waiting, self._stopped = 0, True
             for task in self._running.values():
                 task.cancel()
+
+    def wake(self) -> None:
+        self._wake.set()
 
     async def add(
         self,
@@ -66,6 +74,7 @@ class JobQueue:
     ) -> Job:
         job = await run_to_completion(self.store.add, request, files, most_open, name, context, owner)
         self._wake.set()
+        self._announce()
         return job
 
     async def get(self, name: str) -> Job:
@@ -77,10 +86,11 @@ class JobQueue:
     async def delete(self, job: Job) -> None:
         await asyncio.to_thread(self.store.delete, job)
         self._stop(job.id)
+        self._announce()
 
     async def _deal(self) -> None:
         found = await asyncio.to_thread(self.store.open_jobs)
-        for name in self._running.keys() - {job.id for job in found}:  # deleted through another server
+        for name in self._running.keys() - {job.id for job in found}:  # deleted through another ingress or server
             self._stop(name)
         waiting = []
         for job in (each for each in found if each.id not in self._running and not self._hindrance(each)):
@@ -99,7 +109,7 @@ class JobQueue:
 
     def _as_it_is(self, job: Job) -> Job:
         error = self._unrecorded.get(job.id)
-        return dataclasses.replace(job, status="failed", done=0, error=error) if error else job
+        return dataclasses.replace(job, status="failed", done=0, reached=0, error=error) if error else job
 
     def _stop(self, name: str) -> None:
         if task := self._running.get(name):
@@ -119,6 +129,8 @@ class JobQueue:
             del self._running[job.id]
             self._unrecorded.pop(job.id, None)
             self._wake.set()
+            if self._stopped:  # its successor may have found the job still locked
+                self._announce()
 
         self._running[job.id] = asyncio.create_task(attend())
         self._running[job.id].add_done_callback(ended)
@@ -137,6 +149,7 @@ class JobQueue:
             await self._fail(job, "server_error", cause)
 
     async def _fail(self, job: Job, code: str, message: str) -> None:
+        log(current_request(), "job failed", job=job.id, code=code)
         while True:
             try:
                 return await run_to_completion(self.store.fail, job, code, message)

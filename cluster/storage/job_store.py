@@ -18,9 +18,10 @@ from typing import IO, Any
 
 from polystage.cluster.core.errors import NotFound, Overloaded, RequestError, StorageFull
 from polystage.cluster.core.request_context import RequestContext
-from polystage.cluster.storage.database import on_disk, transaction
-from polystage.cluster.storage.pending_changes import DELETED, PendingChanges
-from polystage.placement.plan import Plan, size_text
+from polystage.cluster.storage.database import disk_full, on_disk, transaction
+from polystage.cluster.storage.pending_changes import DELETED, FAILED, PendingChanges
+from polystage.placement.options import Options
+from polystage.placement.plan import size_text
 from polystage.platforms.cards import GIB
 from polystage.platforms.folders import state_folder
 
@@ -35,12 +36,15 @@ _STEPS = {
     3: """ALTER TABLE jobs ADD fingerprint TEXT;
         ALTER TABLE jobs ADD owned INTEGER NOT NULL DEFAULT 0;
         ALTER TABLE jobs ADD leased_until REAL""",
+    4: "ALTER TABLE jobs ADD reached REAL NOT NULL DEFAULT 0",
 }
 _SERVED = "model IN (SELECT value FROM json_each(:models))"
 _KEPT = "coalesce(expires_at > :now, 1) AND id NOT IN (SELECT value FROM json_each(:deleted))"
 _MINE = f"kind = :kind AND {_SERVED} AND {_KEPT}"
 _OPEN = "status IN ('queued', 'in_progress')"
 _COMPLETED = "status = 'completed', ended_at = :now, expires_at = :now + :expiry"
+_FAILED = "status = 'failed', ended_at = :now, expires_at = :now + :expiry, done = 0, reached = 0"
+_FAILED += ", bytes = length(request), error = :error"
 _AMENDED = "request = json_patch(request, :changes)"
 _FOLDER = re.compile(r"[a-z]+_[0-9a-f]{32}")
 _LOCK, _OWNER = "lock", "owner"  # empty files, locked by whoever runs a job and whoever waits for it
@@ -64,6 +68,7 @@ class Job:
     background: bool  # it gives way to the others
     fingerprint: str | None  # of the model that made those parts
     owned: bool  # it lasts only as long as the request that waits for it
+    reached: float  # the most parts that work on it has got through, whether or not they are on disk
 
     @property
     def ended(self) -> bool:
@@ -77,20 +82,15 @@ class JobStore:
     """Some models' jobs of one kind. Its methods block. Whoever holds a job's lock is the one to run it."""
 
     def __init__(self, state: Path, kind: str, models: Callable[[], list[str]], expiry: float, most_bytes: int) -> None:
-        """``models`` gives those that are served now. New jobs are the first one's."""
+        """``models`` gives their names as they are now. New jobs are the first one's."""
         self._path, self._root = state / "jobs.sqlite", state / "jobs"
-        self._kind, self._most_bytes, self._pending = kind, most_bytes, PendingChanges(state)
-        self._models = models
-        self._times = {"expiry": expiry, "lease": max(expiry, _LEAST_LEASE)}
+        self._kind, self._models, self._pending = kind, models, PendingChanges(state)
+        self.full = disk_full(state)  # what a job shows when there was no room to record why it stopped
+        self.expiry, self.most_bytes = expiry, most_bytes
 
     @classmethod
-    def of(cls, plans: Callable[[], list[Plan]], kind: str) -> "JobStore":
-        def owners() -> list[str]:
-            return [each.options.served_model_name or each.source for each in plans()]  # a folder has many spellings
-
-        options = plans()[0].options
-        expiry, most = options.job_expiry_hours * 3600, int(options.job_disk_gib * GIB)
-        return cls(Path(options.state_dir or state_folder()), kind, owners, expiry, most)
+    def of(cls, options: Options, kind: str, models: Callable[[], list[str]]) -> "JobStore":
+        return cls(Path(options.state_dir or state_folder()), kind, models, *limits_of(options))
 
     def folder(self, job: Job) -> Path:
         return self._root / job.id
@@ -174,7 +174,8 @@ class JobStore:
     def open_jobs(self) -> list[Job]:
         """Those that have not ended, in the order that they should run."""
         with self._store() as store:
-            return self._select(store, f"AND {_OPEN} ORDER BY background, number")
+            found = self._select(store, f"AND {_OPEN} ORDER BY background, number")
+        return [each for each in found if not each.ended]
 
     def claim(self, job: Job) -> tuple[Job, IO[bytes]] | None:
         """The job as it now is and its lock, unless another has it. Closing that, or dying, lets the job go."""
@@ -192,7 +193,9 @@ class JobStore:
 
     def start_again(self, job: Job, changes: dict[str, Any], inputs: list[str]) -> Job:
         """Drop all of its files but the ``inputs``, and amend it in the same step."""
-        self._settle(job, f"done = 0, {_AMENDED}", self._files(job, [*inputs, _LOCK]), changes=json.dumps(changes))
+        self._settle(
+            job, f"done = 0, reached = 0, {_AMENDED}", self._files(job, [*inputs, _LOCK]), changes=json.dumps(changes)
+        )
         return self.get(job.id)
 
     def keep(self, job: Job, done: int, files: dict[str, bytes], outdated: list[str]) -> None:
@@ -208,6 +211,11 @@ class JobStore:
             _write(self.folder(job), files)
         self._settle(job, "done = :done", outdated, done=done)
         job.done = done
+
+    def reach(self, job: Job, parts: float) -> None:
+        """It never lowers ``reached``, so a job that repeats work after a restart does not seem to go back."""
+        self._update(job, "reached = max(reached, :parts)", parts=parts)
+        job.reached = max(job.reached, parts)
 
     def amend(self, job: Job, changes: dict[str, Any]) -> Job:
         """Merge these into its request, where None removes a key, and measure its files again."""
@@ -235,13 +243,15 @@ class JobStore:
         self._settle(job, _COMPLETED, self._files(job, [result]))
 
     def fail(self, job: Job, code: str, message: str) -> None:
-        """Its files go first, since a full disk has no room for the record."""
+        """Its files go first, to make room for the record. If that frees too little, it fails with ``disk_full``."""
         if job.id not in {each.id for each in self.open_jobs()}:
             return
         for name in self._files(job, [_LOCK]):
             (self.folder(job) / name).unlink(missing_ok=True)
-        ended = "status = 'failed', ended_at = :now, expires_at = :now + :expiry, done = 0, bytes = length(request)"
-        self._update(job, f"{ended}, error = :error", error=json.dumps({"code": code, "message": message}))
+        try:
+            self._update(job, _FAILED, error=json.dumps({"code": code, "message": message}))
+        except StorageFull:
+            self._pending.add(job.id, FAILED)
 
     def delete(self, job: Job) -> None:
         """It works even if the disk is full."""
@@ -295,17 +305,18 @@ class JobStore:
             for name in unrecorded:
                 self._pending.add(name, DELETED)
 
+    @property
+    def _no_room(self) -> dict[str, str]:
+        return {"code": "disk_full", "message": str(self.full)}
+
     def _record_pending(self) -> None:
+        statements = {DELETED: "DELETE FROM jobs", FAILED: f"UPDATE jobs SET {_FAILED}"}
         with on_disk(self._root):
             for change in self._pending.read():
+                statement = statements.get(change.key, f"UPDATE jobs SET {_AMENDED}")
+                values = {"changes": json.dumps({change.key: change.time}), "error": json.dumps(self._no_room)}
                 with self._store() as store:
-                    statement = "DELETE FROM jobs" if change.key == DELETED else f"UPDATE jobs SET {_AMENDED}"
-                    self._execute(
-                        store,
-                        f"{statement} WHERE id = :id",
-                        id=change.job,
-                        changes=json.dumps({change.key: change.time}),
-                    )
+                    self._execute(store, f"{statement} WHERE id = :id", id=change.job, now=change.time, **values)
                 self._pending.remove(change)
 
     def _ownerless(self, name: str) -> bool:
@@ -348,8 +359,8 @@ class JobStore:
             return self._execute(store, statement, id=job.id, **values).rowcount > 0
 
     def _check_room(self, store: sqlite3.Connection, size: int) -> None:
-        if store.execute("SELECT total(bytes) FROM jobs").fetchone()[0] + size > self._most_bytes:
-            message = f"Jobs would take over the limit of {size_text(self._most_bytes)} of disk."
+        if store.execute("SELECT total(bytes) FROM jobs").fetchone()[0] + size > self.most_bytes:
+            message = f"Jobs would take over the limit of {size_text(self.most_bytes)} of disk."
             raise StorageFull(f"{message} Delete some, or raise --job-disk-gib.", code="disk_limit")
 
     def _find(self, store: sqlite3.Connection, name: str) -> Job:
@@ -364,10 +375,15 @@ class JobStore:
             stamps[change.job][change.key] = change.time
         deleted = json.dumps([name for name, keys in stamps.items() if DELETED in keys])
         rows = self._execute(store, f"SELECT {_COLUMNS} FROM jobs WHERE {_MINE} {clauses}", deleted=deleted, **values)
-        return [
-            Job(name, stamps[name] | json.loads(request), status, done, error and json.loads(error), *rest)
-            for name, request, status, done, error, *rest in rows
-        ]
+        jobs = []
+        for name, request, status, done, error, *rest in rows:
+            failed = stamps[name].pop(FAILED, None)
+            job = Job(name, stamps[name] | json.loads(request), status, done, error and json.loads(error), *rest)
+            if failed:
+                job.status, job.error, job.done, job.reached = "failed", self._no_room, 0, 0
+                job.ended_at, job.expires_at = failed, failed + self.expiry
+            jobs.append(job)
+        return jobs
 
     def _ids(self, store: sqlite3.Connection, condition: str) -> list[str]:
         """Among all jobs, of any kind and model."""
@@ -376,10 +392,16 @@ class JobStore:
     def _execute(self, store: sqlite3.Connection, statement: str, **values: Any) -> sqlite3.Cursor:
         models = self._models()
         own = {"kind": self._kind, "model": models[0], "models": json.dumps(models)}
-        return store.execute(statement, {**own, **self._times, "now": time.time(), "deleted": "[]", **values})
+        times = {"now": time.time(), "expiry": self.expiry, "lease": max(self.expiry, _LEAST_LEASE)}
+        return store.execute(statement, {**own, **times, "deleted": "[]", **values})
 
     def _store(self, create: bool = False) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return transaction(self._path, _STEPS, create)
+
+
+def limits_of(options: Options) -> tuple[float, int]:
+    """A store's ``expiry`` in seconds, and its ``most_bytes``."""
+    return options.job_expiry_hours * 3600, int(options.job_disk_gib * GIB)
 
 
 def _write(folder: Path, files: Mapping[str, Content]) -> None:

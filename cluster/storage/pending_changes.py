@@ -7,7 +7,7 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-DELETED = "deleted"  # any other key is one of the job's request, which gets the change's time
+DELETED, FAILED = "deleted", "failed"  # any other key is one of the job's request, which gets the change's time
 _PATTERN = "*_" + "[0-9a-f]" * 32 + ".*.pending"
 
 

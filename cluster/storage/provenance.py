@@ -1,6 +1,7 @@
 """Which model made a piece of stored work, so that no other carries it on under the same name."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -35,5 +36,5 @@ def outdated(stored: Iterable[str | None], serving: Iterable[str | None]) -> boo
 
     Work that has none was made before there were any, and is carried on.
     """
-    now = {each.partition("-")[0]: each for each in serving if each}
-    return any(now.get(each.partition("-")[0], each) != each for each in stored if each)
+    pairs = itertools.product(filter(None, stored), filter(None, serving))
+    return any(old != new and old.partition("-")[0] == new.partition("-")[0] for old, new in pairs)

@@ -24,9 +24,7 @@ from tests.support.local_server import FakeServedModel, LocalServer, batch, cont
 def service_of(folder, *names):
     plans = [Plan(name, name, None, Options(state_dir=str(folder))) for name in names]
     pipelines = [types.SimpleNamespace(plan=plan, fingerprint=None) for plan in plans]
-    models = [types.SimpleNamespace(pipeline=each, proof=True) for each in pipelines]
-    drain = types.SimpleNamespace(begun=False)
-    return service_module.BatchService(types.SimpleNamespace(all=models, statuses=models, drain=drain))
+    return BatchService(LocalServer(*(types.SimpleNamespace(pipeline=each) for each in pipelines)))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +83,8 @@ def test_on_a_full_disk_a_batch_says_so_can_be_cancelled_and_keeps_its_rows(
             await eventually(lambda: batch(service, name)["request_counts"]["completed"] == 2)
             with disk.full():
                 server.all[0].gate = "d"
-                assert "is full" in await eventually(lambda: batch(service, name)["waiting_for"])
+                assert "is full" in (reason := await eventually(lambda: batch(service, name)["waiting_for"]))
+                assert batch(BatchService(serving("")), name)["waiting_for"] == reason, "through another ingress"
                 if then == "cancelled":
                     assert service.describe(await service.cancel(name))["status"] == "cancelling"
                     async with serving("").running() as other:
@@ -115,14 +114,6 @@ def test_a_batch_that_is_cancelled_between_runs_leaves_no_videos(tiny, tmp_path,
         return model.handler.jobs.store.open_jobs()
 
     assert len(asyncio.run(run())) == 1, "the other batch's"
-
-
-def test_a_server_whose_models_have_changed_agrees_with_one_that_started_with_them(tiny, tmp_path):
-    old, new = (FakeServedModel(tiny("llama"), name, tmp_path) for name in ("old", "new"))
-    updated, fresh = BatchService(server := LocalServer(old)), BatchService(LocalServer(new))
-    server.all = [new]
-    files = {each.add_file(b"{}", "in.jsonl", "batch").id for each in (updated, fresh)}
-    assert [{job.id for job in each.files.page(None, 9, True)} for each in (updated, fresh)] == [files] * 2
 
 
 def test_the_loop_never_waits_for_a_batchs_disk(tiny, tmp_path, monkeypatch, without_ranks):

@@ -14,6 +14,7 @@ from polystage.cluster.client.journal import JobEntry
 from polystage.cluster.core.errors import InvalidRequest, RequestError, StorageFull, Unavailable
 from polystage.cluster.core.request_context import RequestContext, current_request
 from polystage.cluster.storage import job_store as store_module
+from polystage.cluster.storage.database import transaction
 from polystage.cluster.storage.job_queue import JobQueue
 from polystage.cluster.storage.job_store import JobStore
 from polystage.cluster.tasks.video.job_params import JobParams
@@ -75,13 +76,13 @@ def test_the_limits_refuse_more_and_keep_what_is_there(tmp_path):
     assert store.add({}, {"reference": bytes(6000)}, 9).status == "queued"
 
 
-@pytest.mark.parametrize(("version", "remedy"), [(4, "Upgrade"), (1, "Serve from it once with polystage 0.1.0")])
+@pytest.mark.parametrize(("version", "remedy"), [(5, "Upgrade"), (1, "Serve from it once with polystage 0.1.0")])
 def test_a_store_of_an_unknown_version_is_left_alone(tmp_path, version, remedy):
     opened(tmp_path).add({}, {}, 1)
     with sqlite3.connect(tmp_path / "jobs.sqlite") as file:
         file.execute(f"PRAGMA user_version = {version}")
     before = (tmp_path / "jobs.sqlite").read_bytes()
-    with pytest.raises(RequestError, match=f"version {version}, not 3. {remedy}"):
+    with pytest.raises(RequestError, match=f"version {version}, not 4. {remedy}"):
         opened(tmp_path)
     assert (tmp_path / "jobs.sqlite").read_bytes() == before
 
@@ -149,6 +150,28 @@ def test_a_job_is_deleted_on_a_full_disk_though_that_frees_nothing(disk):
     assert store.add({"again": True}, {}, 9, name="kept").request == store.get(kept.id).request == {"again": True}
 
 
+def test_a_failure_that_a_full_disk_cannot_record_shows_through_every_store(disk):
+    store, other = opened(disk.folder), opened(disk.folder)
+    store.begin(job := store.add({"prompt": "a"}, {}, 9))
+    with disk.full():
+        store.fail(job, "server_error", "It has no files to free.")
+        shown = other.get(job.id)
+        assert (shown.status, shown.error["code"], shown.request) == ("failed", "disk_full", {"prompt": "a"})
+        assert other.open_jobs() == [] and other.claim(job) is None
+    other.sweep()
+    assert store.get(job.id) == shown and not list(disk.folder.glob("*.pending"))
+
+
+def test_a_store_of_version_3_opens_whole(tmp_path):
+    with transaction(tmp_path / "jobs.sqlite", {each: store_module._STEPS[each] for each in (2, 3)}, True) as file:
+        columns, name = "id, kind, model, request, status, done, bytes, created_at, fingerprint", f"video_{'0' * 32}"
+        file.execute(f"INSERT INTO jobs ({columns}) VALUES (?, 'video', 'm', '{{}}', 'queued', 2, 2, 1, 'a-b')", [name])
+    (job,) = (store := opened(tmp_path)).open_jobs()
+    assert (job.id, job.done, job.fingerprint, job.reached) == (name, 2, "a-b", 0)
+    store.reach(job, 2.5), store.reach(job, 2.25)
+    assert store.get(name).reached == 2.5
+
+
 def test_a_video_model_opens_on_a_full_disk_so_that_its_jobs_can_be_deleted(disk, tiny):
     store = opened(disk.folder)
     store.begin(job := store.add({}, {}, 9))
@@ -201,7 +224,7 @@ def test_a_chunk_is_blamed_only_for_dying_twice_at_one_step():
     entry, verdicts = JobEntry(StageJob("chunk", None)), []
     for done in (0.5, 0.25, 0.75, 0.75):
         entry.stepped(done)
-        entry.interrupt(alone=True, proven_at=float("inf"))
+        entry.interrupt(crashed=True, alone=True, opened_at=float("inf"))
         verdicts.append(entry.guilty)
     assert verdicts == [False, False, False, True]
 

@@ -151,7 +151,7 @@ def run_batch(tmp_path, monkeypatch, capsys):
         def launched(*_):
             if not fits:
                 raise PolystageError("It does not fit.")
-            yield [SimpleNamespace(task="text")]
+            yield SimpleNamespace(plans=[SimpleNamespace(task="text")])
 
         async def whole(work):
             model.opening = asyncio.create_task(asyncio.sleep(0))

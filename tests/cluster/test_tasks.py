@@ -24,7 +24,7 @@ def test_one_entry_in_the_table_serves_http_and_batches(tiny, tmp_path, without_
     async def complete(model, body, line):
         return json.dumps({"model": model.name, "count": len(body.input)}).encode()
 
-    async def respond(model, body):
+    async def respond(model, body, post):
         return Response(await complete(model, body, None))
 
     monkeypatch.setitem(ENDPOINTS, "/v1/count", TaskEndpoint("/v1/count", CountRequest, "count", complete, respond))

@@ -1,11 +1,13 @@
 """Videos through real Ray and HTTP."""
 
+import contextlib
 import io
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import av
+import httpx
 import psutil
 import pytest
 import torch
@@ -14,7 +16,7 @@ from PIL import Image
 from polystage.cluster.media.mp4 import encode_part
 from polystage.models.video import DenoiseParams, VideoParams
 from tests.support.faults import held_at_gate, order, with_faults
-from tests.support.processes import Served, polystage, until
+from tests.support.processes import Served, alive, polystage, until
 from tests.support.tiny_video import PROMPT, moving, pictures, played, reference_frames
 from tests.support.tiny_vision import data_url
 
@@ -36,8 +38,10 @@ def faults(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(tiny, faults):
-    with serving(tiny, faults) as server:
-        yield server.ready()
+    with serving(tiny, faults, "--api-server-count", 2) as server:
+        server.ready()
+        until(lambda: server.http.get("/v1/cluster").json()["ingresses"] == 2, "both ingresses")
+        yield server
 
 
 def start(served, **fields):
@@ -182,6 +186,30 @@ def test_a_killed_denoiser_takes_up_at_its_chunk(served, faults, video):
     rank.kill()
     assert content(served, name) == video and served.ranks("denoiser")[0]["restarts"] == 1
     assert len((faults / "passes").read_text()) == passes + 2 * 6
+
+
+def test_a_video_outlives_the_ingress_that_runs_it_and_no_rank_restarts(served, faults, video):
+    def ranks():
+        return [
+            (rank["pid"], rank["restarts"]) for each in served.plan()["stages"] for rank in served.ranks(each["name"])
+        ]
+
+    def taken_over():
+        with contextlib.suppress(httpx.HTTPError):
+            return served.http.get("/v1/cluster").is_success and holders()
+
+    def holders():
+        ingresses = [each for each in alive(served.members()) if each.name().startswith("ray::ServeRepli")]
+        return [each for each in ingresses if str(lock) in {file.path for file in each.open_files()}]
+
+    (name, _), before = held(served, faults), ranks()
+    lock = faults / "state/jobs" / name / "lock"
+    (runner,) = holders()
+    runner.kill()
+    until(lambda: not alive([runner]) and taken_over(), "another ingress to take the job")
+    assert job(served, name)["progress"] == 50
+    order(faults)
+    assert content(served, name) == video and ranks() == before
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,17 @@ def test_an_upload_survives_a_restart_whatever_its_name(tmp_path, name):
     assert again.uploads() == [] and b"sound" not in (tmp_path / "a/b/state/voices.sqlite").read_bytes()
 
 
+def test_a_voice_that_is_replaced_through_one_ingress_is_replaced_for_all(tmp_path):
+    here, there = Voices(tmp_path, None), Voices(tmp_path, None)
+    here.add("mine", SAID, "yes", "")
+    assert here.find("mine") == there.find("mine") == SAID
+    there.delete("mine")
+    with pytest.raises(RequestError, match="does not exist"):
+        here.find("mine")
+    there.add("mine", other := Recording(b"other", "Other."), "yes", "")
+    assert here.find("mine") == other and here.uploads() == there.uploads()
+
+
 def test_a_store_of_the_first_version_opens_and_a_later_one_is_left_alone(tmp_path):
     def run(script):
         with contextlib.closing(sqlite3.connect(tmp_path / "voices.sqlite")) as store:

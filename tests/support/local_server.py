@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import random
 import time
 from types import SimpleNamespace
 
+from polystage.actors.protocol.state import DeploymentState, Update
 from polystage.cluster.batch.service import BatchService
+from polystage.cluster.client.deployment_client import DeploymentClient
+from polystage.cluster.core.errors import NotFound
 from polystage.cluster.core.request_context import current_request
 from polystage.cluster.storage.provenance import fingerprint_of
 from polystage.models.registry import open_model
@@ -19,9 +23,10 @@ class FakeServedModel:
     """A served model with no ranks. It answers a line of text with its folder.
 
     Prompts of one letter, and chunks by their numbers, wait for as long as they are among the letters of ``gate``.
+    ``held`` counts those that have had to.
     """
 
-    at_once, padding = 1, 0
+    at_once, padding, held = 1, 0, 0
 
     def __init__(self, folder, name, state, gate="", **options):
         options = Options(served_model_name=name, state_dir=str(state), **options)
@@ -32,9 +37,11 @@ class FakeServedModel:
         plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
         self.pipeline = SimpleNamespace(
             plan=plan,
+            deployment=SimpleNamespace(jobs_changed=lambda: None),  # until a server has it
+            latest=lambda: SimpleNamespace(model=self.pipeline),
             seeds=random.Random(0),
             fingerprint=fingerprint_of(self._model, options),
-            main=SimpleNamespace(),
+            main=SimpleNamespace(backlog=lambda: 0),
             ready_replicas=1,
             check_alive=lambda: None,
             status=lambda: ready,
@@ -50,6 +57,7 @@ class FakeServedModel:
         return json.dumps({"by": str(self._folder), "padding": " " * self.padding}).encode()
 
     async def _pass(self, what):
+        self.held += str(what) in self.gate
         await eventually(lambda: str(what) not in self.gate)
         self.asked.append(what)
 
@@ -65,12 +73,35 @@ class FakeServedModel:
 
 
 class LocalServer:
-    def __init__(self, *models):
-        self.all, self.listeners, self.runs_jobs = list(models), [], False
+    """One ingress. It is of the same deployment as the one that it is ``beside``."""
+
+    def __init__(self, *models, beside=None):
+        self.listeners, self.runs_jobs, self._peers = [], False, beside._peers if beside else []
+        self._peers.append(self)
         self.statuses = [SimpleNamespace(model=SimpleNamespace(first_request=True, news=[]))]
+        supervisor = SimpleNamespace(jobs_changed=SimpleNamespace(remote=self._jobs_changed))
+        self.deployment = DeploymentClient(supervisor, DeploymentState(0, [], True, None, [], None, 0), 0)
+        self.update(*models)
+
+    def update(self, *models, others=None):
+        """Serve these. It is in the middle of an update if ``others`` is given: the versions that take no requests."""
+        self.all, versions, state = list(models), [*models, *(others or ())], self.deployment.state
+        self.fingerprints = [each.pipeline.fingerprint for each in versions]
+        state.update = Update("revision", "done" if others is None else "rolling out")
+        state.stored_names = [*(each.pipeline.plan.stored_name for each in versions), *state.stored_names]
+        for each in versions:
+            each.pipeline.deployment = self.deployment
+        for listener in self.listeners:
+            listener()
+
+    def _jobs_changed(self):
+        for client in (each.deployment for each in self._peers):
+            client._take(dataclasses.replace(client.state, job_changes=client.state.job_changes + 1))
 
     def named(self, name):
-        return next(each for each in self.all if each.name == name)
+        if found := [each for each in self.all if each.name == name]:
+            return found[0]
+        raise NotFound(f"The model {name} does not exist.", "model", "model_not_found")
 
     def giving(self, wanted, name=None):
         return [self.named(name)] if name else [each for each in self.all if each.task == wanted]
@@ -83,12 +114,14 @@ class LocalServer:
     @contextlib.asynccontextmanager
     async def running(self):
         """Its batch service. Leaving the block stops it, with its jobs where they are."""
-        service, before = BatchService(self), asyncio.all_tasks()
-        queues = [service.batches, *(each.handler.jobs for each in self.giving("video"))]
-        tasks = [asyncio.create_task(each.run()) for each in queues]
+        self.runs_jobs, before = True, asyncio.all_tasks()
+        service = BatchService(self)
+        tasks = [asyncio.create_task(each.handler.run_jobs()) for each in self.giving("video")]
         try:
             yield service
         finally:
+            self.runs_jobs = False
+            self.listeners.pop(0)()  # the service's
             for task in tasks:
                 task.cancel()
             await asyncio.wait(asyncio.all_tasks() - before)

@@ -44,16 +44,19 @@ class VideoHandler(Handler[VideoInput]):
         options = self._options = pipeline.plan.options
         self._video_pipeline, self._tokens = model.video_pipeline, model.video_pipeline.tokenizer()
         self._fetcher = Fetcher(options)
-        self._renders: dict[str, Render] = {}
         self._reading = asyncio.Semaphore(2)  # references, each of which may take gigabytes as it is decoded
-        self.jobs = JobQueue(JobStore.of(lambda: [pipeline.plan], _KIND), self._render, self._slots, self.waiting_for)
+        store = JobStore.of(options, _KIND, lambda: [pipeline.plan.stored_name])
+        self.jobs = JobQueue(
+            store, self._render, self._slots, self.waiting_for, announce=lambda: pipeline.deployment.jobs_changed()
+        )
         self.jobs.store.open_jobs()  # a store that cannot be read stops the launch
-        with contextlib.suppress(RequestError):  # a full one does not, or nogiven could delete from it
+        with contextlib.suppress(RequestError):  # a full one does not, or nobody could delete from it
             self.jobs.store.sweep()
-        pipeline.main.backlog = lambda: self.jobs.waiting
 
     async def run_jobs(self) -> None:
-        await self.jobs.run()
+        self.pipeline.main.backlog = lambda: self.jobs.waiting  # versions may share a stage, and only one runs jobs
+        with self.pipeline.deployment.watching_jobs(self.jobs.wake):
+            await self.jobs.run()
 
     async def prove(self, question: str) -> str:
         """The least video there is, from a picture, so that it goes through every stage and the disk."""
@@ -98,7 +101,7 @@ class VideoHandler(Handler[VideoInput]):
         return await self.jobs.add(params.as_json(), files, most, current_request(), name, owner)
 
     async def wait(self, job: Job) -> Job:
-        """Until it is completed. As any request in flight does, it waits for a model that is away, for a time."""
+        """Until it is completed, by any ingress and any version. It waits for a model that is away, for a time."""
         last_alive = time.monotonic()
         while not (job := await self.jobs.get(job.id)).ended:
             try:
@@ -107,6 +110,9 @@ class VideoHandler(Handler[VideoInput]):
             except Unavailable:
                 if time.monotonic() - last_alive > self.pipeline.plan.options.recovery_timeout:
                     raise
+            if job.status == "queued" and not self.pipeline.deployment.state.updating:  # one may have lowered the limit
+                limit = self.pipeline.latest().model.plan.options.video_size
+                check_video_params(self.params_of(job).video, self._video_pipeline, limit)
             await asyncio.sleep(0.1)
         if job.error:
             raise InternalError(job.error["message"], code=job.error["code"])
@@ -133,8 +139,7 @@ class VideoHandler(Handler[VideoInput]):
 
     def progress(self, job: Job) -> float:
         """From 0 to 1. A chunk counts half when it is denoised and half when it is stored."""
-        render, total = self._renders.get(job.id), self._video_pipeline.chunks(JobParams.from_json(job.request).video)
-        denoised = render.chunks if render and not job.ended else job.done
+        denoised, total = max(job.reached, job.done), self._video_pipeline.chunks(self.params_of(job).video)
         return 1.0 if job.status == "completed" else min(0.99, (denoised + job.done) / 2 / total)
 
     def frames_ready(self, job: Job) -> int:
@@ -207,8 +212,4 @@ class VideoHandler(Handler[VideoInput]):
 
     async def _render(self, job: Job) -> None:
         job = await run_to_completion(self._begin, job)
-        render = self._renders[job.id] = Render(job, self.jobs.store, self.pipeline, self._video_pipeline, self._tokens)
-        try:
-            await render.run()
-        finally:
-            del self._renders[job.id]
+        await Render(job, self.jobs.store, self.pipeline, self._video_pipeline, self._tokens).run()

@@ -1,6 +1,7 @@
 """Taking one job through the stages. Each chunk is decoded and stored while the next is denoised."""
 
 import asyncio
+import contextlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from polystage.cluster.client.journal import Watcher
 from polystage.cluster.client.pipeline import Pipeline
+from polystage.cluster.core.errors import RequestError
 from polystage.cluster.media.mp4 import encode_part, join_parts
 from polystage.cluster.storage.database import on_disk
 from polystage.cluster.storage.job_store import Job, JobStore
@@ -24,6 +26,7 @@ from polystage.models.video import Frames, State, VideoPipeline
 # The reference stays to the end, in case the job has to start again.
 REFERENCE, RESULT = "reference", "video.mp4"
 _PART, _STATE = "part-{}.mp4", "state-{}.safetensors"
+_RECORD = 0.5  # seconds between writing how far it has got
 
 
 class Render:
@@ -36,7 +39,7 @@ class Render:
         tokens: Callable[[str], tuple[list[int], int]],
     ) -> None:
         self.params = JobParams.from_json(job.request)
-        self.chunks = float(job.done)  # denoised so far, with a part of the next
+        self._denoised = float(job.done)  # chunks, with a part of the next
         self._job, self._store, self._folder = job, store, store.folder(job)
         self._pipeline, self._video_pipeline, self._tokens = pipeline, video_pipeline, tokens
 
@@ -51,6 +54,7 @@ class Render:
     async def _make(self, chunks: range, state: State) -> None:
         """Only one chunk waits to be stored, which is what keeps memory flat."""
         tasks: list[asyncio.Task[Any]] = []
+        recording = asyncio.create_task(self._record_progress())
         try:
             for chunk in chunks:
                 tasks.append(asyncio.create_task(self._denoise(chunk, state)))
@@ -59,13 +63,21 @@ class Render:
                 tasks = [asyncio.create_task(self._decode(chunk, latents, state))]
             await asyncio.gather(*tasks)
         finally:
-            for task in tasks:
+            for task in (recording, *tasks):
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(recording, *tasks, return_exceptions=True)
+
+    async def _record_progress(self) -> None:
+        """In the store, where every ingress reads it."""
+        while True:
+            await asyncio.sleep(_RECORD)
+            if self._denoised > max(self._job.reached, self._job.done):
+                with contextlib.suppress(RequestError):  # storing the chunk meets the same trouble, and reports it
+                    await run_to_completion(self._store.reach, self._job, self._denoised)
 
     async def _denoise(self, chunk: int, state: State) -> Tensor:
         def watch(done: float) -> None:
-            self.chunks = max(self.chunks, chunk + done)
+            self._denoised = max(self._denoised, chunk + done)
 
         latents = await self._ask(
             self._video_pipeline.denoiser, self._video_pipeline.denoiser_inputs(self.params.video, state, chunk), watch
