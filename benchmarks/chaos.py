@@ -1,87 +1,119 @@
-"""Kill ranks at random under seeded streams, and measure what clients see: ``python -m benchmarks.chaos --help``."""
+"""Inject faults at random under seeded streams, and measure what clients see: ``python -m benchmarks.chaos --help``."""
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import random
 import shlex
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import aiohttp
-import psutil
 
-from benchmarks import peers
-from benchmarks.launch import serving
+from benchmarks.faults import KINDS, Target, target
+
+_GIVE_UP = 120  # seconds without a token, after which a request counts as lost
+_OF_THE_RANKS = ("rank", "stop", "node", "redeploy")
 
 
-class Received(NamedTuple):
+@dataclass
+class Received:
     number: int
-    tokens: list[int]
-    times: list[float]  # when it was sent, then when each chunk came
-    finished: bool
+    tokens: list[int] = field(default_factory=list)
+    times: list[float] = field(default_factory=lambda: [time.monotonic()])  # when it was sent, and each chunk came
+    resumed: int = 0
+    error: str | None = None
+
+
+class Fault(NamedTuple):
+    kind: str
+    began: float
+    ended: float
 
 
 async def stream(session: aiohttp.ClientSession, number: int, count: int) -> Received:
+    """As clients of server-sent events do, it reconnects with the last id. An error from the server is a loss."""
     body = {"prompt": f"Story {number}. Once upon a time", "max_tokens": count, "temperature": 0.9, "seed": number}
     body |= {"frequency_penalty": 0.2, "ignore_eos": True, "return_token_ids": True, "stream": True}
-    tokens, times, finished = [], [time.monotonic()], False
-    async with session.post("/v1/completions", json=body) as reply:
-        async for line in reply.content:
-            for choice in json.loads(line[6:]).get("choices", []) if line.startswith(b"data: {") else []:
-                tokens += choice["token_ids"]
-                times.append(time.monotonic())
-                finished = choice["finish_reason"] is not None
-    return Received(number, tokens, times, finished)
+    received, headers = Received(number), dict[str, str]()
+    while time.monotonic() < received.times[-1] + _GIVE_UP:
+        with contextlib.suppress(aiohttp.ClientError):
+            async with session.post("/v1/completions", json=body, headers=headers) as reply:
+                if reply.status != 200 and reply.content_type == "application/json":  # otherwise it is Serve's own
+                    received.error = await reply.text()
+                    return received
+                while reply.status == 200 and (text := await reply.content.readuntil(b"\n\n")).endswith(b"\n\n"):
+                    event = dict(line.partition(": ")[::2] for line in text.decode().splitlines())
+                    if event.get("data") == "[DONE]":
+                        return received
+                    data = json.loads(event.get("data", "{}"))
+                    received.error = data.get("error", received.error)
+                    for choice in data.get("choices", []):
+                        received.tokens += choice["token_ids"]
+                        received.times.append(time.monotonic())
+                    headers |= {"Last-Event-ID": event["id"]} if "id" in event else {}
+        received.resumed += bool(headers)
+        await asyncio.sleep(0.1)
+    received.error = "no answer"
+    return received
 
 
-async def ready_ranks(session: aiohttp.ClientSession) -> list[dict[str, Any]]:
-    while True:
-        async with session.get("/v1/cluster") as reply:
-            stage = (await reply.json())["models"][0]["stages"][0]
-        if all(each["state"] == "ready" for each in stage["replicas"]):
-            return list(stage["ranks"])
-        await asyncio.sleep(0.25)
-
-
-async def chaos(session: aiohttp.ClientSession, args: argparse.Namespace) -> bool:
+async def chaos(session: aiohttp.ClientSession, server: Target, args: argparse.Namespace, rng: random.Random) -> bool:
     calm = await asyncio.gather(*(stream(session, number, args.output_tokens) for number in range(args.streams)))
     received: list[Received] = []
-    kills: list[float] = []
-    done = asyncio.Event()
+    faults: list[Fault] = []
+    done, before = asyncio.Event(), len(server.processes())
 
     async def client(number: int) -> None:
         while not done.is_set():
             received.append(await stream(session, number, args.output_tokens))
 
-    clients, rng = asyncio.gather(*map(client, range(args.streams))), random.Random(args.seed)
-    for _ in range(args.kills):
-        await ready_ranks(session)
-        await asyncio.sleep(rng.uniform(*args.between))
-        psutil.Process(rng.choice(await ready_ranks(session))["pid"]).kill()
-        kills.append(time.monotonic())
-        await asyncio.sleep(1)
+    async def inject(kinds: list[str]) -> None:
+        for kind in kinds:
+            await asyncio.sleep(rng.uniform(*args.between))
+            harm, began = await server.prepare(kind, session), time.monotonic()
+            await harm()
+            faults.append(Fault(kind, began, time.monotonic()))
+            print(f"{len(faults)}: {kind}, made good in {time.monotonic() - began:.1f} s", file=sys.stderr, flush=True)
+
+    kinds = rng.sample(list(Counter(args.faults).elements()), sum(args.faults.values()))
+    lanes = [_OF_THE_RANKS, *((kind,) for kind in KINDS if kind not in _OF_THE_RANKS)] if args.overlap else [KINDS]
+    clients = asyncio.gather(*map(client, range(args.streams)))
+    await asyncio.gather(*(inject([kind for kind in kinds if kind in lane]) for lane in lanes))
     done.set()
     await clients
 
-    # A kill's pause is the longest that any stream then went without a token, counted from the kill.
-    gaps = [gap for each in received for gap in itertools.pairwise(each.times)]
-    pauses = [
-        max((end - max(start, kill) for start, end in gaps if start < kill + 0.5 < end), default=0.5) for kill in kills
-    ]
-    lost = sum(not each.finished for each in received)
-    changed = sum(each.finished and each.tokens != calm[each.number].tokens for each in received)
-    print(f"{len(kills)} kills, {len(received)} requests: {lost} lost, {changed} changed")
-    print(f"Pause: median {statistics.median(pauses):.1f} s, longest {max(pauses):.1f} s")
+    lost = [each.error for each in received if each.error]
+    changed = sum(not each.error and each.tokens != calm[each.number].tokens for each in received)
+    resumed = sum(bool(each.resumed) for each in received)
+    print(f"{len(faults)} faults, {len(received)} requests: {len(lost)} lost, {changed} changed, {resumed} reconnected")
+    print(*dict.fromkeys(map(str, lost)), f"{before} processes before, {len(server.processes())} after", sep="\n")
+    if not args.overlap:
+        print_pauses(faults, received)
     return not lost and not changed
 
 
-async def soak(session: aiohttp.ClientSession, args: argparse.Namespace) -> bool:
+def print_pauses(faults: list[Fault], received: list[Received]) -> None:
+    """A fault's pause is the longest that any stream went without a token, from the fault until it was made good."""
+    gaps = [gap for each in received for gap in itertools.pairwise(each.times)]
+    print("| Fault | Count | Median pause, s | Longest, s | Made good in, s |\n|---|--:|--:|--:|--:|")
+    for kind in KINDS:
+        if these := [each for each in faults if each.kind == kind]:
+            pauses = [
+                max((end - max(start, began) for start, end in gaps if start < ended and end > began), default=0)
+                for _, began, ended in these
+            ]
+            recovery = statistics.median(each.ended - each.began for each in these)
+            print(f"| {kind} | {len(these)} | {statistics.median(pauses):.1f} | {max(pauses):.1f} | {recovery:.1f} |")
+
+
+async def soak(session: aiohttp.ClientSession, server: Target, args: argparse.Namespace, _: random.Random) -> bool:
     """Short requests that share a prefix, a third of them streamed, with a count of memory after every fifth part."""
 
     async def client(numbers: "itertools.islice[int]") -> None:
@@ -95,33 +127,45 @@ async def soak(session: aiohttp.ClientSession, args: argparse.Namespace) -> bool
     for part in range(1, 6):
         numbers = itertools.islice(counter, args.soak // 5)
         await asyncio.gather(*(client(numbers) for _ in range(args.streams)))
-        processes = psutil.Process().children(recursive=True)
-        memory = sum(each.memory_full_info().uss for each in processes) >> 20
-        print(f"| {part * (args.soak // 5):,} | {len(processes)} | {memory:,} |", flush=True)
+        memory = sum(each.memory_full_info().uss for each in server.processes()) >> 20
+        print(f"| {part * (args.soak // 5):,} | {len(server.processes())} | {memory:,} |", flush=True)
     return True
 
 
-async def measure(url: str, args: argparse.Namespace) -> bool:
-    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=600)) as session:
-        return await (soak if args.soak else chaos)(session, args)
+async def measure(server: Target, args: argparse.Namespace, rng: random.Random) -> bool:
+    async with aiohttp.ClientSession(server.server.url, timeout=aiohttp.ClientTimeout(total=600)) as session:
+        return await (soak if args.soak else chaos)(session, server, args, rng)
+
+
+def counts(text: str) -> dict[str, int]:
+    found = {kind: int(count) for kind, _, count in (each.partition("=") for each in text.split(","))}
+    if not found.keys() <= set(KINDS):
+        raise ValueError(text)
+    return found
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("model", help="hub id or folder")
-    add("--polystage-args", type=shlex.split, default="-tp 2", help="flags for polystage serve")
+    add("--polystage-args", type=shlex.split, default="-dp 2", help="flags for polystage serve")
+    add("--nodes", type=int, default=2, help="worker nodes, which share this machine")
     add("--streams", type=int, default=16, help="requests in flight")
-    add("--output-tokens", type=int, default=64, help="length of an answer")
-    add("--kills", type=int, default=20, help="ranks to kill, one after another")
-    add("--between", type=float, nargs=2, default=[1, 10], help="range of seconds from a recovery to the next kill")
-    add("--seed", type=int, default=0, help="for the choice of victims and moments")
-    add("--soak", type=int, default=0, metavar="REQUESTS", help="kill nothing; watch memory over this many requests")
+    add("--output-tokens", type=int, default=32, help="length of an answer")
+    add("--faults", type=counts, default=",".join(f"{kind}=3" for kind in KINDS), help="how many of each kind")
+    add("--stop-seconds", type=float, default=3, help="how long a stopped rank stays so")
+    add("--between", type=float, nargs=2, default=[4, 8], help="range of seconds from a recovery to the next fault")
+    add(
+        "--overlap",
+        action="store_true",
+        help="harm ranks, ingresses, proxy and supervisor at once; gives no pauses",
+    )
+    add("--seed", type=int, default=0, help="for the order, the victims and the moments")
+    add("--soak", type=int, default=0, metavar="REQUESTS", help="harm nothing; watch memory over this many requests")
     args = parser.parse_args()
-    log = Path(tempfile.mkdtemp(prefix="polystage-chaos-")) / "server.log"
-    print(f"The server's log is {log}", file=sys.stderr)
-    with serving(peers.polystage(args.model, args.polystage_args).command, log) as url:
-        return 0 if asyncio.run(measure(url, args)) else 1
+    rng = random.Random(args.seed)
+    with target(args.model, args.polystage_args, args.nodes, rng, args.stop_seconds) as server:
+        return 0 if asyncio.run(measure(server, args, rng)) else 1
 
 
 if __name__ == "__main__":

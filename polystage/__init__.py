@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from polystage.cluster.launch.python_api import application, plan, run, serve
     from polystage.cluster.launch.server import Server
 
-__version__ = "0.1.0"
 __all__ = ["PolystageError", "Server", "application", "plan", "run", "serve"]
 
 # Otherwise importing torch imports torch_npu, and fails on a node without CANN, such as a cluster's head.

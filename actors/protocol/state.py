@@ -112,13 +112,19 @@ class Update(NamedTuple):
         return not self.state.startswith("rolling")
 
 
+class IngressInfo(NamedTuple):
+    id: str
+    node: str  # Ray's id for it
+    pid: int
+
+
 @dataclass
 class DeploymentState:
     serial: int
     models: list[ModelInfo]  # the current versions first
     launched: bool  # each model has once answered, or failed to while another did
     update: Update | None
-    ingresses: list[str]  # those that take requests, oldest first. The first runs the jobs and batches
+    ingresses: list[IngressInfo]  # those that take requests, oldest first. The first runs the jobs and batches
     drain_seconds: float | None  # left for requests in flight, if the deployment is stopping
     job_changes: int  # how often an ingress has changed the job store
     # Of every model that it has had, so that no update hides a file or a batch. New ones are stored under the first.
@@ -181,7 +187,6 @@ class IngressReport:
     """Counts are of this ingress's own work."""
 
     serial: int = 0  # of the latest state that it has acted on
-    node: str = ""
     leaving: bool = False  # Serve is stopping it, and sends it no more requests
     drained: bool = False
     opened: set[str] = field(default_factory=set)  # the versions whose tokenizers and so on it has loaded

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import OwnerDiedError, RayError
 
-from polystage.actors.protocol.state import DeploymentState, IngressReport, Totals, Update
+from polystage.actors.protocol.state import DeploymentState, IngressInfo, IngressReport, Totals, Update
 from polystage.actors.ray_env import internals, nodes, serve_application
 from polystage.actors.supervisor import checkpoint, planning, resources
 from polystage.actors.supervisor.deployment import Deployment, stages_of
@@ -150,16 +150,13 @@ class Supervisor:
         self._deployment.ingresses.joined += 1
         return self._deployment.ingresses.joined - 1
 
-    async def ingress_nodes(self) -> set[str]:
-        return {each.node for each in self._deployment.ingresses.live.values() if not each.leaving}
-
-    async def report(self, ingress: str, report: IngressReport) -> None:
+    async def report(self, ingress: IngressInfo, report: IngressReport) -> None:
         before = self._deployment.ingresses.serving
         self._deployment.hear(ingress, report)
         if self._deployment.ingresses.serving != before:
             self._deployment.changed()
 
-    async def sync(self, ingress: str, report: IngressReport) -> DeploymentState | None:
+    async def sync(self, ingress: IngressInfo, report: IngressReport) -> DeploymentState | None:
         """Take a report, and give the state once it is not the one that the report follows. This is the heartbeat."""
         await self.report(ingress, report)
         scaling = any(each.scales for each in stages_of(self._deployment.current))
@@ -244,7 +241,7 @@ class Supervisor:
             await asyncio.sleep(0.02)
 
     async def _tick(self) -> None:
-        deployment, serving = self._deployment, list[str]()
+        deployment, serving = self._deployment, list[IngressInfo]()
         while True:
             await asyncio.sleep(_TICK)
             deployment.tick()

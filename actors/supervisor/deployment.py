@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from polystage.actors.protocol.state import DeploymentState, FirstRequest, IngressReport, ModelInfo, Update
+from polystage.actors.protocol.state import DeploymentState, FirstRequest, IngressInfo, IngressReport, ModelInfo, Update
 from polystage.actors.supervisor.ingresses import Ingresses
 from polystage.actors.supervisor.placer import Placer
 from polystage.actors.supervisor.replica import Replica
@@ -101,7 +101,7 @@ class Deployment:
             await asyncio.wait_for(asyncio.gather(reported, *loads, return_exceptions=True), _REFRESH)
         self.unsaved.set()
 
-    def hear(self, ingress: str, report: IngressReport) -> None:
+    def hear(self, ingress: IngressInfo, report: IngressReport) -> None:
         self.ingresses.add(ingress, report)
         for model in (each for each in self.models if not each.first_request):
             before = model.failure

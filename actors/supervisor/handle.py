@@ -7,13 +7,13 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from polystage import __version__
 from polystage.actors.protocol.messages import NAMESPACE
 from polystage.actors.ray_env import internals
 from polystage.actors.ray_env.runtime import job_environment
 from polystage.actors.supervisor import resources
 from polystage.actors.supervisor.actor import Lifetime, Refusal, Supervisor
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.release import VERSION
 
 _T = TypeVar("_T")
 _PREFIX = "supervisor:"
@@ -29,7 +29,7 @@ def start_supervisor(deployment: str, lifetime: Lifetime, labels: dict[str, str]
     options |= {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
     inherited = ray.get_runtime_context().runtime_env.get("env_vars", {})
     options["runtime_env"] = {"env_vars": job_environment() | inherited}
-    return ray.remote(Supervisor).options(**options).remote(_PREFIX + deployment, lifetime, __version__)
+    return ray.remote(Supervisor).options(**options).remote(_PREFIX + deployment, lifetime, VERSION)
 
 
 def find_supervisor(deployment: str) -> Any | None:
@@ -45,9 +45,9 @@ def deployments() -> list[str]:
 def check_release(supervisor: Any) -> str:
     """Raises unless it runs the same release as this process. Returns its node."""
     release, node, _ = ray.get(supervisor.identify.remote())
-    if release != __version__:
+    if release != VERSION:
         raise PolystageError(
-            f"The server runs polystage {release}, and this is {__version__}. Stop it, and start it again."
+            f"The server runs polystage {release}, and this is {VERSION}. Stop it, and start it again."
         )
     return str(node)
 

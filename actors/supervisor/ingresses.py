@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from polystage.actors.protocol.state import Counters, IngressReport, Totals
+from polystage.actors.protocol.state import Counters, IngressInfo, IngressReport, Totals
 
 REPORT_PERIOD = 2.0  # seconds, at the most
 _SILENCE = REPORT_PERIOD + 3
@@ -15,31 +15,31 @@ _FORGOTTEN = 300.0  # seconds of silence, after which only its counters are kept
 class Ingresses:
     def __init__(self) -> None:
         self.joined = 0  # how many there have been
-        self._reports: dict[str, IngressReport] = {}  # oldest ingress first
-        self._heard: dict[str, float] = {}
+        self._reports: dict[IngressInfo, IngressReport] = {}  # oldest ingress first
+        self._heard: dict[IngressInfo, float] = {}
         self._retired: Counters = {}
 
-    def add(self, name: str, report: IngressReport) -> None:
-        self._reports[name], self._heard[name] = report, time.time()
+    def add(self, ingress: IngressInfo, report: IngressReport) -> None:
+        self._reports[ingress], self._heard[ingress] = report, time.time()
 
     def excuse(self) -> None:
         """The supervisor has been away, so their silence says nothing."""
         latest = max(self._heard.values(), default=0)
-        self._heard |= {name: time.time() for name, when in self._heard.items() if when > latest - _SILENCE}
+        self._heard |= {ingress: time.time() for ingress, when in self._heard.items() if when > latest - _SILENCE}
 
     def forget_the_dead(self) -> None:
-        for name in [name for name, when in self._heard.items() if when < time.time() - _FORGOTTEN]:
-            self._retired = _sum([self._retired, self._reports.pop(name).counters])
-            del self._heard[name]
+        for ingress in [ingress for ingress, when in self._heard.items() if when < time.time() - _FORGOTTEN]:
+            self._retired = _sum([self._retired, self._reports.pop(ingress).counters])
+            del self._heard[ingress]
 
     @property
-    def live(self) -> dict[str, IngressReport]:
+    def live(self) -> dict[IngressInfo, IngressReport]:
         since = time.time() - _SILENCE
-        return {name: report for name, report in self._reports.items() if self._heard[name] > since}
+        return {ingress: report for ingress, report in self._reports.items() if self._heard[ingress] > since}
 
     @property
-    def serving(self) -> list[str]:
-        return [name for name, report in self.live.items() if report.opened and not report.leaving]
+    def serving(self) -> list[IngressInfo]:
+        return [ingress for ingress, report in self.live.items() if report.opened and not report.leaving]
 
     def count(self, field: str, key: str) -> int:
         return sum(getattr(report, field).get(key, 0) for report in self.live.values())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from polystage.actors.protocol.state import DeploymentState, IngressReport, Totals
+from polystage.actors.protocol.state import DeploymentState, IngressInfo, IngressReport, Totals
 from polystage.cluster.client.metrics import Metrics
 from polystage.cluster.client.stage_client import StageClient
 from polystage.cluster.core.errors import Unavailable
@@ -21,7 +22,8 @@ _GATHER_TIMEOUT = 20
 class DeploymentClient:
     def __init__(self, supervisor: Any, state: DeploymentState, number: int) -> None:
         """``number`` counts the ingresses that the deployment had before this one."""
-        self.supervisor, self.number, self.id = supervisor, number, uuid.uuid4().hex
+        self.supervisor, self.number = supervisor, number
+        self.identity = IngressInfo(uuid.uuid4().hex, ray.get_runtime_context().get_node_id(), os.getpid())
         self.metrics = Metrics()
         self.stages: dict[str, StageClient] = {}  # by key
         self.state = state
@@ -30,9 +32,13 @@ class DeploymentClient:
         self._take(state)
 
     @property
+    def is_first(self) -> bool:
+        return self.state.ingresses[:1] == [self.identity]
+
+    @property
     def runs_jobs(self) -> bool:
         """One ingress at a time runs the stored jobs and batches, so that they keep their order."""
-        return self.state.ingresses[:1] == [self.id] and self.state.drain_seconds is None
+        return self.is_first and self.state.drain_seconds is None
 
     async def next_change(self) -> None:
         await self._changed.wait()
@@ -59,7 +65,7 @@ class DeploymentClient:
         try:
             while True:
                 try:
-                    state = await self.supervisor.sync.remote(self.id, report())
+                    state = await self.supervisor.sync.remote(self.identity, report())
                 except ActorDiedError:
                     return
                 except RayError:
@@ -73,10 +79,9 @@ class DeploymentClient:
 
     def report(self) -> IngressReport:
         """The part that the stages know."""
-        stages, node = self.stages.items(), ray.get_runtime_context().get_node_id()
+        stages = self.stages.items()
         return IngressReport(
             self.state.serial,
-            node,
             waiting={key: len(stage.waiting) for key, stage in stages},
             backlog={key: stage.backlog() for key, stage in stages},
             replaying={key for key, stage in stages if stage.replaying},

@@ -53,7 +53,7 @@ class ClusterView:
         return {
             "models": [self._model(each) | {"route": routes.get(each.name)} for each in state.statuses],
             "nodes": nodes,
-            "ingresses": len(state.ingresses),
+            "ingresses": [{"node_id": each.node, "pid": each.pid} for each in state.ingresses],
             "update": state.update and {"state": state.update.state, "detail": state.update.detail},
         }
 

@@ -156,7 +156,7 @@ class Frontend:
 
     def _send_report(self) -> None:
         self._route()
-        self.deployment.supervisor.report.remote(self.deployment.id, self._report())
+        self.deployment.supervisor.report.remote(self.deployment.identity, self._report())
 
 
 def _names(models: list[ServedModel]) -> str:

@@ -89,7 +89,7 @@ class ServedModel:
         pipeline = self.pipeline
         while not (pipeline.info.first_request or self.first_request):
             starting = any(each.state == "starting" for each in pipeline.info.replicas)
-            if starting or pipeline.status().stages_state != "ready" or not self._is_first_ingress():
+            if starting or pipeline.status().stages_state != "ready" or not pipeline.deployment.is_first:
                 await pipeline.deployment.next_change()
                 continue
             try:
@@ -99,7 +99,3 @@ class ServedModel:
                 self.failure = str(error)
                 self._report()
                 await asyncio.sleep(_RETRY)
-
-    def _is_first_ingress(self) -> bool:
-        deployment = self.pipeline.deployment
-        return deployment.state.ingresses[:1] == [deployment.id]

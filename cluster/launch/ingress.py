@@ -46,7 +46,7 @@ class Ingress:
             supervisor, self._access = await connect(self._name)
             self._frontend = frontend = await Frontend.join(supervisor, route_of)
             await frontend.opened()
-        await _check_shared(options, await supervisor.ingress_nodes.remote())
+        await _check_shared(options, {each.node for each in (await supervisor.state.remote()).ingresses})
         if not watched:
             await frontend.settled()
             if not frontend.deployment.state.launched:

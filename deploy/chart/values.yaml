@@ -31,7 +31,9 @@ rayVersion: 2.61.0
 # second set of cards, and a state volume that two pods can mount.
 upgradeStrategy: None
 
-# It runs the ingress, and no ranks.
+ingressReplicas: 2   # processes that tokenize and stream, all in one pod
+
+# It runs the supervisor and the ingress, and no ranks.
 head:
   image: polystage:cpu
   cpu: 4

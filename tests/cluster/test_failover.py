@@ -14,12 +14,6 @@ from tests.support.tiny import expected_text, greedy, reference
 
 pytestmark = pytest.mark.drill
 REQUEST = {"prompt": prompt(40), "max_tokens": 40, "temperature": 0}
-# Ray takes up to a minute by default to give a node up.
-IMPATIENT = {
-    "RAY_health_check_period_ms": "500",
-    "RAY_health_check_timeout_ms": "3000",
-    "RAY_health_check_failure_threshold": "3",
-}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +59,7 @@ def test_two_replicas_on_three_cards(tiny, tmp_path, expected):
 def test_losing_nodes_and_then_the_launcher(tiny, tmp_path, expected):
     faults = with_faults(tmp_path)
     with Cluster() as cluster:
-        cluster.add_node("head", IMPATIENT, num_cpus=0)
+        cluster.add_node("head", num_cpus=0)
         first = cluster.add_node("first", faults, num_cpus=1)
         flags = ["--address", cluster.address, "--no-warm-spares"]
         with Served(tiny("llama"), *flags, env=cluster.env) as server:
@@ -96,7 +90,7 @@ def test_ranks_in_separate_network_namespaces(tiny, editable, tmp_path):
     missing, faults = editable("llama"), with_faults(tmp_path)
     hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', missing]
     with two_hosts() as (near, far), Cluster() as cluster:
-        cluster.add_node("near", faults | IMPATIENT, near.within, near.ip, num_cpus=1)
+        cluster.add_node("near", faults, near.within, near.ip, num_cpus=1)
         cluster.add_node("far", faults, [*far.within, *hide], far.ip, num_cpus=1)
         flags = ["hi", "--address", cluster.address, "-tp", 2, "--temperature", 0, "--max-tokens", 40]
 

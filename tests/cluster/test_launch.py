@@ -1,6 +1,7 @@
 """Launching from the command line and from Python, on an embedded Ray and on a cluster."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -9,8 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import Cluster, Served, alive, clean_environment, polystage
-from tests.support.tiny import SMOL, edit_json, expected_text
+from tests.support.engines import prompt
+from tests.support.processes import Cluster, Served, alive, clean_environment, polystage, until
+from tests.support.tiny import SMOL, edit_json, expected_text, greedy, reference
 
 
 def refusal(*arguments, env=None):
@@ -129,8 +131,24 @@ def test_serve_and_run_share_a_cluster_and_leave_it_as_it_was(tiny, editable, cl
         assert "already answers at /" in refusal("serve", folder, "--port", 0, env=env)
         assert server.http.get("/health").status_code == 200
 
+        # A second server has a path of its own. When its supervisor goes for good, so does its rank, and only that.
+        beside = ["--host", "0.0.0.0", "--no-api-key", "--route-prefix", "/team/b", "--api-server-count", 1]
+        with Served(tiny("llama"), *beside, "--no-warm-spares", env=env) as second:
+            assert second.ready().url == f"{server.url}/team/b" and second.health() == {"status": "ready"}
+            assert second.complete(prompt(10), 5) == greedy(reference(tiny("llama")), prompt(10), 5)
+            assert "polystage-serve or polystage-serve-team-b" in refusal("apply", folder, env=env)
+            its_rank = psutil.Process(second.ranks()[0]["pid"])
+            second.process.send_signal(signal.SIGSTOP)  # or it would tidy up itself
+            kill = "import ray; ray.init(); ray.kill(ray.get_actor('supervisor:polystage-serve-team-b', 'polystage'))"
+            subprocess.run([sys.executable, "-c", kill], env=clean_environment(cluster.private | env), check=True)
+            until(lambda: not alive([its_rank]), "the rank to find itself alone")
+            second.process.send_signal(signal.SIGCONT)
+            assert second.process.wait(120) == 1 and "supervisor has stopped" in second.output
+        assert content() == expected_text(folder, "hi", 9)
+
         assert server.interrupt() == 0
         rank.wait(timeout=30)
+        until(lambda: not any(map(cluster.nodes["head"].processes, ("Supervisor", "ServeReplica"))), "the rest to go")
         assert cluster.nodes["head"].process.poll() is None
 
 

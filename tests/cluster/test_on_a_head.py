@@ -1,6 +1,7 @@
 """Ray's own commands against a head with token authentication: jobs, Serve configs and the chart's, and scaling."""
 
 import contextlib
+import copy
 import re
 import subprocess
 import threading
@@ -22,6 +23,7 @@ from tests.support.tiny import SMOL, greedy, reference
 
 pytestmark = pytest.mark.drill
 KEY = "key-of-the-test"
+OURS = ("Rank", "Supervisor", "ServeReplica")
 
 
 class Head:
@@ -57,6 +59,12 @@ class Head:
         path.write_text(yaml.safe_dump(config | where))
         return path
 
+    def application(self):
+        """As serve status gives it."""
+        token = {"Authorization": f"Bearer {self.cluster.env['RAY_AUTH_TOKEN']}"}
+        reply = httpx.get(f"{self.dashboard}/api/serve/applications/", headers=token, trust_env=False, timeout=60)
+        return reply.json()["applications"]["polystage"]
+
     def answers(self):
         with contextlib.suppress(httpx.TransportError):
             return self.served.http.get("/health").status_code == 200
@@ -91,7 +99,7 @@ def test_a_batch_runs_as_a_job_and_only_with_the_token(head, tiny, tmp_path):
 
 def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_stopped(head, tiny):
     flags = ["--port", head.port, "-dp", 2, "--min-replicas", 1, "--scale-down-delay", 1, "--max-num-seqs", 2]
-    job = ["--", "polystage", "serve", tiny("llama"), *flags, "--no-warm-spares", "--hang-timeout", 300]
+    job = ["--", "polystage", "serve", tiny("llama"), *flags, "--no-warm-spares", "--hang-timeout", 3000]
     job += ["--api-key", KEY]
     with head.start("ray", "job", "submit", "--submission-id", "server", *job) as following:
         following.expect("Serving")
@@ -163,10 +171,14 @@ def test_serve_run_takes_a_config_and_beyond_loopback_makes_a_key(head, tiny, tm
     until(lambda: not head.serves(), "the server to go")
 
 
-def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head):
+def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head, tiny):
     spec = render(DEPLOY / "examples/cpu.yaml")["RayService"]["spec"]
     config, cluster = yaml.safe_load(spec["serveConfigV2"]), spec["rayClusterConfig"]
-    config["applications"][0]["args"] |= {"state_dir": str(head.folder / "state"), "drain_timeout": 1}
+    config["applications"][0]["args"] |= {
+        "state_dir": str(head.folder / "state"),
+        "drain_timeout": 1,
+        "hang_timeout": 3000,
+    }
     config["applications"][0]["runtime_env"] = {"env_vars": {"POLYSTAGE_API_KEY": KEY}}  # the chart's pod has it
     assert head.run("serve", "deploy", head.config(config)).returncode == 0
     until(lambda: re.search("status: (RUNNING|DEPLOY_FAILED)", head.run("serve", "status").stdout), "the server", 400)
@@ -193,10 +205,33 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
                 url = here[probe["httpGet"]["port"]] + probe["httpGet"]["path"]
                 assert httpx.get(url, trust_env=False).status_code == 200, url
 
+    # A bad change is refused in a few lines, and a good one leaves the first model's rank and its stream alone.
+    def deploy(**second):
+        (changed := copy.deepcopy(config))["applications"][0]["args"]["models"].append({"model": added} | second)
+        assert head.run("serve", "deploy", head.config(changed)).returncode == 0
+
+    added, (rank,), gate = str(tiny("llama")), head.served.ranks(), order(head.folder, gate=10)
+    stream = Stream(head.served, model=SMOL, prompt="Once upon a", max_tokens=20)
+    held_at_gate(head.folder, gate)
+    deploy(max_model_len=100_000)
+    failed = until(lambda: (found := head.application())["status"] == "DEPLOY_FAILED" and found, "the refusal")
+    assert "--max-model-len 256" in failed["message"] and len(failed["message"].splitlines()) <= 6, failed["message"]
+    assert head.answers()
+    before = head.served.http.get("/v1/cluster").json()["ingresses"]
+    deploy(threads_per_rank=1)
+    until(lambda: head.served.http.get("/health", params={"model": added}).status_code == 200, "the added model")
+    assert head.served.complete(prompt(10), 5, model=added) == greedy(reference(added), prompt(10), 5)
+    until(
+        lambda: not any(each in before for each in head.served.http.get("/v1/cluster").json()["ingresses"]), "new ones"
+    )
+    order(head.folder)
+    assert stream.result()[-1] == 20 and head.served.ranks()[0]["pid"] == rank["pid"]
+
     # When Serve removes the application, a stream that outlasts the drain is told.
     gate = order(head.folder, gate=10)
-    stream = Stream(head.served, prompt="Once upon a", max_tokens=40)
+    stream = Stream(head.served, model=SMOL, prompt="Once upon a", max_tokens=40)
     held_at_gate(head.folder, gate)
     assert head.run("serve", "deploy", head.config({"applications": []})).returncode == 0
     stream.join(120)
     assert (stream.status, stream.error["code"]) == (200, "server_shutdown")
+    until(lambda: not any(each.processes(kind) for each in head.cluster.nodes.values() for kind in OURS), "all to go")

@@ -51,8 +51,10 @@ class Server:
         return state().update
 
     async def apply(self, **models):
-        assert not isinstance(summary := await self.begin(**models), Refusal), summary
-        assert (update := await self.ended()).state == "done", update
+        summary = await self.begin(**models)
+        assert not isinstance(summary, Refusal), summary
+        update = await self.ended()
+        assert update.state == "done", update
         return summary
 
     async def ask(self, name="a", tokens=50):

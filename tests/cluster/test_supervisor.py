@@ -46,7 +46,7 @@ def test_each_ingress_gets_its_own_tokens_and_both_give_the_same_account(drill):
         entries = await asyncio.gather(*(generate(pipeline(ingresses[n % 2]), 10 + n) for n in range(5)))
         assert [each.request.answer for each in entries] == [ANSWER[: 10 + n] for n in range(5)]
         first, second = [await view(each) for each in ingresses]
-        assert first == second and first["ingresses"] == 2
+        assert first == second and len(first["ingresses"]) == 2
         assert first["models"][0]["stages"][0]["finished"] == 5 + 1  # with the first request
 
     drill(script)

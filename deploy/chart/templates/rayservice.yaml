@@ -1,7 +1,7 @@
 {{- if not .Values.batch.input }}
 {{- $nodes := 0 }}
 {{- range .Values.workers }}{{ $nodes = add $nodes .replicas }}{{ end }}
-{{- $args := dict "models" .Values.models "nodes" $nodes "state_dir" "/state" "ingress_labels" (dict "polystage/role" "ingress") }}
+{{- $args := dict "models" .Values.models "nodes" $nodes "api_server_count" .Values.ingressReplicas "state_dir" "/state" "ingress_labels" (dict "polystage/role" "ingress") }}
 {{- with .Values.allowedOrigins }}{{ $_ := set $args "allowed_origins" . }}{{ end }}
 {{- if .Values.noApiKey }}{{ $_ := set $args "no_api_key" true }}{{ end }}
 {{- $cluster := include "polystage.cluster" . }}
