@@ -174,11 +174,8 @@ def test_serve_run_takes_a_config_and_beyond_loopback_makes_a_key(head, tiny, tm
 def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head, tiny):
     spec = render(DEPLOY / "examples/cpu.yaml")["RayService"]["spec"]
     config, cluster = yaml.safe_load(spec["serveConfigV2"]), spec["rayClusterConfig"]
-    config["applications"][0]["args"] |= {
-        "state_dir": str(head.folder / "state"),
-        "drain_timeout": 1,
-        "hang_timeout": 3000,
-    }
+    config["applications"][0]["args"] |= {"state_dir": str(head.folder / "state"), "drain_timeout": 1}
+    config["applications"][0]["args"] |= {"hang_timeout": 3000, "warm_spares": False}
     config["applications"][0]["runtime_env"] = {"env_vars": {"POLYSTAGE_API_KEY": KEY}}  # the chart's pod has it
     assert head.run("serve", "deploy", head.config(config)).returncode == 0
     until(lambda: re.search("status: (RUNNING|DEPLOY_FAILED)", head.run("serve", "status").stdout), "the server", 400)
@@ -206,6 +203,9 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
                 assert httpx.get(url, trust_env=False).status_code == 200, url
 
     # A bad change is refused in a few lines, and a good one leaves the first model's rank and its stream alone.
+    def ingresses():
+        return head.served.http.get("/v1/cluster").json()["ingresses"]
+
     def deploy(**second):
         (changed := copy.deepcopy(config))["applications"][0]["args"]["models"].append({"model": added} | second)
         assert head.run("serve", "deploy", head.config(changed)).returncode == 0
@@ -217,13 +217,11 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
     failed = until(lambda: (found := head.application())["status"] == "DEPLOY_FAILED" and found, "the refusal")
     assert "--max-model-len 256" in failed["message"] and len(failed["message"].splitlines()) <= 6, failed["message"]
     assert head.answers()
-    before = head.served.http.get("/v1/cluster").json()["ingresses"]
+    before = ingresses()
     deploy(threads_per_rank=1)
     until(lambda: head.served.http.get("/health", params={"model": added}).status_code == 200, "the added model")
     assert head.served.complete(prompt(10), 5, model=added) == greedy(reference(added), prompt(10), 5)
-    until(
-        lambda: not any(each in before for each in head.served.http.get("/v1/cluster").json()["ingresses"]), "new ones"
-    )
+    until(lambda: not any(each in before for each in ingresses()), "Serve to replace the ingresses")
     order(head.folder)
     assert stream.result()[-1] == 20 and head.served.ranks()[0]["pid"] == rank["pid"]
 
