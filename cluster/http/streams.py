@@ -14,7 +14,8 @@ from polystage.cluster.core.request_context import current_request, log
 from polystage.cluster.protocols.openai.errors import status_of
 
 _EVENTS = "text/event-stream"
-_KEEP_ALIVE_SECONDS = 2.0
+_KEEP_ALIVE_SECONDS, _MAX_KEEP_ALIVE_SECONDS = 2.0, 15.0
+_KEEP_ALIVE_RATE = 50  # a second, over all streams. Each costs as much as a token, and a full queue is all silent
 
 
 class AbortableResponse(Response):
@@ -81,7 +82,10 @@ class Stream(AbortableResponse, StreamingResponse):
 class _KeepAlive:
     """Sends a comment whenever a stream of events has been silent for a while, so that no proxy takes it for dead."""
 
+    _open = 0  # streams in this process
+
     def __init__(self, send: Send) -> None:
+        _KeepAlive._open += 1
         self._send, self._sending = send, asyncio.Lock()
         self._last_sent, self._has_ids = time.monotonic(), False
         self._task = asyncio.create_task(self._run())
@@ -93,11 +97,16 @@ class _KeepAlive:
         self._last_sent = time.monotonic()
 
     def close(self) -> None:
+        _KeepAlive._open -= 1
         self._task.cancel()
+
+    @property
+    def _interval(self) -> float:
+        return min(max(_KEEP_ALIVE_SECONDS, self._open / _KEEP_ALIVE_RATE), _MAX_KEEP_ALIVE_SECONDS)
 
     async def _run(self) -> None:
         while True:
-            while (left := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+            while (left := self._last_sent + self._interval - time.monotonic()) > 0:
                 await asyncio.sleep(left)
             # Once OpenAI's Python client has seen an id, it takes any blank line for the end of an event with JSON.
             comment = b": keep-alive\n" if self._has_ids else b": keep-alive\n\n"

@@ -196,7 +196,7 @@ async def test_a_drain_waits_for_replies_and_not_for_bodies():
     server = Server()
     running, unsent = Call(server).give(1), Call(server).give(1, more=True)
     await server.until(working=1)
-    draining = asyncio.create_task(server.drain.run(1000))
+    draining, server.drain.refusing = asyncio.create_task(server.drain.run(1000)), True
     assert await Call(server).give(1).status() == 503 and not draining.done()
     server.go.set()
     await draining

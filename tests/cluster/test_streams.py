@@ -91,3 +91,17 @@ def test_silent_events_are_kept_alive_and_plain_audio_is_left_alone(monkeypatch)
     audio, events = asyncio.run(both())
     assert audio == [b"first", b"last", b""] == [each for each in events if each != COMMENT]
     assert events[: events.index(b"last")].count(COMMENT) >= 4
+
+
+def test_keep_alives_thin_out_while_many_streams_are_open():
+    async def intervals():
+        first, *others = (streams._KeepAlive(None) for _ in range(1000))
+        found = [first._interval]
+        for count in 500, 499:
+            for _ in range(count):
+                others.pop().close()
+            found.append(first._interval)
+        first.close()
+        return found
+
+    assert asyncio.run(intervals()) == [15, 10, 2]
