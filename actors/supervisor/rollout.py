@@ -71,7 +71,7 @@ class _Rollout:
             await self._deployment.until(
                 lambda: self._failure() or all(r.state == "ready" or r.obstacle for _, r in wave)
             )
-            await self._check(lambda model: model.first_request or not self._is_up(model))
+            await self._check(lambda model: model.first_request or not self._answers_alone(model))
             await self._retire([old for stage in beside for old in self._predecessors(stage)[:1]])
 
     async def _retire(self, replicas: list[Replica]) -> None:
@@ -135,10 +135,11 @@ class _Rollout:
         reports = [each for each in self._deployment.ingresses.live.values() if not each.leaving]
         return bool(reports) and all(model.id in each.opened for each in reports)
 
-    def _is_up(self, model: Model) -> bool:
-        """Whether an ingress can now send it a first request."""
+    def _answers_alone(self, model: Model) -> bool:
+        """Whether its first request can be made now, and cannot be waiting on an old replica that is stuck."""
         states = [{each.state for each in stage.replicas} for stage in model.stages.values()]
-        return all("ready" in each and "starting" not in each for each in states)
+        shared = {each.key for each in self._outgoing} & {each.key for each in model.stages.values()}
+        return not shared and all("ready" in each and "starting" not in each for each in states)
 
     def _model(self, stage: Stage) -> Model:
         return next(each for each in self._deployment.current if stage in each.stages.values())

@@ -185,6 +185,16 @@ def test_a_lone_replica_is_replaced_without_a_pause_if_a_card_is_idle(drill, car
     drill(script, cards, a={})
 
 
+def test_a_replica_that_is_stuck_does_not_hold_up_its_replacement(drill):
+    async def script(server, cluster):
+        stream, cluster.ranks[0].frozen = await under_way(server.ask(), cluster), True
+        began = time.monotonic()
+        await server.apply(a={"hang_timeout": 20})
+        assert (await stream).request.answer == list(range(50)) and time.monotonic() - began < 20
+
+    drill(script, 2, a={"hang_timeout": 9000})
+
+
 def test_a_stream_too_long_for_the_new_context_ends_where_it_is_or_at_that_context(drill):
     async def script(server, cluster):
         stream = await under_way(server.ask(tokens=120), cluster)
