@@ -112,10 +112,10 @@ class DeploymentClient:
                 client = gone.pop(stage.key, None) or StageClient(
                     stage.plan, self.metrics, self.supervisor.pardon.remote
                 )
-                client.update(state.replicas(stage.key), model.plan.options, len(state.ingresses) <= 1)
+                client.update(state.replicas(stage.key), model.plan.options, len(state.ingresses))
                 self.stages[stage.key] = client
         for client in gone.values():
-            client.update([], state.models[0].plan.options, sole_ingress=True)
+            client.update([], state.models[0].plan.options, ingresses=1)
         self._changed.set()
         self._changed = asyncio.Event()
 

@@ -16,7 +16,7 @@ _VERDICT = 0.5  # seconds to wait for the supervisor to say why a connection bro
 
 
 class Owner(Protocol):
-    sole_ingress: bool
+    ingresses: int
     hang_timeout: int
 
     def dispatch(self) -> None:
@@ -45,15 +45,12 @@ class ReplicaClient:
         return bool(self.connection and self.connection.state == "open")
 
     @property
-    def load(self) -> int:
-        """Requests in flight, with those of other ingresses as far as the engine has told of them."""
-        if self._owner.sole_ingress or not self.connection:
-            return len(self.entries)
-        return len(self.entries) + max(0, self.connection.load.running + self.connection.load.waiting - self._known)
-
-    @property
-    def _known(self) -> int:
-        return sum(each.acknowledged for each in self.entries.values())
+    def others(self) -> int:
+        """The requests of other ingresses, as of the engine's last reply."""
+        if self._owner.ingresses == 1 or not self.connection:
+            return 0
+        ours = sum(each.acknowledged for each in self.entries.values())
+        return max(0, self.connection.load.running + self.connection.load.waiting - ours)
 
     def update(self, info: ReplicaInfo) -> None:
         self.info = info
@@ -99,7 +96,7 @@ class ReplicaClient:
         connection.close()
         entries, self.entries = list(self.entries.values()), {}
         for entry in entries:
-            alone = entry.attempt_id == self._isolated if entry.suspect else self._owner.sole_ingress
+            alone = entry.attempt_id == self._isolated if entry.suspect else self._owner.ingresses == 1
             entry.interrupt(crashed, alone and len(entries) == 1 and cause is not None, connection.opened_at)
             self._log(entry, "interrupted")
         if len(entries) == 1 and (entry := entries[0]).guilty:

@@ -35,7 +35,7 @@ class StageClient:
         self.replicas: list[ReplicaClient] = []
         self.waiting: dict[str, JournalEntry] = {}  # on no replica
         self.backlog: Callable[[], int] = lambda: 0  # work for it that waits somewhere else
-        self.sole_ingress, self.hang_timeout, self._recovery_timeout = True, 0, 0
+        self.ingresses, self.hang_timeout, self._recovery_timeout = 1, 0, 0
         self._stage, self._metrics, self._pardon = stage, metrics, pardon
         self._router = Router(stage.cache_tokens if stage.limits.prefix_caching else 0)
         self._last_ready = 0.0
@@ -47,9 +47,9 @@ class StageClient:
         lists = (self.waiting, *(each.entries for each in self.replicas))
         return any(entry.interrupted for each in lists for entry in each.values())
 
-    def update(self, replicas: list[ReplicaInfo], options: Options, sole_ingress: bool) -> None:
+    def update(self, replicas: list[ReplicaInfo], options: Options, ingresses: int) -> None:
         """From the supervisor's latest state. With no replicas, the stage has gone for good."""
-        self.sole_ingress, self.hang_timeout = sole_ingress, options.hang_timeout
+        self.ingresses, self.hang_timeout = max(1, ingresses), options.hang_timeout
         self._recovery_timeout, known = options.recovery_timeout, {each.info.id: each for each in self.replicas}
         self.replicas = [known.pop(each.id) if each.id in known else ReplicaClient(each, self) for each in replicas]
         for gone in known.values():
@@ -156,13 +156,23 @@ class StageClient:
 
     def _route(self, entry: JournalEntry, able: list[ReplicaClient]) -> ReplicaClient | None:
         """A replica with room for it, and if possible one where it would start at once."""
-        roomy = [each for each in able if _is_among_first(_depth(each.info), each, entry)]
+        roomy = [each for each in able if _is_among_first(self._depth(each), each, entry)]
         if len(roomy) > 1:
             roomy = [r for r in roomy if _is_among_first(r.info.stage.limits.max_num_seqs, r, entry)] or roomy
         if not roomy or len(self.replicas) == 1:
             return next(iter(roomy), None)
-        chosen = self._router.choose(entry.prefix, {each.info.id: each.load for each in roomy})
+        chosen = self._router.choose(entry.prefix, {each.info.id: len(each.entries) + each.others for each in roomy})
         return next(each for each in roomy if each.info.id == chosen)
+
+    def _depth(self, replica: ReplicaClient) -> float:
+        """How much this ingress may give it: what the others leave, and at least an even share.
+
+        A token engine keeps its own queue, unless a replica may come that should get a part of that.
+        """
+        if replica.info.stage.kind == "token" and not replica.info.scales:
+            return math.inf
+        depth = replica.info.stage.queue_depth
+        return max(depth - replica.others, math.ceil(depth / self.ingresses))
 
     def _rebalance(self) -> None:
         """Move answers off a replica that is being replaced, or is late while another is not. Jobs stay."""
@@ -203,11 +213,6 @@ class StageClient:
         if entry.context:
             facts = {"outcome": entry.outcome, "seconds": f"{time.monotonic() - entry.entered:.3f}"}
             log(entry.context, "left", model=self._stage.model, stage=self._stage.name, **facts)
-
-
-def _depth(replica: ReplicaInfo) -> float:
-    """A token engine keeps its own queue, unless a replica may come that should get a share of it."""
-    return replica.stage.queue_depth if replica.scales or replica.stage.kind != "token" else math.inf
 
 
 def _in_turn(entries: Iterable[JournalEntry]) -> list[JournalEntry]:

@@ -100,7 +100,12 @@ def test_a_batch_runs_as_a_job_and_only_with_the_token(head, tiny, tmp_path):
 def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_stopped(head, tiny):
     flags = ["--port", head.port, "-dp", 2, "--min-replicas", 1, "--scale-down-delay", 1, "--max-num-seqs", 2]
     job = ["--", "polystage", "serve", tiny("llama"), *flags, "--no-warm-spares", "--hang-timeout", 3000]
-    job += ["--api-key", KEY]
+    job += [
+        "--api-key",
+        KEY,
+        "--api-server-count",
+        1,
+    ]  # a rank that is stopped could not tell one of another's requests
     with head.start("ray", "job", "submit", "--submission-id", "server", *job) as following:
         following.expect("Serving")
     served, answers, model = head.served, {}, reference(tiny("llama"))
@@ -124,7 +129,7 @@ def test_a_server_runs_as_a_job_scales_with_its_queue_and_goes_when_the_job_is_s
         until(lambda: states()[0] == ("ready", 2), "the first replica to be full")
         threads.append(ask(41))
         second = held_at_gate(head.folder, gate)
-        assert states() == [("ready", 2), ("ready", 1)]
+        assert states() == [("ready", 2), ("ready", 1)], served.plan()["events"]
 
     # One replica is now enough, but each has a request.
     until(lambda: sorted(states()) == [("draining", 1), ("ready", 1)], "one to drain")

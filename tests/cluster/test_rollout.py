@@ -107,7 +107,7 @@ def test_a_bad_change_is_refused_in_a_few_lines_and_nothing_stops(drill):
             refusal = await server.begin(a={"max_model_len": 64}, b={"max_model_len": 100_000})
         assert refusal.message.startswith("b: ") and "--max-model-len 256" in refusal.message
         assert len(refusal.message.splitlines()) <= 4 and (await server.ended()).state == "refused"
-        assert len(cluster.starts) == 1 and longest_pause(entries) < 0.6
+        assert len(cluster.starts) == 1 and longest_pause(entries) < 0.2
 
     drill(script, 2, a={})
 
@@ -123,7 +123,7 @@ def test_models_come_and_go_beside_one_that_keeps_its_ranks(drill):
             assert (await stream).request.answer == list(range(50))
         with pytest.raises(NotFound):
             await server.ask("b")
-        assert cluster.ranks == [rank] and len(cluster.groups) == 1 and longest_pause(entries) < 0.6
+        assert cluster.ranks == [rank] and len(cluster.groups) == 1 and longest_pause(entries) < 0.2
 
     drill(script, 1, a={})  # they share the card, which the first was planned to have alone
     drill(script, 2, a={})
@@ -248,7 +248,7 @@ def test_a_version_that_an_ingress_cannot_open_stops_nothing(drill):
             await server.begin(a={"max_model_len": 64})
             update = await server.ended()
         assert (update.state, len(cluster.starts)) == ("rolled back", 1) and "template is broken" in update.detail
-        assert longest_pause(entries) < 0.6
+        assert longest_pause(entries) < 0.2
 
     drill(script, 1, a={})
 

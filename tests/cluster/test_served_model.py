@@ -23,7 +23,7 @@ def drill(tiny):
     def run(script, **handler):
         plan = plan_on(tiny("llama"), None, simulate="1xascend-910b", dtype="float32", warm_spares=False)
         cluster = FakeRay(1)
-        cluster.open_handler = lambda _: SimpleNamespace(run_jobs=lambda: asyncio.sleep(0), **handler)
+        cluster.open_handler = lambda _: SimpleNamespace(has_jobs=False, run_jobs=lambda: asyncio.sleep(0), **handler)
 
         async def launched():
             await cluster.launch(plan)

@@ -58,13 +58,13 @@ class Stage(contextlib.ExitStack):
         self._infos = [
             ReplicaInfo(str(n), plan, wanted=n < first, epoch=str(n), **facts, **unused) for n in range(most)
         ]
-        self.stage_client, self._sole = StageClient(plan, mock.Mock(), None), ingresses == 1
+        self.stage_client, self._ingresses = StageClient(plan, mock.Mock(), None), ingresses
         self.change(0)
         self.replicas = self.stage_client.replicas
 
     def change(self, number, **changes):
         self._infos[number] = dataclasses.replace(self._infos[number], **changes)
-        self.stage_client.update(self._infos, Options(), self._sole)
+        self.stage_client.update(self._infos, Options(), self._ingresses)
 
     def ask(self, name, choices=1, **fields):
         for number in range(choices):
@@ -140,3 +140,14 @@ async def test_work_goes_where_other_ingresses_have_less():
         job = asyncio.create_task(stage.stage_client.run("inputs"))
         await asyncio.sleep(0)
         assert [len(each.entries) for each in stage.replicas] == [0, 1] and not job.done()
+
+
+@pytest.mark.parametrize(("others", "given"), [(0, 8), (2, 6), (8, 4)])
+def test_a_stage_that_may_grow_is_given_what_other_ingresses_leave_and_at_least_an_even_share(others, given):
+    async def test():
+        with Stage("token", places=8, most=2, ingresses=2) as stage:
+            stage.replicas[0].connection.load = Load(running=others)
+            stage.ask("many", 16)
+            assert groups(stage.replicas[0]) == {"many": given}
+
+    asyncio.run(test())

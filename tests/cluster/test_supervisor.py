@@ -62,7 +62,7 @@ def test_a_dead_ingress_costs_no_rank_and_no_other_stream_and_leaves_its_counts(
         first.deployment.stages.clear()
         pipeline(first).main.replicas.clear()  # a process that is killed says no goodbye
         cluster.kill("first")
-        assert (await kept).request.answer == ANSWER and kept.result().pause < 0.6 and lost.cancelled()
+        assert (await kept).request.answer == ANSWER and kept.result().pause < 0.2 and lost.cancelled()
         await eventually(lambda: second.runs_jobs, within=3)
         assert cluster.ranks[0].running
         await eventually(lambda: not cluster.ranks[0].running, within=10)
@@ -113,7 +113,7 @@ def test_requests_are_served_while_the_supervisor_is_away_and_it_finds_its_ranks
         await cluster.start_supervisor()
         await asyncio.sleep(30)
         assert cluster.processes == before and all(each.alive for each in before) and len(before) == 2 * (1 + spares)
-        assert stream.result().pause < 0.6 and (await view(first))["models"][0]["state"] == "ready"
+        assert stream.result().pause < 0.2 and (await view(first))["models"][0]["state"] == "ready"
 
         # It looks after them too.
         stream, cluster.ranks[1].alive = await under_way(generate(pipeline(first)), cluster), False

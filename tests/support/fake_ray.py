@@ -69,7 +69,19 @@ class _Rank:
         self.alive, self.frozen, self.assignment, self.rows = True, False, None, None
         self.handle, self.running, self.status = _Handle(self._call), {}, RankStatus(pid=id(self))
         self._cluster, self._inbox = cluster, MessageQueue()
-        self._sessions = Sessions(self._inbox)
+        self._sessions, self._serving_from = Sessions(self._inbox), float("inf")
+
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+        self._wake()
+
+    def _wake(self):
+        for waiter in vars(self).pop("_waiters", ()):
+            waiter.done() or waiter.set_result(None)
+
+    async def _until_changed(self, seconds):
+        vars(self).setdefault("_waiters", []).append(waiter := asyncio.Future())
+        await asyncio.wait([waiter], timeout=max(seconds, 1e-3))
 
     def fail(self, failed):
         self._update(failed=failed)
@@ -79,12 +91,15 @@ class _Rank:
 
     async def _call(self, name, *given):
         await self._wait(lambda: True, 0)
-        return await getattr(self, f"_{name}")(*given)
+        result = await getattr(self, f"_{name}")(*given)
+        if name in ("send", "disconnect"):
+            self._wake()
+        return result
 
     async def _wait(self, condition, seconds):
         deadline = time.monotonic() + seconds
         while self.alive and (self.frozen or (not (value := condition()) and time.monotonic() < deadline)):
-            await asyncio.sleep(_STEP / 2 if self.running or self.status.state != "ready" else 0.25)
+            await self._until_changed(deadline - time.monotonic() if not self.frozen else 60)
         if not self.alive:
             raise RayActorError
         return value
@@ -105,6 +120,7 @@ class _Rank:
 
     async def _warm_up(self, tokens):
         self._update(warmed_up=True)
+        self._serving_from = time.monotonic() + _STEP
 
     async def _limit_steps(self, rows):
         self.rows = rows
@@ -130,12 +146,12 @@ class _Rank:
         return wire.encode(self._sessions.transcripts(keys))
 
     async def _work(self):
-        await asyncio.sleep(LOAD_TIME)
+        await asyncio.sleep(LOAD_TIME + self.assignment.rank / 100)
         outcome = self._cluster.loading(self) or Loaded([], "the first weights")
         self._update(**{"failed": outcome} if isinstance(outcome, Failed) else {"loaded": outcome, "state": "ready"})
         second = 0
         while self.alive and self.assignment.rank == 0:
-            await asyncio.sleep(_STEP if self.running else 0.5)
+            await (asyncio.sleep(_STEP) if self.running else self._until_changed(1))
             if self.alive and not any(each.frozen for each in self._cluster.ranks if each.group is self.group):
                 self._step()
                 if second != (second := int(time.monotonic())):
@@ -148,7 +164,7 @@ class _Rank:
             else:
                 assert len(message.prompt) + message.max_tokens <= self.assignment.stage.limits.max_model_len
                 self.running[message.id] = message
-        if self.rows > self._cluster.most_rows and self.status.warmed_up and not self.status.failed:
+        if self.rows > self._cluster.most_rows and time.monotonic() > self._serving_from and not self.status.failed:
             self.fail(Failed("out of memory", severity="memory", raised=True))
         if any(POISON in each.prompt for each in self.running.values()):
             self.alive = False
@@ -164,6 +180,7 @@ class _Rank:
         if outputs and not self.status.served:
             self._update(served=True)
         self._sessions.deliver(outputs)
+        self._wake()
 
 
 class _Group:
