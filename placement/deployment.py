@@ -56,10 +56,15 @@ def inherit(specs: list[ModelSpec], running: list["Plan"]) -> list[ModelSpec]:
     first, inherited = running[0].options, []
     from_file = first.served_model_name and "served_model_name" not in first.explicit  # its flags were for every model
     for name, options in specs:
-        own = options.explicit | options.pin.lines.keys()
-        same = (each.options for each in running if each.model == (options.served_model_name or name))
-        source = next(same, first if from_file else Options())
-        keys = source.explicit - own - {"served_model_name", "revision"}
+        own = (
+            options.explicit | options.pin.lines.keys() | {key for pin in options.pins.values() for key in pin.settings}
+        )
+        own |= {"device", *DEGREES} if any(pin.places for pin in options.pins.values()) else set()
+        same = [each for each in running if each.model == (options.served_model_name or name)]
+        if not same and len(specs) == 1 and "served_model_name" not in own:
+            same = [each for each in running if each.source == name and "served_model_name" in each.options.explicit]
+        source = same[0].options if same else first if from_file else Options()
+        keys = source.explicit - own - (set() if same and same[0].source == name else {"served_model_name", "revision"})
         for key in (each for each in _SERVER_WIDE if each in own and getattr(options, each) != getattr(first, each)):
             raise PolystageError(
                 f"{flag(key)} cannot change while a server runs. Leave it out, or start the server again."

@@ -20,9 +20,13 @@ from polystage.placement.version import FRONTEND_OPTIONS, ModelVersion
 from polystage.platforms.errors import PolystageError
 
 
-def version_of(plan: Plan, model: Model) -> ModelVersion:
+def files_fingerprint(model: Model) -> str:
     """It reads samples of the weights."""
-    files = fingerprint(model.source, (each for stage in model.stages.values() for each in stage.files), None)
+    return fingerprint(model.source, (each for stage in model.stages.values() for each in stage.files), None)
+
+
+def version_of(plan: Plan, model: Model) -> ModelVersion:
+    files = files_fingerprint(model)
     keys = [name for name in FLAGS if name not in (*FRONTEND_OPTIONS, "served_model_name", "revision")]
     stages = [
         (name, own.pin.places, [getattr(own, key) for key in keys])
@@ -39,12 +43,14 @@ def plan_update(
 
     ``fleet`` is as it was just measured, with the ``running`` versions on it and their cards ``reserved``.
     """
-    requests = [PlanRequest(name, open_model(name, own.revision, own.trust_remote_code), own) for name, own in specs]
+    requests = [PlanRequest(name, _open(name, own, running), own) for name, own in specs]
     versions = [version_of(_unplanned(*each), each.model) for each in requests]
-    kept, changed = [], {}
+    kept: list[ModelVersion] = []
+    changed = {}
     for version, request in zip(versions, requests, strict=True):
-        if same := next((each for each in running if each.ranks == version.ranks), None):
-            version.plan = dataclasses.replace(same.plan, options=request.options)
+        same = next((each for each in running if each.ranks == version.ranks), None)
+        if same and _fit_together([*kept, same]):  # an update that is under way may have given its place away
+            version.plan, version.replicas = dataclasses.replace(same.plan, options=request.options), same.replicas
             kept.append(same)
         else:
             changed[version.plan.model] = request
@@ -77,6 +83,19 @@ def _plan(
         if all(plan.fits for plan in beside) and _shapes(beside) == _shapes(plans):
             return beside
     return plans
+
+
+def _open(name: str, options: Options, running: list[ModelVersion]) -> Model:
+    """A hub model stays at the commit that is running, whatever is pushed later, until its revision is changed."""
+    plans = (
+        each.plan for each in running if (each.plan.source, each.plan.options.revision) == (name, options.revision)
+    )
+    return open_model(name, next((each.revision for each in plans), options.revision), options.trust_remote_code)
+
+
+def _fit_together(versions: list[ModelVersion]) -> bool:
+    ranks = [rank for each in versions for stage in each.replicas for rank in stage.ranks if not rank.card.host]
+    return all(sum(each.claim for each in ranks if each.place == rank.place) <= rank.capacity for rank in ranks)
 
 
 def _unplanned(name: str, model: Model, options: Options) -> Plan:

@@ -7,7 +7,15 @@ from polystage.placement.plan import Plan, StagePlan
 
 # The options that no rank depends on, so that changing one restarts none.
 FRONTEND_OPTIONS = (
-    *("chat_template", "seed", "max_queued_requests", "recovery_timeout", "drain_timeout", "api_server_count"),
+    *(
+        "chat_template",
+        "seed",
+        "max_queued_requests",
+        "recovery_timeout",
+        "drain_timeout",
+        "scale_down_delay",
+        "api_server_count",
+    ),
     *("allowed_media_networks", "allowed_local_media_path", "voices_dir"),
     *("state_dir", "log_file", "job_expiry_hours", "job_disk_gib"),
 )
@@ -21,7 +29,7 @@ class ModelVersion:
     files: str  # the fingerprint of its weights, configs and tokenizer
     ranks: list[Any]  # all that its ranks depend on
     frontend: list[Any]  # the values of the other options
-    replicas: list[StagePlan] = field(default_factory=list, compare=False)  # where they are, if it is running
+    replicas: list[StagePlan] = field(default_factory=list, compare=False)  # where they are, if it keeps running ones
 
     @property
     def keys(self) -> dict[str, str]:

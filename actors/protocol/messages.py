@@ -113,6 +113,13 @@ class Isolated:
 
 
 @dataclass
+class Evicted:
+    """A request was aborted so that another could be isolated, and should be sent again."""
+
+    id: str
+
+
+@dataclass
 class JobResult:
     """A job's result, on its way from the engine's thread to the object store."""
 

@@ -32,10 +32,9 @@ class ReplicaInfo:
     outgoing: bool  # an update is replacing or removing it
     scales: bool  # its stage may grow
     detail: str | None  # why it is not ready
-    obstacle: str | None  # why nobody should wait for it to start
+    startup_error: str | None  # why nobody should wait for it to start
     restarts: int
     ranks: list[RankStatus]
-    totals: dict[str, int]  # of ``Load``'s fields, through all restarts
     epoch: str | None  # names its group of ranks, while that is ready
     actor: Any  # rank 0 of that group
     responsive: bool  # every rank has answered its latest heartbeat in time
@@ -51,6 +50,7 @@ class StageInfo:
     key: str  # replicas of stages that have the same one can take over each other's work
     plan: StagePlan
     replicas: list[ReplicaInfo]
+    totals: dict[str, int]  # of restarts and of ``Load``'s fields, over every version that the model has had
 
 
 @dataclass
@@ -59,13 +59,14 @@ class ModelInfo:
 
     version: str
     plan: Plan
+    files: str  # their fingerprint, as they were when it was planned
     stages: dict[str, StageInfo]
     current: bool  # it is not being replaced or removed
     replaces: bool  # an earlier version has served under its name
     created: int
     first_request: FirstRequest | None
     failure: str | None  # why it has none
-    news: list[tuple[float, str]]  # what the operator should hear of, and when
+    events: list[tuple[float, str]]  # what the operator should hear of, and when
 
     @property
     def replicas(self) -> list[ReplicaInfo]:
@@ -88,7 +89,7 @@ class Status(NamedTuple):
     model: ModelInfo
     state: str  # a replica's
     detail: str | None  # why it is not ready
-    obstacle: str | None  # why a launch should give up
+    startup_error: str | None  # why a launch should give up
     stages_state: str  # the same as ``state``, but whatever came of the model's first request
 
     @property
@@ -97,14 +98,14 @@ class Status(NamedTuple):
 
     @property
     def settled(self) -> bool:
-        return self.state == "ready" or bool(self.obstacle)
+        return self.state == "ready" or bool(self.startup_error)
 
 
 class Update(NamedTuple):
     """How the latest change of configuration stands."""
 
     revision: str
-    state: str  # "rolling out", "done", "rolling back", "rolled back" or "refused"
+    state: str  # "rolling out", "done", "rolling back", "rolled back", "failed" or "refused"
     detail: str | None = None
 
     @property
@@ -125,6 +126,7 @@ class DeploymentState:
     launched: bool  # each model has once answered, or failed to while another did
     update: Update | None
     ingresses: list[IngressInfo]  # those that take requests, oldest first. The first runs the jobs and batches
+    clients: int  # those, and any that are starting or leaving
     drain_seconds: float | None  # left for requests in flight, if the deployment is stopping
     job_changes: int  # how often an ingress has changed the job store
     # Of every model that it has had, so that no update hides a file or a batch. New ones are stored under the first.
@@ -155,8 +157,10 @@ class DeploymentState:
         if model.failure:
             state, detail = "failed", model.failure
         # A launch needs every replica and has someone watching, where a running server needs one and keeps trying.
-        obstacle = model.failure or next((each.obstacle for each in model.replicas if each.obstacle), None)
-        return Status(model, state, detail, obstacle, stages_state)
+        startup_error = model.failure or next(
+            (each.startup_error for each in model.replicas if each.startup_error), None
+        )
+        return Status(model, state, detail, startup_error, stages_state)
 
     def serving(self) -> dict[str, list[ModelInfo]]:
         """By name, the versions that new requests may go to, newest first. If none can answer, they wait for that."""
@@ -187,6 +191,7 @@ class IngressReport:
     """Counts are of this ingress's own work."""
 
     serial: int = 0  # of the latest state that it has acted on
+    started: bool = False  # Serve has begun to send it requests
     leaving: bool = False  # Serve is stopping it, and sends it no more requests
     drained: bool = False
     opened: set[str] = field(default_factory=set)  # the versions whose tokenizers and so on it has loaded

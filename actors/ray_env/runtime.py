@@ -34,6 +34,8 @@ _JOB_ENV = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_PROXY_USE_GRPC": "1",
+    # A proxy would send everything to an ingress on its own node, which never declines a request.
+    "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
     # A message holds all that a reply has ready, and one over the default of 4 MiB would cut the reply off.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",

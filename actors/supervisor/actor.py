@@ -36,9 +36,16 @@ class Lifetime(NamedTuple):
     started_serve: bool = False  # the launcher did, so Serve goes with it
 
 
+class Change(NamedTuple):
+    revision: str  # it takes effect once, however many ingresses bring it
+    specs: list[ModelSpec]
+    workers: int = 0  # a first plan waits for so many nodes to join
+    variables: dict[str, str] | None = None  # for the planner, and for ranks that start from now on
+
+
 class Identity(NamedTuple):
     release: str  # of polystage
-    node: str
+    node: str  # where its ingresses are, or else where it is
     going: bool  # it is draining or stopping
 
 
@@ -65,7 +72,7 @@ class Supervisor:
         spares = (each.allocation.spares for each in deployment.replicas if each.allocation)
         ranks = {process.name for each in (*groups, *spares) for process in each.values()}
         resources.sweep(name, ranks, deployment.placer.recover(each.allocation for each in deployment.replicas))
-        deployment.ingresses.excuse()
+        deployment.ingresses.reset_heartbeats()
         for replica in deployment.replicas:
             replica.resume()
         if deployment.update and not deployment.update.ended:
@@ -75,7 +82,8 @@ class Supervisor:
 
     async def identify(self) -> Identity:
         going = self._stopping or self._deployment.drain_deadline is not None or await self._launcher_gone()
-        return Identity(self._release, ray.get_runtime_context().get_node_id(), going)
+        ingress_nodes = (each.node for each in self._deployment.ingresses.serving)
+        return Identity(self._release, next(ingress_nodes, ray.get_runtime_context().get_node_id()), going)
 
     # Changing the models.
 
@@ -84,26 +92,28 @@ class Supervisor:
         if revision not in self._deployment.revisions:
             self._accept(revision, versions)
 
-    async def plan(self, revision: str, specs: list[ModelSpec], workers: int = 0) -> list[str] | Refusal:
-        """What applying these would do. A first plan waits for so many ``workers`` to join."""
+    async def plan(self, change: Change) -> list[str] | Refusal:
+        """What applying it would do."""
         async with self._planning:
-            planned = await self._plan(revision, specs, workers)
+            planned = await self._plan(change)
             return planned if isinstance(planned, Refusal) else self._deployment.summary(planned)
 
-    async def apply(self, revision: str, specs: list[ModelSpec], workers: int = 0) -> list[str] | Refusal:
-        """Plan, and begin the rollout. A ``revision`` takes effect once, however many ingresses bring it."""
-        deployment = self._deployment
+    async def apply(self, change: Change) -> list[str] | Refusal:
+        """Plan it, and begin its rollout."""
+        deployment, revision = self._deployment, change.revision
         if revision in deployment.revisions:  # an ingress that has restarted does not wait for another change's plan
             return []
         async with self._planning:
             if revision in deployment.revisions:
                 return []
-            planned = await self._plan(revision, specs, workers)
+            planned = await self._plan(change)
             if not isinstance(planned, Refusal):
+                deployment.placer.variables = change.variables or deployment.placer.variables
                 return self._accept(revision, planned)
-            if deployment.update and deployment.update.ended:
+            if deployment.update:
                 deployment.revisions.add(revision)
-                deployment.update = Update(revision, "refused", planned.message)
+                if deployment.update.ended:
+                    deployment.update = Update(revision, "refused", planned.message)
                 deployment.changed()
             return planned
 
@@ -114,15 +124,16 @@ class Supervisor:
         except PolystageError as error:
             return Refusal(str(error))
 
-    async def _plan(self, revision: str, specs: list[ModelSpec], workers: int) -> list[ModelVersion] | Refusal:
-        deployment = self._deployment
+    async def _plan(self, change: Change) -> list[ModelVersion] | Refusal:
+        deployment, (revision, specs, workers, variables) = self._deployment, change
         if self._planned and self._planned[0] == revision:
             return self._planned[1]
         try:
             if deployment.drain_deadline is not None:
                 raise PolystageError("The server is stopping. Start it again with the new settings.")
             await _joined(0 if deployment.models else workers)
-            around = await deployment.placer.surroundings()
+            around = await deployment.placer.cluster_resources()
+            around = around._replace(variables=variables or around.variables)
             self._planned = revision, await planning.plan_update(specs, deployment.versions(), around)
         except PolystageError as error:
             return Refusal(str(error))
@@ -132,7 +143,7 @@ class Supervisor:
         deployment, self._planned = self._deployment, None
         deployment.revisions.add(revision)
         deployment.update = Update(revision, "rolling out")
-        summary = deployment.aim_for(versions)
+        summary = deployment.set_target(versions)
         for version, line in zip(versions, summary if deployment.launched else (), strict=False):
             deployment.changed(version.plan.model, None if line.endswith("unchanged.") else f"Update: {line}")
         self._roll_out()
@@ -152,7 +163,7 @@ class Supervisor:
 
     async def report(self, ingress: IngressInfo, report: IngressReport) -> None:
         before = self._deployment.ingresses.serving
-        self._deployment.hear(ingress, report)
+        self._deployment.on_report(ingress, report)
         if self._deployment.ingresses.serving != before:
             self._deployment.changed()
 
@@ -176,10 +187,10 @@ class Supervisor:
         await self._deployment.refresh()
         return self._deployment.state(), self._deployment.ingresses.totals()
 
-    async def pardon(self, replica: str, news: str) -> None:
+    async def reset_backoff(self, replica: str, event: str) -> None:
         for each in self._deployment.replicas:
             if each.id == replica:
-                each.pardon(news)
+                each.reset_backoff(event)
 
     async def jobs_changed(self) -> None:
         self._deployment.job_changes += 1

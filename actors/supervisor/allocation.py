@@ -13,11 +13,13 @@ _SPARE_CHECK, _SPARE_TIMEOUT = 8.0, 30.0  # seconds
 
 
 class Allocation:
-    def __init__(self, supervisor: str, planned: StagePlan, stage: StagePlan, bundles: list[Bundle]) -> None:
+    def __init__(
+        self, supervisor: str, variables: dict[str, str], planned: StagePlan, stage: StagePlan, bundles: list[Bundle]
+    ) -> None:
         """With a bundle for each rank. ``stage`` is ``planned`` on the cards that Ray gave for it."""
         self.planned, self.stage, self.bundles = planned, stage, bundles
         self.spares: dict[int, RankProcess] = {}
-        self._supervisor = supervisor
+        self._supervisor, self._variables = supervisor, variables
 
     def check_cards(self) -> None:
         """Each rank has a card that no other rank of the group has, and it is the card of its bundle."""
@@ -54,6 +56,7 @@ class Allocation:
                 self.spares.pop(rank).kill()  # it died or stuck while it waited
 
     def _spawn(self, rank: int) -> RankProcess:
-        environment = {"runtime_env": {"env_vars": self.stage.environment}} if self.stage.environment else {}
+        variables = self._variables | self.stage.environment
+        environment = {"runtime_env": {"env_vars": variables}} if variables else {}
         options = in_bundle(*self.bundles[rank][:2], self.stage.resource) | environment
         return RankProcess.spawn(self._supervisor, **options)

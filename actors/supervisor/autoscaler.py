@@ -6,7 +6,7 @@ _SURGE = 2.0  # seconds that a need must last
 class Autoscaler:
     def __init__(self, least: int, most: int, delay: float) -> None:
         self.count = self._least = least
-        self._delay = delay
+        self.delay = delay
         # For each replica beyond the least, in order: since when it has been needed, or has not.
         self._needed = [False] * (most - least)
         self._since = [0.0] * (most - least)
@@ -24,7 +24,7 @@ class Autoscaler:
             if (needed := need >= number) != before:
                 self._needed[at], self._since[at] = needed, now
             lasted = now - self._since[at]
-            if (needed or lasted < self._delay) if number <= self.count else (needed and lasted >= _SURGE):
+            if (needed or lasted < self.delay) if number <= self.count else (needed and lasted >= _SURGE):
                 count = number
         self.count = count
         return count

@@ -1,13 +1,13 @@
 """All that the supervisor knows: each version of each model, its stages, and their places. It is checkpointed whole."""
 
 import asyncio
-import contextlib
+import copy
 import dataclasses
 import functools
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
 from polystage.actors.protocol.state import DeploymentState, FirstRequest, IngressInfo, IngressReport, ModelInfo, Update
@@ -53,8 +53,9 @@ class Deployment:
         self.serial = 0
         self.unsaved = asyncio.Event()
         self._core_lock = uuid.uuid4().hex
-        self._news: dict[str, deque[tuple[float, str]]] = {}  # by model name
+        self._events: dict[str, deque[tuple[float, str]]] = {}  # by model name
         self._stored_names: set[str] = set()  # of every model that it has had
+        self._retired: dict[tuple[str, str], Counter[str]] = {}  # by model and stage: the totals of replaced replicas
         self._woken = asyncio.Event()
 
     @property
@@ -70,10 +71,10 @@ class Deployment:
         kept = stages_of(self.current)
         return [each for each in stages_of(self.outgoing) if each not in kept]
 
-    def changed(self, model: str = "", news: str | None = None) -> None:
+    def changed(self, model: str = "", event: str | None = None) -> None:
         """Ingresses hear of it, and it is checkpointed."""
-        if news:
-            self._news.setdefault(model, deque(maxlen=50)).append((time.time(), news))
+        if event:
+            self._events.setdefault(model, deque(maxlen=50)).append((time.time(), event))
         self.serial = max(self.serial + 1, time.time_ns())  # so it still rises after a restart from a checkpoint
         self.unsaved.set()
         self._wake()
@@ -97,11 +98,14 @@ class Deployment:
         serial, ingresses = self.serial, self.ingresses
         reported = self.until(lambda: all(each.serial >= serial for each in ingresses.live.values()))
         loads = (each.group.refresh() for each in self.replicas if each.group)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(asyncio.gather(reported, *loads, return_exceptions=True), _REFRESH)
+        everything = asyncio.ensure_future(_all(reported, *loads))
+        try:
+            await asyncio.wait([everything], timeout=_REFRESH)
+        finally:
+            everything.cancel()
         self.unsaved.set()
 
-    def hear(self, ingress: IngressInfo, report: IngressReport) -> None:
+    def on_report(self, ingress: IngressInfo, report: IngressReport) -> None:
         self.ingresses.add(ingress, report)
         for model in (each for each in self.models if not each.first_request):
             before = model.failure
@@ -113,13 +117,14 @@ class Deployment:
                 model.failure = report.failures.get(model.id, before)
             if first or model.failure != before:
                 self.changed()
-            if model.id in report.failures and model.id not in report.opened and not self.stable_before(model):
+            if model.id in report.failures and model.id not in report.opened and not self.can_roll_back(model):
                 self._stop(model.stages.values())  # it can never answer, so its cards are given back
         self._wake()
 
-    def stable_before(self, model: Model) -> bool:
-        """Whether there is something to go back to if this version fails."""
-        return self.launched and model not in self.stable
+    def can_roll_back(self, model: Model) -> bool:
+        """Whether there is something better to go back to if this version fails."""
+        tried_again = any(each.failure and each.version == model.version for each in self.stable)
+        return self.launched and model not in self.stable and not tried_again
 
     def versions(self) -> list[ModelVersion]:
         """For the planner, with each replica where it now is or would go."""
@@ -130,11 +135,10 @@ class Deployment:
             found.append(dataclasses.replace(model.version, replicas=places))
         return found
 
-    def aim_for(self, versions: list[ModelVersion]) -> list[str]:
+    def set_target(self, versions: list[ModelVersion]) -> list[str]:
         """Make these the current versions, for a rollout to bring up. Returns what that means for each model."""
         summary = self.summary(versions)
         self.switch_to([self._model(each) for each in versions])
-        self.placer.allow_sharing(each.planned for stage in stages_of(self.current) for each in stage.replicas)
         return summary
 
     def summary(self, versions: list[ModelVersion]) -> list[str]:
@@ -154,7 +158,17 @@ class Deployment:
         self._stored_names |= {each.plan.stored_name for each in models}
         for stage in self.outgoing_stages:
             stage.active = False
+        for model in models:
+            for stage in model.stages.values():
+                stage.autoscaler.delay = model.plan.options.scale_down_delay
+        self.placer.allow_sharing(each.planned for stage in stages_of(models) for each in stage.replicas)
         self.changed()
+
+    def drop_outgoing(self) -> None:
+        for stage in self.outgoing_stages:
+            for replica in stage.replicas:
+                self._retired.setdefault((stage.plan.model, stage.plan.name), Counter()).update(replica.totals)
+        self.stable, self.outgoing = self.current, []
 
     def stop(self) -> None:
         self._stop(stages_of(self.models))
@@ -163,23 +177,41 @@ class Deployment:
         for stage in stages_of(self.current):
             if stage.active and stage.scales:
                 stage.autoscale()
-        self.ingresses.forget_the_dead()
+        self.ingresses.forget_dead()
 
     def state(self) -> DeploymentState:
-        outgoing = self.outgoing_stages
+        outgoing, totals = self.outgoing_stages, defaultdict(Counter, copy.deepcopy(self._retired))
+        for stage in stages_of(self.models):
+            for replica in stage.replicas:
+                totals[stage.plan.model, stage.plan.name].update(replica.totals)
 
         def info(model: Model) -> ModelInfo:
-            stages = {name: stage.info(stage in outgoing) for name, stage in model.stages.items()}
+            name = model.plan.model
             return ModelInfo(
-                *(model.id, model.plan, stages, model in self.current, model.replaces, model.created),
-                *(model.first_request, model.failure, list(self._news.get(model.plan.model, ()))),
+                version=model.id,
+                plan=model.plan,
+                files=model.version.files,
+                stages={key: each.info(each in outgoing, totals[name, key]) for key, each in model.stages.items()},
+                current=model in self.current,
+                replaces=model.replaces,
+                created=model.created,
+                first_request=model.first_request,
+                failure=model.failure,
+                events=list(self._events.get(name, ())),
             )
 
-        left = None if self.drain_deadline is None else max(0, self.drain_deadline - time.time())
-        models, ingresses = list(map(info, self.models)), self.ingresses.serving
-        state = DeploymentState(self.serial, models, self.launched, self.update, ingresses, left, self.job_changes)
         first = [each.plan.stored_name for each in (self.stable or self.current)[:1]]  # an update may yet be undone
-        state.stored_names = [*first, *self._stored_names.difference(first)]
+        state = DeploymentState(
+            serial=self.serial,
+            models=list(map(info, self.models)),
+            launched=self.launched,
+            update=self.update,
+            ingresses=self.ingresses.serving,
+            clients=len(self.ingresses.live),
+            drain_seconds=None if self.drain_deadline is None else max(0, self.drain_deadline - time.time()),
+            job_changes=self.job_changes,
+            stored_names=[*first, *self._stored_names.difference(first)],
+        )
         if not self.launched and all(each.settled for each in state.statuses):
             self.launched = state.launched = any(each.state == "ready" for each in state.statuses)
         return state
@@ -187,7 +219,7 @@ class Deployment:
     def _model(self, version: ModelVersion) -> Model:
         plan = version.plan
         earlier = [each for each in self.models if each.plan.model == plan.model]
-        usable = [each for each in earlier if not each.failure]
+        usable = [each for each in earlier if version.replicas and not each.failure]
         if same := next((each for each in usable if each.version == version), None):
             return same
         stages = next((each.stages for each in usable if each.version.ranks == version.ranks), None)
@@ -215,6 +247,10 @@ class Deployment:
     def _wake(self) -> None:
         self._woken.set()
         self._woken = asyncio.Event()
+
+
+async def _all(*work: Awaitable[None]) -> None:
+    await asyncio.gather(*work, return_exceptions=True)
 
 
 def stages_of(models: Iterable[Model]) -> list[Stage]:

@@ -22,14 +22,23 @@ RUN_PREFIX = "polystage-run-"  # of deployments that serve only their own launch
 
 
 def start_supervisor(deployment: str, lifetime: Lifetime, labels: dict[str, str] | None = None) -> Any:
-    """Or find the one that is running. It goes on a node with these ``labels``, or else by preference on this one."""
+    """It goes on a node with these ``labels``, or else by preference on this one.
+
+    A Serve application finds the one that it has. A launcher must not, and gets ``PolystageError``.
+    """
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     options: dict[str, Any] = {"label_selector": labels} if labels else {"scheduling_strategy": here}
-    options |= {"name": _PREFIX + deployment, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+    options |= {"name": _PREFIX + deployment, "namespace": NAMESPACE, "lifetime": "detached"}
+    options["get_if_exists"] = not lifetime.launcher
     options |= {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
     inherited = ray.get_runtime_context().runtime_env.get("env_vars", {})
     options["runtime_env"] = {"env_vars": job_environment() | inherited}
-    return ray.remote(Supervisor).options(**options).remote(_PREFIX + deployment, lifetime, VERSION)
+    try:
+        return ray.remote(Supervisor).options(**options).remote(_PREFIX + deployment, lifetime, VERSION)
+    except ValueError:
+        raise PolystageError(
+            f"Another server has started as {deployment}. Use polystage apply, or another --route-prefix."
+        ) from None
 
 
 def find_supervisor(deployment: str) -> Any | None:

@@ -22,12 +22,12 @@ class Ingresses:
     def add(self, ingress: IngressInfo, report: IngressReport) -> None:
         self._reports[ingress], self._heard[ingress] = report, time.time()
 
-    def excuse(self) -> None:
+    def reset_heartbeats(self) -> None:
         """The supervisor has been away, so their silence says nothing."""
         latest = max(self._heard.values(), default=0)
         self._heard |= {ingress: time.time() for ingress, when in self._heard.items() if when > latest - _SILENCE}
 
-    def forget_the_dead(self) -> None:
+    def forget_dead(self) -> None:
         for ingress in [ingress for ingress, when in self._heard.items() if when < time.time() - _FORGOTTEN]:
             self._retired = _sum([self._retired, self._reports.pop(ingress).counters])
             del self._heard[ingress]
@@ -39,7 +39,10 @@ class Ingresses:
 
     @property
     def serving(self) -> list[IngressInfo]:
-        return [ingress for ingress, report in self.live.items() if report.opened and not report.leaving]
+        """Those that Serve sends requests to. If there are none, those that are starting, or else leaving."""
+        live = {ingress: each for ingress, each in self.live.items() if each.opened}
+        staying = [ingress for ingress, each in live.items() if not each.leaving]
+        return [each for each in staying if live[each].started] or staying or list(live)
 
     def count(self, field: str, key: str) -> int:
         return sum(getattr(report, field).get(key, 0) for report in self.live.values())

@@ -54,6 +54,7 @@ class Placer:
 
     def __init__(self, supervisor: str) -> None:
         self.monitor = NodeMonitor()
+        self.variables: dict[str, str] = {}  # as ``Change.variables``
         self.faulty: set[_Place] = set()  # nodes and cards that have reported a hardware error
         self._supervisor = supervisor
         self._sharing: set[tuple[_Place, str, str]] = set()  # a planned card, and two models that may both be on it
@@ -107,9 +108,9 @@ class Placer:
     async def sound(self, stage: StagePlan) -> bool:
         return not stage.cards & self.faulty and not await self.monitor.lost(stage)
 
-    async def surroundings(self, shunned: Sequence[RankPlan] = ()) -> planning.Surroundings:
+    async def cluster_resources(self, shunned: Sequence[RankPlan] = ()) -> planning.ClusterResources:
         reachable = [each.id for each in await self.monitor.reachable()]
-        return planning.Surroundings(reachable, frozenset(self._bundles), self._barred(shunned))
+        return planning.ClusterResources(reachable, frozenset(self._bundles), self._barred(shunned), self.variables)
 
     async def capacity(self, plan: Plan) -> object:
         """Something that changes when it is worth trying again."""
@@ -133,7 +134,9 @@ class Placer:
                 if not rank.card.host:
                     self._card_map.assign(rank.place, (rank.node, bundle.card))
                     self._bundles[rank.node, bundle.card] = bundle
-            self._allocations.append(Allocation(self._supervisor, planned, self._card_map.actual(planned), bundles))
+            self._allocations.append(
+                Allocation(self._supervisor, self.variables, planned, self._card_map.actual(planned), bundles)
+            )
             return self._allocations[-1]
         finally:
             self._joining = []
@@ -172,5 +175,5 @@ class Placer:
         names = [each.name for each in mine if await self.sound(each)]
         displaced = (each for each in plan.stages if names.count(each.name) < each.first_replicas)
         small = frozenset(each.name for each in displaced if each.kind == "batch")
-        around = await self.surroundings(shunned)
-        return await planning.replan(plan, stage, [each.stage for each in self._allocations], small, shunned, around)
+        resources = await self.cluster_resources(shunned)
+        return await planning.replan(plan, stage, [each.stage for each in self._allocations], small, shunned, resources)

@@ -18,16 +18,19 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class Surroundings(NamedTuple):
+class ClusterResources(NamedTuple):
     """What the planner cannot find out for itself."""
 
     nodes: list[str]  # the ids of those that answer
     reserved: Cards  # that Ray has given to this deployment
     barred: Cards
+    variables: dict[str, str]  # for its environment
 
 
-async def plan_update(specs: list[ModelSpec], running: list[ModelVersion], around: Surroundings) -> list[ModelVersion]:
-    return await in_task(None, _plan_update, specs, running, around)
+async def plan_update(
+    specs: list[ModelSpec], running: list[ModelVersion], resources: ClusterResources
+) -> list[ModelVersion]:
+    return await in_task(None, resources.variables, _plan_update, specs, running, resources)
 
 
 async def replan(
@@ -36,21 +39,25 @@ async def replan(
     placed: list[StagePlan],
     displaced: frozenset[str],
     shunned: Sequence[RankPlan],
-    around: Surroundings,
+    resources: ClusterResources,
 ) -> StagePlan:
-    return await in_task(None, _replan, plan, stage, placed, displaced, shunned, around)
+    return await in_task(None, resources.variables, _replan, plan, stage, placed, displaced, shunned, resources)
 
 
-async def fetch_weights(plan: Plan, stage: StagePlan) -> None:
+async def fetch_weights(plan: Plan, stage: StagePlan, variables: dict[str, str]) -> None:
     selectors = {rank.node: rank.selector for rank in stage.ranks}.values()
-    await asyncio.gather(*(in_task(each, _fetch, plan, stage.name) for each in selectors))
+    await asyncio.gather(*(in_task(each, variables, _fetch, plan, stage.name) for each in selectors))
 
 
-async def in_task(selector: dict[str, str] | None, function: Callable[..., _T], *arguments: Any) -> _T:
+async def in_task(
+    selector: dict[str, str] | None, variables: dict[str, str], function: Callable[..., _T], *arguments: Any
+) -> _T:
     """On a node with these labels, or else on this one, which is known to have the models' folders."""
     where = selector or {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
-        result = await _call.options(label_selector=where).remote(function, *arguments)
+        result = await _call.options(label_selector=where, runtime_env={"env_vars": variables}).remote(
+            function, *arguments
+        )
     except RayError as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise PolystageError(f"A planning task failed ({cause}). Check ray status.") from error
@@ -71,13 +78,13 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
         return PolystageError(str(error))
 
 
-def _fleet(running: Plan | None, around: Surroundings) -> tuple["Fleet", list[str]]:
+def _fleet(running: Plan | None, resources: ClusterResources) -> tuple["Fleet", list[str]]:
     """Found in the same way as for the plan that is ``running``, so that its nodes have the same names."""
     from polystage.actors.ray_env import nodes
-    from polystage.actors.ray_env.survey import survey
+    from polystage.actors.ray_env.node_inventory import survey
     from polystage.placement.fleet import on_this_machine, read_fleet, this_node
 
-    alive = [node for node in nodes.alive() if node.id in around.nodes]
+    alive = [node for node in nodes.alive() if node.id in resources.nodes]
     if running and not running.main.ranks[0].selector:  # an embedded Ray
         return [this_node()], []
     if not (simulated := running and running.options.simulate):
@@ -86,11 +93,13 @@ def _fleet(running: Plan | None, around: Surroundings) -> tuple["Fleet", list[st
     return [node for node in described if any(each.matches(node.selector) for each in alive)], []
 
 
-def _plan_update(specs: list[ModelSpec], running: list[ModelVersion], around: Surroundings) -> list[ModelVersion]:
+def _plan_update(
+    specs: list[ModelSpec], running: list[ModelVersion], resources: ClusterResources
+) -> list[ModelVersion]:
     from polystage.placement.update import plan_update
 
-    fleet, notes = _fleet(running[0].plan if running else None, around)
-    return plan_update(specs, running, fleet, notes, around.reserved, around.barred)
+    fleet, notes = _fleet(running[0].plan if running else None, resources)
+    return plan_update(specs, running, fleet, notes, resources.reserved, resources.barred)
 
 
 def _replan(
@@ -99,15 +108,17 @@ def _replan(
     placed: list[StagePlan],
     displaced: frozenset[str],
     shunned: Sequence[RankPlan],
-    around: Surroundings,
+    resources: ClusterResources,
 ) -> StagePlan:
     from polystage.placement import replan
 
     hosts = [each.selector for each in shunned if each.card.host]
-    fleet = [node for node in _fleet(plan, around)[0] if all(node.selector != each and each for each in hosts)]
+    fleet = [node for node in _fleet(plan, resources)[0] if all(node.selector != each and each for each in hosts)]
     if not fleet:
         raise PolystageError(f"No node is left for stage {stage.name}. Add one.")
-    return replan.replan(plan, stage, fleet, replan.Occupancy(tuple(placed), displaced, around.reserved, around.barred))
+    return replan.replan(
+        plan, stage, fleet, replan.Occupancy(tuple(placed), displaced, resources.reserved, resources.barred)
+    )
 
 
 def _fetch(plan: Plan, stage: str) -> None:

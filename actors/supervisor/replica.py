@@ -30,8 +30,8 @@ class Owner(Protocol):
     def catching_up(self) -> bool:
         """Whether the first request, or one that was interrupted, has yet to get anywhere."""
 
-    def changed(self, news: str | None = None) -> None:
-        """A replica's state has changed. ``news`` is for the operator."""
+    def changed(self, event: str | None = None) -> None:
+        """A replica's state has changed. An ``event`` is for the operator."""
 
 
 class Replica:
@@ -61,24 +61,29 @@ class Replica:
         self._ready_since: float | None = None
         self._crash: Crash | None = None
         self._earlier: Counter[str] = Counter()  # the loads of its groups as they ended
-        self._pardoned = asyncio.Event()
+        self._retry_now = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     @property
-    def obstacle(self) -> str | None:
+    def startup_error(self) -> str | None:
         """Why a launch should not wait for it: it has no place, keeps failing, or raised an error as it loaded."""
         return self.detail if self.state in ("failed", "unplaced") else self._load_error
 
     def info(self, outgoing: bool, scales: bool) -> ReplicaInfo:
         group, unborn = self.group, RankStatus(state="asleep" if self.state == "asleep" else "starting")
         actor = group.processes[0].actor if group and self.state == "ready" else None
+        ranks = [dataclasses.replace(each, rendezvous=None) for each in group.ranks] if group else None
         return ReplicaInfo(
-            *(self.id, self.stage, self.state, self.wanted, outgoing, scales, self.detail, self.obstacle),
+            id=self.id,
+            stage=self.stage,
+            state=self.state,
+            wanted=self.wanted,
+            outgoing=outgoing,
+            scales=scales,
+            detail=self.detail,
+            startup_error=self.startup_error,
             restarts=self.restarts,
-            ranks=[dataclasses.replace(each, rendezvous=None) for each in group.ranks]
-            if group
-            else [unborn] * len(self.stage.ranks),
-            totals=self._totals,
+            ranks=ranks or [unborn] * len(self.stage.ranks),
             epoch=group.epoch if group and actor else None,
             actor=actor,
             responsive=not group or group.responsive,
@@ -108,15 +113,20 @@ class Replica:
         self.wanted, self.group, self._ready_since, self._load_error = False, None, None, None
         self._become("asleep", None, why and f"{self._name} {why}")
 
-    def pardon(self, news: str) -> None:
+    def reset_backoff(self, event: str) -> None:
         """Its recent crashes were one request's doing, so it is started again at once."""
         self._backoff.progress()
-        self._pardoned.set()
-        self._become("restarting" if self.state == "failed" else self.state, self.detail, news)
+        self._retry_now.set()
+        self._become("restarting" if self.state == "failed" else self.state, self.detail, event)
 
     @property
-    def _totals(self) -> Counter[str]:
-        return self._earlier + Counter(dataclasses.asdict(self.group.ranks[0].load) if self.group else {})
+    def totals(self) -> Counter[str]:
+        """Of its restarts, and of what ``Load`` counts through all of them."""
+        return self._earlier + self._load + Counter(restarts=self.restarts)
+
+    @property
+    def _load(self) -> Counter[str]:
+        return Counter(dataclasses.asdict(self.group.ranks[0].load) if self.group else {})
 
     def _release(self) -> None:
         """Ray may be out of reach. That must not end the caller, which keeps this replica or its stage going."""
@@ -128,7 +138,7 @@ class Replica:
 
     def _end_group(self) -> None:
         if self.group:
-            self._earlier = self._totals
+            self._earlier += self._load
             self.group.stop()
 
     async def _supervise(self) -> None:
@@ -137,9 +147,9 @@ class Replica:
                 pause = await self._run_group()
             except Exception as error:
                 pause = self._start_over(error)
-            self._pardoned.clear()
-            timer = asyncio.get_running_loop().call_later(pause, self._pardoned.set)
-            await self._pardoned.wait()
+            self._retry_now.clear()
+            timer = asyncio.get_running_loop().call_later(pause, self._retry_now.set)
+            await self._retry_now.wait()
             timer.cancel()
             self.restarts += 1
 
@@ -201,8 +211,8 @@ class Replica:
             try:
                 allocation = await self._placer.place(self._plan, self.planned, afresh)
             except PolystageError as missing:
-                news = f"{missing}\nIt will be served again when there is room."
-                self._become("unplaced", str(missing), None if str(missing) == self.detail else news)
+                event = f"{missing}\nIt will be served again when there is room."
+                self._become("unplaced", str(missing), None if str(missing) == self.detail else event)
                 while afresh and await self._placer.capacity(self._plan) == before:
                     await asyncio.sleep(1)
                 afresh = True
@@ -238,8 +248,8 @@ class Replica:
             self._load_error = str(failure)
         if failed.severity == "memory" and self.stage.kind == "token" and self.stage.limits.max_num_batched_tokens > 1:
             self._steps.shrink()
-        pause, news = self._go_down(str(failure))
-        self._owner.changed(news)
+        pause, event = self._go_down(str(failure))
+        self._owner.changed(event)
         return pause
 
     def _start_over(self, error: Exception) -> float:
@@ -248,29 +258,29 @@ class Replica:
         _log.exception(cause)
         if self._ready_since is None:
             self._load_error = cause
-        pause, news = self._go_down(cause)
+        pause, event = self._go_down(cause)
         self._release()
         with contextlib.suppress(Exception):  # it may be what raised, and the next start must come all the same
-            self._owner.changed(news)
+            self._owner.changed(event)
         return pause
 
     def _go_down(self, cause: str) -> tuple[float, str | None]:
-        """The seconds until its next start, and any news."""
+        """The seconds until its next start, and any event."""
         now, backoff = time.time(), self._backoff
         ready_since, self._ready_since = self._ready_since or now, None
         pause = backoff.fail(cause, served_for=now - ready_since)
-        news = f"{cause}\nRestarting it." if backoff.failures == 1 else None
+        event = f"{cause}\nRestarting it." if backoff.failures == 1 else None
         if backoff.crash_loop:
             looping = f"{self._name} has failed {backoff.failures} times in a row, and is tried again"
-            news = None if self.state == "failed" else f"{looping} at longer intervals."
+            event = None if self.state == "failed" else f"{looping} at longer intervals."
             self.state, self.detail = "failed", f"{looping} after {pause:g} s.\n{backoff.causes}"
         else:
             self.state, self.detail = "starting" if self.state == "starting" else "restarting", backoff.causes
-        return pause, news
+        return pause, event
 
-    def _become(self, state: str, detail: str | None, news: str | None = None) -> None:
+    def _become(self, state: str, detail: str | None, event: str | None = None) -> None:
         self.state, self.detail = state, detail
-        self._owner.changed(news)
+        self._owner.changed(event)
 
     def _leave(self) -> None:
         allocation, self.allocation = self.allocation, None

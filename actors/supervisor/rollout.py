@@ -22,21 +22,35 @@ async def roll_out(deployment: Deployment) -> None:
     try:
         await _Rollout(deployment).run()
     except PolystageError as failure:
-        deployment.update = deployment.update._replace(state="rolling back", detail=str(failure))
-        for name in {each.plan.model for each in deployment.stable}:
-            deployment.changed(name, f"The update is being rolled back. {failure}")
-        deployment.switch_to(deployment.stable)
-        await _Rollout(deployment).run()
-    deployment.stable, deployment.outgoing = deployment.current, []
-    deployment.update = deployment.update._replace(state="rolled back" if deployment.update.detail else "done")
-    deployment.changed()
+        if deployment.update.state == "rolling back":  # what still serves is left as it is
+            for stage in stages_of(deployment.current):
+                stage.active = True
+            _report(deployment, "failed", f"{deployment.update.detail}\nIt could not be rolled back. {failure}")
+        else:
+            _report(deployment, "rolling back", str(failure))
+            deployment.switch_to(deployment.stable)
+            await roll_out(deployment)
+    else:
+        deployment.drop_outgoing()
+        deployment.update = deployment.update._replace(state="rolled back" if deployment.update.detail else "done")
+        deployment.changed()
+
+
+def _report(deployment: Deployment, state: str, detail: str) -> None:
+    assert deployment.update
+    deployment.update = deployment.update._replace(state=state, detail=detail)
+    for name in {each.plan.model for each in deployment.stable}:
+        deployment.changed(name, f"Update {state}: {detail}")
 
 
 class _Rollout:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._new = [each for each in deployment.current if deployment.stable_before(each)]  # whose failure undoes it
+        self._new = [each for each in deployment.current if deployment.can_roll_back(each)]  # whose failure undoes it
         self._outgoing = deployment.outgoing_stages
+        # Those whose replicas must start. Going back from one that serves to one that cannot would help nobody.
+        undoing = deployment.update and deployment.update.state == "rolling back"
+        self._watched = deployment.current if undoing else self._new
 
     async def run(self) -> None:
         """Raises ``PolystageError`` with why a new version cannot serve."""
@@ -50,10 +64,10 @@ class _Rollout:
         blocked = {self._model(each) for each in added if any(map(self._in_the_way, each.needed()))}
         for replica in (r for each in added if self._model(each) not in blocked for r in each.needed()):
             replica.want(True)
-        for wave in itertools.zip_longest(*([(each, r) for r in each.needed()] for each in replacing)):
+        for wave in itertools.zip_longest(*([(each, r) for r in self._in_order(each)] for each in replacing)):
             await self._replace([each for each in wave if each])
         await self._replace([(each, replica) for each in added for replica in each.needed()], wait=bool(self._new))
-        await self._check(lambda model: model.first_request)
+        await self._check(lambda model: model.first_request or _is_down(model))
         for stage in pending:
             stage.active = not self._model(stage).failure
         await self._retire([replica for stage in self._outgoing for replica in stage.replicas])
@@ -69,13 +83,13 @@ class _Rollout:
                 replica.want(True)
         if wait:
             await self._deployment.until(
-                lambda: self._failure() or all(r.state == "ready" or r.obstacle for _, r in wave)
+                lambda: self._failure() or all(r.state == "ready" or r.startup_error for _, r in wave)
             )
             await self._check(lambda model: model.first_request or not self._answers_alone(model))
             await self._retire([old for stage in beside for old in self._predecessors(stage)[:1]])
 
     async def _retire(self, replicas: list[Replica]) -> None:
-        """Ingresses move the work that another replica can carry on. The rest has ``--drain-timeout`` to finish."""
+        """Ingresses move the work that a ready replica can carry on. The rest has ``--drain-timeout`` to finish."""
         deployment, began = self._deployment, time.monotonic()
         for replica in replicas:
             replica.want(False)
@@ -95,6 +109,14 @@ class _Rollout:
         last = not any(each.wanted for each in stage.replicas) and not self._succeeded(stage)
         open_requests = sum(ingresses.count("open_requests", each.id) for each in models)
         return bool(ingresses.count("in_flight", replica.id) or (last and open_requests))
+
+    def _in_order(self, stage: Stage) -> list[Replica]:
+        """Those that should be awake. The ones that put no serving replica out of its place come first."""
+
+        def cost(replica: Replica) -> tuple[bool, int]:
+            return not replica.wanted, sum(each.state == "ready" for each in self._in_the_way(replica))
+
+        return sorted(stage.replicas, key=cost)[: stage.autoscaler.count]
 
     def _in_the_way(self, replica: Replica) -> list[Replica]:
         """The outgoing replicas that have one of its cards, or host memory that it needs."""
@@ -117,7 +139,7 @@ class _Rollout:
         model = self._model(stage)
         known = any(each.version.files == model.version.files for each in self._deployment.outgoing)
         if model in self._new and not known and any(map(self._in_the_way, stage.needed())):
-            await planning.fetch_weights(model.plan, stage.plan)
+            await planning.fetch_weights(model.plan, stage.plan, self._deployment.placer.variables)
 
     async def _check(self, passed: Callable[[Model], object]) -> None:
         await self._deployment.until(lambda: self._failure() or all(map(passed, self._new)))
@@ -125,9 +147,12 @@ class _Rollout:
             raise PolystageError(failure)
 
     def _failure(self) -> str | None:
-        for model in self._new:
+        reports = self._deployment.ingresses.live.values()
+        for model in self._watched:
+            unopened = (each.failures.get(model.id) for each in reports if model.id not in each.opened)
+            failure = model in self._new and (model.failure or next(filter(None, unopened), None))
             starting = (each for stage in model.stages.values() if not stage.active for each in stage.replicas)
-            if cause := model.failure or next((each.obstacle for each in starting if each.obstacle), None):
+            if cause := failure or next((each.startup_error for each in starting if each.startup_error), None):
                 return f"{model.plan.model} did not start: {cause}"
         return None
 
@@ -152,3 +177,10 @@ class _Rollout:
 
     def _succeeded(self, stage: Stage) -> bool:
         return any(each.key == stage.key for each in stages_of(self._deployment.current))
+
+
+def _is_down(model: Model) -> bool:
+    """For reasons older than the update, which must not wait for those to pass."""
+    return any(
+        stage.active and all(each.state != "ready" for each in stage.replicas) for stage in model.stages.values()
+    )

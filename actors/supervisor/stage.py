@@ -22,7 +22,7 @@ class Stage:
         ingresses: Ingresses,
         changed: Callable[[str | None], None],
     ) -> None:
-        """``key`` is as ``StageInfo.key``. ``changed`` hears of each change, with any news for the operator."""
+        """``key`` is as ``StageInfo.key``. ``changed`` hears of each change, with any event for the operator."""
         self.key, self.plan = key, stage
         self.weights: str | None = None
         self.active = False  # it has been rolled out, and is not being replaced. Otherwise the rollout says what runs
@@ -39,11 +39,11 @@ class Stage:
     def catching_up(self) -> bool:
         return not self.answered or any(self.key in each.replaying for each in self._ingresses.live.values())
 
-    def changed(self, news: str | None = None) -> None:
-        self._changed(news)
+    def changed(self, event: str | None = None) -> None:
+        self._changed(event)
 
-    def info(self, outgoing: bool) -> StageInfo:
-        return StageInfo(self.key, self.plan, [each.info(outgoing, self.scales) for each in self.replicas])
+    def info(self, outgoing: bool, totals: dict[str, int]) -> StageInfo:
+        return StageInfo(self.key, self.plan, [each.info(outgoing, self.scales) for each in self.replicas], totals)
 
     def needed(self) -> list[Replica]:
         """Those that should be awake: the nearest to answering, and then the busiest."""

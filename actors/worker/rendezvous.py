@@ -140,8 +140,8 @@ def _authenticated(raw: socket.socket, key: bytes, *proofs: Callable[[Connection
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection = Connection(os.dup(raw.fileno()))
         time_out_reads(raw, _HANDSHAKE)
-        for prove in proofs:
-            prove(connection, key)
+        for warm_up in proofs:
+            warm_up(connection, key)
         time_out_reads(raw, 0)
     return connection
 

@@ -6,12 +6,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from polystage.actors.protocol.messages import Abort, Done, Expired, Isolate, Isolated, JobResult, Transcript
+from polystage.actors.protocol.messages import Abort, Done, Evicted, Expired, Isolate, Isolated, JobResult, Transcript
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.transcripts import Transcripts
 from polystage.engine.request import Output, Request
 
-SILENCE = 10  # calls of ``tick``, a second apart, after which a session that has not polled is closed
+SILENCE = 6  # calls of ``tick``, a second apart, after which a session that has not polled is closed
 
 
 @dataclass
@@ -28,9 +28,10 @@ class Sessions:
         self._inbox = inbox
         self._lock = threading.Lock()
         self._sessions: dict[str, _Session] = {}
-        self._running: set[str] = set()  # the ids that the engine has
+        self._running: dict[str, bool] = {}  # the ids that the engine has, and whether each is a request, not a job
         self._held: deque[Any] = deque()  # from the first ``Isolate`` that has not been granted
         self._isolated: str | None = None
+        self._blocked = 0  # ticks for which that one has waited for the engine to empty
         self._transcripts = Transcripts()
 
     def open(self, session: str) -> None:
@@ -50,6 +51,7 @@ class Sessions:
             self._transcripts.expire(time.monotonic())
             for each in self._sessions.values():
                 each.silent += 1
+            self._make_way()
             dead = [name for name, each in self._sessions.items() if each.silent > SILENCE]
         for name in dead:
             self.close(name)
@@ -101,6 +103,15 @@ class Sessions:
         with self._lock:
             return list(map(self._transcripts.get, keys))
 
+    def _make_way(self) -> None:
+        """Long answers must not hold up an isolation, and all that waits behind it. Their ingresses send them again."""
+        self._blocked = self._blocked + 1 if self._held and not self._isolated else 0
+        if self._blocked > 1:
+            answers = {each for each, is_request in self._running.items() if is_request}
+            for each in answers:
+                self._sessions[_session_of(each)].outbox.put(Evicted(each))
+            self._abort(answers)
+
     def _release(self) -> None:
         due = []
         while self._held and not self._isolated:
@@ -115,14 +126,14 @@ class Sessions:
 
     def _start(self, messages: list[Any]) -> None:
         for message in messages:
-            self._running.add(message.id)
+            self._running[message.id] = isinstance(message, Request)
             if isinstance(message, Request):
                 self._transcripts.begin(message)
         if messages:
             self._inbox.put(*messages)
 
     def _abort(self, ids: set[str]) -> None:
-        if running := ids & self._running:
+        if running := ids & self._running.keys():
             self._inbox.put(*map(Abort, running))
         self._held = deque(each for each in self._held if each.id not in ids)
         for each in ids:
@@ -131,7 +142,7 @@ class Sessions:
         self._release()
 
     def _ended(self, request_id: str) -> None:
-        self._running.discard(request_id)
+        self._running.pop(request_id, None)
         self._transcripts.end(request_id, time.monotonic())
         if request_id == self._isolated:
             self._isolated = None

@@ -93,7 +93,9 @@ class BatchRunner:
 
     async def _submit(self, line: Line, fields: dict[str, Any]) -> None:
         with contextlib.suppress(RequestError):
-            models = self._frontend.giving(ENDPOINTS[fields["url"]].task, str(fields["body"].get("model") or ""))
+            models = self._frontend.models_for_task(
+                ENDPOINTS[fields["url"]].task, str(fields["body"].get("model") or "")
+            )
             self._capacity |= {each.name: each.at_once for each in models}
         window = max(1, 2 * sum(self._capacity.values()))
         while len(self._running) >= window or sum(self._running.values()) > MOST_BODY:

@@ -60,7 +60,7 @@ class BatchService:
             for store in (self.files, self.batches.store):
                 store.expiry, store.most_bytes = limits_of(frontend.all[0].pipeline.plan.options)
             self.batches.wake()
-        wanted = frontend.runs_jobs and state.launched
+        wanted = frontend.runs_jobs and state.launched and state.drain_seconds is None
         if wanted and not self._running:
             self._running = asyncio.create_task(self._run())
         elif self._running and not wanted:

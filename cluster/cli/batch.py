@@ -82,7 +82,7 @@ async def _run(frontend: Frontend, batch_output: BatchOutput, output: Path, medi
         await run_to_completion(_start_again, batch_output, output, terminal)
     running = asyncio.create_task(BatchRunner(frontend, batch_output, save_file, "").run())
     while not running.done():
-        terminal.news(frontend.statuses)
+        terminal.show_events(frontend.statuses)
         terminal.counting("requests", batch_output.total - batch_output.left, batch_output.total)
         await asyncio.wait([running], timeout=0.2)
     try:

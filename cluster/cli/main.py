@@ -148,15 +148,15 @@ def run(
 ) -> None:
     """Answer one prompt, speak it, or make a video of it."""
     with long_lived():
-        from polystage.cluster.launch.one_shot import answer_once
+        from polystage.cluster.launch.run import answer_once
         from polystage.cluster.launch.terminal import Terminal
-        from polystage.cluster.tasks.question import Question
+        from polystage.cluster.tasks.run_input import RunInput
 
     if output:
         _check_writable(output)
     kind = output.suffix[1:].lower() if output else None
     settings = voice, ref_audio, ref_text, kind, video, size, num_frames, extra_params
-    question = Question(prompt, max_tokens, temperature, seed, image or [], *settings)
+    question = RunInput(prompt, max_tokens, temperature, seed, image or [], *settings)
     if output is None:
         answer_once(model, question, options, address, Terminal(), functools.partial(print, end="", flush=True))
         print()

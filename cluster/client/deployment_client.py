@@ -16,7 +16,7 @@ from polystage.cluster.client.stage_client import StageClient
 from polystage.cluster.core.errors import Unavailable
 
 _TICK = 0.5  # seconds
-_GATHER_TIMEOUT = 20
+_GATHER_TIMEOUT = 8  # within Prometheus's time-out for a scrape
 
 
 class DeploymentClient:
@@ -28,17 +28,13 @@ class DeploymentClient:
         self.stages: dict[str, StageClient] = {}  # by key
         self.state = state
         self._changed = asyncio.Event()
+        self._gathered: tuple[DeploymentState, Totals] | None = None
         self._job_listeners: list[Callable[[], None]] = []
         self._take(state)
 
     @property
     def is_first(self) -> bool:
         return self.state.ingresses[:1] == [self.identity]
-
-    @property
-    def runs_jobs(self) -> bool:
-        """One ingress at a time runs the stored jobs and batches, so that they keep their order."""
-        return self.is_first and self.state.drain_seconds is None
 
     async def next_change(self) -> None:
         await self._changed.wait()
@@ -90,10 +86,12 @@ class DeploymentClient:
         )
 
     async def gather(self) -> tuple[DeploymentState, Totals]:
-        """The whole deployment at this moment, which is the same whichever ingress asks."""
+        """The whole deployment now, the same whichever ingress asks, or as it was if the supervisor is away."""
         with contextlib.suppress(RayError, asyncio.TimeoutError):
-            return await asyncio.wait_for(self.supervisor.gather.remote(), _GATHER_TIMEOUT)
-        raise Unavailable("The supervisor does not answer. Requests are still served. Check ray status.")
+            self._gathered = await asyncio.wait_for(self.supervisor.gather.remote(), _GATHER_TIMEOUT)
+        if self._gathered is None:
+            raise Unavailable("The supervisor does not answer. Requests are still served. Check ray status.")
+        return self._gathered
 
     def close(self) -> None:
         for replica in (each for stage in self.stages.values() for each in stage.replicas):
@@ -110,9 +108,9 @@ class DeploymentClient:
         for model in state.models:
             for stage in (each for each in model.stages.values() if each.key not in self.stages):
                 client = gone.pop(stage.key, None) or StageClient(
-                    stage.plan, self.metrics, self.supervisor.pardon.remote
+                    stage.plan, self.metrics, self.supervisor.reset_backoff.remote
                 )
-                client.update(state.replicas(stage.key), model.plan.options, len(state.ingresses))
+                client.update(state.replicas(stage.key), model.plan.options, state.clients)
                 self.stages[stage.key] = client
         for client in gone.values():
             client.update([], state.models[0].plan.options, ingresses=1)

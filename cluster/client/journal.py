@@ -22,7 +22,7 @@ class JournalEntry(ABC):
         self.id = entry_id
         self.finish: str | None = None  # an output's, "done" for a job, or "lost" if its payloads must be made again
         self.error: RequestError | None = None
-        self.verdict: str | None = None  # how its reader found it to end, which a stop string may bring forward
+        self.finish_override: str | None = None  # how its reader found it to end, which a stop string may bring forward
         self.context = current_request()
         self.precedence = current_priority(), 0.0  # as ``StageJob.precedence``
         self.group = entry_id  # as ``Request.group``
@@ -32,11 +32,11 @@ class JournalEntry(ABC):
         self.interrupted = False  # it has been taken back from a replica, and has not made progress since
         # Since it last made progress: the workers that have died under it, and those of them that it had to itself.
         self._crashes = self._alone = 0
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def outcome(self) -> str:
-        return self.verdict or self.finish or "abandoned"
+        return self.finish_override or self.finish or "abandoned"
 
     @property
     def suspect(self) -> bool:
@@ -59,7 +59,7 @@ class JournalEntry(ABC):
     def can_finish(self, stage: StagePlan) -> bool:
         return True
 
-    def outgrow(self, context: int) -> None:  # noqa: B027
+    def finish_over_context(self, context: int) -> None:  # noqa: B027
         """End it, because it fits no replica that is left."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ class JournalEntry(ABC):
         else:
             self.finish = self._advance(delivery)
             self._crashes, self._alone, self.interrupted = 0, 0, False
-        self._news.set()
+        self._changed.set()
 
     @abstractmethod
     def _advance(self, delivery: Output | Result) -> str | None:
@@ -90,7 +90,7 @@ class JournalEntry(ABC):
 
     def fail(self, error: RequestError) -> None:
         self.finish, self.error = "error", error
-        self._news.set()
+        self._changed.set()
 
 
 def finish_of(request: Request) -> str | None:
@@ -108,7 +108,7 @@ class TokenEntry(JournalEntry):
         self.request, self.finish = request, finish_of(request)
         request.priority = current_priority() or request.priority
         self.precedence, self.group = (request.priority, 0.0), request.group or request.id
-        self.heard_at: tuple[float, float] | None = None  # its first tokens, and its latest
+        self.token_times: tuple[float, float] | None = None  # its first tokens, and its latest
         self.cached = 0
         self.scores: list[Logprob] = []  # of the tokens that this entry has added
         self.prompt_scores: list[Logprob] = []
@@ -123,10 +123,10 @@ class TokenEntry(JournalEntry):
     def can_finish(self, stage: StagePlan) -> bool:
         return len(self.request.prompt) + self.request.max_tokens <= stage.limits.max_model_len
 
-    def outgrow(self, context: int) -> None:
+    def finish_over_context(self, context: int) -> None:
         if self.request.answer:
             self.finish = "length"
-            self._news.set()
+            self._changed.set()
         else:
             message = f"An update has lowered this model's context to {context} tokens. Shorten the prompt."
             self.fail(InvalidRequest(message, code="context_length_exceeded"))
@@ -152,8 +152,8 @@ class TokenEntry(JournalEntry):
     async def after(self, count: int) -> list[int]:
         """The tokens after the first ``count``, once there are any or it has finished."""
         while len(self.request.answer) <= count and self.finish is None:
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         return self.request.answer[count:]
 
 
@@ -185,7 +185,7 @@ class JobEntry(JournalEntry):
         return "done"
 
     async def result(self) -> PayloadRef:
-        await self._news.wait()
+        await self._changed.wait()
         if self._payload is None:
             raise self.error or Unavailable("An earlier stage's result was lost with its node. Try again.")
         return self._payload

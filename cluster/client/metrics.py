@@ -61,30 +61,30 @@ class Metrics:
     def resumed(self, stage: StagePlan, count: int) -> None:
         self._resumed.labels(stage.model, stage.name).inc(count)
 
-    def heard(self, model: str, entry: TokenEntry, count: int) -> None:
+    def record_tokens(self, model: str, entry: TokenEntry, count: int) -> None:
         """So many more of its tokens have come."""
         if not count or entry.context is None:
             return
         now = time.monotonic()
         self._generated.labels(model).inc(count)
-        if entry.heard_at:
+        if entry.token_times:
             gaps = self._gap.labels(model)
             for _ in range(count):
-                gaps.observe((now - entry.heard_at[1]) / count)
+                gaps.observe((now - entry.token_times[1]) / count)
         else:
             self._first.labels(model).observe(now - entry.context.arrived)
             for meter in (self._prompt, self._queries):
                 meter.labels(model).inc(len(entry.request.prompt))
             self._hits.labels(model).inc(entry.cached)
-        entry.heard_at = entry.heard_at[0] if entry.heard_at else now, now
+        entry.token_times = entry.token_times[0] if entry.token_times else now, now
 
     def finished(self, stage: StagePlan, entry: JournalEntry) -> None:
         self._finished.labels(model := stage.model, stage.name).inc()
         if entry.context is None:
             return
         self._latency.labels(model, stage.name).observe(time.monotonic() - entry.entered)
-        if isinstance(entry, TokenEntry) and entry.heard_at:
-            (first, last), count = entry.heard_at, len(entry.request.answer)
+        if isinstance(entry, TokenEntry) and entry.token_times:
+            (first, last), count = entry.token_times, len(entry.request.answer)
             self._successes.labels(model, entry.outcome).inc()
             self._whole.labels(model).observe(last - entry.context.arrived)
             self._decode.labels(model).observe(last - first)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from typing import Any, Protocol
 
-from polystage.actors.protocol.messages import Abort, Isolate, Isolated, Lost
+from polystage.actors.protocol.messages import Abort, Evicted, Isolate, Isolated, Lost
 from polystage.actors.protocol.state import ReplicaInfo
 from polystage.cluster.client.connection import POLL, Connection
 from polystage.cluster.client.journal import JobEntry, JournalEntry, TokenEntry
@@ -25,10 +25,10 @@ class Owner(Protocol):
     def resume(self, entries: list[JournalEntry], interrupted: bool) -> None:
         """Take back work that is not finished."""
 
-    def heard(self, entry: TokenEntry, count: int) -> None:
+    def record_tokens(self, entry: TokenEntry, count: int) -> None:
         """So many more of its tokens have come."""
 
-    def pardon(self, replica: str, request: str) -> None:
+    def reset_backoff(self, replica: str, request: str) -> None:
         """The replica's crashes were this request's doing."""
 
 
@@ -102,7 +102,7 @@ class ReplicaClient:
         if len(entries) == 1 and (entry := entries[0]).guilty:
             message = "This request stopped its worker twice while running by itself, so it is not tried again."
             entry.fail(InternalError(f"{message} {cause}", code="request_kills_worker"))
-            self._owner.pardon(self.info.id, entry.context.id if entry.context else entry.id)
+            self._owner.reset_backoff(self.info.id, entry.context.id if entry.context else entry.id)
         else:
             self._owner.resume(entries, interrupted=True)
 
@@ -134,13 +134,16 @@ class ReplicaClient:
         if isinstance(message, Isolated):
             self._isolated = message.id
             self._send(entry)
+        elif isinstance(message, Evicted):
+            self.withdraw([entry])
+            self._owner.dispatch()
         elif isinstance(message, JobProgress):
             assert isinstance(entry, JobEntry)
             entry.stepped(message.done)
         else:
             entry.record(message)
             if isinstance(entry, TokenEntry) and isinstance(message, Output):
-                self._owner.heard(entry, len(message.tokens))
+                self._owner.record_tokens(entry, len(message.tokens))
             if isinstance(message, Lost):
                 self.abort(entry)  # the rank may be holding the engine for it
             if entry.finish or (isinstance(message, Output) and message.finish):

@@ -10,6 +10,9 @@ _MOST_RUNS = 256  # a prefix longer than this many pieces is as good as any othe
 class Router:
     def __init__(self, cache_tokens: int) -> None:
         self._seen: defaultdict[str, OrderedDict[int, None]] = defaultdict(OrderedDict)  # by replica
+        self.resize(cache_tokens)
+
+    def resize(self, cache_tokens: int) -> None:
         self._capacity = min(cache_tokens // _RUN, 1 << 16)
 
     def forget(self, replica: str) -> None:

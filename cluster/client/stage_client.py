@@ -31,13 +31,13 @@ _TRANSCRIPT_TIMEOUT = 2.0  # seconds
 class StageClient:
     """During an update it has the replicas of every version that can take over each other's work."""
 
-    def __init__(self, stage: StagePlan, metrics: Metrics, pardon: Callable[[str, str], object]) -> None:
+    def __init__(self, stage: StagePlan, metrics: Metrics, reset_backoff: Callable[[str, str], object]) -> None:
         self.replicas: list[ReplicaClient] = []
         self.waiting: dict[str, JournalEntry] = {}  # on no replica
         self.backlog: Callable[[], int] = lambda: 0  # work for it that waits somewhere else
         self.ingresses, self.hang_timeout, self._recovery_timeout = 1, 0, 0
-        self._stage, self._metrics, self._pardon = stage, metrics, pardon
-        self._router = Router(stage.cache_tokens if stage.limits.prefix_caching else 0)
+        self._stage, self._metrics, self._reset_backoff = stage, metrics, reset_backoff
+        self._router = Router(0)
         self._last_ready = 0.0
         metrics.add_stage(stage)
 
@@ -58,6 +58,8 @@ class StageClient:
         for number, (replica, info) in enumerate(zip(self.replicas, replicas, strict=True)):
             replica.number = number
             replica.update(info)
+        if replicas:
+            self._router.resize(replicas[0].stage.cache_tokens * replicas[0].stage.limits.prefix_caching)
         self._rebalance()
         self._give_up()
 
@@ -105,11 +107,11 @@ class StageClient:
             self.waiting = {entry.id: entry for entry in entries} | self.waiting
             self._metrics.resumed(self._stage, len(entries) * interrupted)
 
-    def heard(self, entry: TokenEntry, count: int) -> None:
-        self._metrics.heard(self._stage.model, entry, count)
+    def record_tokens(self, entry: TokenEntry, count: int) -> None:
+        self._metrics.record_tokens(self._stage.model, entry, count)
 
-    def pardon(self, replica: str, request: str) -> None:
-        self._pardon(replica, f"Request {request} keeps stopping its worker, and has been failed.")
+    def reset_backoff(self, replica: str, request: str) -> None:
+        self._reset_backoff(replica, f"Request {request} keeps stopping its worker, and has been failed.")
 
     def dispatch(self) -> None:
         """Give waiting work to ready replicas. A suspect gets one to itself."""
@@ -149,10 +151,7 @@ class StageClient:
         able = [each for each in ready if entry.fits(each.info.stage)]
         if wanted := [each for each in able if each.info.wanted]:
             return [each for each in wanted if each.info.responsive] or wanted
-        return [] if self._has_successor(entry) else [each for each in able if each.info.outgoing]
-
-    def _has_successor(self, entry: JournalEntry) -> bool:
-        return any(not each.info.outgoing and entry.can_finish(each.info.stage) for each in self.replicas)
+        return [] if _has_successor(entry, self.replicas) else [each for each in able if each.info.outgoing]
 
     def _route(self, entry: JournalEntry, able: list[ReplicaClient]) -> ReplicaClient | None:
         """A replica with room for it, and if possible one where it would start at once."""
@@ -179,7 +178,8 @@ class StageClient:
         for replica in self.replicas if self._stage.kind == "token" else ():
             info, entries = replica.info, replica.entries.values()
             if info.outgoing and not info.wanted:
-                replica.withdraw([each for each in entries if self._has_successor(each)])
+                ready = [each for each in self.replicas if each.connected and each.info.wanted]
+                replica.withdraw([each for each in entries if _has_successor(each, ready)])
             elif not info.responsive and any(
                 r.connected and r.info.wanted and r.info.responsive for r in self.replicas
             ):
@@ -201,7 +201,7 @@ class StageClient:
                     Unavailable("The model was replaced or removed before this finished.", code="model_replaced")
                 )
             elif left and not any(map(entry.fits, left)):
-                entry.outgrow(max(each.limits.max_model_len for each in left))
+                entry.finish_over_context(max(each.limits.max_model_len for each in left))
             elif now - max(entry.waiting_since, self._last_ready) > self._recovery_timeout:
                 entry.fail(Unavailable(f"The model did not come back in time to finish this. {best.detail or ''}"))
             if entry.finish:
@@ -213,6 +213,10 @@ class StageClient:
         if entry.context:
             facts = {"outcome": entry.outcome, "seconds": f"{time.monotonic() - entry.entered:.3f}"}
             log(entry.context, "left", model=self._stage.model, stage=self._stage.name, **facts)
+
+
+def _has_successor(entry: JournalEntry, among: list[ReplicaClient]) -> bool:
+    return any(not each.info.outgoing and entry.can_finish(each.info.stage) for each in among)
 
 
 def _in_turn(entries: Iterable[JournalEntry]) -> list[JournalEntry]:

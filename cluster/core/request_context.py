@@ -26,6 +26,7 @@ _log.addHandler(logging.NullHandler())
 class RequestContext:
     id: str
     background: bool = False  # it gives way to live requests
+    resuming: bool = False  # it continues a stream that was cut
     model: str = ""  # once that is known
     aborted: RequestError | None = None  # why the server has cancelled it
     arrived: float = field(default_factory=time.monotonic)

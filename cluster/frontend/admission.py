@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from polystage.cluster.core.errors import Overloaded
+from polystage.cluster.core.request_context import current_request
 
 
 class Admission:
@@ -12,7 +13,8 @@ class Admission:
         self.count = 0
 
     def check(self) -> None:
-        if self.count >= self.share:
+        # The streams of an ingress that has died come back before the others know that they have its share.
+        if self.count >= (self.limit if (context := current_request()) and context.resuming else self.share):
             raise Overloaded(f"The server has its limit of {self.limit} open requests. Try again shortly.")
 
     @contextlib.contextmanager

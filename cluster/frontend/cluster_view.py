@@ -86,7 +86,7 @@ class ClusterView:
             "problems": list(dict.fromkeys(each.detail for each in model.replicas if each.detail)),
             "fits": all(each.state != "unplaced" for each in model.replicas),
             "stages": [self._stage(model.stages[each.name]) for each in model.plan.stages],
-            "events": [{"time": when, "text": text} for when, text in model.news],
+            "events": [{"time": when, "text": text} for when, text in model.events],
             "state": status.state,
             "detail": status.detail,
             "first_request": first and {"prompt": first.question, "answer": first.answer},
@@ -123,10 +123,10 @@ class ClusterView:
                 yield "vllm:num_requests_waiting", (), queued
                 yield "vllm:kv_cache_usage_perc", (), sum(each.ranks[0].load.blocks_used for each in live) / blocks
                 for metric, field in _ENGINE_TOTALS.items():
-                    yield metric, (), sum(each.totals.get(field, 0) for each in replicas)
+                    yield metric, (), stage.totals.get(field, 0)
             yield "polystage_stage_queued", (name,), queued
             yield "polystage_stage_in_flight", (name,), sum(totals.in_flight.get(each.id, 0) for each in replicas)
-            yield "polystage_stage_restarts_total", (name,), sum(each.restarts for each in replicas)
+            yield "polystage_stage_restarts_total", (name,), stage.totals.get("restarts", 0)
             for state in _STATES:
                 yield "polystage_stage_replicas", (name, state), sum(each.shown_state == state for each in replicas)
             for number, replica in enumerate(replicas):

@@ -27,7 +27,7 @@ class Drain:
 
     @contextlib.contextmanager
     def tracking(self, context: RequestContext) -> Iterator[None]:
-        """A drain waits for the block. At the deadline it sets ``visit.aborted`` and cancels the block's task."""
+        """A drain waits for the block. At the deadline it sets ``context.aborted`` and cancels the block's task."""
         task = asyncio.current_task()
         assert task
         self._in_flight[task] = context

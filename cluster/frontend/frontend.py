@@ -24,8 +24,8 @@ class Frontend:
         self._route_of = route_of
         self._versions: dict[str, ServedModel] = {}
         self._serving: dict[str, list[ServedModel]] = {}  # by name, the versions that take new requests
-        self._leaving = self._drained = False
-        self._logged = max((when for each in deployment.state.models for when, _ in each.news), default=0.0)
+        self._started = self._leaving = self._drained = False
+        self._logged = max((when for each in deployment.state.models for when, _ in each.events), default=0.0)
         self._stopping: asyncio.Task[None] | None = None
         self._changed()
         self.following = asyncio.create_task(deployment.follow(self._report, self._changed))
@@ -48,11 +48,24 @@ class Frontend:
 
     @property
     def runs_jobs(self) -> bool:
-        return self.deployment.runs_jobs and not self._leaving
+        """One ingress at a time runs the stored jobs and batches, so that they keep their order."""
+        return self.deployment.is_first
+
+    @property
+    def open_failure(self) -> str | None:
+        """Why it cannot serve a model that another ingress has served."""
+        unopened = (each for each in self._versions.values() if not each.opened and each.pipeline.info.current)
+        return next((each.failure for each in unopened if each.failure and each.pipeline.info.first_request), None)
+
+    def start(self) -> None:
+        """It is about to be sent requests."""
+        self._started = True
+        self._send_report()
 
     async def opened(self) -> None:
         """Until it could take a request for any model that is ready."""
         await asyncio.wait([each.opening for each in self._versions.values()])
+        await asyncio.sleep(0)  # for their failures to be noted
 
     async def settled(self) -> None:
         """Until each model has answered or never will."""
@@ -79,7 +92,7 @@ class Frontend:
         message = f"The model {name[:200]} does not exist. This server has {_names(self.all)}."
         raise NotFound(message, "model", "model_not_found")
 
-    def giving(self, wanted: str, name: str | None = None) -> list[ServedModel]:
+    def models_for_task(self, wanted: str, name: str | None = None) -> list[ServedModel]:
         """The one that is named, or else all that have this task."""
         among = [self.named(name)] if name else self.all
         if found := [each for each in among if each.task == wanted]:
@@ -90,7 +103,7 @@ class Frontend:
 
     def admit(self, wanted: str, name: str | None) -> ServedModel:
         """The model that a request is for. Each has its own limit, so that one's backlog turns nobody else away."""
-        model, *others = self.giving(wanted, name)
+        model, *others = self.models_for_task(wanted, name)
         if others:
             raise InvalidRequest(f"model is missing. Give one of {_names([model, *others])}.", "model")
         if (context := current_request()) and not context.model:
@@ -115,16 +128,15 @@ class Frontend:
             self._versions.pop(version).stop()
         for info in (each for each in state.models if each.version not in self._versions):
             self._versions[info.version] = ServedModel(info, self.deployment, self._route_of, self._send_report)
-        self.statuses = state.statuses
         self._route()
         if state.drain_seconds is not None:
             self.drain.refusing = True
             self.drain.shorten(state.drain_seconds)
             self._stopping = self._stopping or asyncio.create_task(self.leave(state.drain_seconds))
-        news = sorted({(when, each.plan.model, text) for each in state.models for when, text in each.news})
-        for when, name, text in (each for each in news if each[0] > self._logged):
+        events = sorted({(when, each.plan.model, text) for each in state.models for when, text in each.events})
+        for when, name, text in (each for each in events if each[0] > self._logged):
             self._logged = when
-            if self.deployment.runs_jobs:  # they share a log
+            if self.deployment.is_first:  # they share a log
                 log(None, "news", model=name, text=text)
 
     def _route(self) -> None:
@@ -134,6 +146,10 @@ class Frontend:
             name: sorted((self._versions[each.version] for each in infos), key=lambda each: not each.opened)
             for name, infos in state.serving().items()
         }
+        self.statuses = [
+            status if model.opened or not model.failure else status._replace(state="failed", detail=model.failure)
+            for status, model in zip(state.statuses, self.all, strict=True)
+        ]
         self.admission.limit = sum(each.admission.limit for each in self.all)
         for admission in (self.admission, *(each.admission for each in self._versions.values())):
             admission.share = math.ceil(admission.limit / max(1, len(state.ingresses)))
@@ -146,6 +162,7 @@ class Frontend:
         versions = self._versions.items()
         return dataclasses.replace(
             self.deployment.report(),
+            started=self._started,
             leaving=self._leaving,
             drained=self._drained,
             opened={version for version, each in versions if each.opened},

@@ -32,7 +32,7 @@ class ServedModel:
         self.at_once = stage.limits.max_num_seqs * stage.data_parallel
         self.pipeline = Pipeline(info, deployment)
         self.admission = Admission(self.at_once + plan.options.max_queued_requests)
-        self.opening = asyncio.get_running_loop().run_in_executor(_OPENING, open_handler, self.pipeline)
+        self.opening = self._open()
         self.first_request: FirstRequest | None = None  # if it was this ingress that made it
         self.failure: str | None = None  # why it could not be opened, or did not answer that request
         self._route_of, self._report = route_of, report
@@ -75,14 +75,23 @@ class ServedModel:
         self._starting.cancel()
         self.run_jobs(False)
 
+    def _open(self) -> "asyncio.Future[Handler[Any]]":
+        return asyncio.get_running_loop().run_in_executor(_OPENING, open_handler, self.pipeline)
+
     async def _start(self) -> None:
-        try:
-            handler = await self.opening
+        """A model that has answered before is opened again and again, since what is wrong may be a passing outage."""
+        while True:
+            try:
+                handler, self.failure = await self.opening, None
+                self._report()
+                await self._make_first_request(handler)
+            except Exception as error:
+                self.failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
             self._report()
-            await self._make_first_request(handler)
-        except Exception as error:
-            self.failure = str(error) if isinstance(error, PolystageError) else f"{type(error).__name__}: {error}"
-        self._report()
+            if self.opened or not self.pipeline.info.first_request:
+                return
+            await asyncio.sleep(_RETRY)
+            self.opening = self._open()
 
     async def _make_first_request(self, handler: Handler[Any]) -> None:
         """One that the ranks fail is an obstacle to a launch, but a server that stays up tries again."""
@@ -93,7 +102,7 @@ class ServedModel:
                 await pipeline.deployment.next_change()
                 continue
             try:
-                answer = await handler.prove(_FIRST_QUESTION)
+                answer = await handler.warm_up(_FIRST_QUESTION)
                 self.first_request, self.failure = FirstRequest(_FIRST_QUESTION, answer), None
             except ServerError as error:
                 self.failure = str(error)

@@ -65,7 +65,7 @@ class LoadShedder:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._servers: dict[str, _Server] = {}  # by route prefix
+        self._servers: dict[str, _AppLimiter] = {}  # by route prefix
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -77,7 +77,7 @@ class LoadShedder:
             if _KEY in message:
                 prefix, limit = message.pop(_KEY)
                 if prefix not in self._servers:
-                    self._servers[prefix] = _Server(self._app, prefix)
+                    self._servers[prefix] = _AppLimiter(self._app, prefix)
                 self._servers[prefix].limit = limit
             elif server and message["type"] == "http.response.start" and message["status"] < 400:
                 self._servers.pop(server.prefix, None)  # another application has taken its place
@@ -85,18 +85,18 @@ class LoadShedder:
 
         if not server:
             await self._app({**scope, _KEY: 0}, receive, learning)
-        elif scope["method"] != "POST":
-            await server.forward(scope, receive, learning)
         # A browser can read a refusal only with the CORS headers that the ingress adds.
-        elif server.is_full() and "origin" not in (headers := Headers(scope=scope)):
+        elif scope["method"] != "POST" or (server.is_full() and "origin" in Headers(scope=scope)):
+            await server.forward(scope, receive, learning)
+        elif server.is_full():
             response = error_response(server.refuse())
-            response.headers["X-Request-ID"] = headers.get("x-request-id") or str(uuid.uuid4())
+            response.headers["X-Request-ID"] = Headers(scope=scope).get("x-request-id") or str(uuid.uuid4())
             await response(scope, receive, send)
         else:
             await server.submit(scope, receive, learning)
 
 
-class _Server:
+class _AppLimiter:
     """One proxy's requests to one polystage application."""
 
     def __init__(self, app: ASGIApp, prefix: str) -> None:

@@ -45,6 +45,7 @@ class AdmissionMiddleware:
 
         # Serve's proxy gives every request this header, and repeats it in the reply.
         with request_context(headers.get("x-request-id", "")) as context:
+            context.resuming = "last-event-id" in headers
             try:
                 if rejection := self._early_rejection(scope, headers):
                     await rejection(scope, receive, send_and_record)

@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from polystage.actors.ray_env import runtime
+from polystage.actors.supervisor.actor import Change
 from polystage.actors.supervisor.handle import RUN_PREFIX, check_release, deployments, find_supervisor, unless_refused
 from polystage.cluster.launch import local_servers
 from polystage.cluster.launch.terminal import Terminal
@@ -33,11 +34,11 @@ def apply(
         try:
             check_release(supervisor)
             terminal.doing("planning")
-            terminal.news(ray.get(supervisor.state.remote()).statuses, show=False)
-            specs = unless_refused(ray.get(supervisor.inherit.remote(specs)))
-            summary: list[str] = unless_refused(ray.get(supervisor.plan.remote(revision, specs)))
+            terminal.show_events(ray.get(supervisor.state.remote()).statuses, show=False)
+            change = Change(revision, unless_refused(ray.get(supervisor.inherit.remote(specs))))
+            summary: list[str] = unless_refused(ray.get(supervisor.plan.remote(change)))
             if not dry_run:
-                unless_refused(ray.get(supervisor.apply.remote(revision, specs)))
+                unless_refused(ray.get(supervisor.apply.remote(change)))
                 _follow(supervisor, revision, terminal)
         except RayError:
             raise PolystageError("The server has stopped. Start it again with the new settings.") from None
@@ -85,13 +86,15 @@ def _follow(supervisor: Any, revision: str, terminal: Terminal) -> None:
     """The rollout goes on if this is interrupted."""
     while True:
         state = ray.get(supervisor.state.remote())
-        terminal.news(state.statuses)
+        terminal.show_events(state.statuses)
         if state.update.revision != revision:
             raise PolystageError("A later change has taken this one's place. See polystage status.")
         if state.update.state == "rolled back":
             raise PolystageError(
                 f"The change has been rolled back, and what was running is again.\n{state.update.detail}"
             )
+        if state.update.state == "failed":
+            raise PolystageError(state.update.detail)
         if state.update.ended:
             return
         loading = (each for each in state.models if each.current and any(r.state == "starting" for r in each.replicas))

@@ -11,13 +11,13 @@ from ray.serve.exceptions import RayServeException
 
 from polystage.actors.ray_env import internals
 from polystage.actors.ray_env.runtime import job_environment
-from polystage.actors.supervisor.actor import Lifetime, Refusal
+from polystage.actors.supervisor.actor import Change, Lifetime, Refusal
 from polystage.actors.supervisor.handle import check_release, start_supervisor, stop_supervisor
 from polystage.cluster.core.request_context import log
 from polystage.cluster.http.access import Access, allowed_origins, api_keys
 from polystage.cluster.launch import ingress
 from polystage.cluster.launch.serve_instance import proxy_host
-from polystage.placement.deployment import ModelSpec, read_flags, read_models, resolve
+from polystage.placement.deployment import read_flags, read_models, resolve
 from polystage.placement.options import FLAGS
 from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
@@ -31,18 +31,16 @@ class _Refused(PolystageError, RayServeException):
 
 @dataclass
 class _Arguments:
-    revision: str
-    specs: list[ModelSpec]
-    workers: int
+    change: Change
     labels: dict[str, str]
     origins: str | None
     no_api_key: bool
 
     def check(self, application: str) -> str:
-        """Have the supervisor plan them. Returns its node."""
+        """Have the supervisor plan them. Returns the node for its ingresses."""
         supervisor = start_supervisor(application, Lifetime(application), self.labels)
         node = check_release(supervisor)
-        if isinstance(planned := ray.get(supervisor.plan.remote(self.revision, self.specs, self.workers)), Refusal):
+        if isinstance(planned := ray.get(supervisor.plan.remote(self.change)), Refusal):
             if not ray.get(supervisor.state.remote()).models:
                 stop_supervisor(application, supervisor)
                 raise PolystageError(planned.message)
@@ -51,12 +49,12 @@ class _Arguments:
 
     async def connect(self, application: str) -> tuple[Any, Access]:
         """In each ingress as it starts. The first to bring a revision begins its rollout."""
-        state_dir = self.specs[0].options.state_dir
+        state_dir = self.change.specs[0].options.state_dir
         keys = api_keys(None, await asyncio.to_thread(proxy_host), self.no_api_key, state_dir)
         if keys.file:
             log(None, "api key", file=keys.file, node=ray.util.get_node_ip_address())
         supervisor = start_supervisor(application, Lifetime(application), self.labels)
-        applied = await supervisor.apply.remote(self.revision, self.specs, self.workers)
+        applied = await supervisor.apply.remote(self.change)
         models = (await supervisor.state.remote()).models
         if isinstance(applied, Refusal):
             if not models:
@@ -78,13 +76,15 @@ def build(args: dict[str, Any]) -> Any:
     # A deployment's own runtime_env takes the place of the config's, which this is running under.
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
     actor: dict[str, Any] = {"runtime_env": inherited | {"env_vars": job_environment() | inherited.get("env_vars", {})}}
-    options, labels = arguments.specs[0].options, arguments.labels
+    options, labels = arguments.change.specs[0].options, arguments.labels
     # The replicas must share a state folder, so they share a node unless the config asks for more than one by labels.
     if node and not (labels and options.api_server_count):
         actor |= {"label_selector": {"ray.io/node-id": node}, "fallback_strategy": [{"label_selector": labels}]}
     elif labels:
         actor["label_selector"] = labels
-    return ingress.application(arguments.connect, options, False, ingress.replica_count(options, bool(node)), actor)
+    return ingress.application(
+        arguments.connect, options, arguments.change.revision, ingress.replica_count(options, bool(node)), actor
+    )
 
 
 def _read(args: dict[str, Any]) -> _Arguments:
@@ -103,7 +103,9 @@ def _read(args: dict[str, Any]) -> _Arguments:
     allowed_origins(allowed or ())
     selector = {key: each.text() for key, each in labels.mapping((), None).items()} if labels else {}
     keyless_given = bool(keyless and keyless.as_type(bool))
-    return _Arguments(uuid.uuid4().hex, specs, workers.count() if workers else 1, selector, allowed, keyless_given)
+    variables = ray.get_runtime_context().runtime_env.get("env_vars") if ray.is_initialized() else None
+    change = Change(uuid.uuid4().hex, specs, workers.count() if workers else 1, variables)
+    return _Arguments(change, selector, allowed, keyless_given)
 
 
 def _being_built(args: dict[str, Any]) -> str | None:

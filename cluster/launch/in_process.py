@@ -24,6 +24,7 @@ def run_with(launch: Launched, terminal: Terminal, work: Callable[[Frontend], Aw
             while not terminal.follow((await supervisor.state.remote()).statuses):
                 await asyncio.sleep(0.1)
             await frontend.settled()
+            frontend.start()
             return await work(frontend)
         finally:
             # The loop is about to close, and would complain of tasks that have not yet seen their cancellation.

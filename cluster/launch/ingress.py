@@ -33,11 +33,11 @@ Connect = Callable[[str], Awaitable[tuple[Any, Access]]]  # from an application'
 
 
 class Ingress:
-    async def __init__(self, connect: Connect, options: Options, watched: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, connect: Connect, options: Options, revision: str | None) -> None:  # type: ignore[misc]
         """Serve awaits this, and sends no request until it returns. ``options`` are the first model's.
 
-        Unless a launcher has ``watched`` the start, it returns only once the models answer: Serve and KubeRay take that
-        for the sign that they do.
+        With the ``revision`` of a Serve config, it returns only once that is served: Serve and KubeRay take that
+        for the sign that it is.
         """
         self._name = serve.get_replica_context().app_name
         self._log = contextlib.ExitStack()
@@ -47,14 +47,14 @@ class Ingress:
             self._frontend = frontend = await Frontend.join(supervisor, route_of)
             await frontend.opened()
         await _check_shared(options, {each.node for each in (await supervisor.state.remote()).ingresses})
-        if not watched:
-            await frontend.settled()
-            if not frontend.deployment.state.launched:
-                supervisor.stop.remote()
-                raise PolystageError("\n".join(f"{each.name}: {each.obstacle}" for each in frontend.statuses))
+        if revision:
+            await self._rolled_out(revision)
+        if (failure := frontend.open_failure) and self._has_peers:
+            raise PolystageError(failure)
         self._batches = BatchService(frontend)
         internals.listen_on_the_nodes_address()
         internals.before_shutdown(self._leave)
+        frontend.start()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = build_app(self._frontend, self._batches, self._access)
@@ -65,6 +65,25 @@ class Ingress:
         if self._frontend.following.done():
             self._frontend.following.result()
             raise PolystageError("The supervisor has gone for good.")
+
+    @property
+    def _has_peers(self) -> bool:
+        """Whether other replicas take requests. If none does, whatever this one can serve is better than nothing."""
+        deployment = self._frontend.deployment
+        return bool(deployment.state.ingresses) and deployment.identity not in deployment.state.ingresses
+
+    async def _rolled_out(self, revision: str) -> None:
+        frontend, deployment = self._frontend, self._frontend.deployment
+        await frontend.settled()
+        if not deployment.state.launched:
+            deployment.supervisor.stop.remote()
+            raise PolystageError("\n".join(f"{each.name}: {each.startup_error}" for each in frontend.statuses))
+        while self._has_peers and (update := deployment.state.update) and update.revision == revision:
+            if update.ended and update.detail:
+                raise PolystageError(f"Update {update.state}: {update.detail}")
+            if update.ended:
+                return
+            await deployment.next_change()
 
     async def _leave(self) -> None:
         """If the application goes on without this replica, its streams are in no hurry."""
@@ -83,7 +102,7 @@ def replica_count(options: Options, on_a_cluster: bool) -> int:
     return options.api_server_count or (2 if several else 1)
 
 
-def application(connect: Connect, options: Options, watched: bool, replicas: int, actor: dict[str, Any]) -> Any:
+def application(connect: Connect, options: Options, revision: str | None, replicas: int, actor: dict[str, Any]) -> Any:
     """``actor`` adds to Ray's options for a replica."""
     made = serve.deployment(
         serve.ingress()(Ingress),
@@ -99,7 +118,7 @@ def application(connect: Connect, options: Options, watched: bool, replicas: int
         ray_actor_options={"num_cpus": 0} | actor,
         logging_config=SERVE_LOGGING,
     )
-    return made.bind(connect, options, watched)
+    return made.bind(connect, options, revision)
 
 
 async def _check_shared(options: Options, others: set[str]) -> None:
@@ -113,5 +132,5 @@ async def _check_shared(options: Options, others: set[str]) -> None:
             if not await asyncio.to_thread(node.call, os.path.exists, marker.name, timeout=60):
                 raise PolystageError(
                     f"The ingress on {node.name} does not see this node's {folder}. Put state_dir on a volume that "
-                    "they share, or leave out api_server_count, which keeps them on one node."
+                    "they share, or set api_server_count to 1."
                 )

@@ -75,10 +75,10 @@ def planned(wanted: list[ModelSpec], address: str | None, described: str | None 
             fleet, flag = on_this_machine(read_fleet(options.simulate)), ("--simulate", options.simulate)
             notes = [f"The devices are simulated: this runs on the CPU, under the rules of {options.simulate}."]
         elif address := cluster_address(address, options):
-            from polystage.actors.ray_env import nodes, runtime, survey
+            from polystage.actors.ray_env import node_inventory, nodes, runtime
 
             stack.enter_context(runtime.connected(address))
-            fleet, notes = survey.survey(nodes.alive())
+            fleet, notes = node_inventory.survey(nodes.alive())
         else:
             fleet = [this_node()]
         members = [

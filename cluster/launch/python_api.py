@@ -75,10 +75,10 @@ def run(
 
     The answer is text, or the bytes of a WAV file from a speech model and of an MP4 file from a video model.
     """
-    from polystage.cluster.launch.one_shot import answer_once
-    from polystage.cluster.tasks.question import Question
+    from polystage.cluster.launch.run import answer_once
+    from polystage.cluster.tasks.run_input import RunInput
 
     pictures, recording = [os.fspath(each) for each in images], os.fspath(ref_audio) if ref_audio else None
     settings = voice, recording, ref_text, "", os.fspath(video) if video else None, size, num_frames, extra_params
-    question = Question(prompt, max_tokens, temperature, seed, pictures, *settings)
+    question = RunInput(prompt, max_tokens, temperature, seed, pictures, *settings)
     return answer_once(os.fspath(model), question, Options().with_flags(**options), address, Terminal(quiet))

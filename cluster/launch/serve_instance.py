@@ -97,7 +97,7 @@ def deployed(endpoint: Endpoint, options: Options, access: Access, shared: bool)
                 serve.start("HeadOnly", address, logging_config=ingress.SERVE_LOGGING)
             # The launcher's node is the one that is sure to have the model's folder, and the state folder.
             actor, replicas = {"label_selector": {"ray.io/node-id": here}}, ingress.replica_count(options, shared)
-            application = ingress.application(functools.partial(_connect, access), options, True, replicas, actor)
+            application = ingress.application(functools.partial(_connect, access), options, None, replicas, actor)
             serve.run(application, name=endpoint.application, route_prefix=endpoint.prefix)
         except (RayError, RayServeException, RuntimeError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]

@@ -122,7 +122,7 @@ class Server:
     def wait(self) -> None:
         """Block while the model is served, showing failures and recoveries as they happen."""
         while self._open:
-            self._terminal.news(self._statuses(_QUIET))
+            self._terminal.show_events(self._statuses(_QUIET))
 
     def close(self) -> None:
         """Let the requests in flight finish, for up to ``drain_timeout``, then stop. An embedded Ray stops too."""

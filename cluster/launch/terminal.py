@@ -24,7 +24,7 @@ class Terminal:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._doing = ""
-        self.heard = 0.0  # the time of the latest news that has been shown
+        self.heard = 0.0  # the time of the latest event that has been shown
         self._next_count = 0.0
         self._counted: tuple[float, int] | None = None  # when counting began, and from what
         self._noted: set[str] = set()
@@ -66,23 +66,23 @@ class Terminal:
 
     def follow(self, statuses: list["Status"]) -> bool:
         """Show how a launch is going. True once it is over; raises if no model has come of it."""
-        if all(each.obstacle for each in statuses):
-            raise PolystageError("\n".join(_of(each, statuses) + str(each.obstacle) for each in statuses))
-        self.news(statuses)
+        if all(each.startup_error for each in statuses):
+            raise PolystageError("\n".join(_of(each, statuses) + str(each.startup_error) for each in statuses))
+        self.show_events(statuses)
         if behind := next((each for each in statuses if not each.settled), None):
             self.doing(_of(behind, statuses) + behind.model.progress.doing, behind.model.progress.fraction)
             return False
         self.done()
         for each in statuses:
             self.notes(each.model.notes)
-            if each.obstacle:
-                self.warn(f"{each.name} has not started. {each.obstacle}")
+            if each.startup_error:
+                self.warn(f"{each.name} has not started. {each.startup_error}")
         return True
 
-    def news(self, statuses: list["Status"], show: bool = True) -> None:
+    def show_events(self, statuses: list["Status"], show: bool = True) -> None:
         """What has not been shown yet, or passed over."""
-        news = ((when, _of(each, statuses) + text) for each in statuses for when, text in each.model.news)
-        for when, text in sorted(news):
+        events = ((when, _of(each, statuses) + text) for each in statuses for when, text in each.model.events)
+        for when, text in sorted(events):
             if when > self.heard:
                 self.heard = when
                 if show:

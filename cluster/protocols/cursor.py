@@ -11,7 +11,7 @@ import time
 import zlib
 
 from polystage.cluster.core.errors import InvalidRequest
-from polystage.cluster.protocols.endpoint import Post
+from polystage.cluster.protocols.endpoint import RawRequest
 from polystage.cluster.tasks.position import Position, stream_gone
 
 MOST_POSITIONS = 128
@@ -26,7 +26,7 @@ _LONGEST = 2 * (_HEAD.size + MOST_POSITIONS * _POSITION.size)  # characters
 class Cursor:
     """Where a stream has got to. Whoever has one of its ids and its request's body can read it, so never log one."""
 
-    def __init__(self, post: Post, seed: int | None, seeds: random.Random) -> None:
+    def __init__(self, post: RawRequest, seed: int | None, seeds: random.Random) -> None:
         """At the request's ``Last-Event-ID``, or else at the start. ``seed`` is the request's own, if it has one."""
         self._body = hashlib.sha256(json.dumps([post.url, post.json], sort_keys=True).encode()).digest()
         self._body_check = zlib.crc32(self._body)
@@ -86,7 +86,7 @@ class Cursor:
         return data
 
 
-def refuse_last_event_id(post: Post) -> None:
+def refuse_last_event_id(post: RawRequest) -> None:
     """For a reply that has no event ids."""
     if post.last_event_id:
         message = "Last-Event-ID resumes a stream of events with ids, and this request does not ask for one."

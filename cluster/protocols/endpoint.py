@@ -17,7 +17,7 @@ class TaskRequest(Body):
     model: Name | None = None
 
 
-class Post(NamedTuple):
+class RawRequest(NamedTuple):
     """A request as it came, before validation."""
 
     url: str
@@ -50,5 +50,5 @@ class TaskEndpoint(Generic[_Body]):
     task: str
     complete: Callable[["ServedModel", _Body, BatchLine], Awaitable[bytes]]  # the JSON in a batch's row
     # The reply to a POST of JSON. One that takes forms as well has a route of its own instead.
-    respond: Callable[["ServedModel", _Body, Post], Awaitable[Response | StreamedReply]] | None = None
+    respond: Callable[["ServedModel", _Body, RawRequest], Awaitable[Response | StreamedReply]] | None = None
     suits: Callable[[Any], bool] = lambda handler: True  # whether a model with this handler can be asked here

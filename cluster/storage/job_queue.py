@@ -22,19 +22,19 @@ class JobQueue:
         store: JobStore,
         work: Callable[[Job], Awaitable[None]],
         slots: Callable[[], int],
-        hindrance: Callable[[Job], str | None],
+        blocked_reason: Callable[[Job], str | None],
         upkeep: Callable[[], None] = lambda: None,
         announce: Callable[[], None] = lambda: None,
     ) -> None:
         """``work`` begins and completes a job in the store. ``slots`` says how many may run now.
 
-        A job that has a ``hindrance`` waits, for this server or another. One in the background is stopped for any other
+        A job that has a ``blocked_reason`` waits, for this server or another. A background one is stopped for any other
         that is waiting, and later carries on. ``upkeep`` is called on a thread before each sweep.
         ``announce`` has whichever queue of the deployment is running look at the store.
         """
         self.store = store
         self.waiting = 0  # jobs that lack only a slot, while it runs
-        self._work, self._slots, self._hindrance, self._upkeep = work, slots, hindrance, upkeep
+        self._work, self._slots, self._blocked_reason, self._upkeep = work, slots, blocked_reason, upkeep
         self._announce, self._stopped = announce, True
         self._running: dict[str, asyncio.Task[None]] = {}
         self._unrecorded: dict[str, dict[str, str]] = {}  # the errors of jobs that the disk cannot mark as failed
@@ -50,7 +50,7 @@ class JobQueue:
                     await asyncio.to_thread(self._upkeep)
                     await asyncio.to_thread(self.store.sweep)
                 with contextlib.suppress(RequestError):
-                    await self._deal()
+                    await self._schedule()
                 # Before Python 3.12, wait_for loses a cancellation that comes just as it is woken.
                 tick = asyncio.get_running_loop().call_later(_TICK, self._wake.set)
                 await self._wake.wait()
@@ -88,12 +88,12 @@ class JobQueue:
         self._stop(job.id)
         self._announce()
 
-    async def _deal(self) -> None:
+    async def _schedule(self) -> None:
         found = await asyncio.to_thread(self.store.open_jobs)
         for name in self._running.keys() - {job.id for job in found}:  # deleted through another ingress or server
             self._stop(name)
         waiting = []
-        for job in (each for each in found if each.id not in self._running and not self._hindrance(each)):
+        for job in (each for each in found if each.id not in self._running and not self._blocked_reason(each)):
             if not self._has_room:
                 waiting += [job] * (job.status == "queued")
             elif claimed := await asyncio.to_thread(self.store.claim, job):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from polystage.cluster.client.pipeline import Pipeline
-from polystage.cluster.tasks.question import Question, Reporter
+from polystage.cluster.tasks.run_input import Reporter, RunInput
 from polystage.placement.options import Options
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Handler(ABC, Generic[_Input]):
         self.pipeline = pipeline
 
     @abstractmethod
-    async def prove(self, question: str) -> str:
+    async def warm_up(self, question: str) -> str:
         """Take a small request through every stage, and say in a few words what came of it."""
 
     async def run_jobs(self) -> None:
@@ -34,7 +34,7 @@ class Handler(ABC, Generic[_Input]):
 
     @classmethod
     @abstractmethod
-    def read_question(cls, question: Question, model: "Model", options: Options) -> _Input:
+    def read_question(cls, question: RunInput, model: "Model", options: Options) -> _Input:
         """The input for ``polystage run``. What can be refused before the model loads is refused here."""
 
     @abstractmethod

@@ -51,7 +51,7 @@ def test_a_stream_outlasts_a_crash_loop_whose_first_cause_is_shown(drill):
         assert 0 < replica.detail.index("Its process died") < replica.detail.index("a later cause")
         cluster.loading = lambda rank: None
         assert (await stream).request.answer == list(range(50))
-        assert (replica.state, replica.detail, replica.obstacle) == ("ready", None, None)
+        assert (replica.state, replica.detail, replica.startup_error) == ("ready", None, None)
 
     drill(script)
 
@@ -74,7 +74,7 @@ def test_a_stream_waits_only_for_the_recovery_timeout_and_the_replica_tries_slow
 def test_a_launch_that_cannot_come_up_has_an_obstacle(drill, raised, starts):
     async def script(cluster, pipeline, replica):
         cluster.loading = lambda rank: Failed("no good", raised=raised)
-        assert "no good" in await eventually(lambda: replica.obstacle)
+        assert "no good" in await eventually(lambda: replica.startup_error)
         assert len(cluster.starts) == starts
 
     drill(script)
@@ -146,7 +146,7 @@ def test_an_error_in_its_own_loop_costs_only_a_restart(drill, broken):
 
 def test_an_error_in_its_own_loop_stops_a_launch(drill):
     async def script(cluster, pipeline, replica):
-        assert "OSError: no route" in await eventually(lambda: replica.obstacle)
+        assert "OSError: no route" in await eventually(lambda: replica.startup_error)
 
     with mock.patch.object(Placer, "place", side_effect=OSError("no route")):
         drill(script)
@@ -210,7 +210,7 @@ def test_a_stream_is_never_carried_on_by_other_weights(drill):
 def test_ranks_whose_nodes_have_different_weights_do_not_serve_together(drill):
     async def script(cluster, pipeline, replica):
         cluster.loading = lambda rank: Loaded([], f"copy {rank.assignment.rank}")
-        assert "rank 1, failed" in await eventually(lambda: replica.obstacle)
+        assert "rank 1, failed" in await eventually(lambda: replica.startup_error)
         cluster.loading = lambda rank: Loaded([], "copy 1")
         await eventually(lambda: replica.state == "ready")
 

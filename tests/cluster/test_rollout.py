@@ -8,12 +8,13 @@ import pytest
 import yaml
 
 from polystage.actors.protocol.messages import Failed
-from polystage.actors.supervisor.actor import Refusal
+from polystage.actors.supervisor.actor import Change, Refusal
 from polystage.cluster.core.errors import NotFound
 from polystage.cluster.core.request_context import request_context
 from polystage.cluster.launch.planning import planned
-from polystage.placement.deployment import resolve
+from polystage.placement.deployment import inherit, resolve
 from polystage.placement.options import Options
+from polystage.placement.plan import Plan
 from polystage.platforms.cards import GIB
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.registry import catalogue
@@ -43,7 +44,7 @@ class Server:
     async def begin(self, **models):
         supervisor, self._count = self.cluster.supervisor, self._count + 1
         specs = await supervisor.inherit.remote(self.specs(models, Options()))
-        return specs if isinstance(specs, Refusal) else await supervisor.apply.remote(str(self._count), specs)
+        return specs if isinstance(specs, Refusal) else await supervisor.apply.remote(Change(str(self._count), specs))
 
     async def ended(self):
         state = lambda: self.ingress.deployment.state  # noqa: E731
@@ -185,6 +186,60 @@ def test_a_lone_replica_is_replaced_without_a_pause_if_a_card_is_idle(drill, car
     drill(script, cards, a={})
 
 
+def test_a_stream_ends_where_it_is_rather_than_wait_for_a_replacement_to_load(drill):
+    async def script(server, cluster):
+        stream = await under_way(server.ask(), cluster)
+        await server.apply(a={"max_model_len": 64})
+        assert (await stream).request.answer == list(range(50)) and stream.result().pause < 0.2
+
+    drill(script, 1, a={})
+
+
+def test_a_stage_that_scales_is_replaced_on_a_card_that_it_is_not_using(drill):
+    async def script(server, cluster):
+        async with server.traffic() as entries:
+            await server.apply(a=scaling | {"max_model_len": 64})
+        assert longest_pause(entries) < 1 and server.contexts() == [64]
+
+    scaling = {"data_parallel_size": 2, "min_replicas": 1}
+    drill(script, 2, a=scaling)
+
+
+def test_counters_do_not_fall_when_replicas_are_replaced(drill):
+    async def script(server, cluster):
+        cluster.ranks[0].alive = False
+        await server.ask()
+        await server.apply(a={"max_model_len": 64})
+        assert server.ingress.statuses[0].model.stages["language"].totals["restarts"] == 1
+
+    drill(script, 1, a={})
+
+
+def test_a_model_that_is_down_holds_up_no_update(drill):
+    async def script(server, cluster):
+        cluster.loading = lambda rank: Failed("no good") if rank.assignment.stage.model == "b" else None
+        next(each for each in cluster.ranks if each.assignment.stage.model == "b").alive = False
+        await eventually(lambda: server.ingress.statuses[1].state == "failed")
+        await server.apply(a={"max_model_len": 64}, b={"drain_timeout": 7})
+        assert (await server.ask()).finish == "length"
+
+    drill(script, 2, a={}, b={})
+
+
+def test_a_rollback_that_cannot_start_the_old_version_leaves_what_serves(drill):
+    async def script(server, cluster):
+        cluster.loading = lambda rank: Failed("no good", raised=True) if len(cluster.starts) > 3 else None
+        await server.begin(a={"data_parallel_size": 2, "max_model_len": 64})
+        update = await server.ended()
+        assert update.state == "failed" and "could not be rolled back" in update.detail
+        assert (await server.ask()).finish == "length"
+        cluster.loading = lambda rank: None
+        await server.apply(a={"data_parallel_size": 2, "max_model_len": 96})
+        assert server.contexts() == [96, 96]
+
+    drill(script, 2, a={"data_parallel_size": 2})
+
+
 def test_a_replica_that_is_stuck_does_not_hold_up_its_replacement(drill):
     async def script(server, cluster):
         stream, cluster.ranks[0].frozen = await under_way(server.ask(), cluster), True
@@ -281,3 +336,26 @@ def test_a_change_keeps_the_servers_flags_unless_it_says_otherwise_and_cannot_mo
         assert "--state-dir cannot change" in (await server.begin(a={"state_dir": "/elsewhere"})).message
 
     drill(script, 2, a={})
+
+
+@pytest.mark.parametrize(
+    ("started", "applied", "expected"),
+    [
+        ({"revision": "v1", "dtype": "float32"}, {"dtype": "float16"}, {"revision": "v1", "dtype": "float16"}),
+        ({"served_model_name": "x", "max_num_seqs": 3}, {}, {"served_model_name": "x", "max_num_seqs": 3}),
+        ({"served_model_name": "x", "max_num_seqs": 3}, {"served_model_name": "y"}, {"max_num_seqs": None}),
+    ],
+)
+def test_the_same_model_keeps_its_name_and_its_revision(started, applied, expected):
+    running = Plan(started.get("served_model_name", "org/m"), "org/m", None, Options().with_flags(**started))
+    ((_, options),) = inherit(resolve("org/m", Options().with_flags(**applied)), [running])
+    assert {key: getattr(options, key) for key in expected} == expected
+
+
+def test_what_a_new_file_says_of_a_stage_beats_the_servers_old_flags(tmp_path):
+    (path := tmp_path / "new.yaml").write_text(
+        "version: 1\nmodels: [{model: org/m, stages: {language: {cards: [2, 3]}}}]"
+    )
+    running = Plan("org/m", "org/m", None, Options().with_flags(tensor_parallel_size=4))
+    own = inherit(resolve(str(path), Options()), [running])[0].options.for_stage("language", main=True)
+    assert (own.tensor_parallel_size, own.pin.places) == (None, {"": ("2", "3")})

@@ -37,21 +37,21 @@ def drill(tiny):
 def test_a_first_request_that_the_ranks_fail_is_tried_again(drill):
     failures = [Unavailable("The model did not come back.")] * 2
 
-    async def prove(question):
+    async def warm_up(question):
         if failures:
             raise failures.pop()
         return "Paris"
 
     async def script(cluster, pipeline):
-        assert await eventually(lambda: pipeline.status().obstacle) == "The model did not come back."
+        assert await eventually(lambda: pipeline.status().startup_error) == "The model did not come back."
         await eventually(lambda: pipeline.status().state == "ready")
-        assert (pipeline.status().obstacle, pipeline.info.first_request.answer) == (None, "Paris")
+        assert (pipeline.status().startup_error, pipeline.info.first_request.answer) == (None, "Paris")
 
-    drill(script, prove=prove)
+    drill(script, warm_up=warm_up)
 
 
 def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_timeout(drill):
-    job = SimpleNamespace(id="a", ended=False)
+    job = SimpleNamespace(id="a", ended=False, status="in_progress")
 
     async def script(cluster, pipeline):
         await eventually(lambda: pipeline.status().state == "ready")
@@ -64,7 +64,7 @@ def test_a_video_that_is_waited_for_outlasts_a_crash_loop_up_to_the_recovery_tim
         assert time.monotonic() - began == pytest.approx(600, abs=1)
 
     jobs = SimpleNamespace(get=lambda _: asyncio.sleep(0, job))
-    drill(script, prove=lambda _: asyncio.sleep(0, "Paris"))
+    drill(script, warm_up=lambda _: asyncio.sleep(0, "Paris"))
 
 
 def test_a_servers_seed_makes_requests_without_one_repeatable(tiny):

@@ -6,9 +6,11 @@ import time
 
 import pytest
 
+from polystage.cluster.client.journal import TokenEntry
 from polystage.cluster.core.errors import Overloaded
 from polystage.cluster.core.request_context import request_context
 from polystage.cluster.frontend.cluster_view import ClusterView
+from polystage.engine.request import Request
 from tests.support.fake_ray import POISON, FakeRay, eventually, generate, ready, under_way
 from tests.support.plans import plan_on
 
@@ -84,11 +86,12 @@ def test_an_ingress_that_was_only_stalled_replays_what_the_rank_dropped(drill):
 
 def test_the_limit_on_open_requests_is_shared_among_the_ingresses(drill):
     async def script(cluster, first, second):
-        def admitted(ingress):
+        def admitted(ingress, resuming=False):
             count = 0
             with pytest.raises(Overloaded, match="limit of 10 "):
                 while True:
                     with request_context() as context:
+                        context.resuming = resuming
                         ingress.admit("text", None)
                         held.append(context.quotas.pop_all())
                     count += 1
@@ -97,8 +100,11 @@ def test_the_limit_on_open_requests_is_shared_among_the_ingresses(drill):
         held = []
         assert (admitted(first), admitted(second)) == (5, 5)
         cluster.kill("first")
+        assert (admitted(second), admitted(second, resuming=True)) == (0, 5)
+        for each in held:
+            each.close()
         await eventually(lambda: second.runs_jobs)
-        assert admitted(second) == 5
+        assert admitted(second) == 10
 
     drill(script, max_queued_requests=6)
 
@@ -219,6 +225,37 @@ def test_requests_that_kill_their_worker_fail_alone_whichever_ingress_has_them(d
         assert [each.error.code for each in guilty] == ["request_kills_worker"] * 2
         assert [(await each).request.answer for each in innocent] == [ANSWER] * 2
         await eventually(lambda: first.statuses[0].state == "ready", within=10)
+
+    drill(script)
+
+
+def test_another_ingresss_long_answers_do_not_hold_up_a_request_that_must_run_alone(drill):
+    async def script(cluster, first, second):
+        long = await under_way(generate(pipeline(first), 250), cluster)
+        suspect = TokenEntry(Request("suspect", [1], 5))
+        for _ in range(2):
+            suspect.interrupt(crashed=True, alone=False, opened_at=0)
+        with pipeline(second).main.submit(suspect):
+            await eventually(lambda: suspect.finish, within=4)
+        assert (await long).request.answer == list(range(250))
+
+    drill(script)
+
+
+def test_an_ingress_that_cannot_open_a_model_says_so_and_tries_again(drill):
+    def refuse(pipeline):
+        raise OSError("the volume is away")
+
+    async def script(cluster, first, second):
+        working, cluster.open_handler = cluster.open_handler, refuse
+        third = await cluster.ingress("third")
+        await third.opened()
+        assert "volume is away" in third.open_failure and (third.statuses[0].state, first.statuses[0].state) == (
+            "failed",
+            "ready",
+        )
+        cluster.open_handler = working
+        await eventually(lambda: third.statuses[0].state == "ready", within=40)
 
     drill(script)
 

@@ -213,7 +213,7 @@ class _Handler:
     def __init__(self, pipeline):
         self.pipeline = pipeline
 
-    async def prove(self, question):
+    async def warm_up(self, question):
         entry = await generate(self.pipeline, 2)
         if entry.error:
             raise entry.error
@@ -269,7 +269,9 @@ class FakeRay:
         self.kill("supervisor")
 
     async def ingress(self, name="ingress"):
-        return await _as(name, Frontend.join(self.supervisor, lambda task, handler: "/"))
+        frontend = await _as(name, Frontend.join(self.supervisor, lambda task, handler: "/"))
+        frontend.start()
+        return frontend
 
     def within(self, process, work):
         return _as(process, work)
@@ -311,7 +313,9 @@ class FakeRay:
                 time: {"monotonic": lambda: now[0], "time": lambda: wall + now[0]},
                 nodes: {"alive": self._nodes},
                 node_monitor: {"ping": self._ping},
-                planning: {"in_task": lambda where, function, *given: inline(function, *copy.deepcopy(given))},
+                planning: {
+                    "in_task": lambda where, variables, function, *given: inline(function, *copy.deepcopy(given))
+                },
                 reservation: {"placement_group": self._request, "_cards": self._identify},
                 resources: {"RankActor": SimpleNamespace(options=self._spawner), "PlacementGroup": self._group},
                 internals: {"kv_get": self._store.get, "kv_put": self._store.__setitem__, "kv_delete": self._store.pop},

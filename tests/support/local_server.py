@@ -78,9 +78,9 @@ class LocalServer:
     def __init__(self, *models, beside=None):
         self.listeners, self.runs_jobs, self._peers = [], False, beside._peers if beside else []
         self._peers.append(self)
-        self.statuses = [SimpleNamespace(model=SimpleNamespace(first_request=True, news=[]))]
+        self.statuses = [SimpleNamespace(model=SimpleNamespace(first_request=True, events=[]))]
         supervisor = SimpleNamespace(jobs_changed=SimpleNamespace(remote=self._jobs_changed))
-        self.deployment = DeploymentClient(supervisor, DeploymentState(0, [], True, None, [], None, 0), 0)
+        self.deployment = DeploymentClient(supervisor, DeploymentState(0, [], True, None, [], 1, None, 0), 0)
         self.update(*models)
 
     def update(self, *models, others=None):
@@ -103,11 +103,11 @@ class LocalServer:
             return found[0]
         raise NotFound(f"The model {name} does not exist.", "model", "model_not_found")
 
-    def giving(self, wanted, name=None):
+    def models_for_task(self, wanted, name=None):
         return [self.named(name)] if name else [each for each in self.all if each.task == wanted]
 
     def admit(self, wanted, name):
-        (model,) = self.giving(wanted, name)
+        (model,) = self.models_for_task(wanted, name)
         current_request().model = model.name
         return model
 
@@ -116,7 +116,7 @@ class LocalServer:
         """Its batch service. Leaving the block stops it, with its jobs where they are."""
         self.runs_jobs, before = True, asyncio.all_tasks()
         service = BatchService(self)
-        tasks = [asyncio.create_task(each.handler.run_jobs()) for each in self.giving("video")]
+        tasks = [asyncio.create_task(each.handler.run_jobs()) for each in self.models_for_task("video")]
         try:
             yield service
         finally:

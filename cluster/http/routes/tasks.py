@@ -11,7 +11,7 @@ from polystage.cluster.http.routes.tokenize import tokenizer_routes
 from polystage.cluster.http.routes.video import video_routes
 from polystage.cluster.http.routes.voices import voice_routes
 from polystage.cluster.http.streams import Stream
-from polystage.cluster.protocols.endpoint import Post, StreamedReply, TaskEndpoint
+from polystage.cluster.protocols.endpoint import RawRequest, StreamedReply, TaskEndpoint
 from polystage.cluster.protocols.registry import ENDPOINTS
 
 
@@ -25,7 +25,7 @@ def task_routes(frontend: Frontend) -> list[APIRouter]:
 def _post(frontend: Frontend, endpoint: TaskEndpoint[Any]) -> Callable[..., Awaitable[Response]]:
     async def post(body: endpoint.body, request: Request) -> Response:  # type: ignore[name-defined]
         assert endpoint.respond
-        given = Post(endpoint.url, await request.json(), request.headers.get("last-event-id", ""))
+        given = RawRequest(endpoint.url, await request.json(), request.headers.get("last-event-id", ""))
         reply = await endpoint.respond(frontend.admit(endpoint.task, body.model), body, given)
         return Stream(*reply) if isinstance(reply, StreamedReply) else reply
 

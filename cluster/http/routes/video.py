@@ -33,7 +33,7 @@ def video_routes(frontend: Frontend) -> APIRouter:
         return JSONResponse(describe(model.handler, job), headers={"openai-poll-after-ms": str(_POLL_MS)})
 
     async def create_job(request: Request, owner: contextlib.ExitStack | None = None) -> tuple[ServedModel, Job]:
-        frontend.giving(VIDEOS.task)
+        frontend.models_for_task(VIDEOS.task)
         body = await _body(request)
         model = frontend.admit(VIDEOS.task, body.model)
         return model, await model.handler.create(body, owner=owner)
@@ -41,7 +41,7 @@ def video_routes(frontend: Frontend) -> APIRouter:
     async def find_job(name: str) -> tuple[ServedModel, Job]:
         """With whichever model has it."""
         errors = []
-        for model in frontend.giving(VIDEOS.task):
+        for model in frontend.models_for_task(VIDEOS.task):
             try:
                 return model, await model.handler.jobs.get(name)
             except RequestError as error:
@@ -67,7 +67,7 @@ def video_routes(frontend: Frontend) -> APIRouter:
     async def videos(
         after: str | None = None, limit: Annotated[int, Query(ge=0, le=100)] = 20, order: Order = "desc"
     ) -> dict[str, Any]:
-        every, start = frontend.giving(VIDEOS.task), (await find_job(after))[1] if after else None
+        every, start = frontend.models_for_task(VIDEOS.task), (await find_job(after))[1] if after else None
         handlers = [each.handler for each in [each for each in every if each.opened] or every]
         jobs = [(job, each) for each in handlers for job in await each.jobs.page(start, limit + 1, order == "desc")]
         jobs.sort(key=lambda pair: (pair[0].created_at, pair[0].id), reverse=order == "desc")

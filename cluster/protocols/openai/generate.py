@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.protocols.cursor import MOST_POSITIONS, Cursor, refuse_last_event_id
-from polystage.cluster.protocols.endpoint import BatchLine, Post, StreamedReply, TaskEndpoint
+from polystage.cluster.protocols.endpoint import BatchLine, RawRequest, StreamedReply, TaskEndpoint
 from polystage.cluster.protocols.openai.generate_schema import ChatRequest, CompletionRequest, TextRequest
 from polystage.cluster.protocols.openai.replies import Reply
 
@@ -20,7 +20,7 @@ async def _accept(model: ServedModel, body: TextRequest) -> Reply:
     return Reply(body, await handler.generate(body.to_input()), model.name)
 
 
-async def _accept_resumable(model: ServedModel, body: TextRequest, post: Post) -> Reply:
+async def _accept_resumable(model: ServedModel, body: TextRequest, post: RawRequest) -> Reply:
     handler: GenerateHandler = model.handler
     given, cursor = body.to_input(), Cursor(post, body.seed, model.pipeline.seeds)
     generation = await handler.generate(dataclasses.replace(given, default_seed=cursor.seed))
@@ -38,7 +38,7 @@ async def _complete(model: ServedModel, body: TextRequest, line: BatchLine) -> b
     return await (await _accept(model, body)).to_json()
 
 
-async def _respond(model: ServedModel, body: TextRequest, post: Post) -> Response | StreamedReply:
+async def _respond(model: ServedModel, body: TextRequest, post: RawRequest) -> Response | StreamedReply:
     if body.stream and body.stream_options.include_event_ids:
         reply = await _accept_resumable(model, body, post)
     else:

@@ -14,7 +14,7 @@ from polystage.cluster.core.errors import InternalError, InvalidRequest, Request
 from polystage.cluster.core.schema import Object, Unicode, unsupported
 from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.protocols.cursor import Cursor, refuse_last_event_id
-from polystage.cluster.protocols.endpoint import BatchLine, Post, StreamedReply, TaskEndpoint, TaskRequest
+from polystage.cluster.protocols.endpoint import BatchLine, RawRequest, StreamedReply, TaskEndpoint, TaskRequest
 from polystage.cluster.protocols.openai.errors import error_body
 from polystage.cluster.protocols.sse import compact, event
 from polystage.cluster.tasks.position import Position, stream_gone
@@ -88,7 +88,7 @@ def _headers(utterance: "Utterance") -> dict[str, str]:
     return {"x-audio-sample-rate": str(utterance.writer.sample_rate), "x-audio-channels": "1"}
 
 
-async def _stream(model: ServedModel, body: SpeechRequest, post: Post) -> StreamedReply:
+async def _stream(model: ServedModel, body: SpeechRequest, post: RawRequest) -> StreamedReply:
     pipeline = model.pipeline
     cursor = Cursor(post, body.seed, pipeline.seeds)
     cursor.bind(zlib.crc32(pipeline.info.stages[pipeline.plan.main.name].key.encode()), choices=1)
@@ -97,7 +97,7 @@ async def _stream(model: ServedModel, body: SpeechRequest, post: Post) -> Stream
     return StreamedReply(events, headers=_headers(utterance), on_error=_error_event)
 
 
-async def _respond(model: ServedModel, body: SpeechRequest, post: Post) -> Response | StreamedReply:
+async def _respond(model: ServedModel, body: SpeechRequest, post: RawRequest) -> Response | StreamedReply:
     if body.streaming == "sse":
         return await _stream(model, body, post)
     refuse_last_event_id(post)

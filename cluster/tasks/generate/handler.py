@@ -12,7 +12,7 @@ from polystage.cluster.tasks.generate.inputs import Conversation, GenerateInput,
 from polystage.cluster.tasks.generate.messages import TextPart
 from polystage.cluster.tasks.generate.sampling_params import COMPLETION_TOKENS
 from polystage.cluster.tasks.handler import Handler
-from polystage.cluster.tasks.question import Question, Reporter, as_url
+from polystage.cluster.tasks.run_input import Reporter, RunInput, as_url
 from polystage.models.model import Model
 from polystage.models.vision import STAGE as VISION
 from polystage.placement.options import Options
@@ -35,7 +35,7 @@ class GenerateHandler(Handler[GenerateInput]):
         await self.pipeline.wait_ready([VISION] * bool(needs_vision) + [self.pipeline.plan.main.name])
         return await self.input_processor.prepare(given)
 
-    async def prove(self, question: str) -> str:
+    async def warm_up(self, question: str) -> str:
         """A short greedy answer, within whatever context was planned. A vision model is also shown a picture."""
         processor, context = self.input_processor, self.pipeline.plan.main.limits.max_model_len
         if self._has_vision and self.has_chat_template:
@@ -54,7 +54,7 @@ class GenerateHandler(Handler[GenerateInput]):
         return (await (await processor.prepare(greedy)).collect())[0].text
 
     @classmethod
-    def read_question(cls, question: Question, model: Model, options: Options) -> GenerateInput:
+    def read_question(cls, question: RunInput, model: Model, options: Options) -> GenerateInput:
         question.check_settings(model.source.name, images=bool(model.vision))
         sampling = _RunOptions(temperature=question.temperature, seed=question.seed, max_tokens=question.max_tokens)
         conversation = _user_turn(question.prompt, [{"url": as_url(each)} for each in question.images])

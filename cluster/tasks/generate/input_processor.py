@@ -53,7 +53,7 @@ class InputProcessor:
         self.text = Text(model.source, plan.options.chat_template)
         self._request_builder = RequestBuilder(self.text, self._vocab_size, self._context, pipeline.seeds)
         self._at_once = stage.limits.max_num_seqs * stage.data_parallel
-        self._grammar_validator = GrammarValidator(self._tokenizer_info)
+        self._grammar_validator = GrammarValidator(functools.partial(_tokenizer_info, self.text, self._vocab_size))
         vision = model.vision and model.vision.with_settings(Config(plan.options.picture_settings()))
         self._prompts = PromptBuilder(plan.model, self.text, vision, self._context)
         # Long texts take memory and time, so few go at once, and nothing quicker queues behind them.
@@ -151,10 +151,11 @@ class InputProcessor:
         last = given.conversation.messages[-1]
         return "\n".join(part.text for part in last.content if isinstance(part, TextPart) and last.role == "assistant")
 
-    def _tokenizer_info(self) -> TokenizerInfo:
-        if not self.text.end_tokens or not hasattr(self.text.tokenizer, "backend_tokenizer"):
-            raise InvalidRequest("Formats need a model with tokenizer.json and an end token. Leave the format out.")
-        return TokenizerInfo(self.text.description(), self._vocab_size, tuple(self.text.end_tokens))
+
+def _tokenizer_info(text: Text, vocab_size: int) -> TokenizerInfo:
+    if not text.end_tokens or not hasattr(text.tokenizer, "backend_tokenizer"):
+        raise InvalidRequest("Formats need a model with tokenizer.json and an end token. Leave the format out.")
+    return TokenizerInfo(text.description(), vocab_size, tuple(text.end_tokens))
 
 
 def _size(given: GenerateInput) -> int:

@@ -77,7 +77,7 @@ class OutputProcessor:
                     delta.prompt_logprobs = entry.prompt_scores if tokens and not done else []
                     self.completion_tokens += len(delta.tokens)
                     self.cached_tokens = entry.cached or self.cached_tokens
-                    entry.verdict = delta.finish and delta.finish.replace("tool_calls", "stop")
+                    entry.finish_override = delta.finish and delta.finish.replace("tool_calls", "stop")
                     yield delta
                     if delta.finish:
                         return

@@ -18,7 +18,7 @@ from polystage.cluster.media.audio import read_audio
 from polystage.cluster.media.audio_writer import AudioWriter
 from polystage.cluster.media.fetch import Fetcher
 from polystage.cluster.tasks.handler import Handler
-from polystage.cluster.tasks.question import Question, Reporter, as_url
+from polystage.cluster.tasks.run_input import Reporter, RunInput, as_url
 from polystage.cluster.tasks.speech.inputs import MOST_AUDIO_BYTES, SpeechInput, VoiceStyle
 from polystage.cluster.tasks.speech.utterance import Utterance, next_tokens
 from polystage.cluster.tasks.speech.voices import Recording, Voices
@@ -64,7 +64,7 @@ class SpeechHandler(Handler[SpeechInput]):
         writer, segments = self._writer(given, streamed), await asyncio.to_thread(self._segments, given.input)
         return await asyncio.to_thread(self._utterance, given, await self._voice(given), segments, writer)
 
-    async def prove(self, question: str) -> str:
+    async def warm_up(self, question: str) -> str:
         """Clone a voice from a moment of silence, and say a little in it."""
         reference = self._speech.reference
         encoded = await self.pipeline.stages[reference.name].value(reference.dummy_inputs(None))
@@ -76,7 +76,7 @@ class SpeechHandler(Handler[SpeechInput]):
         return f"{utterance.writer.seconds:.2f} s of sound"
 
     @classmethod
-    def read_question(cls, question: Question, model: Model, options: Options) -> SpeechInput:
+    def read_question(cls, question: RunInput, model: Model, options: Options) -> SpeechInput:
         question.check_settings(model.source.name, voice=True)
         if question.file_format is None:
             raise PolystageError(f"{model.source.name} gives sound. Name a file for it, such as -o out.wav.")

@@ -21,7 +21,7 @@ from polystage.cluster.storage.job_store import Job, JobStore
 from polystage.cluster.storage.provenance import CHANGED, outdated
 from polystage.cluster.storage.threads import closed_on_a_thread, run_to_completion
 from polystage.cluster.tasks.handler import Handler
-from polystage.cluster.tasks.question import Question, Reporter, as_url
+from polystage.cluster.tasks.run_input import Reporter, RunInput, as_url
 from polystage.cluster.tasks.video.inputs import MOST_REFERENCE_BYTES, REFERENCES, VideoInput
 from polystage.cluster.tasks.video.job_params import JobParams, check_video_params, make_job_params, truncation_warnings
 from polystage.cluster.tasks.video.reference import Reference
@@ -58,7 +58,7 @@ class VideoHandler(Handler[VideoInput]):
         with self.pipeline.deployment.watching_jobs(self.jobs.wake):
             await self.jobs.run()
 
-    async def prove(self, question: str) -> str:
+    async def warm_up(self, question: str) -> str:
         """The least video there is, from a picture, so that it goes through every stage and the disk."""
         video_pipeline, picture = self._video_pipeline, io.BytesIO()
         Image.new("RGB", (1, 1)).save(picture, "PNG")
@@ -146,7 +146,7 @@ class VideoHandler(Handler[VideoInput]):
         return min(JobParams.from_json(job.request).video.frames, job.done * self._video_pipeline.chunk_frames)
 
     @classmethod
-    def read_question(cls, question: Question, model: Model, options: Options) -> VideoInput:
+    def read_question(cls, question: RunInput, model: Model, options: Options) -> VideoInput:
         name = model.source.name
         question.check_settings(name, video=True, images=True)
         if question.file_format not in ("", "mp4"):

@@ -71,6 +71,7 @@ spec:
         {{- $_ := set $env "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S" "0.5" }}
         {{- /* Over gRPC, on one loop, the proxy takes a reply no faster than its client does. */}}
         {{- $_ := set $env "RAY_SERVE_PROXY_USE_GRPC" "1" }}
+        {{- $_ := set $env "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING" "0" }}
         {{- $_ := set $env "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" "0" }}
         {{- $_ := set $env "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH" "2147483647" }}
         {{- /* The proxy refuses overload itself, and lets probes overtake a burst. */}}

@@ -14,8 +14,8 @@ from polystage.cluster.frontend.served_model import ServedModel
 from polystage.cluster.launch.in_process import run_with
 from polystage.cluster.launch.planning import launched
 from polystage.cluster.launch.terminal import Terminal
-from polystage.cluster.tasks.question import Question, Reporter
 from polystage.cluster.tasks.registry import handler_class
+from polystage.cluster.tasks.run_input import Reporter, RunInput
 from polystage.models.model import Model
 from polystage.placement.deployment import ModelSpec, resolve
 from polystage.placement.options import Options, read_size
@@ -24,7 +24,7 @@ from polystage.platforms.errors import PolystageError
 
 def answer_once(
     model: str,
-    question: Question,
+    question: RunInput,
     options: Options,
     address: str | None,
     terminal: Terminal,
@@ -64,7 +64,7 @@ async def _answer(model: ServedModel, given: Any, terminal: Terminal, write: Cal
     )
     while not answering.done():
         await asyncio.wait([answering], timeout=0.1)
-        terminal.news([status := model.pipeline.status()])
-        if handler.has_jobs and status.obstacle and not answering.done():  # a job would wait for ever
-            raise PolystageError(status.obstacle)
+        terminal.show_events([status := model.pipeline.status()])
+        if handler.has_jobs and status.startup_error and not answering.done():  # a job would wait for ever
+            raise PolystageError(status.startup_error)
     return answering.result()

@@ -11,7 +11,7 @@ from polystage.platforms.errors import PolystageError
 
 
 @dataclass
-class Question:
+class RunInput:
     prompt: str
     max_tokens: int | None = None
     temperature: float | None = None
