@@ -69,3 +69,5 @@ def show_status(found: dict[str, Any]) -> None:
         for event in model["events"][-_EVENTS:]:
             say(f"{time.strftime('%b %d %H:%M:%S', time.localtime(event['time']))} {event['text']}", "yellow")
         console.print()
+    if (update := found.get("update")) and update["state"] != "done":
+        say(f"Latest update: {update['state']}. {update['detail'] or ''}".strip(), "yellow")

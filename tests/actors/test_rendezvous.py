@@ -29,8 +29,8 @@ def join(rank, pipe):
     mesh = peers.join("127.0.0.1", pipe.send, pipe.recv)
     while True:
         if rank == 0:
-            peers.tell("a step")
-        pipe.send((next(peers.listen()) if rank else None, mesh.tensor.all_reduce(torch.tensor([rank + 1.0])).item()))
+            peers.broadcast("a step")
+        pipe.send((next(peers.commands()) if rank else None, mesh.tensor.all_reduce(torch.tensor([rank + 1.0])).item()))
         pipe.recv()
 
 

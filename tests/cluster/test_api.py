@@ -51,7 +51,7 @@ def tokens(served, extra=None, **fields):
 
 def test_the_terminal_shows_progress_a_first_answer_and_a_curl_line_that_works(served):
     lines = [line for line in served.output.splitlines() if line]
-    assert "loading weights ..." in lines and "Paris" in served.output
+    assert {"planning ...", "starting Ray Serve ..."} <= set(lines) and "Paris" in served.output
     assert not [line for line in lines if any(word in line for word in ("INFO", "WARNING", "Warning", "pid="))]
     words = shlex.split(lines[-1])
     reply = httpx.post(words[1], json=json.loads(words[-1]) | {"max_tokens": 2}, trust_env=False)

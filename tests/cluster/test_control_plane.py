@@ -41,7 +41,9 @@ def deployment(tiny, folder):
 def served(deployment, folder):
     flags = ["--api-server-count", 2, "--no-warm-spares", "--hang-timeout", 300, "--api-key", KEY]
     # With threads of its own, a rank that is held at a gate keeps no other from the cores.
-    with Served(deployment(), *flags, "--threads-per-rank", 1, env=with_faults(folder)) as server:
+    with Served(deployment(), *flags, "--threads-per-rank", 1, env=with_faults(folder, load_gate=True)) as server:
+        server.expect("loading weights ...\n")  # a load that outlasts Serve's start is shown
+        order(folder)
         yield server.ready(KEY)
 
 
@@ -141,6 +143,17 @@ def test_a_changed_model_hands_its_streams_to_new_ranks_and_a_removed_one_goes(s
     assert [(each.id, each.max_model_len) for each in served.client.models.list()] == [("first", 64)]
     assert not any(each.resumptions for each in streams)
     until(lambda: not alive(old), "the old ranks to go")
+
+
+def test_a_version_that_cannot_load_is_rolled_back_and_status_says_why(served, deployment, folder, expected):
+    ranks = pids(served)
+    order(folder, load_error="the disk is on fire")
+    failed = apply(served, deployment(max_model_len=96))
+    order(folder)
+    assert failed.returncode == 1 and "the disk is on fire" in failed.stderr, failed.stderr
+    shown = polystage("status", served.url, "--api-key", KEY).stdout
+    assert "Latest update: rolled back. first did not start" in shown, shown
+    assert pids(served) == ranks and Stream(served, **REQUEST).result()[0] == expected
 
 
 def test_ctrl_c_leaves_no_process(served):

@@ -56,7 +56,7 @@ def test_the_command_python_and_a_serve_config_can_each_ask_for_no_key(tiny):
         serve(tiny("llama"), no_api_key=True, api_key="key")
     for args, expected in ({}, False), ({"no_api_key": "false"}, False), ({"no_api_key": True}, True):
         bound = application({"model": str(tiny("llama"))} | args)._bound_deployment
-        assert bound.init_args[2] is expected
+        assert bound.init_args[0].__self__.no_api_key is expected
 
 
 def test_a_generated_key_is_private_and_kept_for_every_later_start(tmp_path):

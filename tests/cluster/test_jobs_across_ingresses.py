@@ -125,10 +125,10 @@ def test_a_replaced_version_is_alive_while_its_successor_is():
     def version(key):
         stage, ready = SimpleNamespace(name="main", kind="chunk"), {"state": "ready", "shown_state": "ready"}
         replicas = [SimpleNamespace(id=key, detail=None, startup_error=None, **ready)]
-        plan, stages = Plan("m", "m", None, Options(), stages=[stage]), {"main": StageInfo(key, stage, replicas)}
-        return ModelInfo(key, plan, stages, True, False, 0, ("question", "answer"), None, [])
+        plan, stages = Plan("m", "m", None, Options(), stages=[stage]), {"main": StageInfo(key, stage, replicas, {})}
+        return ModelInfo(key, plan, key, stages, True, False, 0, ("question", "answer"), None, [])
 
-    state = DeploymentState(0, [version("new")], True, None, [], None, 0)
+    state = DeploymentState(0, [version("new")], True, None, [], 0, None, 0)
     pipeline = Pipeline(version("old"), SimpleNamespace(state=state, stages={"old": None}))
     pipeline.check_alive()
     state.models = []

@@ -189,7 +189,7 @@ async def test_the_limit_follows_the_ingress_and_holds_for_its_application_alone
     serve = await Serve(1, "/llm").probed()
     calls = [Call(serve, "/llm" + CHAT), Call(serve, "/other" + CHAT), Call(serve, "/llm" + CHAT, origin="http://a")]
     assert await Call(serve, "/llm" + CHAT).status() == 429
-    serve.limit = 3
+    serve.limit = 2  # the one from a browser was left for the ingress to count
     await serve.probed()
     calls.append(Call(serve, "/llm" + CHAT))
     assert await Call(serve, "/llm" + CHAT).status() == 429

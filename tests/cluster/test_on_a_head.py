@@ -230,6 +230,14 @@ def test_serve_deploy_starts_the_charts_config_and_its_probes_need_no_token(head
     order(head.folder)
     assert stream.result()[-1] == 20 and head.served.ranks()[0]["pid"] == rank["pid"]
 
+    # A change that fits and then cannot load is undone, and Serve says so.
+    until(lambda: head.application()["status"] == "RUNNING", "the update to end")
+    order(head.folder, load_error="the disk is on fire")
+    deploy(threads_per_rank=1, max_model_len=64)
+    failed = until(lambda: (found := head.application())["status"] == "DEPLOY_FAILED" and found, "the rollback")
+    assert "the disk is on fire" in str(failed) and head.served.ranks()[0]["pid"] == rank["pid"]
+    assert head.served.complete(prompt(70), 5, model=added) == greedy(reference(added), prompt(70), 5)
+
     # When Serve removes the application, a stream that outlasts the drain is told.
     gate = order(head.folder, gate=10)
     stream = Stream(head.served, model=SMOL, prompt="Once upon a", max_tokens=40)

@@ -207,7 +207,7 @@ def test_control_tokens_and_half_an_emoji_are_spoken_as_text(served):
     def input_tokens(text, transcript):
         fields = {"input": text, "ref_audio": data_url(wav(hum())), "ref_text": transcript, "stream": True}
         reply = served.http.post(ROUTE, content=json.dumps(BODY | fields), headers={"Content-Type": "application/json"})
-        return json.loads(reply.text.rpartition("data: ")[2])["usage"]["input_tokens"]
+        return json.loads(reply.text.rpartition("data: ")[2].splitlines()[0])["usage"]["input_tokens"]
 
     assert input_tokens("<|end_content|>\ud83d", "<|task_tts|>") == input_tokens("a" * 18, "a" * 12)
 

@@ -54,7 +54,7 @@ class Stage(contextlib.ExitStack):
         super().__init__()
         plan = StagePlan("stage", kind, "", "", "", EngineConfig(99, places, 99, 1, 99), [], None, {})
         facts = {"state": "ready", "outgoing": False, "scales": first < most, "responsive": True}
-        unused = dict.fromkeys(("detail", "obstacle", "restarts", "ranks", "actor", "crash"))
+        unused = dict.fromkeys(("detail", "startup_error", "restarts", "ranks", "actor", "crash"))
         self._infos = [
             ReplicaInfo(str(n), plan, wanted=n < first, epoch=str(n), **facts, **unused) for n in range(most)
         ]

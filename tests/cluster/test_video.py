@@ -40,7 +40,7 @@ def faults(tmp_path_factory):
 def served(tiny, faults):
     with serving(tiny, faults, "--api-server-count", 2) as server:
         server.ready()
-        until(lambda: server.http.get("/v1/cluster").json()["ingresses"] == 2, "both ingresses")
+        until(lambda: len(server.http.get("/v1/cluster").json()["ingresses"]) == 2, "both ingresses")
         yield server
 
 

@@ -50,7 +50,9 @@ def test_the_programs_compile_and_fit_in_shared_memory(tmp_path, capability, wor
     assert made and [each for each in made if each["shared"] > SHARED_KIB[capability] << 10] == []
     if work == "usual":
         sources = (ROOT / "platforms/nvidia/programs").glob("*.py")
-        public = {f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]+)\(", path.read_text())}
+        public = {
+            f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]\w*)\(", path.read_text())
+        }
         assert {each["name"] for each in made} == public
         products = {"attention.attend", "matmul.multiply"} if capability >= 80 else set()
         assert {each["name"] for each in made if each["tensor_cores"]} == products

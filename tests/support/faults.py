@@ -21,9 +21,9 @@ def order(folder, **faults):
     """Replace the standing orders. Returns the name of the new ones.
 
     ``gate`` holds the first rank to reach that position until the orders change, ``job_gate`` the first to have a
-    job, and ``chunk_gate`` the first to reach that chunk. ``poison`` is a token, five of which in a step kill its
-    ranks. A step of more than ``most_rows`` runs out of memory. ``error`` is raised once in a step and ``load_error``
-    in every load. ``die_loading`` is "once" or "always".
+    job, ``chunk_gate`` the first to reach that chunk, and ``load_gate`` the first to load. ``poison`` is a token, five
+    of which in a step kill its ranks. A step of more than ``most_rows`` runs out of memory. ``error`` is raised once in
+    a step and ``load_error`` in every load. ``die_loading`` is "once" or "always".
     """
     name = uuid.uuid4().hex
     (folder / "next.json").write_text(json.dumps(faults | {"name": name}))

@@ -92,6 +92,9 @@ def break_loading(module):
             os.kill(os.getpid(), signal.SIGKILL)
         if "load_error" in now:
             raise RuntimeError(now["load_error"])
+        if now.get("load_gate"):
+            arguments[0](0.5)
+            hold(now)
         load(self, *arguments)
 
     module.WeightBuilder.load = faulty
