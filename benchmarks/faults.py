@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import random
+import sys
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -50,7 +52,10 @@ class Target:
                 for each in alive(node.members()):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         each.suspend()
-                await self._ranks(session, lambda ranks: all(each["node"] != rank["node"] for each in ranks))
+                began = time.monotonic()
+                await self._ranks(session, lambda ranks: all(each["node"] != rank["node"] for each in ranks), "any")
+                print(f"Its replica was placed elsewhere in {time.monotonic() - began:.1f} s", file=sys.stderr)
+                await self._ranks(session)
                 node.kill()
             else:
                 victim.kill()
@@ -61,7 +66,7 @@ class Target:
         return harm
 
     def _actors(self, kind: str) -> list[psutil.Process]:
-        return list(self._cluster.nodes["head"].processes(_ACTORS[kind]))
+        return [each for node in self._cluster.nodes.values() for each in node.processes(_ACTORS[kind])]
 
     def _redeploy(self) -> None:
         flags = "--address", self._cluster.address, "--max-model-len", next(self._contexts)
@@ -71,7 +76,7 @@ class Target:
     async def _ranks(
         self, session: aiohttp.ClientSession, condition: Callable[[list[Any]], bool] = bool, kind: str = "rank"
     ) -> list[Any]:
-        """Once all of this kind are ready."""
+        """Once all of this kind are ready. With "any", none need be."""
         for _ in range(4 * _RECOVERY):
             with contextlib.suppress(aiohttp.ClientError):
                 async with session.get("/v1/cluster", raise_for_status=True) as reply:
@@ -80,7 +85,7 @@ class Target:
                 if kind == "ingress":
                     ready = len(found["ingresses"]) == self._ingresses == len(self._serving(found["ingresses"]))
                 else:
-                    ready = kind in _ACTORS or all(each["state"] == "ready" for each in stage["replicas"])
+                    ready = kind in (*_ACTORS, "any") or all(each["state"] == "ready" for each in stage["replicas"])
                 if ready and condition(stage["ranks"]):
                     return list(stage["ranks"])
             await asyncio.sleep(0.25)

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from polystage.actors.protocol.messages import NAMESPACE
 from polystage.actors.ray_env import internals
@@ -22,12 +21,14 @@ RUN_PREFIX = "polystage-run-"  # of deployments that serve only their own launch
 
 
 def start_supervisor(deployment: str, lifetime: Lifetime, labels: dict[str, str] | None = None) -> Any:
-    """It goes on a node with these ``labels``, or else by preference on this one.
+    """It goes on a node with these ``labels``, or else on this one for as long as that lasts.
 
     A Serve application finds the one that it has. A launcher must not, and gets ``PolystageError``.
     """
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    options: dict[str, Any] = {"label_selector": labels} if labels else {"scheduling_strategy": here}
+    # Ray does not keep to a soft node affinity when it restarts an actor, as it does to a selector.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    options: dict[str, Any] = {"label_selector": labels or here}
+    options |= {} if labels else {"fallback_strategy": [{"label_selector": {}}]}
     options |= {"name": _PREFIX + deployment, "namespace": NAMESPACE, "lifetime": "detached"}
     options["get_if_exists"] = not lifetime.launcher
     options |= {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
