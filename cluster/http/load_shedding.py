@@ -27,6 +27,7 @@ from polystage.cluster.protocols.openai.errors import error_response
 _KEY = "polystage.load_shedding"
 _PATHS = ("/v1/", "/tokenize", "/detokenize", "/metrics")  # under a route prefix. Others may be another application's
 WINDOW = 32  # requests on their way to an ingress, which is as many as a probe waits behind
+_BODY_WAIT = 0.25  # seconds after the headers
 _ARRIVAL_GAP = 0.005  # seconds in which no more pile up, after which the listen backlog is taken to be empty
 _MAX_PAUSE = 0.25  # seconds, so that a flood that never ends does not stop all forwarding
 _PING_TIMEOUT = 5.0  # seconds. After that the window opens anyway, since only one of the ingresses may be stuck
@@ -85,15 +86,27 @@ class LoadShedder:
 
         if not server:
             await self._app({**scope, _KEY: 0}, receive, learning)
-        # A browser can read a refusal only with the CORS headers that the ingress adds.
-        elif scope["method"] != "POST" or (server.is_full() and "origin" in Headers(scope=scope)):
+            return
+        if scope["method"] != "POST":
             await server.forward(scope, receive, learning)
-        elif server.is_full():
+            return
+        uploaded, receive = await _peek(receive)
+        if not server.is_full():
+            await server.submit(scope, receive, learning, uploaded)
+        elif "origin" in Headers(scope=scope):  # a browser can read a refusal only with the ingress's CORS headers
+            await server.forward(scope, receive, learning)
+        else:
             response = error_response(server.refuse())
             response.headers["X-Request-ID"] = Headers(scope=scope).get("x-request-id") or str(uuid.uuid4())
             await response(scope, receive, send)
-        else:
-            await server.submit(scope, receive, learning)
+
+
+async def _peek(receive: Receive) -> tuple[bool, Receive]:
+    """Whether the body comes whole and at once, and a ``receive`` that still gives all of it."""
+    first = asyncio.ensure_future(receive())
+    await asyncio.wait([first], timeout=_BODY_WAIT)
+    unread = [first]
+    return first.done() and not first.result().get("more_body"), lambda: unread.pop() if unread else receive()
 
 
 class _AppLimiter:
@@ -124,7 +137,7 @@ class _AppLimiter:
         refused, self._unreported = self._unreported, 0
         await self._app({**scope, _KEY: refused}, receive, send)
 
-    async def submit(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def submit(self, scope: Scope, receive: Receive, send: Send, uploaded: bool) -> None:
         """Forward it in its turn. It does not count while it waits for its client, so slow ones shut nobody out."""
         self._arrived = number = self._arrived + 1
         uploading, ended = True, False
@@ -149,7 +162,8 @@ class _AppLimiter:
             if not ended:
                 self._in_flight.add(number)
 
-        self._in_flight.add(number)
+        if uploaded:
+            self._in_flight.add(number)
         try:
             await self._enter_window(number, scope)
             await self.forward(scope, receiving, sending)

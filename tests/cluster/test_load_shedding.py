@@ -185,6 +185,19 @@ async def test_a_request_that_waits_for_its_client_shuts_nobody_out(slow):
 
 
 @on_a_loop
+async def test_half_sent_bodies_hold_no_place_while_they_queue_for_the_ingress():
+    serve = await Serve(WINDOW).probed()
+    serve.responsive.clear()
+    stalled = [Call(serve, uploading=True) for _ in range(3 * WINDOW)]
+    await settle()
+    whole = Call(serve)
+    await settle()
+    serve.responsive.set()
+    serve.finish.set()
+    assert await whole.status() == 200 and not any(each.task.done() for each in stalled)
+
+
+@on_a_loop
 async def test_the_limit_follows_the_ingress_and_holds_for_its_application_alone():
     serve = await Serve(1, "/llm").probed()
     calls = [Call(serve, "/llm" + CHAT), Call(serve, "/other" + CHAT), Call(serve, "/llm" + CHAT, origin="http://a")]
