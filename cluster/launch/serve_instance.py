@@ -94,7 +94,9 @@ def deployed(endpoint: Endpoint, options: Options, access: Access, shared: bool)
         try:
             if not running:
                 address = {"host": endpoint.host, "port": endpoint.port}
-                serve.start("HeadOnly", address, logging_config=ingress.SERVE_LOGGING)
+                # Many ranks that start beside the proxy can make it late. ``serve.run`` waits for it again.
+                with contextlib.suppress(TimeoutError):
+                    serve.start("HeadOnly", address, logging_config=ingress.SERVE_LOGGING)
             # The launcher's node is the one that is sure to have the model's folder, and the state folder.
             actor, replicas = {"label_selector": {"ray.io/node-id": here}}, ingress.replica_count(options, shared)
             application = ingress.application(functools.partial(_connect, access), options, None, replicas, actor)
