@@ -33,7 +33,7 @@ class Target:
 
     async def prepare(self, kind: str, session: aiohttp.ClientSession) -> Callable[[], Awaitable[None]]:
         """Choose a victim. What this returns does the harm, and ends when the server has made it good."""
-        ranks = await self._ranks(session)
+        ranks = await self._ranks(session, kind="any" if kind in _ACTORS else "rank")
         rank = self._rng.choice(ranks)
         if kind == "node":  # the replica will need somewhere to go
             await asyncio.to_thread(self._cluster.add_node, f"worker-{next(self._names)}", num_cpus=self._cores)
