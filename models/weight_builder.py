@@ -78,6 +78,10 @@ class WeightBuilder:
         """The matrix of a linear layer. An empty name means the module that this builder's prefix names."""
         return self.checkpoint.linear((self.prefix + module).removesuffix("."), outputs, inputs)
 
+    def stacked(self, name: str, experts: int, outputs: int, inputs: int, transposed: bool = False) -> list[Weight]:
+        """Each expert's matrix, from a tensor of [experts, outputs, inputs] or from its quantised form."""
+        return self.checkpoint.stacked(self.prefix + name, experts, outputs, inputs, transposed)
+
     def linears(self, modules: dict[str, int], inputs: int, fused: tuple[str, ...]) -> list[Weight]:
         """The weights of modules with the same input, stored apart or one after another under a ``fused`` name."""
         name = self.find(*fused)

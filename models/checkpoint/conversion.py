@@ -32,6 +32,7 @@ class Conversion:
             self.stored = ROUNDED[mode].cut(parts[0].columns)
         elif kept and mode != "expanded":
             edges = {edge for part in parts for edge in (part.rows.start, part.rows.stop)}
+            edges |= {1 for part in parts if part.rows.step > 1}
             self.stored = kept.cut(parts[0].columns)._replace(height=math.gcd(kept.height, *edges))
         elif packings:
             self.stored = dtype
@@ -45,7 +46,7 @@ class Conversion:
         columns = self._columns(part)
         reads, step = self._heights(part)
         for top in range(0, len(part.rows), reads):
-            read = part.format.read(part.rows[top : top + reads], columns)
+            read = part.read_stored(part.rows[top : top + reads], columns)
             for start in range(0, len(read), step):
                 yield self._convert(read[start : start + step], part.columns)
 
@@ -54,6 +55,7 @@ class Conversion:
         read, block = (min(height, rows) * len(columns) for height in self._heights(part))
         # One read lives on during the next.
         each = 4 + 16 / form.cut(columns).width if isinstance(form, QuantSpec) else 2.5 * form.itemsize
+        each *= part.rows.step
         strided = part.format.transposed or len(columns) < part.inputs
         as_it_is = isinstance(form, torch.dtype) and form == self.stored and not strided
         mapped = 0 if as_it_is else min(MAPPED_BYTES, 16 * rows * part.inputs)

@@ -2,9 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+from polystage.models.checkpoint.modelslim import weights_stem
 from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.state_dicts import StateDictFile
-from polystage.models.checkpoint.tensors import INDEX, TRANSFORMERS, StoredTensor, no_weights, read_table, weight_files
+from polystage.models.checkpoint.tensors import (
+    INDEX,
+    TRANSFORMERS,
+    StoredTensor,
+    no_weights,
+    read_table,
+    tensor_names,
+    weight_files,
+)
 from polystage.platforms.errors import PolystageError
 
 
@@ -30,20 +39,28 @@ class CheckpointFiles:
             path = self.source.folder / self.pickle
             found = StateDictFile(path).table() if path.exists() else None
         else:
-            found = read_table(self.source, self.stem)
+            found = read_table(self.source, self._stem)
         if found is None or not (self.strip or self.under):
             return found
         renamed = (replace(each, name=self.under + name.removeprefix(self.strip)) for name, each in found.items())
         return {each.name: each for each in renamed}
 
+    def names(self) -> set[str]:
+        """Those in its safetensors files, as they are stored. It is cheaper than ``table``."""
+        return tensor_names(self.source, self._stem)
+
     def fetch(self) -> dict[str, StoredTensor]:
         """Bring the weights to this node, and list them."""
         source = self.source
-        source.fetch([self.pickle] if self.pickle else weight_files(source, self.stem))
+        source.fetch([self.pickle] if self.pickle else weight_files(source, self._stem))
         if (table := self.table()) is not None:
             return table
         if self.pickle:
             raise PolystageError(
                 f"{source.name} lacks {source.subfolder}{self.pickle}. Add it from the model's source."
             )
-        raise no_weights(source, self.stem)
+        raise no_weights(source, self._stem)
+
+    @property
+    def _stem(self) -> str:
+        return weights_stem(self.source) if self.stem == TRANSFORMERS else self.stem

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from polystage.models.checkpoint.files import CheckpointFiles
+from polystage.models.checkpoint.modelslim import DESCRIPTIONS
 from polystage.models.checkpoint.source import Source
 from polystage.platforms.errors import PolystageError
 
 # By name, since people keep other things beside a model: notes, scores, a trainer's state.
-_CONFIGS = ("*config.json", "*config.yaml", "model_index.json", "*.jinja", "chat_template.json")
+_CONFIGS = ("*config.json", "*config.yaml", "model_index.json", "*.jinja", "chat_template.json", DESCRIPTIONS)
 _TOKENIZER = ("tokenizer.json", "vocab.json", "merges.txt", "*_tokens*.json", "*.model", "*.tiktoken")
 _WEIGHTLESS = ("tokenizer", "scheduler", "additional_chat_templates")  # folders that no checkpoint leads to
 _SAMPLE = 4096  # bytes
@@ -53,7 +54,7 @@ def fingerprint(
 
 def weights_fingerprint(source: Source, checkpoints: Iterable[CheckpointFiles]) -> str:
     """Of only what a rank reads."""
-    return fingerprint(source, checkpoints, None, ("config.json", "config.yaml"))
+    return fingerprint(source, checkpoints, None, ("config.json", "config.yaml", DESCRIPTIONS))
 
 
 def _contents(source: Source, checkpoints: list[CheckpointFiles], patterns: tuple[str, ...]) -> dict[str, str]:

@@ -1,15 +1,27 @@
-"""Reading ``quantization_config`` in config.json. A setting that is not understood is refused by name."""
+"""Reading ``quantization_config``, or ModelSlim's description. A setting that is not understood is refused by name."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
 
 from polystage.models.config import Config
+from polystage.platforms.errors import PolystageError
+from polystage.platforms.reference.quantization import BITS, MX_GROUP, QuantSpec
 
-# Activations and the cache stay in the compute type, which is more precise than these tensors would make them.
-UNUSED_SCALES = r"\.((input|output|activation|kv|[qkv]|prob)_(scale|zero_point)|input_scale_ub)$"
+# Activations and the cache are left in the compute type or scaled as they come, so need no calibrated scales.
+_UNUSED = r"[._]((input|output|activation|kv|[qkv]|prob)_(scale|zero_point)|input_scale_ub|weight_shape)$"
+# ModelSlim's too, its terms for integer products, a second copy of each smoothed norm, and a rotation for drafts.
+_UNUSED_BY_MODELSLIM = (
+    r"\.(input_offset|kv_cache_(scale|offset)|fa_[qkv]\.(scale|offset)|deq_scale|quant_bias|scale_bias)$"
+    r"|norm\.module\.(weight|bias)$|^rot\.weight$"
+)
 
-_PROJECTIONS, _ROUTED = r"_proj(_qkv|_z)?$", r"\.experts\.\d+\."
+_PROJECTIONS = r"(_proj(_qkv|_z|_qkvz|_with_mqa)?|\.w[123]|\.indexer\.(wq_b|wk)|put_linear)$(?<!weights_proj)"
+_TOWER = re.compile(r"(model\.)?visual\.")  # seldom quantised, though few configs say so
+_ROUTED = r"\.experts\."
 # Settings for activations, the cache, calibration and other servers' kernels. None changes a weight's value.
 _INERT = re.compile(
     r"""activation_scheme | activation_scale_ub | kv_cache_\w+ | is_channel_wise | has_zero_point | scale_fmt
@@ -22,23 +34,66 @@ _INERT = re.compile(
     | low_gpu_mem_usage | mse | weight_scale_method""",
     re.VERBOSE,
 )
+_MODELSLIM_TYPES = dict.fromkeys(("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16"), "int8") | {"W4A8_DYNAMIC": "int4"}
+_MODELSLIM_GROUP = 256  # if the description gives none
+
+
+class Scheme(NamedTuple):
+    """How some modules are stored."""
+
+    layout: str  # of their tensors: fp8, gptq, awq, compressed, mxfp4 or modelslim
+    format: str  # as ``QuantSpec.format``
+    # The rows and columns that share a scale; 0 columns is all of them, and then a whole tensor may share one.
+    block: tuple[int, int] = (1, 0)
+    modules: str = _PROJECTIONS  # a pattern for their names
+    divides: bool = False  # FP8 codes are divided by their scales
+    zero_offset: int = 0  # GPTQ's first version stores each zero less one
+    act_order: bool = False  # a group's columns are scattered
+    symmetric: bool = True  # compressed-tensors stores no zeros
+    int8_inputs: bool = False  # it was calibrated for activations of 8 bits
+    stored_group: int = 0  # ModelSlim's one group size, for those modules whose tensors turn out to have groups
+
+    def form(self, inputs: int, scales: torch.dtype) -> QuantSpec:
+        """For a matrix with so many inputs, whose scales are stored as this type."""
+        height, width = self.block[0], self.block[1] or inputs
+        if self.format == "mxfp4":
+            scales = torch.uint8
+        elif self.format == "fp8" or self.layout == "modelslim" or (self.format == "int8" and width >= inputs):
+            scales = torch.float32
+        if self.act_order or (self.format == "int8" and not self.symmetric):  # no kernel reads these
+            return QuantSpec(self.format, 1, 1, scales)
+        by_row = self.format == "int8" and height == 1 and width >= inputs
+        return QuantSpec(self.format, height, width, scales, self.int8_inputs and by_row)
 
 
 @dataclass(frozen=True)
 class Quantization:
-    format: str  # "fp8" or "int4"
-    # The rows and columns that share a scale; 0 columns is all of them. FP8 may instead scale a row or a whole tensor.
-    block: tuple[int, int] = (1, 0)
-    # Patterns for the modules that are quantised and for the exceptions. Where tensors are known, they decide instead.
-    modules: str = _PROJECTIONS
-    exceptions: str = "^$"
-    divides: bool = False  # FP8 codes are divided by their scales
-    awq: bool = False
-    zero_offset: int = 0  # GPTQ's first version stores each zero less one
-    act_order: bool = False  # a group's columns are scattered
+    """Where the tensors are known, they decide whether a module is quantised. This then says only how."""
 
-    def covers(self, module: str) -> bool:
-        return bool(re.search(self.modules, module)) and not re.search(self.exceptions, module)
+    schemes: tuple[Scheme, ...]  # the first that matches a module is its own
+    exceptions: str = "^$"  # a pattern for modules that are not quantised
+    named: dict[str, Scheme] | None = field(default=None, repr=False)  # each module's, in place of the patterns
+    smoothed: bool = False  # norms and linear layers may have biases that the architecture lacks
+
+    @property
+    def format(self) -> str:
+        """The narrowest."""
+        return min((each.format for each in self.schemes), key=BITS.__getitem__)
+
+    @property
+    def unused(self) -> str:
+        """A pattern for tensors that are not needed."""
+        return _UNUSED if self.named is None else f"{_UNUSED}|{_UNUSED_BY_MODELSLIM}"
+
+    def scheme(self, module: str, coded: bool = False) -> Scheme | None:
+        """``coded`` says that the module is known to be quantised."""
+        if self.named is not None:
+            return self.named.get(module)
+        if not coded and (re.search(self.exceptions, module) or _TOWER.match(module)):
+            return None
+        return next(
+            (each for each in self.schemes if re.search(each.modules, module)), self.schemes[-1] if coded else None
+        )
 
 
 def read_quantization(config: Config) -> Quantization | None:
@@ -62,7 +117,9 @@ def _refuse_the_rest(section: Config) -> None:
 
 def _pattern(section: Config, key: str, names: list[str]) -> str:
     """One pattern for a list of names of modules or of their parents. ``re:`` marks a regular expression."""
-    parts = [f"^(?:{name[3:]})" if name.startswith("re:") else rf"(^|\.){re.escape(name)}(\.|$)" for name in names]
+    plain = (".*".join(map(re.escape, name.split("*"))) for name in names if not name.startswith("re:"))
+    parts = [f"^(?:{name[3:]})" for name in names if name.startswith("re:")]
+    parts += [rf"(^|\.)({either})(\.|$)"] if (either := "|".join(plain)) else []
     try:
         return re.compile("|".join(parts) or "^$").pattern
     except re.error:
@@ -104,32 +161,60 @@ def _fp8(section: Config, modules: str = _PROJECTIONS) -> Quantization:
         section.expect(key, value)
     section.choice("weight_scale_semantics", "inverse")  # GPTQModel's. Other writers' scales are factors
     block, divides = _block(section, "weight_block_size"), "weight_scale_semantics" in section
-    return Quantization("fp8", block, _modules(section, modules), _exceptions(section), divides=divides)
+    return Quantization((Scheme("fp8", "fp8", block, _modules(section, modules), divides),), _exceptions(section))
 
 
 def _paddle(section: Config) -> Quantization:
     kinds = {"dense_quant_type": rf"^(?!.*{_ROUTED}).*{_PROJECTIONS}", "moe_quant_type": _ROUTED}
     modules = [pattern for key, pattern in kinds.items() if key in section and section.choice(key, "block_wise_fp8")]
-    return Quantization("fp8", (128, 128), "|".join(modules) or "^$")
+    return Quantization((Scheme("fp8", "fp8", (128, 128), "|".join(modules) or "^$"),))
 
 
 def _compressed_tensors(section: Config) -> Quantization:
-    groups, blocks, targets = section.section("config_groups"), set(), []
-    for name in groups.values:
-        group = groups.section(name)
-        weights = group.section("weights")
-        weights.choice("type", "float")
-        weights.expect("num_bits", 8)
-        weights.expect("symmetric", True)
-        weights.choice("strategy", "tensor", "channel", "block")
-        blocks.add(_block(weights, "block_structure"))
-        _refuse_the_rest(weights)
-        targets += [f"re:.*{_PROJECTIONS}" if each == "Linear" else each for each in group.items("targets", str)]
-    if len(blocks) != 1:
-        raise section.refuse("config_groups", "polystage needs one block size for the whole model")
-    section.choice("format", "float-quantized", "naive-quantized")
+    groups = [section.section("config_groups").section(name) for name in section.section("config_groups").values]
+    if not groups:
+        raise section.refuse("config_groups", "must say how the weights are quantised")
+    for each in (section, *groups):
+        formats = (f"{kind}-quantized" for kind in ("float", "int", "naive", "pack", "mxfp4-pack"))
+        each.choice("format", *formats, "mixed-precision")
     section.section("sparsity_config").choice("format", "dense")
-    return Quantization("fp8", blocks.pop(), _pattern(section, "config_groups", targets), _exceptions(section))
+    groups.sort(key=lambda each: "Linear" in each.items("targets", str))  # a name outranks a class
+    return Quantization(tuple(map(_compressed_group, groups)), _exceptions(section))
+
+
+def _compressed_group(group: Config) -> Scheme:
+    targets = [f"re:.*{_PROJECTIONS}|lm_head$" if each == "Linear" else each for each in group.items("targets", str)]
+    modules, weights, inputs = (
+        _pattern(group, "targets", targets),
+        group.section("weights"),
+        group.section("input_activations"),
+    )
+    kind, bits = weights.choice("type", "int", "float"), weights.count("num_bits", 8)
+    if bits not in (4, 8):
+        raise weights.refuse("num_bits", "polystage implements only 4 and 8 here")
+    weights.expect("dynamic", False)
+    if kind == "int":
+        strategy, size = weights.choice("strategy", "channel", "tensor", "group"), weights.count("group_size", 0, -1)
+        order = weights.get("actorder") and weights.choice("actorder", "weight", "static", "group", "dynamic")
+        scheme = Scheme(
+            "compressed",
+            f"int{bits}",
+            (1, max(0, size) if strategy == "group" or "strategy" not in weights else 0),
+            modules,
+            act_order=order in ("group", "dynamic"),
+            symmetric=weights.flag("symmetric", True),
+            int8_inputs=inputs.get("type") == "int" and inputs.get("num_bits") == 8,
+        )
+    elif bits == 4:
+        weights.choice("strategy", "group")
+        weights.expect("group_size", MX_GROUP)
+        scheme = Scheme("mxfp4", "mxfp4", (1, MX_GROUP), modules)
+    else:
+        weights.choice("strategy", "tensor", "channel", "block")
+        scheme = Scheme("fp8", "fp8", _block(weights, "block_structure"), modules)
+    weights.expect("symmetric", scheme.symmetric)
+    _refuse_the_rest(weights)
+    return scheme
 
 
 def _groups_of_int4(section: Config) -> tuple[int, int]:
@@ -143,14 +228,9 @@ def _gptq(section: Config) -> Quantization:
     block = _groups_of_int4(section)
     version = section.choice(section.spelling("checkpoint_format", "format"), "gptq", "gptq_v2")
     descending, static = section.flag("desc_act"), section.flag("static_groups")
-    return Quantization(
-        "int4",
-        block,
-        _modules(section),
-        _exceptions(section),
-        zero_offset=int(version == "gptq"),
-        act_order=descending and not static and block[1] > 0,
-    )
+    scattered = descending and not static and block[1] > 0
+    scheme = Scheme("gptq", "int4", block, _modules(section), zero_offset=int(version == "gptq"), act_order=scattered)
+    return Quantization((scheme,), _exceptions(section))
 
 
 def _awq(section: Config) -> Quantization:
@@ -160,7 +240,36 @@ def _awq(section: Config) -> Quantization:
     if section.get("backend") == "llm-awq":
         raise section.refuse("backend", "polystage reads only AutoAWQ's layout")
     section.flag("zero_point")  # symmetric weights have their zeros stored too
-    return Quantization("int4", block, _modules(section), _exceptions(section), awq=True)
+    return Quantization((Scheme("awq", "int4", block, _modules(section)),), _exceptions(section))
+
+
+def _mxfp4(section: Config) -> Quantization:
+    return Quantization((Scheme("mxfp4", "mxfp4", (1, MX_GROUP), _ROUTED),), _exceptions(section))
+
+
+def _modelslim(section: Config) -> Quantization:
+    """Its settings are those that ``described_quantization`` gives."""
+    file = str(section.get("file"))
+    described = Config(section.section("description").values, file=file)
+    if described.section("metadata").values.get("quarot"):
+        raise described.refuse("metadata", "polystage does not rotate activations. Export it with offline QuaRot")
+    group = described.count("group_size", 0, least=0) or _MODELSLIM_GROUP
+    kinds = {
+        (kind, grouped): Scheme("modelslim", format, (1, group * grouped), int8_inputs="A8" in kind, stored_group=group)
+        for kind, format in _MODELSLIM_TYPES.items()
+        for grouped in (False, True)
+    }
+    named = {}
+    for name, kind in described.values.items():
+        if name.endswith(".div.mul_scale"):
+            raise PolystageError(f"{file} lists {name}, but polystage needs smoothing to be fused into the norms.")
+        if name.endswith(".weight") and kind != "FLOAT" and not name.endswith("norm.module.weight"):
+            grouped = f"{name}_scale_second" in described
+            named[name.removesuffix(".weight")] = kinds[described.choice(name, *_MODELSLIM_TYPES), grouped]
+    if not named:
+        raise PolystageError(f"{file} lists no quantised weights. Restore it from the model's source.")
+    smoothed = any(name.endswith("norm.bias") for name in described.values)
+    return Quantization(tuple(dict.fromkeys(named.values())), named=named, smoothed=smoothed)
 
 
 _METHODS: dict[str, Callable[[Config], Quantization]] = {
@@ -171,4 +280,6 @@ _METHODS: dict[str, Callable[[Config], Quantization]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    "mxfp4": _mxfp4,
+    "modelslim": _modelslim,
 }

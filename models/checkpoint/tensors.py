@@ -23,6 +23,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,  # a scale's exponent
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -84,6 +85,11 @@ def differ(one: StoredTensor, other: StoredTensor) -> bool:
 def weight_files(source: Source, stem: str) -> list[str]:
     """The files that should hold the weights, whether or not they are here."""
     return _files(_weight_map(source, stem), stem)
+
+
+def tensor_names(source: Source, stem: str) -> set[str]:
+    """From the index where there is one, so that no shard is opened. Empty if there are configs and no weights."""
+    return set(_weight_map(source, stem) or read_table(source, stem) or ())
 
 
 def read_table(source: Source, stem: str) -> dict[str, StoredTensor] | None:

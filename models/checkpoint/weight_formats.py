@@ -1,17 +1,28 @@
-"""How checkpoints store a matrix: unquantised, FP8, GPTQ or AWQ. Each reads any slice, as [outputs, inputs].
+"""How checkpoints store a matrix: as floats, or as tables of codes, scales and zeros.
 
-Their tensors are None when only the configs are known.
+Each reads any slice, as [outputs, inputs]. Tensors and tables are None when only the configs are known.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.tensors import StoredTensor
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.reference.quantization import ZERO_STEPS, QuantizedRows, QuantSpec, split_nibbles
+from polystage.platforms.reference.quantization import (
+    BITS,
+    ZERO_STEPS,
+    QuantizedRows,
+    QuantSpec,
+    scale_values,
+    split_nibbles,
+)
+
+
+class Table(Protocol):
+    def read(self, rows: range, columns: range) -> Tensor: ...
 
 
 @dataclass(slots=True)
@@ -26,106 +37,127 @@ class Unquantized:
 
 
 @dataclass(slots=True)
-class Fp8:
-    """e4m3 bytes, whatever type the header gives them, and a factor for each block."""
+class Fp8Codes:
+    """e4m3 bytes, whatever type the header gives them."""
 
-    form: QuantSpec
-    codes: Unquantized
-    scales: Unquantized
-    height: int  # the rows that share a stored scale, which may be more than share one in ``form``
-    divides: bool = False  # the stored scales are the factors' reciprocals
+    table: Unquantized
 
-    @property
-    def transposed(self) -> bool:
-        return self.codes.transposed
-
-    def read(self, rows: range, columns: range) -> QuantizedRows:
-        width = self.form.cut(columns).width
-        blocks, groups = _indices(rows) // self.height, _indices(columns[::width]) // self.form.width
-        scales = _pick(self.scales.read, blocks, groups).float()
-        codes = self.codes.read(rows, columns).view(torch.uint8)
+    def read(self, rows: range, columns: range) -> Tensor:
+        codes = self.table.read(rows, columns).view(torch.uint8)
         # NaN is 0xFF or 0x7F: the largest byte, unsigned or signed. No kernel decodes either.
         if codes.numpy().max() == 0xFF or codes.view(torch.int8).numpy().max() == 0x7F:
-            raise _damaged(self.codes, "NaN")
-        return QuantizedRows(
-            "fp8", width, codes, _finite(scales.reciprocal_() if self.divides else scales, self.scales)
-        )
+            raise damaged(self.table, "NaN")
+        return codes
 
 
 @dataclass(slots=True)
-class Int4:
-    """GPTQ and AWQ: eight codes to an int32, and scales and zeros as [groups, outputs].
+class PackedCodes:
+    """Codes of 4 or 8 bits, several to an element of the file with the first in its lowest bits. Each gives a byte."""
 
-    A word of codes holds inputs in GPTQ, and outputs in AWQ. A word of zeros holds outputs. AWQ puts even ones first.
-    """
+    stored: StoredTensor
+    bits: int
+    down: bool = False  # an element's codes are of successive rows of the file, not of successive columns
+    transposed: bool = False
+    even_first: bool = False  # AWQ's order within an element
+    plus: int = 0  # added to each, modulo its range
+
+    def read(self, rows: range, columns: range) -> Tensor:
+        if self.transposed:
+            rows, columns = columns, rows
+        each, wanted = 8 * self.stored.dtype.itemsize // self.bits, rows if self.down else columns
+        held = range(wanted.start // each, -(-wanted.stop // each))
+        elements = self.stored.read(held, columns).T if self.down else self.stored.read(rows, held)
+        codes = elements.flatten().view(torch.uint8)
+        if self.bits == 4:
+            codes = split_nibbles(codes)
+        if self.even_first:
+            codes = codes.view(-1, 2, 4).transpose(1, 2)
+        codes = codes.reshape(len(elements), -1).narrow(1, wanted.start % each, len(wanted))
+        return _wrapped(codes.T if self.down != self.transposed else codes, self.plus, self.bits)
+
+
+@dataclass(slots=True)
+class ByteCodes:
+    """Signed codes of 4 or 8 bits, with a byte for each."""
+
+    table: Unquantized
+    bits: int
+    plus: int = 0
+
+    def read(self, rows: range, columns: range) -> Tensor:
+        return _wrapped(self.table.read(rows, columns).view(torch.uint8), self.plus, self.bits)
+
+
+@dataclass(slots=True)
+class Scales:
+    table: Unquantized
+    form: torch.dtype  # as ``QuantSpec.scales``
+    divides: bool = False  # the stored values are the factors' reciprocals
+
+    def read(self, rows: range, columns: range) -> Tensor:
+        stored = self.table.read(rows, columns)
+        scales = scale_values(stored).reciprocal() if self.divides else scale_values(stored)
+        if not scales.isfinite().all():
+            raise damaged(self.table, "a scale that is not finite")
+        return stored if self.form == torch.uint8 else scales.to(self.form)
+
+
+@dataclass(slots=True)
+class Quantized:
+    """Its codes are as ``QuantizedRows`` has them. Without zeros, those of int4 are all 8."""
 
     form: QuantSpec
-    scales: Unquantized
-    codes: StoredTensor | None = None
-    zeros: StoredTensor | None = None
-    order: StoredTensor | None = None  # GPTQ's g_idx: the group of each input
-    awq: bool = False
-    zero_offset: int = 0
-    transposed = True
+    transposed: bool = False  # how the file has the codes
+    codes: Table | None = None
+    scales: Table | None = None
+    block: tuple[int, int] = (1, 1)  # the rows and columns that share a stored scale, which ``form`` may divide
+    zeros: Table | None = None
+    order: StoredTensor | None = None  # g_idx: the group of each input
 
     def read(self, rows: range, columns: range) -> QuantizedRows:
-        assert self.codes is not None
+        assert self.codes and self.scales
         width = self.form.cut(columns).width
-        if self.awq:
-            codes = self._unpack(self.codes.read(columns, _words(rows)), rows).T
-        else:
-            codes = self._unpack(self.codes.read(_words(columns), rows).T, columns)
-        groups = self._groups(columns)[::width]
-        scales, zeros = (_pick(read, _indices(rows), groups) for read in (self.scales.read, self._read_zeros))
-        return QuantizedRows("int4", width, codes, _finite(scales, self.scales), zeros)
+        blocks, groups = _indices(rows) // self.block[0], self._groups(columns)[::width]
+        scales, zeros = _pick(self.scales, blocks, groups), None
+        if self.zeros:
+            wide = torch.uint8 if BITS[self.form.format] == 4 else torch.int16
+            zeros = _pick(self.zeros, blocks, groups).to(wide) * ZERO_STEPS
+        elif self.form.format == "int4":
+            zeros = torch.full(scales.shape, 8 * ZERO_STEPS, dtype=torch.uint8)
+        return QuantizedRows(self.form.format, width, self.codes.read(rows, columns), scales, zeros)
 
     def _groups(self, columns: range) -> Tensor:
-        regular = _indices(columns) // self.form.width
+        regular = _indices(columns) // self.block[1]
         if self.order is None:
             return regular
-        assert self.scales.stored is not None
         groups = self.order.read(range(1), columns)[0].long()
-        if groups.min() < 0 or groups.max() >= self.scales.stored.shape[0]:
+        if groups.min() < 0 or groups.max() * self.block[1] >= self.order.shape[0]:
             raise PolystageError(f"{self.order.name} names groups that do not exist. Download the model again.")
         if self.form.width > 1 and not torch.equal(groups, regular):
-            raise PolystageError(f"{self.order.name} is out of order. Set desc_act to true in config.json.")
+            raise PolystageError(
+                f"{self.order.name} is out of order. In config.json, set desc_act to true, or actorder to group."
+            )
         return groups
 
-    def _read_zeros(self, rows: range, groups: range) -> Tensor:
-        assert self.zeros is not None
-        return ((self._unpack(self.zeros.read(groups, _words(rows)), rows).T + self.zero_offset) & 15) * ZERO_STEPS
 
-    def _unpack(self, words: Tensor, wanted: range) -> Tensor:
-        codes = split_nibbles(words.flatten().view(torch.uint8))
-        if self.awq:
-            codes = codes.view(-1, 2, 4).transpose(1, 2)
-        return codes.reshape(len(words), -1).narrow(1, wanted.start % 8, len(wanted))
+WeightFormat = Unquantized | Quantized
 
 
-WeightFormat = Unquantized | Fp8 | Int4
+def _wrapped(codes: Tensor, plus: int, bits: int) -> Tensor:
+    return (codes + plus).bitwise_and_((1 << bits) - 1) if plus else codes
 
 
-def _finite(scales: Tensor, origin: Unquantized) -> Tensor:
-    if not scales.isfinite().all():
-        raise _damaged(origin, "a scale that is not finite")
-    return scales
-
-
-def _damaged(tensor: Unquantized, content: str) -> PolystageError:
-    assert tensor.stored is not None
-    name, file = tensor.stored.name, tensor.stored.path.name
+def damaged(table: Unquantized, content: str) -> PolystageError:
+    assert table.stored is not None
+    name, file = table.stored.name, table.stored.path.name
     return PolystageError(f"{name} holds {content}, in {file}. Download the model again, or quantise it again.")
-
-
-def _words(codes: range) -> range:
-    return range(codes.start // 8, -(-codes.stop // 8))
 
 
 def _indices(run: range) -> Tensor:
     return torch.arange(run.start, run.stop, run.step)
 
 
-def _pick(read: Callable[[range, range], Tensor], rows: Tensor, columns: Tensor) -> Tensor:
+def _pick(table: Table, rows: Tensor, columns: Tensor) -> Tensor:
     """These rows and columns of a table, reading only the rectangle that holds them."""
     down, across = (range(int(each.min()), int(each.max()) + 1) for each in (rows, columns))
-    return read(down, across).index_select(0, rows - down.start).index_select(1, columns - across.start)
+    return table.read(down, across).index_select(0, rows - down.start).index_select(1, columns - across.start)

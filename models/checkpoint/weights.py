@@ -7,36 +7,47 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from polystage.models.checkpoint.quantization import UNUSED_SCALES, Quantization
+from polystage.models.checkpoint import layouts
+from polystage.models.checkpoint.layouts import BYTES as BYTES
+from polystage.models.checkpoint.layouts import MISMATCH, MatrixTensors
+from polystage.models.checkpoint.layouts import WORDS as WORDS
+from polystage.models.checkpoint.modelslim import FoldedBias, modelslim
+from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.state_dicts import StateDictFile, StateDictTensor
 from polystage.models.checkpoint.tensors import StoredTensor
-from polystage.models.checkpoint.weight_formats import Fp8, Int4, Unquantized, WeightFormat
+from polystage.models.checkpoint.weight_formats import Quantized, Unquantized, WeightFormat
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.reference.quantization import QuantSpec
+from polystage.platforms.reference.quantization import QuantizedRows
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-BYTES = (torch.float8_e4m3fn, torch.int8, torch.uint8)  # what headers call FP8
-WORDS = (torch.int32,)
-_MATRICES = ("weight", "quant_weight", "qweight")
-_MISMATCH = "config.json and the weights do not belong together; download the model again."
+_LAYOUTS = {
+    "fp8": layouts.fp8,
+    "gptq": layouts.gptq,
+    "awq": layouts.gptq,
+    "compressed": layouts.compressed,
+    "mxfp4": layouts.mxfp4,
+    "modelslim": modelslim,
+}
+_CODES = ("quant_weight", "qweight", "_packed", "_blocks")  # the keys of codes that do not take the weights' own name
 
 
 @dataclass(slots=True)
 class Weight:
-    """A rectangle of one matrix, as [outputs, inputs]."""
+    """A rectangle of one matrix, as [outputs, inputs]. Its rows may have a step, and so may a vector's columns."""
 
     format: WeightFormat
     rows: range
     columns: range
     inputs: int  # the columns of the whole matrix
+    module: str = ""  # the linear layer that it is of, if any
 
     def narrow(self, rows: range | None = None, columns: range | None = None) -> "Weight":
         """A part of this one; the ranges count from its own corner."""
         return Weight(
             self.format,
-            self.rows if rows is None else self.rows[rows.start : rows.stop],
-            self.columns if columns is None else self.columns[columns.start : columns.stop],
+            self.rows if rows is None else self.rows[rows.start : rows.stop : rows.step],
+            self.columns if columns is None else self.columns[columns.start : columns.stop : columns.step],
             self.inputs,
+            self.module,
         )
 
     def flipped(self) -> "Weight":
@@ -46,8 +57,16 @@ class Weight:
 
     def read(self) -> Tensor:
         """Its values all at once, which suits a small one."""
-        values = self.format.read(self.rows, self.columns)
-        return values if isinstance(values, Tensor) else values.decode()
+        values = self.read_stored(self.rows, _covering(self.columns))
+        return (values if isinstance(values, Tensor) else values.decode())[:, :: self.columns.step]
+
+    def read_stored(self, rows: range, columns: range) -> Tensor | QuantizedRows:
+        """Part of the whole matrix, not decoded."""
+        return self.format.read(_covering(rows), columns)[:: rows.step]
+
+
+def _covering(run: range) -> range:
+    return range(run.start, run[-1] + 1) if run.step > 1 and run else range(run.start, run.stop)
 
 
 class Checkpoint:
@@ -69,11 +88,14 @@ class Checkpoint:
         self._quantization = quantization
         self._transposed = transposed
         self._claimed: set[str] = set()
+        self._added: set[str] = set()  # biases that were taken only as ``added_bias``
+        self._quantized: set[str] = set()  # modules
 
     def __contains__(self, name: str) -> bool:
         """Whether there is such a tensor, or such a module with a matrix."""
-        table = self._table
-        return table is not None and (name in table or any(f"{name}.{each}" in table for each in _MATRICES))
+        if self._table is None:
+            return False
+        return any(self._tensors(each).has(key) for each in (name, f"{name}.weight") for key in ("", *_CODES))
 
     @property
     def state_dicts(self) -> set[StateDictFile]:
@@ -92,92 +114,72 @@ class Checkpoint:
 
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
         """The matrix of a linear layer, in whichever format it is stored."""
-        quantization = self._quantization
-        weight_format: WeightFormat
-        if quantization is None or not self._is_quantized(module, quantization):
-            weight_format = self._floats(f"{module}.weight", (outputs, inputs), self._transposed)
-        elif quantization.format == "fp8":
-            weight_format = self._fp8(module, outputs, inputs, quantization)
-        else:
-            weight_format = self._int4(module, outputs, inputs, quantization)
-        return Weight(weight_format, range(outputs), range(inputs), inputs)
+        tensors = self._tensors(f"{module}.weight", outputs, inputs, self._transposed)
+        return Weight(self._matrix(tensors), range(outputs), range(inputs), inputs, module)
+
+    def stacked(self, name: str, experts: int, outputs: int, inputs: int, transposed: bool = False) -> list[Weight]:
+        """Each expert's matrix, from tensors that stack them all. MXFP4 is never ``transposed``, whatever this says."""
+        whole, rows, columns = self._tensors(name, outputs, inputs, transposed), range(outputs), range(inputs)
+        if self._table is None:
+            return [Weight(self._matrix(whole), rows, columns, inputs)] * experts
+        parts = (replace(whole, expert=(expert, experts)) for expert in range(experts))
+        return [Weight(self._matrix(part), rows, columns, inputs) for part in parts]
+
+    def added_bias(self, module: str) -> Weight | None:
+        """The bias of a norm or a linear layer, if smoothing may have given one to a module that had none."""
+        if not (self._quantization and self._quantization.smoothed and self._table):
+            return None
+        tensors = replace(self._tensors(f"{module}.weight"), claimed=self._added)
+        if not (tensors.has("bias") or tensors.has("quant_bias")):
+            return None
+        shape = tensors.peek("").shape
+        if tensors.has("bias"):
+            size = tensors.peek("_scale").shape[0] if tensors.has("_scale") else shape[0]  # rows may be packed in pairs
+            return Weight(tensors.plain("bias", (size,)), range(1), range(size), size)
+        return Weight(
+            FoldedBias(replace(tensors, outputs=shape[0], inputs=shape[1])), range(1), range(shape[0]), shape[0]
+        )
+
+    def declares_bias(self, module: str) -> bool:
+        """Whether a layer has asked for the module's bias as one of its own parameters."""
+        return f"{module}.bias" in self._claimed
 
     def refuse_unclaimed(self, harmless: str) -> None:
         """After the whole model is built: fail on any tensor it left, unless ``harmless`` matches the name."""
-        harmless += f"|{UNUSED_SCALES}" if self._quantization else ""
+        harmless += f"|{self._quantization.unused}" if self._quantization else ""
+        taken, passed = self._claimed | self._added, re.compile(harmless).search
         left = [
             name
             for name, stored in (self._table or {}).items()
-            if name not in self._claimed and not re.search(harmless, name) and not self._is_filler(stored)
+            if name not in taken and not passed(name) and not self._is_filler(stored)
         ]
         if left:
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
-            raise PolystageError(f"The checkpoint has the unexpected tensor {left[0]}{more}. {_MISMATCH}")
+            raise PolystageError(f"The checkpoint has the unexpected tensor {left[0]}{more}. {MISMATCH}")
 
     def _is_filler(self, stored: StoredTensor) -> bool:
-        """AutoGPTQ gives a bias of zeros to each layer that has none."""
+        """Some quantisers give zeros as the bias of a layer that has none, or as the zeros of symmetric weights."""
         module, _, last = stored.name.rpartition(".")
-        if last != "bias" or f"{module}.qweight" not in self._claimed:
+        if last not in ("bias", "weight_zero_point") or module not in self._quantized:
             return False
-        return not stored.path.exists() or not stored.read(range(1)).any()
+        return not stored.path.exists() or not stored.read(range(math.prod(stored.shape[:-1]))).view(torch.uint8).any()
 
-    def _is_quantized(self, module: str, quantization: Quantization) -> bool:
+    def _matrix(self, tensors: MatrixTensors) -> WeightFormat:
+        module, quantization = tensors.name.removesuffix(".weight"), self._quantization
+        if quantization and self._table is None and (scheme := quantization.scheme(module)):
+            flipped = scheme.layout in ("gptq", "awq")
+            form = scheme.form(tensors.inputs, torch.float16 if flipped else self._dtype)
+            return Quantized(form, flipped or (tensors.transposed and scheme.layout == "fp8"))
         if self._table is None:
-            return quantization.covers(module)
-        plain = self._table.get(f"{module}.weight")
-        return module in self if plain is None else plain.dtype in BYTES and quantization.format == "fp8"
+            return Unquantized(self._dtype, None, tensors.transposed)
+        coded = tensors.peek("").dtype in BYTES if tensors.has("") else any(map(tensors.has, _CODES))
+        if quantization and coded and (scheme := quantization.scheme(module, coded)):
+            self._quantized.add(module)
+            return _LAYOUTS[scheme.layout](tensors, scheme)
+        return tensors.plain("", (tensors.outputs, tensors.inputs), transposed=tensors.transposed)
 
-    def _fp8(self, module: str, outputs: int, inputs: int, quantization: Quantization) -> Fp8:
-        height, width = quantization.block[0], quantization.block[1] or inputs
-        form, flip = QuantSpec("fp8", height, width, torch.float32), self._transposed
-        if self._table is None:
-            return Fp8(form, Unquantized(torch.uint8, None, flip), Unquantized(torch.float32), height)
-        name = f"{module}.quant_weight" if f"{module}.quant_weight" in self._table else f"{module}.weight"
-        codes = Unquantized(
-            torch.uint8, self._claim(name, (inputs, outputs) if flip else (outputs, inputs), BYTES), flip
-        )
-        name = f"{module}.weight_scale_inv"  # for most writers a factor too, despite its name
-        name = name if name in self._table else f"{module}.weight_scale"
-        shape = self._table[name].shape if name in self._table else None
-        if not quantization.block[1] and shape in ((), (1,), (1, 1)):
-            scales, height = self._floats(name, shape), outputs
-        elif not quantization.block[1] and shape == (outputs,):
-            scales = self._floats(name, shape, transposed=True)
-        else:
-            scales = self._floats(name, (-(-outputs // height), -(-inputs // width)), flip)
-        return Fp8(form, codes, scales, height, quantization.divides)
+    def _floats(self, name: str, shape: tuple[int, ...]) -> Unquantized:
+        return Unquantized(self._dtype) if self._table is None else self._tensors(name).plain("", shape)
 
-    def _int4(self, module: str, outputs: int, inputs: int, quantization: Quantization) -> Int4:
-        width, words = quantization.block[1] or inputs, -(-outputs // 8)
-        groups = -(-inputs // width)
-        scales = self._floats(f"{module}.scales", (outputs, groups), transposed=True)
-        # With act-order, no two neighbours need share a scale.
-        form = QuantSpec("int4", 1, 1 if quantization.act_order else width, scales.form)
-        if self._table is None:
-            return Int4(form._replace(scales=torch.float16), scales)
-        shape = (inputs, words) if quantization.awq else (-(-inputs // 8), outputs)
-        codes = self._claim(f"{module}.qweight", shape, WORDS)
-        zeros = self._claim(f"{module}.qzeros", (groups, words), WORDS)
-        ordered = quantization.act_order or f"{module}.g_idx" in self._table
-        order = self._claim(f"{module}.g_idx", (inputs,), (*WORDS, torch.int64)) if ordered else None
-        return Int4(form, scales, codes, zeros, order, quantization.awq, quantization.zero_offset)
-
-    def _floats(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Unquantized:
-        if self._table is None:
-            return Unquantized(self._dtype, None, transposed)
-        stored = self._claim(name, shape[::-1] if transposed else shape, FLOATS)
-        return Unquantized(stored.dtype, stored, transposed)
-
-    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
-        stored = (self._table or {}).get(name)
-        if stored is None:
-            raise PolystageError(f"The checkpoint lacks the tensor {name}. {_MISMATCH}")
-        if stored.shape != shape:
-            raise PolystageError(f"{name} has shape {list(stored.shape)}, but should have {list(shape)}. {_MISMATCH}")
-        if stored.dtype not in dtypes:
-            raise PolystageError(
-                f"{name} is stored as {stored.dtype}, but config.json declares no such quantisation for it. "
-                "Use a float32, float16 or bfloat16 checkpoint."
-            )
-        self._claimed.add(name)
-        return stored
+    def _tensors(self, name: str, outputs: int = 0, inputs: int = 0, transposed: bool = False) -> MatrixTensors:
+        return MatrixTensors(self._table or {}, self._claimed, name, outputs, inputs, transposed)

@@ -38,7 +38,7 @@ class AscendMatrix(Matrix):
     def _fused_group(self) -> int | None:
         """The group size to give the quantised product, or None if it does not take this matrix."""
         spec, packing = self.spec, self.packing
-        if packing is None or packing.format == "fp8" or packing.height > 1:
+        if packing is None or packing.format not in ("int8", "int4") or packing.height > 1:
             return None
         if spec.routed and (packing.format != "int4" or spec.columns % packing.width):
             return None

@@ -32,7 +32,7 @@ from polystage.platforms.cpu.simd import (
 )
 from polystage.platforms.cpu.work_stealing import COUNTERS, MOST_THREADS, claim, reset
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec
-from polystage.platforms.reference.quantization import E4M3_GAIN, QuantizedRows
+from polystage.platforms.reference.quantization import GAINS, QuantizedRows
 
 _SUMS = HEIGHT * LANES
 _BOTH_SUMS = 2 * _SUMS
@@ -57,7 +57,7 @@ class PanelMatrix(Matrix):
         element: Any = ELEMENTS[self.data.dtype]
         packing: tuple[Any, ...] = ()
         if self.packing and self.scales is not None:
-            element, gain = CODES[self.format], float(E4M3_GAIN if self.format == "fp8" else 1)
+            element, gain = CODES[self.format], float(GAINS.get(self.format, 1))
             scales = (address(self.scales), ELEMENTS[self.scales.dtype], self.scales.shape[-1], gain)
             packing = (*scales, address(self.zeros), self.packing.width)
         row_bytes = self.data.shape[-1] * self.data.itemsize
@@ -75,12 +75,12 @@ class PanelMatrix(Matrix):
 
         if isinstance(stored, torch.dtype):
             return panels(spec.columns, LANES, stored), None, None
-        narrow, groups = stored.format == "int4", -(-spec.columns // stored.width)
+        groups = -(-spec.columns // stored.width)
         shared = stored.height % LANES == 0 and stored.scales == torch.float32  # one scale serves a whole panel
         return (
-            panels(spec.columns, HALF if narrow else LANES, torch.uint8),
+            panels(spec.columns, HALF if stored.narrow else LANES, torch.uint8),
             panels(groups, 1 if shared else LANES, stored.scales),
-            panels(groups, LANES, torch.uint8) if narrow else None,
+            panels(groups, LANES, torch.uint8) if stored.has_zeros else None,
         )
 
     def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:

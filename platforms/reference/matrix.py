@@ -20,6 +20,10 @@ class MatrixVariant(NamedTuple):
     stored: torch.dtype | QuantSpec
     routed: bool
 
+    @property
+    def int8_inputs(self) -> bool:
+        return isinstance(self.stored, QuantSpec) and self.stored.int8_inputs
+
 
 @dataclass(frozen=True)
 class MatrixSpec:
@@ -56,11 +60,11 @@ class Matrix:
         groups, rows, columns, packing = self.spec.groups, self.spec.rows, self.spec.columns, self.packing
         if packing is None:
             return torch.empty(groups, rows, columns, dtype=self.dtype, device=device), None, None
-        narrow, blocks = packing.format == "int4", (groups, -(-rows // packing.height), -(-columns // packing.width))
+        narrow, blocks = packing.narrow, (groups, -(-rows // packing.height), -(-columns // packing.width))
         return (
             torch.empty(groups, rows, -(-columns // 2) if narrow else columns, dtype=torch.uint8, device=device),
             torch.empty(blocks, dtype=packing.scales, device=device),
-            torch.empty(blocks, dtype=torch.uint8, device=device) if narrow else None,
+            torch.empty(blocks, dtype=torch.uint8, device=device) if packing.has_zeros else None,
         )
 
     @property
@@ -84,7 +88,7 @@ class Matrix:
                 if table is not None and given is not None:
                     firsts = given[-row % height :: height]
                     table[group].narrow(0, -(-row // height), len(firsts)).copy_(firsts)
-            block = block.codes if block.zeros is None else join_nibbles(block.codes)
+            block = join_nibbles(block.codes) if self.packing.narrow else block.codes
         self.data[group, row : row + len(block)].copy_(block.to(self.data.dtype))
 
     def lookup(self, ids: Tensor) -> Tensor:
@@ -166,7 +170,7 @@ class Matrix:
         """The weights for some rows of ``data``. ``per_row`` takes those rows' entries from the scales or zeros."""
         assert self.packing and self.scales is not None
         zeros = None if self.zeros is None else per_row(self.zeros)
-        if zeros is not None:
+        if self.packing.narrow:
             codes = split_nibbles(codes)[..., : self.spec.columns]
         return (
             QuantizedRows(self.format, self.packing.width, codes, per_row(self.scales), zeros).decode().to(self.dtype)

@@ -10,6 +10,7 @@ import triton.language as tl
 from polystage.platforms.reference import quantization
 
 _E4M3_GAIN = tl.constexpr(quantization.E4M3_GAIN)
+_E2M1_GAIN = tl.constexpr(quantization.GAINS["mxfp4"])
 _ZERO_STEP = tl.constexpr(1 / quantization.ZERO_STEPS)
 
 
@@ -31,10 +32,14 @@ def _weights(
 ) -> tl.tensor:
     """[rows, DEPTH] weights from column ``left`` on. Those past the last column are finite."""
     line = (group.to(tl.int64) * ROWS + row)[:, None]
-    if FORMAT == "int4":
+    if FORMAT == "int4" or FORMAT == "mxfp4":
         byte = left // 2 + tl.arange(0, DEPTH // 2)[None, :]
         pairs = tl.load(data + line * ((COLUMNS + 1) // 2) + byte, byte < (COLUMNS + 1) // 2, 0)
-        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32)
+        values = tl.interleave(pairs & 15, pairs >> 4)
+        if FORMAT == "mxfp4":
+            bits = values.to(tl.uint16)
+            values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True)
+        values = values.to(tl.float32)
     else:
         column = left + tl.arange(0, DEPTH)[None, :]
         values = tl.load(data + line * COLUMNS + column, column < COLUMNS, 0)
@@ -47,7 +52,10 @@ def _weights(
         first = left + tl.arange(0, DEPTH // RUN)[None, :] * RUN
         band = (group.to(tl.int64) * ((ROWS + HEIGHT - 1) // HEIGHT) + row // HEIGHT)[:, None]
         place = band * ((COLUMNS + WIDTH - 1) // WIDTH) + first // WIDTH
-        scale = tl.load(scales + place, first < COLUMNS, 0.0).to(tl.float32)
+        scale = tl.load(scales + place, first < COLUMNS, 0)
+        if FORMAT == "mxfp4":
+            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) * _E2M1_GAIN
+        scale = scale.to(tl.float32)
         runs = tl.reshape(values, [row.shape[0], DEPTH // RUN, RUN])
         if FORMAT == "int4":
             runs -= (tl.load(zeros + place, first < COLUMNS, 0).to(tl.float32) * _ZERO_STEP)[:, :, None]
