@@ -7,16 +7,21 @@ from torch import Tensor
 
 from polystage.models.checkpoint.weights import Weight
 from polystage.models.weight_builder import WeightBuilder
+from polystage.platforms.reference.rowwise import SOFTMAX, Scoring
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
 _NAMES = ("gate_proj", "up_proj", "down_proj")
-_CHOICE_BIAS = "moe_statics.e_score_correction_bias"
+_NUMBERED = ("w1", "w3", "w2")  # Mixtral's names for the same
+_CHOICE_BIAS = "e_score_correction_bias"
 
 
 @dataclass(frozen=True)
 class DenseSpec:
     width: int
     bias: bool = False
+
+    def build(self, builder: WeightBuilder, hidden: int) -> "Dense":
+        return Dense(self, builder, hidden)
 
     def splits(self, ranks: int, whole_experts: bool) -> bool:
         return ranks <= self.width
@@ -32,6 +37,10 @@ class ExpertsSpec:
     shared_gate: bool = False  # each row weighs that layer by a sigmoid
     choice_bias: bool = False  # a bias takes part in choosing experts, and not in weighing them
     float32_router: bool = False
+    scoring: Scoring = SOFTMAX
+
+    def build(self, builder: WeightBuilder, hidden: int) -> "Experts":
+        return Experts(self, builder, hidden)
 
     def splits(self, ranks: int, whole_experts: bool) -> bool:
         return ranks <= min(self.experts if whole_experts else self.width, self.shared_width or ranks)
@@ -83,8 +92,7 @@ class Experts:
         self.gate = builder.matrix(builder.linear(router, spec.experts, hidden), dtype=dtype, weights="expanded")
         self.choice_bias = self.shared_experts = self.shared_expert_gate = None
         if spec.choice_bias:
-            name = builder.find(f"gate.{_CHOICE_BIAS}") or _CHOICE_BIAS
-            self.choice_bias = builder.vector(builder.weight(name, 1, spec.experts), dtype=torch.float32)
+            self.choice_bias = builder.vector(_choice_bias(builder, spec.experts), dtype=torch.float32)
         if spec.shared_width:
             name = "shared_expert" if spec.shared_gate else "shared_experts"
             self.shared_experts = Dense(DenseSpec(spec.shared_width), builder / name, hidden)
@@ -100,8 +108,9 @@ class Experts:
         self.down_proj = builder.stack([[down.narrow(columns=mine)] for _, _, down in weights])
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits = self.gate(x.float() if self._spec.float32_router else x)
-        ids, weights = self._kernels.route(logits, self._spec.top_k, self._spec.normalize, self.choice_bias)
+        spec = self._spec
+        logits = self.gate(x.float() if spec.float32_router else x)
+        ids, weights = self._kernels.route(logits, spec.top_k, spec.normalize, self.choice_bias, spec.scoring)
         if self._first:
             ids = ids - self._first
         mixed = self.gate_up_proj.experts(self.down_proj, x, ids, weights)
@@ -111,6 +120,12 @@ class Experts:
         return self._group.all_reduce(mixed)
 
 
+def _choice_bias(builder: WeightBuilder, experts: int) -> Weight:
+    if name := builder.find(f"gate.moe_statics.{_CHOICE_BIAS}", f"moe_statics.{_CHOICE_BIAS}"):  # ERNIE's
+        return builder.weight(name, 1, experts)
+    return builder.weight(builder.find(_CHOICE_BIAS) or f"gate.{_CHOICE_BIAS}", experts)
+
+
 _STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
 
 
@@ -118,7 +133,8 @@ def _expert(builder: WeightBuilder, spec: ExpertsSpec, hidden: int, expert: int)
     """Gate, up and down, from a module per expert or from two tensors that stack them all."""
     name, width = builder.find(*_STACKED), spec.width
     if name is None:
-        return _projections(builder / "experts" / expert, hidden, width)
+        builder = builder / "experts" / expert
+        return _projections(builder, hidden, width, _NUMBERED if builder.find(_NUMBERED[0]) else _NAMES)
     inward = builder.weight(name, spec.experts, 2 * width, hidden)
     outward = builder.weight(_STACKED[name], spec.experts, hidden, width)
     gate, up = (inward.narrow(rows=range(half * width, (half + 1) * width)) for half in (2 * expert, 2 * expert + 1))

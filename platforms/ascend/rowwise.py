@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from polystage.platforms.ascend.operators import extension
 from polystage.platforms.reference import rowwise
-from polystage.platforms.reference.rowwise import Rotation
+from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 
 _ROTARY_CHANNELS = 896  # the operator takes fewer than these
 _ROTARY_HEADS = 1000
@@ -59,9 +59,11 @@ def _widened(rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return made[key]
 
 
-def route(logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    if bias is not None or top_k > _MOST_CHOICES or not _fused(logits):
-        return rowwise.route(logits, top_k, normalize, bias)
+def route(
+    logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None, scoring: Scoring = SOFTMAX
+) -> tuple[Tensor, Tensor]:
+    if bias is not None or scoring != SOFTMAX or top_k > _MOST_CHOICES or not _fused(logits):
+        return rowwise.route(logits, top_k, normalize, bias, scoring)
     weights, ids, _ = extension().npu_moe_gating_top_k_softmax(logits.float().contiguous(), None, k=top_k)
     return ids, weights / weights.sum(-1, keepdim=True) if normalize else weights
 

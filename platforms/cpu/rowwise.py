@@ -1,6 +1,7 @@
 """Norms, gates, rotary positions and expert routing, each as one pass over a row."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from polystage.platforms.cpu.simd import (
     store_some,
     total,
 )
-from polystage.platforms.reference.rowwise import Rotation
+from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -46,11 +47,14 @@ def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
     launch(_rotate, keys, keys.stride(0), *keys.shape, cos, sin, pairs, interleaved)
 
 
-def route(logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None, scoring: Scoring = SOFTMAX
+) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     ids, weights = logits.new_empty((rows, top_k), dtype=torch.int64), logits.new_empty((rows, top_k))
-    scratch = logits.new_empty(2 * experts)
-    launch(_route, ids, weights, logits, scratch, rows, experts, top_k, normalize, 0 if bias is None else bias)
+    scratch = logits.new_empty(2 * experts + scoring.groups)
+    rule = normalize, scoring.sigmoid, scoring.groups, scoring.top_groups, float(scoring.scale)
+    launch(_route, ids, weights, logits, scratch, rows, experts, top_k, 0 if bias is None else bias, rule)
     return ids, weights
 
 
@@ -112,32 +116,67 @@ def _rotate(
                     channels[i], channels[pairs + i] = a * c[i] - b * s[i], b * c[i] + a * s[i]
 
 
+@routine
+def _score(scores: Pointer, logits: Pointer, experts: int, sigmoid: bool) -> None:
+    if sigmoid:
+        for expert in range(experts):
+            scores[expert] = 1 / (1 + math.exp(-logits[expert]))
+        return
+    peak, mass = logits[0], 0.0
+    for expert in range(experts):
+        peak = max(peak, logits[expert])
+    for expert in range(experts):
+        scores[expert] = math.exp(logits[expert] - peak)
+        mass += scores[expert]
+    for expert in range(experts):
+        scores[expert] /= mass
+
+
+@routine
+def _take_best(values: Pointer, count: int) -> int:
+    """The place of the largest, which is then struck out."""
+    best = 0
+    for at in range(1, count):
+        if values[at] > values[best]:
+            best = at
+    values[best] = -np.inf
+    return best
+
+
+@routine
+def _keep_best_groups(merits: Pointer, ranks: Pointer, size: int, groups: int, kept: int) -> None:
+    for group in range(groups):
+        first = second = np.float32(-np.inf)
+        for at in range(group * size, (group + 1) * size):
+            first, second = max(first, merits[at]), max(second, min(first, merits[at]))
+        ranks[group] = first + second
+    for _ in range(kept):
+        _take_best(ranks, groups)
+    for group in range(groups):
+        if ranks[group] > -np.inf:
+            for at in range(group * size, (group + 1) * size):
+                merits[at] = -np.inf
+
+
 @kernel
 def _route(
-    ids: int, weights: int, logits: int, scratch: int, rows: int, experts: int, top_k: int, normalize: bool, bias: int
+    ids: int, weights: int, logits: int, scratch: int, rows: int, experts: int, top_k: int, bias: int, rule: Any
 ) -> None:
-    probabilities, merits = pointer(scratch, F32), pointer(scratch, F32) + experts
+    normalize, sigmoid, groups, top_groups, scale = rule
+    scores, merits = pointer(scratch, F32), pointer(scratch, F32) + experts
     for row in range(rows):
-        scores = pointer(logits, F32) + row * experts
         chosen, shares = pointer(ids, I64) + row * top_k, pointer(weights, F32) + row * top_k
-        peak, mass = scores[0], 0.0
+        _score(scores, pointer(logits, F32) + row * experts, experts, sigmoid)
         for expert in range(experts):
-            peak = max(peak, scores[expert])
-        for expert in range(experts):
-            probabilities[expert] = math.exp(scores[expert] - peak)
-            mass += probabilities[expert]
-        for expert in range(experts):
-            probabilities[expert] /= mass
-            merits[expert] = probabilities[expert] + (pointer(bias, F32)[expert] if bias else 0)
+            merits[expert] = scores[expert] + (pointer(bias, F32)[expert] if bias else 0)
+        if top_groups < groups:
+            _keep_best_groups(merits, merits + experts, experts // groups, groups, top_groups)
 
         kept = 0.0
         for rank in range(top_k):
-            best = 0
-            for expert in range(1, experts):
-                if merits[expert] > merits[best]:
-                    best = expert
-            chosen[rank], shares[rank], merits[best] = best, probabilities[best], -np.inf
+            chosen[rank] = _take_best(merits, experts)
+            shares[rank] = scores[chosen[rank]]
             kept += shares[rank]
-        if normalize:
-            for rank in range(top_k):
-                shares[rank] /= max(kept, 1e-12)
+        divisor = max(kept, 1e-20 if sigmoid else 1e-12) if normalize else 1.0
+        for rank in range(top_k):
+            shares[rank] = shares[rank] / divisor * scale

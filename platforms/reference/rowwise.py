@@ -14,6 +14,18 @@ class Rotation(NamedTuple):
     interleaved: bool  # a pair is channels (2i, 2i + 1) rather than (i, i + pairs)
 
 
+class Scoring(NamedTuple):
+    """How a router scores its experts. The default is a softmax, and a choice among them all."""
+
+    sigmoid: bool = False
+    groups: int = 1  # equal runs of experts, each ranked by the sum of its two best
+    top_groups: int = 1  # experts are chosen from so many of those
+    scale: float = 1.0  # multiplies the weights, last of all
+
+
+SOFTMAX = Scoring()
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalise the last axis of ``x``, which is [rows, width] or [rows, heads, width].
 
@@ -49,14 +61,22 @@ def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
         first.copy_(turned)
 
 
-def route(logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None, scoring: Scoring = SOFTMAX
+) -> tuple[Tensor, Tensor]:
     """Choose ``top_k`` experts for each row of ``logits``. Returns their ids and float32 weights, best first.
 
-    ``bias`` is added to the probabilities for the choice only. ``normalize`` makes a row's weights sum to one.
+    ``bias`` is added to the scores for the choice only. ``normalize`` makes a row's weights sum to one.
     """
-    probabilities = logits.float().softmax(-1)
-    ids = (probabilities if bias is None else probabilities + bias).topk(top_k, dim=-1).indices
-    weights = probabilities.gather(-1, ids)
+    scores = logits.float().sigmoid() if scoring.sigmoid else logits.float().softmax(-1)
+    merits = scores if bias is None else scores + bias
+    if scoring.top_groups < scoring.groups:
+        grouped = merits.unflatten(-1, (scoring.groups, -1))
+        ranks = grouped.topk(2, dim=-1).values.sum(-1)
+        penalties = torch.full_like(ranks, -torch.inf).scatter_(-1, ranks.topk(scoring.top_groups, dim=-1).indices, 0)
+        merits = (grouped + penalties[..., None]).flatten(-2)
+    ids = merits.topk(top_k, dim=-1).indices
+    weights = scores.gather(-1, ids)
     if normalize:
-        weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-12)
-    return ids, weights
+        weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20 if scoring.sigmoid else 1e-12)
+    return ids, weights if scoring.scale == 1 else weights * scoring.scale
