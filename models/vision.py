@@ -28,6 +28,7 @@ class View(NamedTuple):
     pixels: Pixels
     rows: int  # of tokens
     columns: int
+    time: float = 0  # if positive, it continues the view before it, so many rotary positions after their video began
 
     @property
     def tokens(self) -> int:
@@ -39,6 +40,13 @@ class ProcessedMedia(NamedTuple):
 
     text: str  # with one placeholder for each view
     views: list[View]
+
+
+class Placeholder(NamedTuple):
+    """The token that a view's vectors replace."""
+
+    text: str
+    id: int
 
 
 class Clip(Protocol):
@@ -55,10 +63,9 @@ class Clip(Protocol):
 
 @dataclass(frozen=True)
 class Vision(ABC):
-    placeholder: ClassVar[str]  # the token that a view's vectors replace
     marks: ClassVar[dict[str, str]]  # what the chat template writes for an "image" part, and for a "video" if it can
 
-    placeholder_id: int
+    placeholders: dict[str, Placeholder]  # for an "image", and for a "video" if that has its own
 
     def with_settings(self, settings: Config) -> "Vision":
         """With ``mm_processor_kwargs``, any of which that it does not know being refused."""
@@ -113,6 +120,12 @@ def _channels(config: Config, key: str, default: tuple[float, ...]) -> tuple[flo
     if len(values) != 3:
         raise config.refuse(key, "must hold three numbers")
     return values
+
+
+def read_placeholders(config: Config, **defaults: Placeholder) -> dict[str, Placeholder]:
+    return {
+        kind: each._replace(id=config.count(f"{kind}_token_id", each.id, least=0)) for kind, each in defaults.items()
+    }
 
 
 def processor_config(source: Source, file: str, section: str) -> Config:

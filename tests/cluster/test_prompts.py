@@ -118,4 +118,4 @@ def test_frames_are_sampled_as_transformers_does(tiny, frames, rate):
 
     clip = type("Clip", (), {"frames": frames, "rate": rate, "temporal_patch_size": 2})
     theirs = Glm46VVideoProcessor.sample_frames(clip, VideoMetadata(frames, rate, duration=frames / rate))
-    assert open_model(str(tiny("glm"))).vision._sample(clip) == sorted(set(theirs.tolist()))
+    assert open_model(str(tiny("glm"))).vision.sample(clip) == sorted(set(theirs.tolist()))

@@ -27,11 +27,12 @@ class PromptBuilder:
     def __init__(self, name: str, text: Text, vision: Vision | None, context: int) -> None:
         self._name, self._text, self._vision, self._context = name, text, vision, context
         self._chat = ChatRenderer(text)
-        if vision and text.controls.ids.get(vision.placeholder) != vision.placeholder_id:
-            raise PolystageError(
-                f"config.json: image_token_id is {vision.placeholder_id}, which is not {vision.placeholder} in the "
-                "tokenizer. Restore both from the model's source."
-            )
+        for kind, placeholder in vision.placeholders.items() if vision else ():
+            if text.controls.ids.get(placeholder.text) != placeholder.id:
+                raise PolystageError(
+                    f"config.json: {kind}_token_id is {placeholder.id}, which is not {placeholder.text} in the "
+                    "tokenizer. Restore both from the model's source."
+                )
 
     def check_kinds(self, media: dict[str, MediaPart]) -> None:
         for param, part in media.items():
@@ -76,9 +77,10 @@ class PromptBuilder:
     def _expand(vision: Vision, marked: list[int], views: list[View]) -> Prompt:
         tokens: list[int] = []
         placed: list[tuple[int, View]] = []
+        placeholders = {each.id for each in vision.placeholders.values()}
         for token in marked:
-            if token == vision.placeholder_id:
+            if token in placeholders:
                 placed.append((len(tokens), views[len(placed)]))
-            tokens += [token] * (placed[-1][1].tokens if token == vision.placeholder_id else 1)
+            tokens += [token] * (placed[-1][1].tokens if token in placeholders else 1)
         items = [MultimodalItem.of(start, view.tokens, view.pixels) for start, view in placed]
         return Prompt(tokens, items, vision.positions(len(tokens), placed) if placed else None)

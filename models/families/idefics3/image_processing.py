@@ -9,19 +9,28 @@ import numpy as np
 
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
-from polystage.models.vision import PixelNormalization, ProcessedMedia, View, Vision, processor_config, resampling
+from polystage.models.vision import (
+    PixelNormalization,
+    Placeholder,
+    ProcessedMedia,
+    View,
+    Vision,
+    processor_config,
+    read_placeholders,
+    resampling,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_IMAGE = Placeholder("<image>", 128_257)
 _LONGEST = 4096
 
 
 @dataclass(frozen=True)
 class TiledVision(Vision):
-    placeholder: ClassVar = "<image>"
-    marks: ClassVar = {"image": "<image>"}
+    marks: ClassVar = {"image": _IMAGE.text}
 
     levels: PixelNormalization
     resample: int
@@ -42,9 +51,9 @@ class TiledVision(Vision):
             for row in range(image.height // tile if max(image.size) > tile else 0):
                 for column in range(image.width // tile):
                     parts.append(image.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)))
-                    text += f"{_FRAME}<row_{row + 1}_col_{column + 1}>{self.placeholder}"
+                    text += f"{_FRAME}<row_{row + 1}_col_{column + 1}>{_IMAGE.text}"
                 text += "\n"
-        text += "\n" * bool(parts) + f"{_FRAME}{_WHOLE}{self.placeholder}{_FRAME}"
+        text += "\n" * bool(parts) + f"{_FRAME}{_WHOLE}{_IMAGE.text}{_FRAME}"
         parts.append(image.resize((tile, tile), self.resample))
         return ProcessedMedia(text, [View(np.array(each)[None], self.token_rows, self.token_rows) for each in parts])
 
@@ -55,11 +64,12 @@ class TiledVision(Vision):
         return image.resize((longer, shorter) if wide else (shorter, longer), self.resample)
 
 
-def read_vision(source: Source, placeholder_id: int, tile: int, token_rows: int) -> TiledVision:
+def read_vision(source: Source, whole: Config, tile: int, token_rows: int) -> TiledVision:
     config = processor_config(source, "preprocessor_config.json", "image_processor")
     config.expect("do_resize", True)
     if (tiles := config.section("max_image_size")).count("longest_edge", tile) != tile:
         raise tiles.refuse("longest_edge", f"the tower in config.json takes tiles of {tile}")
     levels = PixelNormalization.read(config, (0.5,) * 3, (0.5,) * 3)
-    plain = TiledVision(placeholder_id, levels, resampling(config, 1), tile, token_rows, 4 * tile, splits=True)
+    placeholders = read_placeholders(whole, image=_IMAGE)
+    plain = TiledVision(placeholders, levels, resampling(config, 1), tile, token_rows, 4 * tile, splits=True)
     return plain.resized(config, config.section("size"))

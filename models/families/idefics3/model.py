@@ -21,7 +21,7 @@ def idefics3(source: Source, config: Config) -> Model:
     spec = dataclasses.replace(llama(text), prefix="model.text_model", tied=config.flag("tie_word_embeddings"))
     text.refuse_unread()
     tower = read_tower(config, spec.hidden_size)
-    vision = read_vision(source, config.count("image_token_id", 128_257, least=0), tower.tile, tower.token_rows)
+    vision = read_vision(source, config, tower.tile, tower.token_rows)
     return Model.of(
         source,
         TowerStage(STAGE, source, config.dtype, quantization, tower, vision.levels, tensors=_TOWER),
