@@ -2,13 +2,13 @@
 
 import bisect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polystage.engine.input_batch import PackedStep
+from polystage.engine.kv_cache import KVCache
 from polystage.engine.request import EngineConfig
 from polystage.models.batch import Batch, TokenModel
 from polystage.models.decoder import Decoder
@@ -38,27 +38,27 @@ class GraphRunner:
     """
 
     def __init__(
-        self, model: TokenModel, ctx: ModelContext, limits: EngineConfig, states: list[Any], sizes: list[int]
+        self, model: TokenModel, ctx: ModelContext, limits: EngineConfig, cache: KVCache, sizes: list[int]
     ) -> None:
-        self._model, self._ctx, self._states, self._sizes = model, ctx, states, sizes
-        self._block_size = limits.block_size
-        blocks = -(-limits.max_model_len // limits.block_size)
-        self._indices = {
-            size: ctx.kernels.pages.fixed_index(size, blocks, limits.block_size, ctx.device) for size in sizes
-        }
+        self._model, self._ctx, self._cache, self._sizes = model, ctx, cache, sizes
+        reaches = [limits.max_model_len, *(each.window + _MOST_RUN + limits.block_size for each in limits.windows)]
+        self._widths = [-(-reach // limits.block_size) for reach in reaches]
+        self._indices = {size: cache.fixed_indices(size, self._widths) for size in sizes}
         # The input and the output of every graph.
         self._stream = torch.empty(sizes[-1], model.hidden_size, dtype=ctx.dtype, device=ctx.device)
         self._positions = torch.empty(sizes[-1], model.axes, dtype=torch.int64, device=ctx.device)
         self._replays: dict[int, Replay] = {}
 
     def covers(self, step: PackedStep) -> bool:
+        if self._model.deepstack and step.embedded_rows is not None:
+            return False
         return len(step.tokens) <= self._sizes[-1] and int(step.counts.max()) <= _MOST_RUN
 
     def __call__(self, step: PackedStep, hidden: Tensor) -> Tensor:
         """What the model's ``forward`` gives for a step that is covered."""
         size = self._sizes[bisect.bisect_left(self._sizes, len(hidden))]
-        self._fill(size, AttentionMetadata(step.starts, step.counts, step.tables), step.positions, hidden)
-        self._replays[size](self._indices[size])
+        self._fill(size, step.layouts, step.positions, hidden)
+        self._replays[size](*self._indices[size])
         return self._stream[: len(hidden)].clone()  # the next step may start while this is still being sent
 
     def record(self) -> str | None:
@@ -84,7 +84,7 @@ class GraphRunner:
         self.dummy_run(size, 1)
         expected = self._stream[:size].to("cpu", copy=True).float()
         self._fill_dummy(size, 1)
-        self._replays[size](self._indices[size])
+        self._replays[size](*self._indices[size])
         miss = float((self._stream[:size].cpu().float() - expected).abs().max() / expected.abs().max())
         if not miss <= _TOLERANCE:
             raise ValueError(f"a replay differs by {miss:.1e} of the largest value")
@@ -102,7 +102,8 @@ class GraphRunner:
     def _work(self, size: int) -> Callable[[], None]:
         stream, unread = self._stream[:size], self._positions[:0, 0]
         nowhere = AttentionMetadata(*(np.zeros(0, np.int64),) * 3)
-        batch = Batch(unread, self._positions[:size].T, nowhere, self._indices[size], unread, self._states)
+        indices = self._cache.by_state(self._indices[size])
+        batch = Batch(unread, self._positions[:size].T, nowhere, indices, unread, self._cache.states)
 
         def work() -> None:
             stream.copy_(self._model.forward(batch, stream))
@@ -113,15 +114,17 @@ class GraphRunner:
         row = torch.randn(1, self._model.hidden_size, generator=torch.Generator().manual_seed(position)) / 50
         layout = AttentionMetadata(np.array([position]), np.array([1]), np.zeros((1, 1), np.int64))
         hidden = row.to(self._ctx.dtype).to(self._ctx.device)
-        self._fill(size, layout, np.full((self._model.axes, 1), position), hidden)
+        self._fill(size, [layout] * len(self._widths), np.full((self._model.axes, 1), position), hidden)
 
-    def _fill(self, size: int, layout: AttentionMetadata, positions: np.ndarray, hidden: Tensor) -> None:
-        count, owners = len(hidden), np.repeat(np.arange(len(layout.counts)), layout.counts)
-        places = np.arange(count) + (layout.starts + layout.counts - layout.counts.cumsum())[owners]
-        shortest = int(places.argmin())
+    def _fill(self, size: int, layouts: list[AttentionMetadata], positions: np.ndarray, hidden: Tensor) -> None:
+        count, (starts, counts, _) = len(hidden), layouts[0]
+        owners = np.repeat(np.arange(len(counts)), counts)
+        within = np.arange(count) - (counts.cumsum() - counts)[owners]
+        shortest = int((starts[owners] + within).argmin())
         rows = np.concatenate([np.arange(count), np.full(size - count, shortest)])
-        padded = AttentionMetadata(places[rows], np.ones_like(rows), layout.tables[owners[rows]])
-        self._ctx.kernels.pages.refill(self._indices[size], padded, self._block_size)
+        owners, within, ones = owners[rows], within[rows], np.ones_like(rows)
+        padded = [AttentionMetadata(each.starts[owners] + within, ones, each.tables[owners]) for each in layouts]
+        self._cache.refill(self._indices[size], padded)
         self._positions[:size].copy_(torch.from_numpy(positions.T[rows]), non_blocking=True)
         self._stream[:count] = hidden
         if count < size:

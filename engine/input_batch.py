@@ -1,6 +1,6 @@
 """The input batch of a scheduled step, as flat host arrays: all that a rank needs in order to run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from polystage.engine.scheduler import ScheduledSequence
 from polystage.models.phases import Span, Spans
+from polystage.platforms.reference.paged_attention import AttentionMetadata
 
 Ints = NDArray[np.int64]
 
@@ -19,6 +20,14 @@ class SamplingGroup:
 
     rows: list[int]  # counted among the sampled ones
     spans: tuple[Span, ...]  # empty for the whole vocabulary
+
+
+@dataclass
+class WindowTables:
+    """The blocks that a step reads in the layers of one sliding window."""
+
+    starts: Ints  # [sequences], counted from the start of each one's table
+    tables: Ints
 
 
 @dataclass
@@ -36,6 +45,12 @@ class PackedStep:
     following: Ints | None = None  # as in ``Batch``
     choices: list[SamplingGroup] | None = None  # None if no row is restricted
     scored: Ints | None = None  # the rows whose logits give prompt logprobs
+    windows: list[WindowTables] = field(default_factory=list)  # for each of ``EngineConfig.windows``
+
+    @property
+    def layouts(self) -> list[AttentionMetadata]:
+        """For each group of the KV cache."""
+        return [AttentionMetadata(each.starts, self.counts, each.tables) for each in (self, *self.windows)]
 
     @property
     def wanted(self) -> Ints:

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from polystage.engine.graph_runner import GraphRunner, capture_sizes
 from polystage.engine.input_batch import Ints, PackedStep, SamplingGroup
+from polystage.engine.kv_cache import KVCache
 from polystage.engine.request import EngineConfig
 from polystage.engine.sampler import Sampler, SamplerOutput
 from polystage.engine.scheduler import PLACEHOLDER_TOKEN
-from polystage.models.batch import Batch, SlotSpec, TokenModel
+from polystage.models.batch import Batch, TokenModel
 from polystage.models.weight_builder import WeightBuilder
-from polystage.platforms.reference.paged_attention import AttentionMetadata, PagedKVCache
 
 _SCORED_AT_ONCE = 32  # rows of a prompt, each of whose logits are as wide as the vocabulary
 
@@ -26,12 +26,7 @@ class ModelRunner:
         self.model = model
         self.ctx = ctx = builder.ctx
         self._limits = limits
-        self._states: list[Tensor | PagedKVCache] = [
-            torch.empty(limits.max_num_seqs, *spec.shape, dtype=spec.dtype, device=ctx.device)
-            if isinstance(spec, SlotSpec)
-            else ctx.kernels.pages(spec, limits.blocks, limits.block_size, ctx.dtype, ctx.device)
-            for spec in builder.states
-        ]
+        self.cache = KVCache(builder.states, ctx, limits)
         self.pipelined = ctx.mesh.downstream is not None
         # Steps in flight overlap pipeline stages, or else the device with the host, which is async scheduling.
         self.async_scheduling = limits.steps_in_flight > 1 and not self.pipelined
@@ -39,14 +34,10 @@ class ModelRunner:
         self._latest: tuple[PackedStep, Batch] | None = None
         self._graphs: GraphRunner | None = None
 
-    @property
-    def cache_bytes(self) -> int:
-        return sum(state.nbytes for state in self._states)
-
     def graphs(self) -> GraphRunner | None:
         """New ones, not yet captured, if the platform and the model allow any."""
         sizes = capture_sizes(self.model, self.ctx, self._limits)
-        return GraphRunner(self.model, self.ctx, self._limits, self._states, sizes) if sizes else None
+        return GraphRunner(self.model, self.ctx, self._limits, self.cache, sizes) if sizes else None
 
     @torch.inference_mode()
     def record(self) -> list[str]:
@@ -131,13 +122,13 @@ class ModelRunner:
         return self.ctx.mesh.upstream.receive((rows, self.model.hidden_size), self.ctx.dtype, self.ctx.device)
 
     def _batch(self, step: PackedStep, indexed: bool = True) -> Batch:
-        layout, tokens = AttentionMetadata(step.starts, step.counts, step.tables), self._put(step.tokens)
+        cache, layouts, tokens = self.cache, step.layouts, self._put(step.tokens)
         if (step.tokens == PLACEHOLDER_TOKEN).any():
             tokens = torch.where(
                 tokens == PLACEHOLDER_TOKEN, self._last[self._put(step.slots.repeat(step.counts))], tokens
             )
-        index = self.ctx.kernels.pages.index(layout, self._limits.block_size, self.ctx.device) if indexed else None
-        batch = Batch(tokens, self._put(step.positions), layout, index, self._put(step.slots), self._states)
+        indices = cache.by_state(cache.indices(layouts)) if indexed else []
+        batch = Batch(tokens, self._put(step.positions), layouts[0], indices, self._put(step.slots), cache.states)
         if step.embedded_rows is not None:
             batch.embedded = self._put(step.embedded_rows), step.embedded.to(self.ctx.dtype).to(self.ctx.device)
         if step.codes is not None and step.following is not None:

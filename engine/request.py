@@ -42,7 +42,7 @@ class Embedding:
     """Multimodal embeddings that replace a run of the prompt's placeholder tokens."""
 
     start: int
-    values: Any  # a [rows, hidden] host tensor
+    values: Any  # a [rows, (1 + deepstack) * hidden] host tensor
     digest: bytes  # names the content, for the prefix cache
 
 
@@ -124,6 +124,14 @@ class Output:
 
 
 @dataclass(frozen=True)
+class WindowPool:
+    """The blocks of the layers that have one size of sliding window."""
+
+    window: int
+    blocks: int
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """The sizes an engine works within. The planner sets them. A batch engine's tokens are units of job size."""
 
@@ -131,9 +139,11 @@ class EngineConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    blocks: int
+    blocks: int  # of the layers that hold their whole context
     prefix_caching: bool = True
     max_idle_blocks: int | None = None  # idle cached blocks beyond this many are reused before untouched ones
     steps_in_flight: int = 1
     max_draft_tokens: int = 0  # for each sequence in a step
     spare_rows: int = 32  # so many rows cost little more than one, and draft tokens may fill a step up to them
+    windows: tuple[WindowPool, ...] = ()  # a layer whose window is not here holds its whole context
+    snapshots: int = 0  # copies of a sequence's recurrent state, for the prefix cache and for rolling drafts back

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,23 @@ from polystage.platforms.reference.paged_attention import AttentionMetadata
 
 # From float32 logits, and a number that tells apart one position's draws, to a code for each sampled row.
 Draw = Callable[[Tensor, int], Tensor]
+
+
+class PagedSpec(Protocol):
+    """State that a layer keeps for each position, in blocks. It must be hashable.
+
+    ``kernel`` names the field of ``Kernels`` whose class holds it. That class has the constructor, ``nbytes``,
+    ``index``, ``fixed_index`` and ``refill`` of ``PagedKVCache``.
+    """
+
+    kernel: ClassVar[str]
+
+    @property
+    def window(self) -> int:
+        """The positions that a row reads, its own included, or 0 for all.
+
+        With a window, a sequence's table may leave out leading blocks. Its start then counts from the first one kept.
+        """
 
 
 @dataclass(frozen=True)
@@ -30,14 +47,26 @@ class Batch:
     tokens: Tensor  # [rows]
     positions: Tensor  # [axes, rows]: rotary positions, which need not be places in the sequence
     layout: AttentionMetadata
-    index: Any  # the attention metadata in the platform's own form
+    indices: list[Any]  # for each paged state, the attention metadata in its own form. Like layers share one
     # [sequences]: each one's row in a layer's slot state. That row is stale for a sequence that starts at 0.
     slots: Tensor
-    states: list[Any]  # PagedKVCache, or a [slots, *shape] tensor, as each layer declared
-    embedded: tuple[Tensor, Tensor] | None = None  # rows, and the vectors that replace their tokens' embeddings
+    states: list[Any]  # pages, or a [slots, *shape] tensor, as each layer declared
+    # Rows, and [those rows, (1 + deepstack) * hidden]: what replaces their tokens' embeddings, then further features.
+    embedded: tuple[Tensor, Tensor] | None = None
     codes: Tensor | None = None  # [rows, code_width]
     following: Tensor | None = None  # [rows, 1 + code_width]: the next row's token and codes; zeros if it is sampled
-    delta_index: Any = None  # the same for the gated-delta kernel. The first such layer fills it in
+    delta_index: Any = None  # the index of the gated-delta kernel. The first such layer fills it in
+    selected: Tensor | None = None  # the positions that the latest sparse indexer chose, for layers that have none
+
+    @property
+    def index(self) -> Any:
+        return next(filter(None, self.indices), ())
+
+    @property
+    def index_fields(self) -> list[Any]:
+        """The members of each distinct index, for a ``Replayer``. Where a platform has one, indices are tuples."""
+        distinct = {id(index): index for index in self.indices if index is not None}
+        return [each for index in distinct.values() for each in index]
 
 
 class TokenModel(ABC):
@@ -47,6 +76,7 @@ class TokenModel(ABC):
     vocab_size: int
     answers: Spans = ()  # the only tokens it can give, if not all
     axes = 1  # rotary axes
+    deepstack = 0  # the further features of an image token, one for each of so many first layers
     recurrent = False  # some layer, on this rank or another, keeps state that sums up a whole prefix
     code_width = 0  # codes that accompany each token
     code_values = 0  # each is below this

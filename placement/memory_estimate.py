@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from polystage.engine.model_runner import ModelRunner
+from polystage.engine.kv_cache import KVCache
 from polystage.engine.request import EngineConfig
 from polystage.models.batch import TokenModel
 from polystage.models.stage import TokenStage
@@ -93,10 +93,10 @@ class MemoryEstimate:
 @cached_per_stage
 def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, ...]) -> Footprint:
     estimate = MemoryEstimate(stage, *settings)
-    model, builder = estimate.build(rank, layers, ends=not layers)
+    _, builder = estimate.build(rank, layers, ends=not layers)
 
     def cache(blocks: int, slots: int) -> int:
-        return ModelRunner(model, builder, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).cache_bytes
+        return KVCache(builder.states, builder.ctx, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).nbytes
 
     return Footprint(builder.nbytes, cache(1, 0), cache(0, 1))
 

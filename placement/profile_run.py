@@ -20,11 +20,10 @@ from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import ScheduledSequence
 from polystage.engine.sequence import Sequence
 from polystage.engine.token_engine import validate_request
-from polystage.models.batch import TokenModel
+from polystage.models.batch import SlotSpec, TokenModel
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.memory_tracker import MemoryTracker
-from polystage.platforms.reference.paged_attention import PagedKVCache
 
 _COSTLIEST = SamplingParams(
     temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, min_probability=0.1, repeat_window=1
@@ -64,22 +63,27 @@ class _TrackAllocations(TorchDispatchMode):
         return result
 
 
-def _attending_once(pages: type[PagedKVCache], tracking: _TrackAllocations) -> type[PagedKVCache]:
+def _attending_once(pages: Any, tracking: _TrackAllocations) -> Any:
     """A long context takes thousands of operations in each layer, so layers that are alike are charged as the first."""
-    costs: dict[Any, tuple[int, torch.Size]] = {}
+    costs: dict[Any, tuple[int, torch.Size, torch.dtype]] = {}
 
-    def attend(self: PagedKVCache, queries: Tensor, *rest: Any) -> Tensor:
-        key = self.spec, _outline((queries, *(each for each in rest if isinstance(each, Tensor | int))))
-        tracker = tracking.tracker
-        if key not in costs:
-            tracking.tracker = MemoryTracker()
-            shape = pages.attend(self, queries, *rest).shape
-            costs[key], tracking.tracker = (tracking.tracker.peak, shape), tracker
-        cost, shape = costs[key]
-        tracker.peak = max(tracker.peak, tracker.live + cost)
-        return queries.new_empty(shape)
+    def once(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def charged(self: Any, *args: Any, **settings: Any) -> Tensor:
+            given = (*args, *settings.values())
+            key = method, self.spec, _outline([each for each in given if isinstance(each, Tensor | int)])
+            tracker = tracking.tracker
+            if key not in costs:
+                tracking.tracker = MemoryTracker()
+                result = method(self, *args, **settings)
+                costs[key], tracking.tracker = (tracking.tracker.peak, result.shape, result.dtype), tracker
+            cost, shape, dtype = costs[key]
+            tracker.peak = max(tracker.peak, tracker.live + cost)
+            return torch.empty(shape, dtype=dtype, device="meta")
 
-    return type(pages.__name__, (pages,), {"attend": attend})
+        return charged
+
+    methods = {name: once(getattr(pages, name)) for name in ("attend", "select") if hasattr(pages, name)}
+    return type(pages.__name__, (pages,), methods)
 
 
 def _on_meta(value: Any) -> bool:
@@ -99,12 +103,16 @@ def _outline(value: Any) -> Any:
 def profile_run(model: TokenModel, builder: WeightBuilder, limits: EngineConfig) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
     tracking, ctx = _TrackAllocations(), builder.ctx
-    kernels = replace(ctx.kernels, pages=_attending_once(ctx.kernels.pages, tracking))
+    paged = {getattr(spec, "kernel", "pages") for spec in builder.states if not isinstance(spec, SlotSpec)}
+    kernels = replace(ctx.kernels, **{name: _attending_once(getattr(ctx.kernels, name), tracking) for name in paged})
     runner = ModelRunner(model, replace(builder, ctx=replace(ctx, kernels=kernels)), replace(limits, blocks=1))
     step = _largest_step(limits, model)
     packed = pack(step, model.axes)
     sampler, what = Sampler(step, builder.ctx.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
-    return _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, tracking)
+    # Every row may be an image token, whose features stay on the device for the whole step.
+    features = (1 + model.deepstack) * len(packed.tokens) * model.hidden_size * ctx.dtype.itemsize
+    peak = _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, tracking)
+    return peak + features if model.deepstack else peak
 
 
 @torch.no_grad()

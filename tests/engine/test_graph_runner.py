@@ -38,7 +38,7 @@ class FakeGraph(TorchDispatchMode):
         self.calls.append((func, args, kwargs or {}, func(*args, **kwargs or {})))
         return self.calls[-1][-1]
 
-    def __call__(self, index):
+    def __call__(self, *indices):
         self.replays += 1
         for func, args, kwargs, recorded in self.calls:
             for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
@@ -59,7 +59,7 @@ def recorded(folder, kernels, **limits):
     model, builder = stage.build(ModelContext(CPU, torch.float32, kernels))
     builder.load()
     runner = ModelRunner(model, builder, small_limits(**limits))
-    for state in runner._states:
+    for state in runner.cache.states:
         for each in (state.keys, state.values) if isinstance(state, PagedKVCache) else ():
             each.fill_(torch.nan)
     return TokenEngine(runner, small_limits(**limits)), runner.record()

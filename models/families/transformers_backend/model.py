@@ -28,12 +28,13 @@ class TransformersModel(TokenModel):
         return batch.tokens
 
     def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
-        states = iter(batch.states)
+        layers = zip(batch.states, batch.indices, strict=True)
 
         def attend(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, __: Any, settings: dict[str, Any]) -> Tensor:
             queries, keys, values = (each[0].transpose(0, 1).to(v.dtype).contiguous() for each in (q, k, v))
             scale, window = settings.get("scaling") or q.shape[-1] ** -0.5, settings.get("sliding_window") or 0
-            return next(states).attend(queries, keys, values, batch.index, scale, window).view(1, *queries.shape)
+            pages, index = next(layers)
+            return pages.attend(queries, keys, values, index, scale, window).view(1, *queries.shape)
 
         return self.through(hidden, batch.positions, attend)
 

@@ -162,7 +162,7 @@ def _batch(prompts: list[Tensor], layout: AttentionMetadata, states: list[Any], 
     runs = [torch.arange(start, start + count) for start, count in zip(layout.starts, layout.counts, strict=True)]
     tokens = torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).to(ctx.device)
     index = ctx.kernels.pages.index(layout, _BLOCK, ctx.device)
-    return Batch(tokens, torch.cat(runs)[None].to(ctx.device), layout, index, tokens[:0], states)
+    return Batch(tokens, torch.cat(runs)[None].to(ctx.device), layout, [index] * len(states), tokens[:0], states)
 
 
 def _relative_error(got: Tensor, wanted: Tensor) -> float:

@@ -1,0 +1,76 @@
+"""The KV cache's memory on one rank: each layer's pages or recurrent state, and the indices that address the pages."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from polystage.engine.request import EngineConfig
+from polystage.models.batch import PagedSpec, SlotSpec
+from polystage.models.weight_builder import ModelContext
+from polystage.platforms.reference.paged_attention import AttentionMetadata
+
+
+class _Backend(NamedTuple):
+    """Layers with the same one share an index."""
+
+    pages: Any  # the class
+    group: int  # 0 for the layers that hold their whole context, then one for each of ``EngineConfig.windows``
+
+
+class KVCache:
+    """Where a method takes ``layouts``, there is one for each group."""
+
+    def __init__(self, specs: Sequence[PagedSpec | SlotSpec], ctx: ModelContext, limits: EngineConfig) -> None:
+        self._block_size, self._device = limits.block_size, ctx.device
+        # Like states are stacked, so that one call copies a sequence's for all layers.
+        rows = limits.max_num_seqs + limits.snapshots
+        self._stacks = {
+            spec: torch.empty(count, rows, *spec.shape, dtype=spec.dtype, device=ctx.device)
+            for spec, count in Counter(each for each in specs if isinstance(each, SlotSpec)).items()
+        }
+        layers = {spec: iter(stack.unbind()) for spec, stack in self._stacks.items()}
+        groups = {each.window: number for number, each in enumerate(limits.windows, 1)}
+        blocks = [limits.blocks, *(each.blocks for each in limits.windows)]
+        self.states: list[Any] = []
+        self._backends: list[_Backend | None] = []
+        for spec in specs:
+            if isinstance(spec, SlotSpec):
+                backend, state = None, next(layers[spec])
+            else:
+                backend = _Backend(
+                    getattr(ctx.kernels, getattr(spec, "kernel", "pages")), groups.get(getattr(spec, "window", 0), 0)
+                )
+                state = backend.pages(spec, blocks[backend.group], limits.block_size, ctx.dtype, ctx.device)
+            self._backends.append(backend)
+            self.states.append(state)
+        self._distinct = list(dict.fromkeys(filter(None, self._backends)))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for state in self.states)
+
+    def indices(self, layouts: Sequence[AttentionMetadata]) -> list[Any]:
+        """One for each class of pages in each group."""
+        return [pages.index(layouts[group], self._block_size, self._device) for pages, group in self._distinct]
+
+    def fixed_indices(self, rows: int, widths: Sequence[int]) -> list[Any]:
+        """The same for a graph, given the most blocks in a table of each group."""
+        return [
+            pages.fixed_index(rows, widths[group], self._block_size, self._device) for pages, group in self._distinct
+        ]
+
+    def refill(self, indices: list[Any], layouts: Sequence[AttentionMetadata]) -> None:
+        for (pages, group), index in zip(self._distinct, indices, strict=True):
+            pages.refill(index, layouts[group], self._block_size)
+
+    def by_state(self, indices: list[Any]) -> list[Any]:
+        """As ``Batch.indices``."""
+        return list(map(dict(zip(self._distinct, indices, strict=True)).get, self._backends))  # type: ignore[arg-type]
+
+    def copy_states(self, copies: Iterable[Sequence[int]]) -> None:
+        """Copy every layer's recurrent state from one row to another, for each such pair."""
+        for source, target in copies:
+            for stack in self._stacks.values():
+                stack[:, target].copy_(stack[:, source])
