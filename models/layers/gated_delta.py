@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.batch import Batch, SlotSpec
+from polystage.models.checkpoint.weights import Weight
 from polystage.models.layers.heads import GroupedHeads, channels
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
@@ -21,6 +22,15 @@ class DeltaSpec(GroupedHeads):
     taps: int
     norm_eps: float
 
+    def build(self, layer: WeightBuilder, hidden: int) -> "GatedDelta":
+        return GatedDelta(self, layer / "linear_attn", hidden)
+
+
+def _runs(spec: DeltaSpec, heads: range, keys: range) -> list[range]:
+    """These heads' channels among all the queries, then all the keys, then all the values."""
+    width = spec.kv_heads * spec.key_size
+    return [*(channels(keys, spec.key_size, at) for at in (0, width)), channels(heads, spec.value_size, 2 * width)]
+
 
 class GatedDelta:
     def __init__(self, spec: DeltaSpec, builder: WeightBuilder, hidden: int) -> None:
@@ -28,13 +38,11 @@ class GatedDelta:
         heads, keys = spec.share(self._group)
         key_width, value_width = spec.kv_heads * spec.key_size, spec.heads * spec.value_size
         width, values = 2 * key_width + value_width, channels(heads, spec.value_size)
-        runs = [channels(keys, spec.key_size, offset) for offset in (0, key_width)]
-        runs.append(channels(heads, spec.value_size, 2 * key_width))
+        runs = _runs(spec, heads, keys)
 
-        qkv, z = builder.linear("in_proj_qkv", width, hidden), builder.linear("in_proj_z", value_width, hidden)
-        self.in_proj_qkvz = builder.matrix(*(qkv.narrow(rows=run) for run in runs), z.narrow(rows=values))
+        inward, controls = self.input_weights(spec, builder, hidden, heads, keys)
+        self.in_proj_qkvz = builder.matrix(*inward)
         # An error in a decay compounds along the sequence, so these few rows are never packed.
-        controls = (builder.linear(f"in_proj_{name}", spec.heads, hidden).narrow(rows=heads) for name in "ba")
         self.in_proj_ba = builder.matrix(*controls, weights="expanded")
         self.out_proj = builder.matrix(builder.linear("out_proj", hidden, value_width).narrow(columns=values))
 
@@ -52,6 +60,16 @@ class GatedDelta:
         self._rule = builder.ctx.kernels.delta(shape, weights)
         self._tails = builder.state(SlotSpec(self._rule.tail_shape, builder.ctx.dtype))
         self._memories = builder.state(SlotSpec(self._rule.memory_shape, wide))
+
+    def input_weights(
+        self, spec: DeltaSpec, builder: WeightBuilder, hidden: int, heads: range, keys: range
+    ) -> tuple[list[Weight], list[Weight]]:
+        """The weights of these heads' q, k, v and z, in that order, and those of their b and a."""
+        value_width = spec.heads * spec.value_size
+        qkv = builder.linear("in_proj_qkv", 2 * spec.kv_heads * spec.key_size + value_width, hidden)
+        z = builder.linear("in_proj_z", value_width, hidden).narrow(rows=channels(heads, spec.value_size))
+        controls = [builder.linear(f"in_proj_{name}", spec.heads, hidden).narrow(rows=heads) for name in "ba"]
+        return [*(qkv.narrow(rows=run) for run in _runs(spec, heads, keys)), z], controls
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
         if batch.delta_index is None:
