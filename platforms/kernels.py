@@ -13,6 +13,8 @@ from polystage.platforms.reference.paged_attention import PagedKVCache
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 OPTIONAL = frozenset({"convolve", "delta", "gate"})
+# Likewise the ways of scoring that ``pages`` has beyond the plain one.
+SCORING = frozenset({"sinks", "softcap"})
 
 # Gives ``run()``, perhaps by repeating the calls that it made before. Those may depend only on a state that stays in
 # place, and on the inputs, of which the first has a row for each of the step's. The result lasts until the next call.
@@ -40,7 +42,7 @@ class Kernels:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = rowwise.rms_norm
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float], Tensor] = rowwise.add_rms_norm
     rotate: Callable[[Tensor, Tensor, rowwise.Rotation], None] = rowwise.rotate
-    route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]] = rowwise.route
+    route: Callable[[Tensor, int, bool, Tensor | None, rowwise.Scoring], tuple[Tensor, Tensor]] = rowwise.route
     sample: Callable[[Tensor, sampling.SamplingMetadata], Tensor] = sampling.sample
     delta: type[DeltaRule] = DeltaRule
     gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate

@@ -10,25 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polystage.platforms.kernels import OPTIONAL, Kernels
+from polystage.platforms.kernels import OPTIONAL, SCORING, Kernels
 from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
 from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
-from polystage.platforms.reference.rowwise import Rotation
+from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 from polystage.platforms.reference.sampling import SamplingMetadata
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
-EVERY_FORM: frozenset[MatrixVariant | str] = OPTIONAL | frozenset(
-    MatrixVariant(stored, routed)
-    for stored in (
-        torch.bfloat16,
-        QuantSpec("fp8", 128, 128, torch.float32),
-        QuantSpec("int8", 1, 32, torch.float16),
-        QuantSpec("int4", 1, 32, torch.float16),
+EVERY_FORM: frozenset[MatrixVariant | str] = (
+    OPTIONAL
+    | SCORING
+    | frozenset(
+        MatrixVariant(stored, routed)
+        for stored in (
+            torch.bfloat16,
+            QuantSpec("fp8", 128, 128, torch.float32),
+            QuantSpec("int8", 1, 32, torch.float16),
+            QuantSpec("int4", 1, 32, torch.float16),
+        )
+        for routed in (False, True)
     )
-    for routed in (False, True)
 )
 
 
@@ -41,6 +45,7 @@ class CheckConfig(NamedTuple):
     block_size: int
     # A model's kinds of matrix, by default dense and routed ones of ``stored``, and the optional kernels it uses.
     forms: frozenset[MatrixVariant | str] = frozenset()
+    kv_cache_dtype: str = "auto"
 
 
 def verified_kernels(kernels: Kernels, config: CheckConfig) -> tuple[Kernels, list[str]]:
@@ -137,36 +142,46 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 
 def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
-    pages = kernels.pages(KVCacheSpec(kv_heads=2, head_size=64), 4, block_size, dtype, device)
-    tables, results = np.array([[2, 0], [3, 1]]), []
-    for starts, counts, window in (([0, 0], [block_size + 3, 5], 0), ([block_size + 3, 5], [1, 4], 7)):
-        index = kernels.pages.index(AttentionMetadata(np.array(starts), np.array(counts), tables), block_size, device)
-        queries, keys, values = random(sum(counts), 8, 64).split([4, 2, 2], dim=1)
-        results.append(pages.attend(queries, keys, values, index, 0.125, window))
-    layout = AttentionMetadata(np.array([block_size + 4, 9]), np.array([1, 1]), tables)
-    if kernels.capture:
-        index = kernels.pages.fixed_index(2, 3, block_size, device)
-        kernels.pages.refill(index, layout, block_size)
-    else:
-        index = kernels.pages.index(layout, block_size, device)
-    queries, keys, values = random(2, 8, 64).split([4, 2, 2], dim=1)
-    results.append(pages.attend(queries, keys, values, index, 0.125, 0))
-    return [*results, *_chunks(kernels, random, 64), *_chunks(kernels, random, 128)]
+    config, block = random.config, random.config.block_size
+    plain = KVCacheSpec(kv_heads=2, head_size=64, dtype=config.kv_cache_dtype)
+    steps = [(block + 3, 5), (1, 4), (1, 1)]
+    results = _steps(kernels, random, plain, steps, fixed=kernels.capture is not None)
+    # In the last step, the first sequence's first block is behind the window.
+    results += _steps(kernels, random, dataclasses.replace(plain, window=5), steps)
+    if config.dtype != torch.float32:  # vendors choose an operator by the head size, and by the kind of step
+        for size in (64, 128):
+            spec = dataclasses.replace(plain, head_size=size)
+            results += _steps(kernels, random, spec, [(block - 2, 5), (4, 1), (1, 1)])
+    if config.forms & SCORING:
+        softcap, sinks = 2.0 * ("softcap" in config.forms), random.wide(4) + 2 if "sinks" in config.forms else None
+        results += _steps(kernels, random, plain, steps, softcap, sinks)
+    return results
 
 
-def _chunks(kernels: Kernels, random: _Inputs, size: int) -> list[Tensor]:
-    """Prompts, a later chunk and a decode step, in 16 bits. Vendors choose an operator for each by the head size."""
+def _steps(
+    kernels: Kernels,
+    random: _Inputs,
+    spec: KVCacheSpec,
+    steps: list[tuple[int, int]],
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    fixed: bool = False,
+) -> list[Tensor]:
+    """Attention of two sequences, with so many rows in each step. With ``fixed``, decode steps use a fixed index."""
     device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
-    if dtype == torch.float32:
-        return []
-    pages = kernels.pages(KVCacheSpec(kv_heads=2, head_size=size), 4, block_size, dtype, device)
-    tables, starts, results = np.array([[2, 0], [3, 1]]), np.zeros(2, np.int64), []
-    for counts in np.array([[block_size - 2, 5], [4, 1], [1, 1]]):
-        index = kernels.pages.index(AttentionMetadata(starts, counts, tables), block_size, device)
-        queries, keys, values = random(int(counts.sum()), 8, size).split([4, 2, 2], dim=1)
-        results.append(pages.attend(queries, keys, values, index, 0.125, 0))
-        starts = starts + counts
+    pages, results = kernels.pages(spec, 4, block_size, dtype, device), []
+    for starts, counts in zip(np.cumsum([(0, 0), *steps[:-1]], 0), np.array(steps), strict=True):
+        layout = AttentionMetadata(starts, counts, np.array([[2, 0], [3, 1]]))
+        if fixed and counts.max() == 1:
+            index = pages.fixed_index(2, 3, block_size, device)
+            pages.refill(index, layout, block_size)
+        else:
+            index = pages.index(layout, block_size, device)
+        rows = random.host(int(counts.sum()), 8, spec.head_size)
+        if spec.quantized:  # sevenths of a head's largest value are never near a tie, which devices may round apart
+            rows = (rows * (7 / rows.abs().amax(-1, keepdim=True))).round() * (rows[..., :1].abs().ceil() + 1) / 8
+        queries, keys, values = rows.to(dtype).to(device).split([4, 2, 2], dim=1)
+        results.append(pages.attend(queries, keys, values, index, 0.125, softcap, sinks))
     return results
 
 
@@ -189,7 +204,12 @@ def _rotate(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 
 def _route(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    return [*kernels.route(random(5, 16), 3, True, None), *kernels.route(random(5, 16), 2, False, random.wide(16))]
+    return [
+        *kernels.route(random(5, 16), 3, True, None, SOFTMAX),
+        *kernels.route(random(5, 16), 2, False, random.wide(16), SOFTMAX),
+        *kernels.route(random(5, 256), 8, True, random.wide(256), Scoring(True, 8, 4, 2.5)),
+        *kernels.route(random(5, 160), 8, True, random.wide(160), Scoring(True)),
+    ]
 
 
 def _sample(kernels: Kernels, random: _Inputs) -> list[Tensor]:

@@ -6,7 +6,8 @@ from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
 from polystage.models.layers.attention import AttentionSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
-from polystage.models.layers.rotary import read_rotary
+from polystage.models.layers.gated_delta import DeltaSpec
+from polystage.models.layers.rotary import LAYER_TYPES, read_rotary
 
 
 def read_attention(config: Config, kv_heads: int | None = None, head_size: int | None = None) -> AttentionSpec:
@@ -45,7 +46,7 @@ def per_layer(
 ) -> list[AttentionSpec]:
     """Each layer's attention: ``window`` applies where ``layer_types`` says, or else from ``first_windowed`` on."""
     count, kinds = config.count("num_hidden_layers"), config.items("layer_types", str)
-    if kinds and (len(kinds) != count or set(kinds) - {"full_attention", "sliding_attention"}):
+    if kinds and (len(kinds) != count or set(kinds) - set(LAYER_TYPES)):
         raise config.refuse("layer_types", f"must say full_attention or sliding_attention for each of {count} layers")
     if "sliding_attention" in kinds and not window:
         raise config.refuse("layer_types", "no sliding window is set")
@@ -58,7 +59,7 @@ def read_decoder(
 ) -> DecoderSpec:
     """The arguments after the layers are the family's defaults."""
     config.choice("hidden_act", "silu", "swish")
-    head_size = next(each.mixer.head_size for each in layers if isinstance(each.mixer, AttentionSpec))
+    head_size = next(each.mixer.head_size for each in layers if not isinstance(each.mixer, DeltaSpec))
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from polystage.models.config import Config
 from polystage.platforms.reference.rowwise import Rotation
+
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -18,14 +21,23 @@ class RotarySpec:
     gain: float = 1.0  # multiplies queries and keys
     interleaved: bool = False
     sections: tuple[int, ...] = ()  # with several axes, how many pairs each one turns
+    interleaved_axes: bool = False  # the axes take turns through the pairs, rather than each taking a run
+    score_gain: float = 1.0  # YaRN's ``mscale_all_dim`` factor squared, which DeepSeek multiplies its scores by
+
+    @property
+    def axes(self) -> list[int]:
+        """The axis that turns each pair. Taking turns, the first also has those that the others leave."""
+        if not self.interleaved_axes:
+            return [axis for axis, pairs in enumerate(self.sections) for _ in range(pairs)]
+        turns = (divmod(pair, len(self.sections)) for pair in range(sum(self.sections)))
+        return [axis if turn < self.sections[axis] else 0 for turn, axis in turns]
 
 
 class Rotary:
     def __init__(self, spec: RotarySpec, device: torch.device) -> None:
         self._spec = spec
         self._frequencies = torch.tensor(spec.frequencies, dtype=torch.float32).to(device)
-        axes = [axis for axis, pairs in enumerate(spec.sections) for _ in range(pairs)]
-        self._axes = torch.tensor(axes).to(device) if axes else None
+        self._axes = torch.tensor(spec.axes).to(device) if spec.sections else None
 
     def __call__(self, positions: Tensor) -> Rotation:
         """``positions`` is [axes, rows]."""
@@ -44,20 +56,29 @@ def read_rotary(
     theta: float,
     share: float | None = None,
     axes: int = 1,
+    interleaved_axes: bool = False,
     text_only: bool = False,
+    layer_type: str | None = None,
 ) -> RotarySpec:
     """Read ``rope_parameters``, or the older ``rope_scaling`` and the keys beside it.
 
     The other arguments are the family's defaults. ``share`` is how much of a head turns, if it need not be all.
-    With ``text_only``, a model that has several axes is given one.
+    With ``text_only``, a model that has several axes is given one. A ``layer_type`` is for a model with parameters for
+    each type, where the older keys are those of full attention.
     """
     context = config.count("max_position_embeddings", context)
     # Where both are present, the older key is what a model card told the user to add, and transformers prefers it.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
-    rope = older if older.values else newer
+    if layer_type:
+        if set(newer.values) - set(LAYER_TYPES):
+            raise config.refuse("rope_parameters", f"must have an object for each of {' and '.join(LAYER_TYPES)}")
+        newer = newer.section(layer_type)
+    local = layer_type == "sliding_attention"
+    rope = older if older.values and not local else newer
 
     def setting(key: str, default: float) -> float:
-        return rope.number(key, newer.number(key, config.number(key, default)))
+        outer = "rope_local_base_freq" if local and key == "rope_theta" else key
+        return rope.number(key, newer.number(key, config.number(outer, default)))
 
     theta = setting("rope_theta", theta)
     turning = int(head_size * setting("partial_rotary_factor", share or 1))
@@ -69,6 +90,8 @@ def read_rotary(
     if turning % 2:
         raise config.refuse("head_dim", f"rotary positions need an even number of channels, not {turning}")
     sections = _sections(older, newer, turning, axes) if axes > 1 else ()
+    if sections:
+        rope.expect("mrope_interleaved", interleaved_axes)
     if text_only:  # text has the same position on every axis, so it does not matter which turns which channel
         rope.get("mrope_section")
         rope.get("mrope_interleaved")
@@ -76,10 +99,17 @@ def read_rotary(
     kind = "default" if sections and rope.get(key) == "mrope" else rope.choice(key, *_SCALINGS)
     trained = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
     plain = plain_frequencies(theta, turning)
-    frequencies, context, gain = _SCALINGS[kind](rope, _Unscaled(plain, theta, trained, context))
+    scaled = _SCALINGS[kind](rope, _Unscaled(plain, theta, trained, context))
     rope.get("type")
     rope.refuse_unread(everything=True)
-    return RotarySpec(tuple(frequencies.tolist()), context, gain, sections=sections)
+    return RotarySpec(
+        tuple(scaled.frequencies.tolist()),
+        scaled.context,
+        scaled.gain,
+        sections=sections,
+        interleaved_axes=interleaved_axes,
+        score_gain=scaled.score_gain,
+    )
 
 
 def plain_frequencies(theta: float, channels: int) -> Tensor:
@@ -108,13 +138,17 @@ class _Unscaled:
     context: int
 
 
-_Scaled = tuple[Tensor, int, float]  # frequencies, context, gain
+class _Scaled(NamedTuple):
+    frequencies: Tensor
+    context: int
+    gain: float = 1.0
+    score_gain: float = 1.0
 
 
 def _dynamic(rope: Config, base: _Unscaled) -> _Scaled:
     # It departs from the plain frequencies only beyond the context, where they would vary with a request's length.
     rope.number("factor")
-    return base.frequencies, base.context, 1
+    return _Scaled(base.frequencies, base.context)
 
 
 def _llama3(rope: Config, base: _Unscaled) -> _Scaled:
@@ -123,7 +157,7 @@ def _llama3(rope: Config, base: _Unscaled) -> _Scaled:
         raise rope.refuse("high_freq_factor", "must exceed low_freq_factor")
     turns = base.trained * base.frequencies / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return torch.lerp(base.frequencies / rope.number("factor"), base.frequencies, kept), base.context, 1
+    return _Scaled(torch.lerp(base.frequencies / rope.number("factor"), base.frequencies, kept), base.context)
 
 
 def _yarn(rope: Config, base: _Unscaled) -> _Scaled:
@@ -140,11 +174,11 @@ def _yarn(rope: Config, base: _Unscaled) -> _Scaled:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     stretched = ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
-    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
-    gain = gain_at(rope.number("mscale")) / gain_at(rope.number("mscale_all_dim")) if above and below else gain_at(1)
+    above, below = (rope.number(key) if rope.get(key) else 0 for key in ("mscale", "mscale_all_dim"))
+    gain = rope.number("attention_factor", gain_at(above) / gain_at(below) if above and below else gain_at(1))
     rope.get("finetuned")  # a note from training
     frequencies = torch.lerp(base.frequencies, base.frequencies / factor, stretched)
-    return frequencies, max(base.context, int(base.trained * factor)), rope.number("attention_factor", gain)
+    return _Scaled(frequencies, max(base.context, int(base.trained * factor)), gain, gain_at(below) ** 2)
 
 
 def _longrope(rope: Config, base: _Unscaled) -> _Scaled:
@@ -156,12 +190,12 @@ def _longrope(rope: Config, base: _Unscaled) -> _Scaled:
     rope.get("long_factor")
     factor = rope.number("factor", base.context / base.trained)
     gain = math.sqrt(1 + math.log(max(factor, 1), base.trained))
-    return base.frequencies / torch.tensor(short), base.trained, rope.number("attention_factor", gain)
+    return _Scaled(base.frequencies / torch.tensor(short), base.trained, rope.number("attention_factor", gain))
 
 
 _SCALINGS: dict[str, Callable[[Config, _Unscaled], _Scaled]] = {
-    "default": lambda rope, base: (base.frequencies, base.context, 1),
-    "linear": lambda rope, base: (base.frequencies / rope.number("factor"), base.context, 1),
+    "default": lambda rope, base: _Scaled(base.frequencies, base.context),
+    "linear": lambda rope, base: _Scaled(base.frequencies / rope.number("factor"), base.context),
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

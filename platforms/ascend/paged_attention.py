@@ -115,14 +115,26 @@ class AscendKVCache(PagedKVCache):
     def refill(cls, index: Index, layout: AttentionMetadata, block_size: int) -> None:
         index.refill(layout)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Index, scale: float, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index: Index,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         blocks = len(self.keys) // self.block_size
         ragged = not index.decoding and self.spec.head_size in _RAGGED_HEAD_SIZES
-        calls = index.calls(blocks, window, ragged) if self._takes(queries, index.decoding) else []
+        taken = not softcap and sinks is None and self._takes(queries, index.decoding)
+        calls = index.calls(blocks, self.spec.window, ragged) if taken else []
         if len(calls) != 1 and index.fixed and not queries.is_meta and _capturing():
-            raise NotImplementedError("Ascend's fused attention does not take this type, head size or size of cache")
+            raise NotImplementedError(
+                "Ascend's fused attention does not take this type, head size or size of cache, nor sinks or a soft-cap"
+            )
         if not calls:
-            return super().attend(queries, keys, values, index.plain(), scale, window)
+            return super().attend(queries, keys, values, index.plain(), scale, softcap, sinks)
 
         if index.fixed:  # its padding repeats a slot, which the fused write forbids
             self.keys.index_copy_(0, index.slots, keys)
@@ -136,7 +148,7 @@ class AscendKVCache(PagedKVCache):
 
     def _takes(self, queries: Tensor, decoding: bool) -> bool:
         (_, heads, size), kv_heads = queries.shape, self.spec.kv_heads
-        if queries.dtype not in operators.HALVES or heads > min(256, 64 * kv_heads):
+        if self.keys.dtype not in operators.HALVES or heads > min(256, 64 * kv_heads):
             return False
         if size % 16 or size > 512 or heads * size >= operators.LONGEST_AXIS or self.keys.numel() >= 1 << 31:
             return False

@@ -142,7 +142,7 @@ _FLOAT_POINTER = types.CPointer(types.float32)
 
 @primitive
 def load(_: Any, place: Any) -> Any:
-    """``LANES`` values, widened to float32.
+    """``LANES`` values, widened to float32. Bytes are codes, as in ``decode``.
 
     bfloat16 is expected with lanes i and i + LANES / 2 side by side, so that a shift and a mask widen it.
     """
@@ -155,9 +155,20 @@ def load(_: Any, place: Any) -> Any:
             return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _FLOATS)
         if place.dtype == types.int16:
             return builder.fpext(_read(builder, args[0], ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+        if place.dtype.bitwidth == 8:
+            return _widen_bytes(builder, args[0], place.dtype)
         return _read(builder, args[0], _FLOATS)
 
     return vector(place), emit
+
+
+def _widen_bytes(builder: ir.IRBuilder, place: ir.Value, code: Any) -> ir.Value:
+    codes = _read(builder, place, ir.VectorType(_I8, LANES))
+    if code == types.int8:
+        return builder.sitofp(codes, _FLOATS)
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    halves = builder.and_(builder.shl(builder.sext(codes, shorts), shorts(7)), shorts(~0x4000))
+    return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
 
 
 def _sixteenths(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
@@ -192,12 +203,7 @@ def decode(_: Any, address: Any, code: Any, zeros: Any) -> Any:
             pairs = builder.zext(_read(builder, place, ir.VectorType(_I8, LANES // 2)), words)
             both = _shuffle(builder, builder.shl(pairs, words(4)), pairs, range(LANES))
             return builder.fsub(_sixteenths(builder, builder.and_(both, _INTS(0xF0))), args[2])
-        codes = _read(builder, place, ir.VectorType(_I8, LANES))
-        if code == types.int8:
-            return builder.sitofp(codes, _FLOATS)
-        shorts = ir.VectorType(ir.IntType(16), LANES)
-        halves = builder.and_(builder.shl(builder.sext(codes, shorts), shorts(7)), shorts(~0x4000))
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+        return _widen_bytes(builder, place, code)
 
     return vector(types.int64, code, vector), emit
 

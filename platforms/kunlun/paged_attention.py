@@ -22,7 +22,7 @@ class _BySlot:
     """Such a cache, indexed as the reference indexes its own, so that any one call can fall back to that."""
 
     def __init__(self, cache: Tensor) -> None:
-        self._positions, self._block_size, self.nbytes = cache.transpose(1, 2), cache.shape[2], cache.nbytes
+        self._positions, self._block_size = cache.transpose(1, 2), cache.shape[2]
 
     def __getitem__(self, slots: Tensor) -> Tensor:
         return self._positions[slots // self._block_size, slots % self._block_size]
@@ -71,11 +71,16 @@ class KunlunKVCache(PagedKVCache):
     def __init__(
         self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._fused = dtype in operators.HALVES and spec.head_size == _HEAD_SIZE and block_size in _BLOCK_SIZES
+        halves = dtype in operators.HALVES and not spec.quantized
+        self._fused = halves and spec.head_size == _HEAD_SIZE and block_size in _BLOCK_SIZES
         super().__init__(spec, blocks, block_size, dtype, device)
-        self._caches = self.keys, self.values
+        self._tensors = super().tensors
         if self._fused:
-            self.keys, self.values = (cast(Tensor, _BySlot(each)) for each in self._caches)
+            self.keys, self.values = (cast(Tensor, _BySlot(each)) for each in self._tensors)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._tensors
 
     def _shapes(self, blocks: int) -> list[tuple[int, ...]]:
         if not self._fused:
@@ -86,10 +91,20 @@ class KunlunKVCache(PagedKVCache):
     def index(cls, layout: AttentionMetadata, block_size: int, device: torch.device) -> _Index:
         return _Index(layout, block_size, device)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: _Index, scale: float, window: int) -> Tensor:
-        if not self._fused or index.longest > min(window or _LONGEST, _LONGEST):
-            return super().attend(queries, keys, values, index.plain, scale, window)
-        key_cache, value_cache = self._caches
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index: _Index,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        plain = not softcap and sinks is None
+        if not (self._fused and plain) or index.longest > min(self.spec.window or _LONGEST, _LONGEST):
+            return super().attend(queries, keys, values, index.plain, scale, softcap, sinks)
+        key_cache, value_cache = self._tensors
         stored = keys.contiguous(), values.contiguous(), key_cache, value_cache, index.slots
         operators.call("reshape_and_cache_flash", keys, *stored, BLHD_LAYOUT=False)
         gain = scale * math.sqrt(_HEAD_SIZE)  # the operators divide by that root themselves

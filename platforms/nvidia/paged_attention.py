@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polystage.platforms.nvidia.launch import covering, launch, pieces
+from polystage.platforms.reference.kv_quantization import LARGEST_CODE
 from polystage.platforms.reference.paged_attention import AttentionMetadata, PagedKVCache
 
 _FEW_ROWS = 16  # a sequence with no more is one tile, and its context may be split
@@ -73,20 +74,45 @@ class TritonKVCache(PagedKVCache):
         index.tables[:, : tables.shape[1]].copy_(_narrow(tables), non_blocking=True)
         index.tilings[0].table.copy_(_narrow(np.stack([rows, rows, counts, starts], 1)), non_blocking=True)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Any, scale: float, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index: Any,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         queries, keys, values = (each.flatten(1) for each in (queries, keys, values))
-        rows, width = keys.shape
-        arguments = keys, values, self.keys, self.values, index.slots, keys.stride(0), values.stride(0)
-        grid = rows, pieces(width, _STORED_AT_ONCE)
-        launch("attention.store", grid, *arguments, WIDTH=width, BLOCK=_STORED_AT_ONCE)
+        self._store(keys, values, index.slots)
         out = queries.new_empty(queries.shape)
         for tiles in index.tilings:
-            self._attend_tiles(queries, out, tiles, index.tables, scale, window or _NO_WINDOW)
+            self._attend_tiles(queries, out, tiles, index.tables, scale, softcap, sinks)
         return out
 
+    def _store(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        (rows, width), spec = keys.shape, self.spec
+        arguments = keys, values, *self.tensors, slots, keys.stride(0), values.stride(0)
+        if spec.quantized:
+            constants = {"FORMAT": spec.dtype, "LARGEST": LARGEST_CODE[spec.dtype], "SIZE": spec.head_size}
+            grid = rows, spec.kv_heads
+            launch("attention.store_codes", grid, *arguments, **constants, CHANNELS=covering(spec.head_size))
+        else:
+            grid = rows, pieces(width, _STORED_AT_ONCE)
+            launch("attention.store", grid, *arguments, WIDTH=width, BLOCK=_STORED_AT_ONCE)
+
     def _attend_tiles(
-        self, queries: Tensor, out: Tensor, tiles: _Tiles, tables: Tensor, scale: float, window: int
+        self,
+        queries: Tensor,
+        out: Tensor,
+        tiles: _Tiles,
+        tables: Tensor,
+        scale: float,
+        softcap: float,
+        sinks: Tensor | None,
     ) -> None:
+        window = self.spec.window or _NO_WINDOW
         kv_heads, size, count = self.spec.kv_heads, self.spec.head_size, len(tiles.table)
         heads, channels = queries.shape[1] // size, max(_LEAST_BLOCK, covering(size))
         block = max(_LEAST_BLOCK, min(64, self.block_bytes // (channels * queries.element_size())))
@@ -102,8 +128,11 @@ class TritonKVCache(PagedKVCache):
         launch(
             "attention.attend",
             (blocks, kv_heads, 1 if shares is None else splits),
-            *(queries, self.keys, self.values, out, shares, masses, tiles.table, tables),
+            *(queries, self.keys, self.values, self.key_scales, self.value_scales, sinks),
+            *(out, shares, masses, tiles.table, tables),
             *(queries.stride(0), tables.stride(0), tiles.height, window, scale * math.log2(math.e)),
+            SOFTCAP=softcap * math.log2(math.e),
+            FORMAT=self.spec.dtype,
             KV_HEADS=kv_heads,
             GROUP=group,
             SIZE=size,

@@ -8,6 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from polystage.platforms.reference.kv_quantization import LARGEST_CODE, dequantize, quantize
+
+KV_CACHE_DTYPES = ("auto", *LARGEST_CODE)
+
 # Runs of queries are cut into tiles, and tiles of like height and context are computed together. These bound the
 # padding, and the memory, whatever the batch.
 HEIGHTS = (1, 4, 16, 64, 128)
@@ -21,10 +25,19 @@ _SHORT = 1024  # contexts up to this count as alike; longer ones do within a fac
 class KVCacheSpec:
     kv_heads: int
     head_size: int
+    window: int = 0  # a query sees so many positions, its own among them; 0 sees everything
+    dtype: str = "auto"  # one of ``KV_CACHE_DTYPES``; "auto" is the type that the model computes in
+
+    @property
+    def quantized(self) -> bool:
+        return self.dtype != "auto"
 
 
 class AttentionMetadata(NamedTuple):
-    """The positions, query lengths and block tables of a batch. Host arrays, one entry per sequence."""
+    """The positions, query lengths and block tables of a batch. Host arrays, one entry per sequence.
+
+    A block that lies wholly before the window of a sequence's first row is never read, and its entry may be anything.
+    """
 
     starts: NDArray[np.int64]  # the position of its first row
     counts: NDArray[np.int64]  # how many rows it has
@@ -51,14 +64,23 @@ class PagedKVCache:
     ) -> None:
         self.spec = spec
         self.block_size = block_size
-        self.keys, self.values = (torch.empty(shape, dtype=dtype, device=device) for shape in self._shapes(blocks))
+        stored = torch.uint8 if spec.quantized else dtype
+        self.keys, self.values = (torch.empty(shape, dtype=stored, device=device) for shape in self._shapes(blocks))
+        self.key_scales, self.value_scales = (
+            torch.empty(blocks * block_size, spec.kv_heads, device=device) if spec.quantized else None for _ in range(2)
+        )
 
     def _shapes(self, blocks: int) -> list[tuple[int, ...]]:
         return [(blocks * self.block_size, self.spec.kv_heads, self.spec.head_size)] * 2
 
     @property
+    def tensors(self) -> list[Tensor]:
+        """All that it holds. In each, one block's memory follows another's."""
+        return [each for each in (self.keys, self.values, self.key_scales, self.value_scales) if each is not None]
+
+    @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
+        return sum(each.nbytes for each in self.tensors)
 
     @classmethod
     def index(cls, layout: AttentionMetadata, block_size: int, device: torch.device) -> Any:
@@ -110,45 +132,75 @@ class PagedKVCache:
         tiles.positions.copy_(torch.from_numpy(starts[:, None]), non_blocking=True)
         tiles.tables[:, : tables.shape[1]].copy_(torch.from_numpy(tables), non_blocking=True)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: Any, scale: float, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index: Any,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Store this step's keys and values, then attend. Returns [rows, heads * head size].
 
         Inputs are [rows, heads, head size], contiguous within a row. A query sees its own position and those before
-        it, ``window`` in all unless that is 0.
+        it, within the spec's window. With a ``softcap``, a scaled score becomes ``softcap * tanh(score / softcap)``.
+        ``sinks`` is a float32 score for each head, which joins the softmax as that of a value of zeros.
         """
-        self.keys[index.slots] = keys
-        self.values[index.slots] = values
-        out = queries.new_empty((len(queries), queries.shape[1] * queries.shape[2]))
+        self._write(self.keys, self.key_scales, index.slots, keys)
+        self._write(self.values, self.value_scales, index.slots, values)
+        out = queries.new_empty((len(queries), queries.shape[1] * values.shape[2]))
         for tiles in index.tilings:
-            out[tiles.rows.flatten()] = self._attend(queries, tiles, scale, window)
+            out[tiles.rows.flatten()] = self._attend(queries, tiles, values.shape[2], scale, softcap, sinks)
         return out
 
-    def _attend(self, queries: Tensor, tiles: _Tiles, scale: float, window: int) -> Tensor:
+    def _write(self, cache: Tensor, scales: Tensor | None, slots: Tensor, rows: Tensor) -> None:
+        if scales is not None:
+            rows, scales[slots] = quantize(rows, self.spec.dtype)
+        cache[slots] = rows
+
+    def _read(self, cache: Tensor, scales: Tensor | None, slots: Tensor, dtype: torch.dtype) -> Tensor:
+        return cache[slots] if scales is None else dequantize(cache[slots], scales[slots], self.spec.dtype).to(dtype)
+
+    def _attend(
+        self, queries: Tensor, tiles: _Tiles, value_size: int, scale: float, softcap: float, sinks: Tensor | None
+    ) -> Tensor:
         count, height = tiles.rows.shape
-        kv_heads, size = self.spec.kv_heads, self.spec.head_size
+        kv_heads, size, window = self.spec.kv_heads, self.spec.head_size, self.spec.window
         # [tiles, kv heads, height * heads per kv head, size]
         q = (queries[tiles.rows] * scale).view(count, height, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
         own = tiles.positions.repeat_interleave(q.shape[2] // height, dim=1)[:, None, :, None]
         lowest = torch.finfo(torch.float32).min
         peak = torch.full((*q.shape[:3], 1), lowest, device=q.device)
         total = torch.zeros_like(peak)
-        mixed = torch.zeros(q.shape, device=q.device)
+        if sinks is not None:
+            peak[:], total[:] = sinks.view(kv_heads, -1, 1).repeat(1, height, 1), 1
+        mixed = torch.zeros(*q.shape[:3], value_size, device=q.device)
+        # Each tile starts at the first position that it sees, so a window bounds the work whatever the context.
+        first = (tiles.positions[:, :1] + 1 - window).clamp_(min=0) if window else 0
+        reach = min(tiles.longest, window + height - 1) if window else tiles.longest
 
         # A running softmax over spans of keys keeps the memory independent of the context.
         span = max(self.block_size, PAIRS_AT_ONCE // (count * (height + _GATHER)))
-        for start in range(0, tiles.longest, span):
-            positions = torch.arange(start, min(start + span, tiles.longest), device=q.device)
+        for start in range(0, reach, span):
+            positions = first + torch.arange(start, min(start + span, reach), device=q.device)[None]
             # Slots past a sequence's end may hold anything, NaN included, so its last one is read in their place.
             written = torch.minimum(positions, tiles.positions[:, -1:])
             slots = tiles.tables.gather(1, written // self.block_size) * self.block_size + written % self.block_size
+            positions = positions[:, None, None]
             hidden = (positions > own) | (positions <= own - window) if window else positions > own
-            scores = (q @ self.keys[slots].permute(0, 2, 3, 1)).float().masked_fill_(hidden, -torch.inf)
+            scores = (q @ self._read(self.keys, self.key_scales, slots, q.dtype).permute(0, 2, 3, 1)).float()
+            if softcap:
+                scores.div_(softcap).tanh_().mul_(softcap)
+            scores.masked_fill_(hidden, -torch.inf)
             earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
             decay = (earlier - peak).exp_()
             weights = scores.sub_(peak).exp_()
             mass = weights.sum(-1, keepdim=True)
             # Normalised before the product, where a sum over thousands of keys could overflow float16.
-            part = weights.div_(mass.clamp(min=1e-30)).to(q.dtype) @ self.values[slots].transpose(1, 2)
+            weights = weights.div_(mass.clamp(min=1e-30)).to(q.dtype)
+            part = weights @ self._read(self.values, self.value_scales, slots, q.dtype).transpose(1, 2)
             total = total * decay + mass
             mixed = mixed * decay + part * mass
             del scores, weights

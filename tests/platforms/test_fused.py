@@ -50,6 +50,12 @@ def test_attention_is_fused_only_within_its_contract(on, name, dtype, size, bloc
     assert on(name)(f"against_reference(attention, {dtype}, {size}, {block_size}, {window}, {shared})") == calls
 
 
+@pytest.mark.parametrize("name", [ASCEND, KUNLUN])
+@pytest.mark.parametrize("options", ["'auto', 1.5", "'auto', 0, True", "'fp8'", "'int8'"])
+def test_caps_sinks_and_eight_bit_caches_go_to_the_reference(on, name, options):
+    assert on(name)(f"against_reference(attention, float16, 128, 128, 0, False, {options})") == {}
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "stored", "columns", "calls"),
     [

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from polystage.platforms.reference import matrix as reference_matrix
@@ -16,6 +17,7 @@ from polystage.platforms.reference import paged_attention as reference_pages
 from polystage.platforms.reference.matrix import MatrixSpec
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
 from polystage.platforms.reference.sampling import SamplingMetadata
+from tests.support.attention import dirty, exact_attention, forget
 from tests.support.engines import BACK_ENDS, CPU, kernels_of
 
 BLOCK = 32
@@ -78,40 +80,72 @@ def test_experts(kernels, monkeypatch, count, choices):
     close(filled(kernels, up, gated=True).experts(filled(kernels, down), x, ids, weights), exact)
 
 
-def attend_in_steps(kernels, sequences, steps, kv_heads, window):
+def attend_in_steps(kernels, sequences, steps, spec, *scoring):
     """Feed each [positions, heads + 2 * kv_heads, size] sequence as ``steps`` says, into a scrambled, dirty cache."""
-    size, blocks = sequences[0].shape[-1], 10 * len(sequences)
-    pages = kernels.pages(KVCacheSpec(kv_heads, size), blocks, BLOCK, torch.float32, CPU)
-    pages.keys.fill_(torch.nan)
-    pages.values.fill_(torch.nan)
+    kv_heads, blocks = spec.kv_heads, 10 * len(sequences)
+    pages = dirty(kernels.pages(spec, blocks, BLOCK, torch.float32, CPU))
     tables = np.random.default_rng(len(steps)).permutation(blocks).reshape(len(sequences), -1)
     starts, results = np.zeros(len(sequences), np.int64), [[] for _ in sequences]
     for counts in map(np.array, steps):
         active = np.flatnonzero(counts)
         rows = torch.cat([sequences[i][starts[i] : starts[i] + counts[i]] for i in active])
-        index = kernels.pages.index(AttentionMetadata(starts[active], counts[active], tables[active]), BLOCK, CPU)
+        index = pages.index(
+            forget(AttentionMetadata(starts[active], counts[active], tables[active]), pages), BLOCK, CPU
+        )
         q, k, v = rows.split([rows.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         for i, part in zip(
-            active, pages.attend(q, k, v, index, 0.3, window).split(counts[active].tolist()), strict=True
+            active, pages.attend(q, k, v, index, 0.3, *scoring).split(counts[active].tolist()), strict=True
         ):
             results[i].append(part)
         starts += counts
     return [torch.cat(parts) for parts in results]
 
 
-@pytest.mark.parametrize("window", [0, 1, 45])
+@pytest.mark.parametrize(
+    ("window", "stored", "softcap", "sunk"),
+    [
+        (0, "auto", 0, False),
+        (1, "auto", 0, False),
+        (45, "auto", 0, False),
+        (0, "auto", 1.5, False),
+        (45, "auto", 0, True),
+        (0, "fp8", 0, False),
+        (45, "int8", 30, True),
+    ],
+)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 8), (9, 3, 64), (11, 1, 80)])
-def test_attention(kernels, monkeypatch, heads, kv_heads, size, window):
+def test_attention(kernels, monkeypatch, heads, kv_heads, size, window, stored, softcap, sunk):
     monkeypatch.setattr(reference_pages, "PAIRS_AT_ONCE", 5000)
     monkeypatch.setattr(reference_pages, "ROWS_AT_ONCE", 128)
+    spec, sinks = KVCacheSpec(kv_heads, size, window, stored), 4 * torch.randn(heads) if sunk else None
     sequences = [torch.randn(length, heads + 2 * kv_heads, size) for length in (300, 33, 3)]
-    results = attend_in_steps(kernels, sequences, [(140, 32, 1), (1, 1, 0), (158, 0, 1), (1, 0, 1)], kv_heads, window)
-    for sequence, result in zip(sequences, results, strict=True):
-        q, k, v = sequence.double().transpose(0, 1).split([heads, kv_heads, kv_heads])
-        behind = torch.arange(len(sequence))[:, None] - torch.arange(len(sequence))
-        visible = (behind >= 0) & (behind < (window or len(sequence)))
-        exact = F.scaled_dot_product_attention(q[None], k[None], v[None], visible, scale=0.3, enable_gqa=True)[0]
-        close(result, exact.transpose(0, 1).flatten(1))
+    steps = [(140, 32, 1), (1, 1, 0), (158, 0, 1), (1, 0, 1)]
+    for sequence, result in zip(
+        sequences, attend_in_steps(kernels, sequences, steps, spec, softcap, sinks), strict=True
+    ):
+        close(result, exact_attention(sequence, spec, 0.3, softcap, sinks))
+
+
+@pytest.mark.parametrize("stored", ["fp8", "int8"])
+def test_eight_bits_hold_values_of_any_size_and_keep_a_nan(kernels, stored):
+    spec, sequence = KVCacheSpec(1, 128, window=1, dtype=stored), torch.randn(5, 3, 128)
+    sequence[:, 2] *= torch.tensor([0, 1e-20, 1, 1e20, 1])[:, None] * torch.logspace(0, -6, 128)
+    (result,) = attend_in_steps(kernels, [sequence], [(5,)], spec)
+    torch.testing.assert_close(result.double(), exact_attention(sequence, spec, 0.3), rtol=1e-5, atol=0)
+    sequence[4, 1, 7] = torch.nan
+    assert attend_in_steps(kernels, [sequence], [(5,)], spec)[0][4].isnan().all()
+    assert kernels.pages(spec, 2, BLOCK, torch.float32, CPU).nbytes == 2 * BLOCK * 2 * (128 + 4)
+
+
+def test_a_window_bounds_the_references_work_whatever_the_context():
+    def work(context):
+        pages = reference_pages.PagedKVCache(KVCacheSpec(1, 8, window=50), 1, BLOCK, torch.float32, CPU)
+        layout = AttentionMetadata(np.array([context]), np.array([4]), np.zeros((1, context // BLOCK + 1), np.int64))
+        with FlopCounterMode(display=False) as counter:
+            pages.attend(*torch.randn(4, 3, 8).split(1, 1), pages.index(layout, BLOCK, CPU), 0.3)
+        return counter.get_total_flops()
+
+    assert work(64) == work(64_000) > 0
 
 
 def test_routing_with_a_bias_chooses_by_it_and_weighs_without_it(kernels):
@@ -165,8 +199,10 @@ def test_sampling_at_the_ends_of_the_range_never_gives_a_masked_token(kernels):
     assert kernels.sample(logits, draws([0.9] * 3, temperature=0)).tolist() == [10] * 3
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(threads):
+@pytest.mark.parametrize(
+    ("threads", "stored", "scoring"), [(1, "auto", ()), (3, "auto", ()), (3, "fp8", (5, torch.ones(6)))]
+)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(threads, stored, scoring):
     kernels, before = kernels_of("cpu"), torch.get_num_threads()
     up, down = (
         filled(kernels, torch.randn(5, 140, 90).bfloat16(), True),
@@ -174,14 +210,15 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(threads):
     )
     x, ids, weights = torch.randn(37, 90), torch.randint(5, (37, 3)), torch.rand(37, 3)
     sequence, other = torch.randn(150, 10, 64), torch.randn(40, 10, 64)
-    whole = up(x), up.experts(down, x, ids, weights), attend_in_steps(kernels, [sequence], [(150,)], 2, 50)[0]
+    cache = KVCacheSpec(2, 64, 50, stored), *scoring
+    whole = up(x), up.experts(down, x, ids, weights), attend_in_steps(kernels, [sequence], [(150,)], *cache)[0]
     torch.set_num_threads(threads)
     try:
         parts = [slice(0, 1), slice(1, 4), slice(4, 11), slice(11, 37)]
         steps = [(1, 9), (30, 1), (3, 0), (1, 29), (114, 1), (1, 0)]
         assert torch.equal(torch.cat([up(x[part]) for part in parts]), whole[0])
         assert torch.equal(torch.cat([up.experts(down, x[part], ids[part], weights[part]) for part in parts]), whole[1])
-        assert torch.equal(attend_in_steps(kernels, [sequence, other], steps, 2, 50)[0], whole[2])
+        assert torch.equal(attend_in_steps(kernels, [sequence, other], steps, *cache)[0], whole[2])
     finally:
         torch.set_num_threads(before)
 

@@ -3,8 +3,9 @@ import dataclasses
 import pytest
 import torch
 
-from polystage.platforms.kernels import Kernels
-from polystage.platforms.selfcheck import PROBES, CheckConfig, verified_kernels
+from polystage.platforms.kernels import SCORING, Kernels
+from polystage.platforms.reference.paged_attention import PagedKVCache
+from polystage.platforms.selfcheck import PROBES, CheckConfig, compare, verified_kernels
 from tests.support.engines import CPU, kernels_of
 
 BENCH = CheckConfig(CPU, torch.float32, torch.bfloat16, 32)
@@ -16,6 +17,38 @@ def test_every_kernel_has_a_probe():
 
 def test_sound_kernels_are_kept():
     assert verified_kernels(kernels_of("cpu"), BENCH) == (kernels_of("cpu"), [])
+
+
+@pytest.mark.parametrize("stored", ["fp8", "int8"])
+def test_sound_eight_bit_attention_is_kept(stored):
+    config = BENCH._replace(forms=SCORING, kv_cache_dtype=stored)
+    assert compare("pages", kernels_of("cpu"), config) is None
+
+
+class Uncapped(PagedKVCache):
+    def attend(self, queries, keys, values, index, scale, softcap, sinks):
+        return super().attend(queries, keys, values, index, scale, 0, sinks)
+
+
+class Sinkless(PagedKVCache):
+    def attend(self, *arguments):
+        return super().attend(*arguments[:-1])
+
+
+class Unscaled(PagedKVCache):
+    def _read(self, cache, scales, slots, dtype):
+        return super()._read(cache, None if scales is None else torch.ones_like(scales), slots, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("pages", "needs"),
+    [(Uncapped, {"forms": {"softcap"}}), (Sinkless, {"forms": {"sinks"}}), (Unscaled, {"kv_cache_dtype": "int8"})],
+)
+def test_attention_is_checked_for_what_the_model_needs_of_it(pages, needs, dtype):
+    config = BENCH._replace(dtype=dtype)
+    assert compare("pages", Kernels(pages=pages), config) is None
+    assert "differs" in compare("pages", Kernels(pages=pages), config._replace(**needs))
 
 
 def crash(*_):

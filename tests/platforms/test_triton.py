@@ -20,6 +20,7 @@ from polystage.platforms.reference.paged_attention import AttentionMetadata, KVC
 from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
 from polystage.platforms.reference.rowwise import Rotation
 from polystage.platforms.selfcheck import CheckConfig, verified_kernels
+from tests.support.attention import dirty, exact_attention, forget
 from tests.support.engines import CPU, answers, prompt, small_limits
 from tests.support.tiny import write_model
 
@@ -174,17 +175,17 @@ def caches(ctx, spec, blocks):
     pair = ctx.kernels.pages(spec, blocks, 16, ctx.dtype, ctx.device)
     pair = pair, REFERENCE.pages(spec, blocks, 16, torch.float32, CPU)
     for each in pair:
-        each.keys.fill_(torch.nan)
-        each.values.fill_(torch.nan)
+        dirty(each)
     return pair
 
 
-def attend(ctx, pair, heads, layout, window, index=None):
+def attend(ctx, pair, heads, layout, index=None, softcap=0.0, sinks=None):
     (mine, reference), kv_heads = pair, pair[0].spec.kv_heads
     rows = both(ctx, int(layout.counts.sum()), heads + 2 * kv_heads, mine.spec.head_size)
     given, wide = (each.split([heads, kv_heads, kv_heads], 1) for each in rows)
-    expected = reference.attend(*wide, reference.index(layout, 16, CPU), 0.2, window)
-    close(mine.attend(*given, index or mine.index(layout, 16, ctx.device), 0.2, window), expected)
+    expected = reference.attend(*wide, reference.index(layout, 16, CPU), 0.2, softcap, sinks)
+    index = index or mine.index(forget(layout, mine), 16, ctx.device)
+    close(mine.attend(*given, index, 0.2, softcap, None if sinks is None else sinks.to(ctx.device)), expected)
 
 
 @pytest.mark.parametrize(
@@ -193,17 +194,31 @@ def attend(ctx, pair, heads, layout, window, index=None):
 def test_attention_in_steps_over_a_scrambled_and_dirty_cache(ctx, monkeypatch, heads, kv_heads, size, window):
     monkeypatch.setattr(paged_attention, "_TILE_ROWS", 32)
     monkeypatch.setattr(paged_attention, "_LEAST_SPLIT", 32)
-    pair, tables = caches(ctx, KVCacheSpec(kv_heads, size), 18), np.random.default_rng(0).permutation(18).reshape(3, 6)
+    pair, tables = (
+        caches(ctx, KVCacheSpec(kv_heads, size, window), 18),
+        np.random.default_rng(0).permutation(18).reshape(3, 6),
+    )
     starts = np.zeros(3, np.int64)
     for counts in map(np.array, [(37, 16, 1), (1, 1, 0), (33, 0, 2), (3, 1, 1)]):
         active = np.flatnonzero(counts)
-        attend(ctx, pair, heads, AttentionMetadata(starts[active], counts[active], tables[active]), window)
+        attend(ctx, pair, heads, AttentionMetadata(starts[active], counts[active], tables[active]))
         starts += counts
 
 
-@pytest.mark.parametrize("window", [0, 300])
-def test_a_long_context_is_split_with_either_index(ctx, monkeypatch, window):
-    pair, tables = caches(ctx, KVCacheSpec(1, 32), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
+@pytest.mark.parametrize("stored", ["fp8", "int8"])
+def test_eight_bit_attention_with_a_cap_and_sinks(ctx, stored):
+    spec, (rows, wide), sinks = KVCacheSpec(2, 24, dtype=stored), both(ctx, 20, 8, 24), torch.randn(4)
+    mine, layout = caches(ctx, spec, 2)[0], AttentionMetadata(np.array([0]), np.array([20]), np.array([[1, 0]]))
+    index = mine.index(layout, 16, ctx.device)
+    result = mine.attend(*rows.split([4, 2, 2], 1), index, 0.3, 2.0, sinks.to(ctx.device))
+    close(result, exact_attention(wide, spec, 0.3, 2.0, sinks).float())
+    rows[0, 4, 3] = torch.nan
+    assert mine.attend(*rows.split([4, 2, 2], 1), index, 0.3)[:, :48].isnan().all()
+
+
+@pytest.mark.parametrize(("window", "softcap", "sinks"), [(0, 0, None), (300, 1.5, torch.tensor([5.0, 0, -9, 8]))])
+def test_a_long_context_is_split_with_either_index(ctx, monkeypatch, window, softcap, sinks):
+    pair, tables = caches(ctx, KVCacheSpec(1, 32, window), 88), np.random.default_rng(0).permutation(88).reshape(2, 44)
     for mine, reference in ((pair[0].keys, pair[1].keys), (pair[0].values, pair[1].values)):
         for each, values in zip((mine, reference), both(ctx, *mine.shape), strict=True):
             each.copy_(values)
@@ -213,7 +228,7 @@ def test_a_long_context_is_split_with_either_index(ctx, monkeypatch, window):
     for starts, index in (([690, 2], None), ([700, 3], fixed), ([15, 16], fixed)):
         layout = AttentionMetadata(np.array(starts), np.array([1, 1]), tables[:, : max(starts) // 16 + 1])
         pair[0].refill(fixed, layout, 16)
-        attend(ctx, pair, 4, layout, window, index)
+        attend(ctx, pair, 4, layout, index, softcap, sinks)
         assert grids.pop("attention.attend")[2] > 1
 
 

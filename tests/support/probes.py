@@ -8,18 +8,19 @@ from polystage.platforms.reference.paged_attention import AttentionMetadata, KVC
 from polystage.platforms.reference.rowwise import Rotation
 
 
-def attention(kernels, random, size, block_size, window, shared):
+def attention(kernels, random, size, block_size, window, shared, stored="auto", softcap=0.0, sinks=False):
     """Prompts, later chunks and a decode step. Sequences that have ``shared`` a block outnumber the cache's."""
     place, dtype = random.config.device, random.config.dtype
     tables = np.array([[3, 0], [3, 2], [3, 1]] if shared else [[5, 0], [4, 2], [3, 1]])
-    pages = kernels.pages(KVCacheSpec(2, size), int(tables.max()) + 1, block_size, dtype, place)
+    pages = kernels.pages(KVCacheSpec(2, size, window, stored), int(tables.max()) + 1, block_size, dtype, place)
+    sinks = random.wide(6) + 2 if sinks else None
     first = [block_size] if shared else [block_size, block_size - 2, 1]
     starts, counts = np.array(first * 3 if shared else first), np.array([1, 5, 3])
     layouts = [AttentionMetadata(np.zeros(len(first), int), np.array(first), tables[: len(first)])]
     layouts += [AttentionMetadata(starts, counts, tables), AttentionMetadata(starts + counts, np.ones(3, int), tables)]
     for layout in layouts:
         rows = random(int(layout.counts.sum()), 10, size).split([6, 2, 2], 1)
-        yield pages.attend(*rows, kernels.pages.index(layout, block_size, place), 0.11, window)
+        yield pages.attend(*rows, kernels.pages.index(layout, block_size, place), 0.11, softcap, sinks)
 
 
 def filled(kernels, random, spec):

@@ -30,10 +30,12 @@ def empty(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attend(kernels, dtype, size, counts):
-    cache = kernels.pages(KVCacheSpec(8, size), 1, 16, dtype, META)
+def attend(kernels, dtype, size, counts, stored="auto", *scoring):
+    cache = kernels.pages(KVCacheSpec(8, size, dtype=stored), 1, 16, dtype, META)
     layout = AttentionMetadata(np.full(len(counts), 3000), np.array(counts), np.zeros((len(counts), 256), np.int64))
-    cache.attend(*empty(dtype, sum(counts), 48, size).split([32, 8, 8], 1), cache.index(layout, 16, META), 0.1, 0)
+    cache.attend(
+        *empty(dtype, sum(counts), 48, size).split([32, 8, 8], 1), cache.index(layout, 16, META), 0.1, *scoring
+    )
 
 
 def multiply(kernels, dtype, stored, count):
@@ -51,7 +53,8 @@ def usual(kernels, dtype):
     x, angles = empty(dtype, 3, 4096), empty(torch.float32, 3, 64)
     kernels.add_rms_norm(x, x, 1, x[0], 1e-5)
     kernels.rotate(*x.view(3, 32, 128).split([24, 8], 1), Rotation(angles, angles, False))
-    attend(kernels, dtype, 128, [1, 500])
+    attend(kernels, dtype, 128, [500])
+    attend(kernels, dtype, 128, [1], "fp8", 50.0, empty(torch.float32, 32))
     multiply(kernels, dtype, INT4, 1)
     multiply(kernels, dtype, INT8, 500)
     experts(kernels, dtype, FP8, 1)
@@ -60,6 +63,7 @@ def usual(kernels, dtype):
 def largest(kernels, dtype):
     """The variants that take the most shared memory."""
     attend(kernels, dtype, 512, [1])
+    attend(kernels, dtype, 256, [500], "int8")
     attend(kernels, torch.float32, 256, [500])
     multiply(kernels, dtype, INT8, 1)
     experts(kernels, dtype, dtype, 1)

@@ -32,9 +32,9 @@ class TransformersModel(TokenModel):
 
         def attend(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, __: Any, settings: dict[str, Any]) -> Tensor:
             queries, keys, values = (each[0].transpose(0, 1).to(v.dtype).contiguous() for each in (q, k, v))
-            scale, window = settings.get("scaling") or q.shape[-1] ** -0.5, settings.get("sliding_window") or 0
+            scale = settings.get("scaling") or q.shape[-1] ** -0.5
             pages, index = next(layers)
-            return pages.attend(queries, keys, values, index, scale, window).view(1, *queries.shape)
+            return pages.attend(queries, keys, values, index, scale).view(1, *queries.shape)
 
         return self.through(hidden, batch.positions, attend)
 

@@ -123,7 +123,7 @@ class TransformersStage(TokenStage):
     @cached_property
     def _outline(self) -> _Outline:
         """What its attention is asked to do, found by running two tokens through it with no values."""
-        pages, windows = [], []
+        pages = []
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: dict[str, Any]) -> Tensor:
             odd = [name for name, value in settings.items() if value is not None and name not in _KNOWN]
@@ -131,8 +131,7 @@ class TransformersStage(TokenStage):
             odd += ["a view of later tokens"] * (not getattr(module, "is_causal", True))
             if odd:
                 raise modules.unsupported(self.source, f"its attention needs {odd[0]}")
-            pages.append(KVCacheSpec(k.shape[1], k.shape[3]))
-            windows.append(settings.get("sliding_window"))
+            pages.append(KVCacheSpec(k.shape[1], k.shape[3], settings.get("sliding_window") or 0))
             return q.transpose(1, 2)
 
         with modules.explained(self.source):
@@ -140,7 +139,7 @@ class TransformersStage(TokenStage):
             self._build_model(self._nowhere()).through(tokens, tokens[None], attend)
         if len(pages) < self.config.num_hidden_layers:
             raise modules.unsupported(self.source, "not every layer has attention that transformers lets us replace")
-        return _Outline(pages, any(windows))
+        return _Outline(pages, any(each.window for each in pages))
 
     def _join(self, tables: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
         """Under the text model's own names."""

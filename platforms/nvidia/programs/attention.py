@@ -4,8 +4,18 @@ A tile is a run of one sequence's rows, given as four numbers: its sequence, its
 the first one's position. The queries of a tile that share a key head are the lines of one product, row after row.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+from polystage.platforms.reference import kv_quantization, quantization
+
+_E4M3_GAIN = tl.constexpr(quantization.E4M3_GAIN)
+_LEAST_EXPONENT = tl.constexpr(kv_quantization.E4M3_LEAST_EXPONENT)
+_LEAST_SCALE = tl.constexpr(kv_quantization.LEAST_SCALE)
+_ROUNDING = tl.constexpr(1.5 * 2**23)  # adding it to a float32 rounds that to a whole number
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -27,11 +37,81 @@ def store(
     tl.store(value_pages + place, tl.load(values + row * value_row_stride + across, inside), inside)
 
 
+@triton.jit
+def _quantize(x: tl.tensor, FORMAT: tl.constexpr, LARGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """One head's codes and scale, as the reference defines them."""
+    x = x.to(tl.float32)
+    # Triton's maximum passes over NaN, which must reach the logits. The sum is zero unless there is one.
+    scale = tl.maximum(tl.max(tl.abs(x)) / LARGEST, _LEAST_SCALE) + tl.sum(x * 0.0)
+    x /= scale
+    if FORMAT == "int8":
+        codes = (x + _ROUNDING) - _ROUNDING
+    else:
+        exponent = tl.maximum((tl.abs(x).to(tl.int32, bitcast=True) >> 23) - 127, _LEAST_EXPONENT)
+        per_step = ((127 + 3 - exponent) << 23).to(tl.float32, bitcast=True)
+        codes = (tl.abs(x) * per_step + _ROUNDING) - _ROUNDING
+        codes += 8 * (exponent - _LEAST_EXPONENT) + tl.where(x < 0, 128, 0)
+    return codes.to(tl.int32).to(tl.uint8), scale
+
+
+@triton.jit
+def store_codes(
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_pages: tl.tensor,
+    value_pages: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    slots: tl.tensor,
+    key_row_stride: tl.tensor,
+    value_row_stride: tl.tensor,
+    FORMAT: tl.constexpr,
+    LARGEST: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Grid: rows, key heads."""
+    row, head, channel = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, CHANNELS)
+    inside, across = channel < SIZE, head * SIZE + channel
+    place = tl.load(slots + row).to(tl.int64) * tl.num_programs(1) + head
+    codes, scale = _quantize(tl.load(keys + row * key_row_stride + across, inside, 0.0), FORMAT, LARGEST)
+    tl.store(key_pages + place * SIZE + channel, codes, inside)
+    tl.store(key_scales + place, scale)
+    codes, scale = _quantize(tl.load(values + row * value_row_stride + across, inside, 0.0), FORMAT, LARGEST)
+    tl.store(value_pages + place * SIZE + channel, codes, inside)
+    tl.store(value_scales + place, scale)
+
+
+@triton.jit
+def _read(
+    pages: tl.tensor,
+    scales: tl.tensor,
+    place: tl.tensor,  # each position's slot times the key heads, plus its head
+    written: tl.tensor,
+    FORMAT: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """[positions, CHANNELS], with zeros where nothing is written."""
+    channel = tl.arange(0, CHANNELS)[None, :]
+    x = tl.load(pages + (place * SIZE)[:, None] + channel, written[:, None] & (channel < SIZE), 0)
+    if FORMAT == "int8":
+        x = x.to(tl.int8, bitcast=True).to(tl.float32) * tl.load(scales + place, written, 0.0)[:, None]
+    elif FORMAT == "fp8":
+        bits = x.to(tl.uint16)
+        x = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32)
+        x *= _E4M3_GAIN * tl.load(scales + place, written, 0.0)[:, None]
+    return x
+
+
 @triton.jit(do_not_specialize=["table_stride", "height", "window"])
 def attend(
     queries: tl.tensor,
     key_pages: tl.tensor,
     value_pages: tl.tensor,
+    key_scales: tl.tensor,  # this and the next two may be None
+    value_scales: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     shares: tl.tensor,  # or None. [tiles, height, heads, splits, size], which ``join`` makes the result of
     masses: tl.tensor,  # [tiles, height, heads, splits, 2]: each share's largest score, and its weights' sum
@@ -42,6 +122,8 @@ def attend(
     height: tl.tensor,  # the most rows in a tile
     window: tl.tensor,
     scale: tl.tensor,  # for powers of two
+    SOFTCAP: tl.constexpr,  # likewise; 0 is none
+    FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -75,19 +157,25 @@ def attend(
 
     # The peak starts finite, so that a line which sees none of a block's keys stays free of NaN.
     peak, total = tl.full([LINES], -1e30, tl.float32), tl.zeros([LINES], tl.float32)
+    if sinks is not None:
+        counted = real & (tl.program_id(2) == 0)  # in one split only
+        peak, total = tl.load(sinks + head, counted, -1e30) * _LOG2_E, counted.to(tl.float32)
     mixed = tl.zeros([LINES, CHANNELS], tl.float32)
     for begin in range(low, high, KEYS):
         position = begin + tl.arange(0, KEYS)
         written = position < high  # the other slots may hold anything
         slot = tl.load(table + position // PAGE, written, 0).to(tl.int64) * PAGE + position % PAGE
-        places, held = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + channel, written[:, None] & (channel < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(key_pages + places, held, 0.0)), input_precision="ieee") * scale
+        place = slot * KV_HEADS + kv_head
+        k = _read(key_pages, key_scales, place, written, FORMAT, SIZE, CHANNELS).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if SOFTCAP != 0:
+            scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
         behind = own - position[None, :]
         scores = tl.where(written[None, :] & (behind >= 0) & (behind < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
         peak, total = higher, total * decay + tl.sum(weights, 1)
-        v = tl.load(value_pages + places, held, 0.0)
+        v = _read(value_pages, value_scales, place, written, FORMAT, SIZE, CHANNELS).to(q.dtype)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
 
     if shares is None:
