@@ -1,6 +1,7 @@
 """Llama and Mistral, and the reading of the keys that most other families share with them."""
 
 import dataclasses
+from typing import Any
 
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
@@ -55,9 +56,15 @@ def per_layer(
 
 
 def read_decoder(
-    config: Config, layers: list[LayerSpec], context: int, theta: float = 10_000, eps: float = 1e-6, tied: bool = False
+    config: Config,
+    layers: list[LayerSpec],
+    context: int,
+    theta: float = 10_000,
+    eps: float = 1e-6,
+    tied: bool = False,
+    **rotary: Any,
 ) -> DecoderSpec:
-    """The arguments after the layers are the family's defaults."""
+    """The arguments after the layers are the family's defaults, and any more are for ``read_rotary``."""
     config.choice("hidden_act", "silu", "swish")
     head_size = next(each.mixer.head_size for each in layers if not isinstance(each.mixer, DeltaSpec))
     return DecoderSpec(
@@ -65,7 +72,7 @@ def read_decoder(
         hidden_size=config.count("hidden_size"),
         norm_eps=config.number("rms_norm_eps", eps),
         tied=config.flag("tie_word_embeddings", tied),
-        rotary=read_rotary(config, head_size, context, theta),
+        rotary=read_rotary(config, head_size, context, theta, **rotary),
         layers=tuple(layers),
     )
 
