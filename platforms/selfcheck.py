@@ -71,11 +71,14 @@ def compare(name: str, kernels: Kernels, config: CheckConfig) -> str | None:
         actual = [each.cpu() for each in PROBES[name](kernels, _Inputs(config))]
     except Exception as error:
         return f"failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+    # A card may round a W8A8 product's inputs to 8 bits, as many as bfloat16 has. The reference never does.
+    rounded = name == "matrix" and any(isinstance(each, MatrixVariant) and each.int8_inputs for each in config.forms)
+    tolerance = _TOLERANCE[torch.bfloat16 if rounded and config.dtype != torch.float32 else config.dtype]
     for wanted, got in zip(expected, actual, strict=True):
         if got.shape != wanted.shape:
             return f"gave shape {tuple(got.shape)} for {tuple(wanted.shape)}"
         miss = float((got.float() - wanted.float()).abs().max() / wanted.float().abs().max())
-        if not miss <= (_TOLERANCE[config.dtype] if wanted.is_floating_point() else 0):
+        if not miss <= (tolerance if wanted.is_floating_point() else 0):
             return f"differs from its reference by {miss:.1e} of the largest value"
     return None
 
@@ -104,9 +107,11 @@ class _Inputs:
         def below(limit: int, width: int) -> Tensor:
             return torch.randint(limit, (rows, width), generator=self._generator, dtype=torch.uint8)
 
-        narrow, groups = stored.format == "int4", -(-columns // stored.width)
+        narrow, groups = stored.narrow, -(-columns // stored.width)
         scales = shared(self.host(rows, groups) / (70 if narrow else 1000)).to(stored.scales)
-        zeros = shared(below(256, groups)) if narrow else None
+        if stored.scales == torch.uint8:
+            scales = shared(below(3, groups) + 121)
+        zeros = shared(below(256, groups)) if stored.has_zeros else None
         return QuantizedRows(stored.format, stored.width, below(16 if narrow else 256, columns), scales, zeros)
 
     def __call__(self, *shape: int) -> Tensor:
@@ -129,7 +134,8 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
         forms or [MatrixVariant(config.stored, False), MatrixVariant(config.stored, True)], key=str
     ):
         if isinstance(stored, QuantSpec):
-            stored = stored._replace(height=math.gcd(stored.height, 128), width=min(stored.width, 128))
+            width = 256 if stored.int8_inputs else min(stored.width, 128)
+            stored = stored._replace(height=math.gcd(stored.height, 128), width=width)
         if routed:
             up, down = (filled(MatrixSpec(rows, 128, stored, 3, rows == 256, routed)) for rows in (256, 128))
             results.append(up.experts(down, random(11, 128), ids, random.wide(11, 2)))

@@ -20,6 +20,7 @@ from polystage.platforms.cpu.simd import (
     emit_fma,
     emit_splat,
     load,
+    load_scales,
     load_zeros,
     prefetch,
     primitive,
@@ -145,7 +146,7 @@ def _sweep_codes(sums: Pointer, rows: Any, depth: int, panel: Any, ahead: int, p
     codes, code, pitch, scales, lanes, gain, zeros, width = panel
     for left in range(0, depth, width):
         prefetch(address_of(scales) + 512)
-        scale = (splat(np.float32(scales[0])) if lanes == 1 else load(scales)) * splat(gain)
+        scale = (splat(np.float32(scales[0])) if lanes == 1 else load_scales(scales)) * splat(gain)
         zero, right = load_zeros(zeros, code), min(left + width, depth)
         for start in range(left, right, _RUN):
             run = _cleared(rows)

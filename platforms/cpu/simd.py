@@ -14,7 +14,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from polystage.platforms.cpu.jit import Compiled, routine
+from polystage.platforms.cpu.jit import Compiled, by_types, routine
 
 Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
@@ -27,7 +27,7 @@ F32, I64 = np.float32(0), np.int64(0)
 BF16, F16 = np.uint16(0), np.int16(0)
 U8 = np.uint8(0)
 # The kinds of code that ``decode`` reads, as the packing of that name defines them.
-CODES = {"fp8": U8, "int8": np.int8(0), "int4": np.uint32(0)}
+CODES = {"fp8": U8, "int8": np.int8(0), "int4": np.uint32(0), "mxfp4": np.int32(0)}
 
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -177,6 +177,21 @@ def _sixteenths(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
 
 
 @primitive
+def _load_exponents(_: Any, place: Any) -> Any:
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        exponents = builder.zext(_read(builder, args[0], ir.VectorType(_I8, LANES)), _INTS)
+        return builder.bitcast(builder.shl(exponents, _INTS(23)), _FLOATS)
+
+    return vector(place), emit
+
+
+@by_types
+def load_scales(place: Any) -> Any:
+    """As ``load``, but a byte is the exponent of a float32."""
+    return (lambda place: _load_exponents(place)) if place.dtype == types.uint8 else (lambda place: load(place))
+
+
+@primitive
 def load_zeros(_: Any, address: Any, code: Any) -> Any:
     """``LANES`` zero points as ``decode`` wants them. Nothing is read for a kind of code that has none."""
 
@@ -191,13 +206,19 @@ def load_zeros(_: Any, address: Any, code: Any) -> Any:
 
 @primitive
 def decode(_: Any, address: Any, code: Any, zeros: Any) -> Any:
-    """``LANES`` codes less their zeros, exactly. fp8 comes out ``E4M3_GAIN`` times too small.
+    """``LANES`` codes less their zeros, exactly. Floats come out too small by their entry in ``GAINS``.
 
-    int4 is expected with lane i in the low half of a byte and lane i + LANES / 2 in the high half.
+    Four bits are expected with lane i in the low half of a byte and lane i + LANES / 2 in the high half.
     """
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
         place = builder.inttoptr(args[0], cgutils.voidptr_t)
+        if code == types.int32:
+            half, whole = (ir.VectorType(ir.IntType(16), count) for count in (LANES // 2, LANES))
+            pairs = builder.zext(_read(builder, place, ir.VectorType(_I8, LANES // 2)), half)
+            tops = _shuffle(builder, builder.shl(pairs, half(12)), builder.shl(pairs, half(8)), range(LANES))
+            fields = builder.and_(builder.ashr(tops, whole(3)), whole(~0x71FF))
+            return builder.fpext(builder.bitcast(fields, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
         if code == types.uint32:
             words = ir.VectorType(_I32, LANES // 2)
             pairs = builder.zext(_read(builder, place, ir.VectorType(_I8, LANES // 2)), words)
