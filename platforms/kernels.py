@@ -20,9 +20,9 @@ SCORING = frozenset({"sinks", "softcap"})
 # place, and on the inputs, of which the first has a row for each of the step's. The result lasts until the next call.
 Replayer = Callable[[Callable[[], Tensor], object, Sequence[Any]], Tensor]
 
-# Does the recorded work again, on the same tensors. It is given the fixed index of the pages that the work attends
-# with, newly refilled, for a device whose operators take their lengths from the host.
-Replay = Callable[[Any], None]
+# Does the recorded work again, on the same tensors. Its arguments are the fixed indices that the work attends with,
+# one for each group of layers and newly refilled, for a device whose operators take their lengths from the host.
+Replay = Callable[..., None]
 
 
 def read_late(results: Tensor) -> Callable[[], Tensor]:

@@ -133,7 +133,8 @@ class Attention:
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
         self._kernels.rotate(q, k, rotation)
-        mixed = batch.states[self._pages].attend(q, k, v, batch.index, spec.scale, spec.softcap, self.sinks)
+        pages, index = batch.states[self._pages], batch.indices[self._pages]
+        mixed = pages.attend(q, k, v, index, spec.scale, spec.softcap, self.sinks)
         if gates:
             mixed = self._kernels.gate(mixed, gates[0].flatten(1))
         return self._group.all_reduce(self.o_proj(mixed, self.o_bias))

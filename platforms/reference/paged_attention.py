@@ -1,7 +1,7 @@
 """One layer's paged KV cache, and causal attention over it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ _SHORT = 1024  # contexts up to this count as alike; longer ones do within a fac
 
 @dataclass(frozen=True)
 class KVCacheSpec:
+    kernel: ClassVar[str] = "pages"
+
     kv_heads: int
     head_size: int
     window: int = 0  # a query sees so many positions, its own among them; 0 sees everything
