@@ -9,7 +9,7 @@ from torch import Tensor
 from polystage.models.batch import Batch, TokenModel
 from polystage.models.layers.attention import Attention, AttentionSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
-from polystage.models.layers.gated_delta import DeltaSpec, GatedDelta
+from polystage.models.layers.gated_delta import DeltaSpec
 from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary, RotarySpec
 from polystage.models.layers.vocab_embedding import VocabParallelEmbedding
@@ -87,8 +87,6 @@ class DecoderLayer:
         self.mixer = (
             Attention(layer.mixer, builder / "self_attn", hidden)
             if isinstance(layer.mixer, AttentionSpec)
-            else GatedDelta(layer.mixer, builder / "linear_attn", hidden)
-            if isinstance(layer.mixer, DeltaSpec)
             else layer.mixer.build(builder, hidden)
         )
         self.post_attention_layernorm = spec.norm(builder / names.mlp_input)
@@ -165,7 +163,7 @@ class Decoder(TokenModel):
 
         angles = (part for each in rotations for part in (each.cos, each.sin))
         replay = None if pictured else self._replay
-        update = replay(run, batch.states, (hidden, *angles, *batch.index)) if replay else run()
+        update = replay(run, batch.states, (hidden, *angles, *batch.index_fields)) if replay else run()
         return hidden.add_(update if self._spec.residual_scale == 1 else update.mul_(self._spec.residual_scale))
 
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
