@@ -6,13 +6,10 @@ import pytest
 import torch
 
 from polystage.engine.request import Request
-from tests.support.engines import BACK_ENDS, answers, load, make_engine, prompt
+from tests.support.engines import BACK_ENDS, answers, load, make_engine
+from tests.support.families import PROMPTS, STEPS, check_logits
 from tests.support.logits import expected_logits, logits_in_steps
 from tests.support.tiny import MODELS, edit_json, edit_tensors, greedy, reference
-
-PROMPTS = [prompt(length, seed) for seed, length in enumerate((100, 37, 4))]
-# Rows per sequence in each step: packed prefills, then prefill chunks beside decodes, then decodes alone.
-STEPS = [(45, 33, 1), (52, 1, 1), (1, 2, 0), (1, 1, 1), (1, 0, 1)]
 
 
 def check(folder, expected_from=None, back_end="cpu", dtype=torch.float32, tolerance=5e-5):
@@ -24,7 +21,7 @@ def check(folder, expected_from=None, back_end="cpu", dtype=torch.float32, toler
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(tiny, name, back_end):
-    check(tiny(name), back_end=back_end)
+    check_logits(tiny(name), back_end)
 
 
 @pytest.mark.parametrize("stored", [torch.float16, torch.float32])

@@ -144,6 +144,9 @@ def randomise(model):
         noise = torch.randn(parameter.shape, generator=generator)
         inputs = parameter[0].numel() if parameter.dim() > 3 else parameter.shape[-1]
         parameter.data = 1 + 0.2 * noise if "norm" in key else noise * inputs**-0.5 * 1.5
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     return model
 
 
