@@ -1,7 +1,7 @@
 """Declaring a model's parameters and state, for the planner on the meta device and for the loader alike."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from polystage.models.batch import SlotSpec
+from polystage.models.batch import PagedSpec, SlotSpec
 from polystage.models.checkpoint.conversion import Conversion
 from polystage.models.checkpoint.weights import Checkpoint, Weight
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.cpu.memory import return_freed_memory
 from polystage.platforms.kernels import Kernels
+from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
-from polystage.platforms.reference.paged_attention import KVCacheSpec
 
 LOADERS = 4  # threads that read and convert weights
 
@@ -51,7 +51,7 @@ class WeightBuilder:
     ctx: ModelContext
     prefix: str = ""
     parameters: list[Parameter] = field(default_factory=list)
-    states: list[KVCacheSpec | SlotSpec] = field(default_factory=list)
+    states: list[PagedSpec | SlotSpec] = field(default_factory=list)
     optional_kernels: set[str] = field(default_factory=set)
 
     def __truediv__(self, name: str | int) -> "WeightBuilder":
@@ -67,6 +67,10 @@ class WeightBuilder:
     def find(self, *names: str) -> str | None:
         """The first of these that the checkpoint has, as a tensor or as a module with a weight."""
         return next((name for name in names if self.prefix + name in self.checkpoint), None)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """That of a stored tensor, if there is one."""
+        return self.checkpoint.shape(self.prefix + name)
 
     def weight(self, name: str, *shape: int) -> Weight:
         return self.checkpoint.weight(self.prefix + name, *shape)
@@ -110,22 +114,36 @@ class WeightBuilder:
         return self.vector(self.weight(name, *shape), dtype=dtype).view(shape)
 
     def matrix(
-        self, *parts: Weight, gated: bool = False, dtype: torch.dtype | None = None, weights: str | None = None
+        self,
+        *parts: Weight,
+        gated: bool = False,
+        activation: Activation = SILU,
+        dtype: torch.dtype | None = None,
+        weights: str | None = None,
     ) -> Matrix:
         """Declare a matrix whose rows are those of ``parts``, in order. The other settings override the context's."""
         conversion = Conversion(list(parts), weights or self.ctx.weights, dtype or self.ctx.dtype)
         if dtype and isinstance(conversion.stored, torch.dtype):
             conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
-        return self._declare([list(parts)], conversion, gated, False, dtype or self.ctx.dtype)
+        return self._declare([list(parts)], conversion, gated, False, dtype or self.ctx.dtype, activation)
 
     def table(self, weight: Weight) -> Matrix:
         """Declare an embedding or an output head. Nothing averages out an error there, so four bits are too few."""
         return self.matrix(weight, weights="int8" if self.ctx.weights == "int4" else None)
 
-    def stack(self, groups: list[list[Weight]], gated: bool = False) -> Matrix:
-        """Declare one matrix per expert, all of one shape."""
+    def stack(
+        self,
+        groups: list[list[Weight]],
+        gated: bool = False,
+        activation: Activation = SILU,
+        biases: Sequence[Weight] = (),
+    ) -> Matrix:
+        """Declare one matrix per expert, all of one shape. ``biases``, end to end, have a value for every row."""
         conversion = Conversion([part for parts in groups for part in parts], self.ctx.weights, self.ctx.dtype)
-        return self._declare(groups, conversion, gated, True, self.ctx.dtype)
+        value = self._declare(groups, conversion, gated, True, self.ctx.dtype, activation)
+        if biases:
+            value.bias = self.vector(*biases).view(len(groups), -1)
+        return value
 
     def derived(self, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Tensor:
         """Declare a small tensor that is worked out on the host at load."""
@@ -153,10 +171,16 @@ class WeightBuilder:
         return values
 
     def _declare(
-        self, groups: list[list[Weight]], conversion: Conversion, gated: bool, routed: bool, dtype: torch.dtype
+        self,
+        groups: list[list[Weight]],
+        conversion: Conversion,
+        gated: bool,
+        routed: bool,
+        dtype: torch.dtype,
+        activation: Activation,
     ) -> Matrix:
         rows, columns = sum(len(part.rows) for part in groups[0]), len(groups[0][0].columns)
-        spec = MatrixSpec(rows, columns, conversion.stored, len(groups), gated, routed)
+        spec = MatrixSpec(rows, columns, conversion.stored, len(groups), gated, routed, activation)
         value = self.ctx.kernels.matrix(spec, dtype, self.ctx.device)
 
         def load() -> None:
@@ -169,7 +193,7 @@ class WeightBuilder:
         self.parameters.append(Parameter(value, load, conversion.overhead))
         return value
 
-    def state(self, spec: KVCacheSpec | SlotSpec) -> int:
+    def state(self, spec: PagedSpec | SlotSpec) -> int:
         """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
         self.states.append(spec)
         return len(self.states) - 1

@@ -102,6 +102,9 @@ class Checkpoint:
         """The files that stay open from the first read of one of their tensors until they are closed."""
         return {each.pickle for each in (self._table or {}).values() if isinstance(each, StateDictTensor)}
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._table[name].shape if self._table and name in self._table else None
+
     def weight(self, name: str, *shape: int) -> Weight:
         """The unquantised tensor ``name``, which must have ``shape``. Its leading axes are flattened into rows."""
         return Weight(self._floats(name, shape), range(torch.Size(shape[:-1]).numel()), range(shape[-1]), shape[-1])

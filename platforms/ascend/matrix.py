@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.ascend import operators
+from polystage.platforms.reference.activation import SILU
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.quantization import ZERO_STEPS, QuantizedRows, split_nibbles
 
@@ -90,8 +91,13 @@ class AscendMatrix(Matrix):
 
     def _grouped_product(self, rows: Tensor, counts: Tensor) -> Tensor:
         if self.scales is None or self.zeros is None:
-            return operators.grouped_product(rows, self.data.mT, counts)
-        return operators.grouped_product(rows, self.data.view(torch.int32).mT, counts, (self.scales.mT, self.zeros.mT))
+            y = operators.grouped_product(rows, self.data.mT, counts)
+        else:
+            y = operators.grouped_product(rows, self.data.view(torch.int32).mT, counts, (self.scales.mT, self.zeros.mT))
+        if self.bias is None:
+            return y
+        ends = counts[:-1].cumsum(0, dtype=torch.int32)
+        return y.add_(self.bias.index_select(0, (torch.arange(len(y), device=y.device)[:, None] >= ends).sum(1)))
 
     def _quantised_product(self, rows: slice, x: Tensor, bias: Tensor | None) -> Tensor:
         assert self.scales is not None and self._group is not None
@@ -108,4 +114,5 @@ class AscendMatrix(Matrix):
         return packed.decode().to(self.dtype)
 
     def _activate(self, y: Tensor) -> Tensor:
-        return operators.swiglu(y) if self.spec.gated and y.numel() else super()._activate(y)
+        fused = self.spec.gated and self.spec.activation == SILU and y.numel()
+        return operators.swiglu(y) if fused else super()._activate(y)

@@ -5,6 +5,7 @@ in address order. In a gated matrix, each panel of gates is followed by its pane
 laid out likewise, with a group of inputs in place of each input.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ from polystage.platforms.cpu.simd import (
     I64,
     LANES,
     Pointer,
+    Vector,
     address_of,
     exp,
     fma,
+    larger,
     load,
     load_some,
     pointer,
@@ -61,7 +64,8 @@ class PanelMatrix(Matrix):
             scales = (address(self.scales), ELEMENTS[self.scales.dtype], self.scales.shape[-1], gain)
             packing = (*scales, address(self.zeros), self.packing.width)
         row_bytes = self.data.shape[-1] * self.data.itemsize
-        return address(self.data), element, outputs, self.spec.columns, 1 + self.spec.gated, row_bytes, packing
+        halves, activation = 1 + self.spec.gated, tuple(map(float, self.spec.activation))
+        return address(self.data), element, outputs, self.spec.columns, halves, row_bytes, activation, packing
 
     def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, stored = self.spec, self.spec.stored
@@ -117,8 +121,10 @@ class PanelMatrix(Matrix):
         middle, results = x.new_empty((pairs, self._outputs)), x.new_empty((pairs, down._outputs))
         tables = ids.new_empty(groups + 1 + 2 * pairs)
         routing = (ids, weights, count, top_k, groups, tables)
+        up_bias, down_bias = (0 if each.bias is None else each.bias for each in (self, down))
+        matrices = (self._shape, up_bias, down._shape, down_bias)
         out = x.new_empty((count, down._outputs))
-        return launch(_experts, out, x, middle, results, *routing, self._shape, down._shape, torch.get_num_threads())
+        return launch(_experts, out, x, middle, results, *routing, *matrices, torch.get_num_threads())
 
 
 @kernel
@@ -141,7 +147,9 @@ def _experts(
     groups: int,
     tables: int,
     up: Any,
+    up_bias: int,
     down: Any,
+    down_bias: int,
     threads: int,
 ) -> None:
     ids, pairs = pointer(ids_at, I64), count * top_k
@@ -162,8 +170,8 @@ def _experts(
             places[pair] = bounds[ids[pair]]
             sources[places[pair]] = pair // top_k
 
-    _product(threads, middle, x, address_of(sources), bounds, groups, 0, up)
-    _product(threads, results, middle, 0, bounds, groups, 0, down)
+    _product(threads, middle, x, address_of(sources), bounds, groups, up_bias, up)
+    _product(threads, results, middle, 0, bounds, groups, down_bias, down)
     _mix(threads, out, results, places, pointer(weights_at, F32), count, top_k, down[2])
 
 
@@ -204,7 +212,7 @@ def _take_pieces(
     share: int, shares: int, counters: Pointer, places: Any, bounds: Pointer, groups: int, matrix: Any
 ) -> None:
     """A piece is a band of one group's rows times one panel. They are numbered by group, then band, then panel."""
-    _, _, outputs, columns, _, _, _ = matrix
+    _, _, outputs, columns, _, _, _, _ = matrix
     panels, band = -(-outputs // LANES), max(1, _INPUT_BYTES // (4 * columns * HEIGHT)) * HEIGHT
     pieces = 0
     for group in range(groups):
@@ -235,7 +243,9 @@ def _bands(bounds: Pointer, band: int) -> int:
 @routine
 def _piece(places: Any, top: int, bottom: int, matrix: Any, panel: int, column: int, heading: int) -> None:
     """``heading`` says on which side the thread's next panel lies."""
-    (out, x, sources, bias), (data, _, outputs, columns, halves, row_bytes, _) = places, matrix
+    (out, x, sources, bias), (data, _, outputs, columns, halves, row_bytes, activation, _) = places, matrix
+    if bias:
+        bias += 4 * halves * outputs * (panel // -(-outputs // LANES))  # on to its group's
     sums, rows = stack(_BOTH_SUMS, F32), stack(HEIGHT, I64)
     tiles, panel_bytes = -((top - bottom) // HEIGHT), halves * columns * row_bytes
     # Several tiles share out the fetching of the next panel, so memory is busy while they compute.
@@ -249,16 +259,16 @@ def _piece(places: Any, top: int, bottom: int, matrix: Any, panel: int, column: 
             clear(sums + half * _SUMS, count)
             _multiply(sums + half * _SUMS, rows, count, matrix, panel * halves + half, ahead, pace)
             ahead += pace * columns
-        _finish(pointer(out, F32) + row * outputs, sums, count, column, outputs, halves, bias)
+        _finish(pointer(out, F32) + row * outputs, sums, count, column, outputs, halves, bias, activation)
 
 
 def _multiply_floats(sums: Pointer, rows: Pointer, count: int, matrix: Any, panel: int, ahead: int, pace: int) -> None:
-    data, element, _, columns, _, _, _ = matrix
+    data, element, _, columns, _, _, _, _ = matrix
     accumulate(sums, rows, count, 0, columns, pointer(data, element) + panel * columns * LANES, LANES, ahead, pace)
 
 
 def _multiply_codes(sums: Pointer, rows: Pointer, count: int, matrix: Any, panel: int, ahead: int, pace: int) -> None:
-    data, code, _, columns, _, row_bytes, packing = matrix
+    data, code, _, columns, _, row_bytes, _, packing = matrix
     scales, element, lanes, gain, zeros, width = packing
     codes, before = data + panel * columns * row_bytes, panel * -(-columns // width)
     packed = (
@@ -281,7 +291,9 @@ def _multiply(sums: Any, rows: Any, count: Any, matrix: Any, panel: Any, ahead: 
 
 
 @routine
-def _finish(out: Pointer, sums: Pointer, count: int, column: int, outputs: int, halves: int, bias: int) -> None:
+def _finish(
+    out: Pointer, sums: Pointer, count: int, column: int, outputs: int, halves: int, bias: int, activation: Any
+) -> None:
     """Add the bias, apply the gate and write a tile out."""
     width = outputs - column
     for row in range(count):
@@ -292,5 +304,16 @@ def _finish(out: Pointer, sums: Pointer, count: int, column: int, outputs: int, 
             up = load(sums + (_SUMS + row * LANES))
             if bias:
                 up = up + load_some(pointer(bias, F32) + (outputs + column), width, 0)
-            y = y / (splat(1) + exp(splat(0) - y)) * up
+            y = _activate(y, up, activation)
         store_some(out + (row * outputs + column), width, y)
+
+
+@routine
+def _activate(gate: Vector, up: Vector, activation: Any) -> Vector:
+    slope, cubic, limit, shift = activation
+    zero = splat(0)
+    if limit < math.inf:  # in this order of operands, NaN stays NaN
+        floor = splat(-limit)
+        gate, up = zero - larger(floor, zero - gate), larger(floor, zero - larger(floor, zero - up))
+    logit = gate * fma(splat(cubic) * gate, gate, splat(slope))
+    return gate / (splat(1) + exp(zero - logit)) * (up + splat(shift))

@@ -7,6 +7,7 @@ from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun import operators
 from polystage.platforms.kunlun.paged_attention import KunlunKVCache
 from polystage.platforms.reference import rowwise
+from polystage.platforms.reference.activation import SILU
 from polystage.platforms.reference.matrix import Matrix
 
 
@@ -29,7 +30,7 @@ def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor,
 
 class KunlunMatrix(Matrix):
     def _activate(self, y: Tensor) -> Tensor:
-        if not self.spec.gated or not operators.takes(y):
+        if not self.spec.gated or self.spec.activation != SILU or not operators.takes(y):
             return super()._activate(y)
         out = y.new_empty(*y.shape[:-1], self.spec.outputs)
         operators.call("swiglu", y, x=y.view(-1, self.spec.rows), y=out.view(-1, self.spec.outputs))

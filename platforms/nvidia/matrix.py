@@ -9,6 +9,7 @@ from torch import Tensor
 
 from polystage.platforms.nvidia import rowwise
 from polystage.platforms.nvidia.launch import covering, launch, pieces
+from polystage.platforms.reference.activation import SILU
 from polystage.platforms.reference.matrix import GATHERED_WEIGHTS, Matrix
 
 _SCANNED_AT_ONCE = 1024
@@ -57,15 +58,22 @@ class TritonMatrix(Matrix):
         launch(
             "experts.sort_by_expert", (len(queues.lengths),), ids, *queues, count, GROUPS=groups, BLOCK=_SCANNED_AT_ONCE
         )
-        inner = self._activate(self._multiply(x, count, range(self.spec.rows), queues))
-        results = down._activate(down._multiply(inner, count, range(down.spec.rows), queues))
+        inner = self._chosen(x, ids, queues)
+        results = down._chosen(inner, ids, queues)
         out, grid = x.new_empty((len(x), width)), (len(x), pieces(width, _SCANNED_AT_ONCE))
         arguments = results, ids, weights.contiguous(), out
         launch("experts.mix", grid, *arguments, GROUPS=groups, TOP_K=ids.shape[1], WIDTH=width, BLOCK=_SCANNED_AT_ONCE)
         return out
 
+    def _chosen(self, x: Tensor, ids: Tensor, queues: _Queues) -> Tensor:
+        """A line for each choice of an expert."""
+        y = self._multiply(x, ids.numel(), range(self.spec.rows), queues)
+        if self.bias is not None:
+            y.add_(self.bias.index_select(0, ids.flatten().clamp(0, self.spec.groups - 1)))
+        return self._activate(y)
+
     def _activate(self, y: Tensor) -> Tensor:
-        return rowwise.activate(y) if self.spec.gated else y
+        return rowwise.activate(y) if self.spec.gated and self.spec.activation == SILU else super()._activate(y)
 
     def _multiply(self, x: Tensor, count: int, rows: range, queues: _Queues | None) -> Tensor:
         """``count`` lines: the rows of ``x``, or else the choices that ``queues`` list, the others left unwritten."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec, join_nibbles, split_nibbles
 
 # The most weights that are copied at once when experts are gathered or codes are decoded.
@@ -31,8 +32,9 @@ class MatrixSpec:
     columns: int  # inputs
     stored: torch.dtype | QuantSpec  # a type is the narrowest that holds the checkpoint's values exactly
     groups: int = 1  # experts
-    gated: bool = False  # rows are [gate; up], and a product is silu(gate) * up
+    gated: bool = False  # rows are [gate; up], and a product is ``activation(gate, up)``
     routed: bool = False  # it is used through ``experts``
+    activation: Activation = SILU
 
     @property
     def outputs(self) -> int:
@@ -54,6 +56,7 @@ class Matrix:
         self.dtype = dtype
         self.packing = spec.stored if isinstance(spec.stored, QuantSpec) else None
         self.data, self.scales, self.zeros = self._allocate(device)
+        self.bias: Tensor | None = None  # [groups, rows], which ``experts`` adds to each product
 
     def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Room for the weights or their codes, and for the scales and zeros if there are any."""
@@ -139,8 +142,10 @@ class Matrix:
 
     def _batched(self, x: Tensor, owners: Tensor) -> Tensor:
         if self.packing is None:
-            return self._activate(torch.bmm(x, self.data.index_select(0, owners).transpose(1, 2)))
-        return self._activate(self._decoding_product(x, len(owners), lambda table: table.index_select(0, owners)))
+            y = torch.bmm(x, self.data.index_select(0, owners).transpose(1, 2))
+        else:
+            y = self._decoding_product(x, len(owners), lambda table: table.index_select(0, owners))
+        return self._activate(y if self.bias is None else y.add_(self.bias.index_select(0, owners)[:, None]))
 
     def _decoding_product(
         self, x: Tensor, count: int, choose: Callable[[Tensor], Tensor], rows: range | None = None
@@ -177,10 +182,7 @@ class Matrix:
         )
 
     def _activate(self, y: Tensor) -> Tensor:
-        if not self.spec.gated:
-            return y
-        gate, up = y.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return self.spec.activation(*y.chunk(2, dim=-1)) if self.spec.gated else y
 
 
 def _sort_by_expert(ids: Tensor, groups: int, height: int, tiles: int) -> tuple[Tensor, Tensor]:
