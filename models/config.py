@@ -8,6 +8,7 @@ import torch
 
 from polystage.platforms.errors import PolystageError
 
+LAYER_TYPES = ("full_attention", "sliding_attention")
 _REQUIRED: Any = object()
 
 # Keys that change the mathematics in some family, each with the values that change nothing. Other unknown keys are
@@ -70,6 +71,10 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
+
+    def set_defaults(self, **defaults: Any) -> None:
+        """For a family whose published configs leave out whatever has its default."""
+        self.values = defaults | self.values
 
     def refuse(self, key: str, why: str) -> PolystageError:
         value = json.dumps(self.values.get(key), default=str)

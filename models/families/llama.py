@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from polystage.models.config import Config
+from polystage.models.config import LAYER_TYPES, Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
 from polystage.models.layers.attention import AttentionSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
 from polystage.models.layers.gated_delta import DeltaSpec
-from polystage.models.layers.rotary import LAYER_TYPES, read_rotary
+from polystage.models.layers.rotary import read_rotary
 
 
 def read_attention(config: Config, kv_heads: int | None = None, head_size: int | None = None) -> AttentionSpec:

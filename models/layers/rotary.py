@@ -2,27 +2,48 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from polystage.models.config import Config
+from polystage.models.config import LAYER_TYPES, Config
 from polystage.platforms.reference.rowwise import Rotation
 
-LAYER_TYPES = ("full_attention", "sliding_attention")
+
+class LongContext(NamedTuple):
+    """The frequencies that ``dynamic`` and ``longrope`` have for sequences beyond the trained length.
+
+    Transformers switches to them when a sequence gets there, which invalidates its cached keys. Here, as in vLLM, a
+    deployment that allows such sequences uses them for all, so a key never depends on what follows it.
+    """
+
+    frequencies: tuple[float, ...]
+    trained: int
+    opt_in: bool  # unless the user asks for more, the context ends at the trained length
 
 
 @dataclass(frozen=True)
 class RotarySpec:
     frequencies: tuple[float, ...]  # one per pair of channels
-    context: int  # the positions they are valid for
+    context: int  # the most positions
     gain: float = 1.0  # multiplies queries and keys
     interleaved: bool = False
     sections: tuple[int, ...] = ()  # with several axes, how many pairs each one turns
     interleaved_axes: bool = False  # the axes take turns through the pairs, rather than each taking a run
     score_gain: float = 1.0  # YaRN's ``mscale_all_dim`` factor squared, which DeepSeek multiplies its scores by
+    long: LongContext | None = None
+
+    @property
+    def default_context(self) -> int:
+        return self.long.trained if self.long and self.long.opt_in else self.context
+
+    def for_length(self, max_model_len: int) -> "RotarySpec":
+        """With the frequencies for a deployment whose sequences may be so long."""
+        if self.long and max_model_len > self.long.trained:
+            return replace(self, frequencies=self.long.frequencies)
+        return self
 
     @property
     def axes(self) -> list[int]:
@@ -109,6 +130,7 @@ def read_rotary(
         sections=sections,
         interleaved_axes=interleaved_axes,
         score_gain=scaled.score_gain,
+        long=scaled.long,
     )
 
 
@@ -143,12 +165,15 @@ class _Scaled(NamedTuple):
     context: int
     gain: float = 1.0
     score_gain: float = 1.0
+    long: LongContext | None = None
 
 
 def _dynamic(rope: Config, base: _Unscaled) -> _Scaled:
-    # It departs from the plain frequencies only beyond the context, where they would vary with a request's length.
-    rope.number("factor")
-    return _Scaled(base.frequencies, base.context)
+    """The long frequencies are those that transformers gives a sequence of the full length."""
+    factor = max(rope.number("factor"), 1)
+    slowed = base.frequencies / (factor * factor - factor + 1) ** torch.linspace(0, 1, len(base.frequencies))
+    long = LongContext(tuple(slowed.tolist()), base.context, opt_in=False)
+    return _Scaled(base.frequencies, int(base.context * factor), long=long)
 
 
 def _llama3(rope: Config, base: _Unscaled) -> _Scaled:
@@ -182,15 +207,17 @@ def _yarn(rope: Config, base: _Unscaled) -> _Scaled:
 
 
 def _longrope(rope: Config, base: _Unscaled) -> _Scaled:
-    # The long factors replace the short ones when a request outgrows the trained context, which would invalidate
-    # its cache. The context therefore ends there.
-    short = rope.items("short_factor", (int, float))
-    if len(short) != len(base.frequencies) or min(short) <= 0:
-        raise rope.refuse("short_factor", f"must hold {len(base.frequencies)} positive numbers")
-    rope.get("long_factor")
+    def divided_by(key: str) -> Tensor:
+        factors = rope.items(key, (int, float))
+        if len(factors) != len(base.frequencies) or min(factors) <= 0:
+            raise rope.refuse(key, f"must hold {len(base.frequencies)} positive numbers")
+        return base.frequencies / torch.tensor(factors)
+
+    short = divided_by("short_factor")
+    long = LongContext(tuple(divided_by("long_factor").tolist()), base.trained, opt_in=True)
     factor = rope.number("factor", base.context / base.trained)
-    gain = math.sqrt(1 + math.log(max(factor, 1), base.trained))
-    return _Scaled(base.frequencies / torch.tensor(short), base.trained, rope.number("attention_factor", gain))
+    gain = rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), base.trained)))
+    return _Scaled(short, max(base.context, base.trained), gain, long=long)
 
 
 _SCALINGS: dict[str, Callable[[Config, _Unscaled], _Scaled]] = {
