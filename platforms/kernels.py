@@ -12,7 +12,8 @@ from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.paged_attention import PagedKVCache
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
-OPTIONAL = frozenset({"convolve", "delta", "gate"})
+# The last is ``route`` with sigmoid scores, for which vendors have another operator.
+OPTIONAL = frozenset({"convolve", "delta", "gate", "sigmoid_route"})
 # Likewise the ways of scoring that ``pages`` has beyond the plain one.
 SCORING = frozenset({"sinks", "softcap"})
 

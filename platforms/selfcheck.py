@@ -210,12 +210,15 @@ def _rotate(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 
 def _route(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    return [
-        *kernels.route(random(5, 16), 3, True, None, SOFTMAX),
-        *kernels.route(random(5, 16), 2, False, random.wide(16), SOFTMAX),
-        *kernels.route(random(5, 256), 8, True, random.wide(256), Scoring(True, 8, 4, 2.5)),
-        *kernels.route(random(5, 160), 8, True, random.wide(160), Scoring(True)),
-    ]
+    cases, results = [(16, 3, True, None, SOFTMAX), (16, 2, False, random.wide(16), SOFTMAX)], []
+    if "sigmoid_route" in random.config.forms:
+        cases.append((256, 8, True, random.wide(256), Scoring(True, 8, 4, 2.5)))
+        cases.append((160, 8, True, random.wide(160), Scoring(True)))
+    for experts, top_k, normalize, bias, scoring in cases:
+        ids, weights = kernels.route(random(5, experts), top_k, normalize, bias, scoring)
+        by_expert = ids[..., None] == torch.arange(experts, device=ids.device)  # they come in any order
+        results += [by_expert.sum(1), (by_expert * weights[..., None]).sum(1)]
+    return results
 
 
 def _sample(kernels: Kernels, random: _Inputs) -> list[Tensor]:
