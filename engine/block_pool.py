@@ -1,4 +1,4 @@
-"""The pool of KV cache blocks: reference counts, prefix caching and LRU eviction."""
+"""A pool of KV cache blocks: reference counts, prefix caching and LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -25,25 +25,25 @@ class BlockPool:
     def available(self) -> int:
         return self.size - self.touched + len(self._free) + len(self._idle)
 
-    def acquire(self, count: int, keys: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
-        """``count`` blocks, starting with those that hold the longest run of ``keys``, and the length of that run.
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
 
-        None, with nothing changed, if there are too few.
-        """
-        blocks = []
-        for key in keys:
-            if key not in self._block_of:
-                break
-            blocks.append(self._block_of[key])
-        hits = len(blocks)
-        if count - hits > self.available - sum(block in self._idle for block in blocks):
-            return None
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def fits(self, count: int, keys: Iterable[bytes]) -> bool:
+        """Whether there is room to ``acquire`` these."""
+        return count + sum(self._block_of[key] in self._idle for key in keys) <= self.available
+
+    def acquire(self, count: int, keys: Iterable[bytes] = ()) -> list[int]:
+        """The cached blocks that hold ``keys``, and then ``count`` new ones."""
+        blocks = [self._block_of[key] for key in keys]
         for block in blocks:
             self._idle.pop(block, None)
-        blocks += [self._allocate() for _ in range(count - hits)]
+        blocks += [self._allocate() for _ in range(count)]
         for block in blocks:
             self._ref_counts[block] += 1
-        return blocks, hits
+        return blocks
 
     def _allocate(self) -> int:
         if self._free:
@@ -59,6 +59,11 @@ class BlockPool:
         """Add a full block, which will not be written again, to the prefix cache."""
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
+
+    def evict_first(self, block: int) -> None:
+        """If it is idle, let it be reused before any other that is."""
+        if block in self._idle:
+            self._idle.move_to_end(block, last=False)
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end.

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from polystage.engine.kv_cache_manager import first_block
+from polystage.engine.request import EngineConfig
 from polystage.engine.scheduler import ScheduledSequence
 from polystage.models.phases import Span, Spans
 from polystage.platforms.reference.paged_attention import AttentionMetadata
@@ -46,6 +48,9 @@ class PackedStep:
     choices: list[SamplingGroup] | None = None  # None if no row is restricted
     scored: Ints | None = None  # the rows whose logits give prompt logprobs
     windows: list[WindowTables] = field(default_factory=list)  # for each of ``EngineConfig.windows``
+    # Rows of the recurrent state, as pairs of a source and a target.
+    copies_before: list[tuple[int, int]] = field(default_factory=list)
+    copies_after: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def layouts(self) -> list[AttentionMetadata]:
@@ -62,7 +67,7 @@ def _ints(values: Any) -> Ints:
     return np.array(values, dtype=np.int64)
 
 
-def pack(step: list[ScheduledSequence], axes: int) -> PackedStep:
+def pack(step: list[ScheduledSequence], axes: int, limits: EngineConfig) -> PackedStep:
     starts, counts = _ints([entry.start for entry in step]), _ints([len(entry.tokens) for entry in step])
     firsts = counts.cumsum() - counts
     places = np.arange(counts.sum()) + np.repeat(starts - firsts, counts)
@@ -72,16 +77,18 @@ def pack(step: list[ScheduledSequence], axes: int) -> PackedStep:
         starts=starts,
         counts=counts,
         slots=_ints([entry.sequence.slot for entry in step]),
-        tables=np.zeros((len(step), max(len(entry.sequence.blocks) for entry in step)), np.int64),
+        tables=_padded([entry.sequence.tables[0].blocks for entry in step]),
         sampled=_ints([]),
+        windows=[_window(step, group, each.window, limits.block_size) for group, each in enumerate(limits.windows, 1)],
+        copies_before=[entry.copies.before for entry in step if entry.copies.before],
+        copies_after=[entry.copies.after for entry in step if entry.copies.after],
     )
     sampled: list[int] = []
     scored: list[int] = []
     embedded_rows: list[int] = []
     embedded, codes, following, restricted = [], [], [], False
-    for number, (entry, first) in enumerate(zip(step, firsts.tolist(), strict=True)):
+    for entry, first in zip(step, firsts.tolist(), strict=True):
         sequence, start, count = entry.sequence, entry.start, len(entry.tokens)
-        packed.tables[number, : len(sequence.blocks)] = sequence.blocks
         sampled += range(first + count - entry.samples, first + count)
         scored += (first + position - start for position in entry.scored)
         if sequence.request.phases:
@@ -110,6 +117,24 @@ def pack(step: list[ScheduledSequence], axes: int) -> PackedStep:
     if restricted:
         packed.choices = _choices(step)
     return packed
+
+
+def _padded(tables: list[list[int]]) -> Ints:
+    padded = np.zeros((len(tables), max(map(len, tables))), np.int64)
+    for row, blocks in zip(padded, tables, strict=True):
+        row[: len(blocks)] = blocks
+    return padded
+
+
+def _window(step: list[ScheduledSequence], group: int, window: int, block_size: int) -> WindowTables:
+    """Attention depends only on distances, so a sequence can pass as one that begins with the first block it reads."""
+    starts, tables = [], []
+    for entry in step:
+        table, first = entry.sequence.tables[group], first_block(window, entry.start, block_size)
+        end = -(-(entry.start + len(entry.tokens)) // block_size)
+        starts.append(entry.start - first * block_size)
+        tables.append(table.blocks[first - table.first : end - table.first])
+    return WindowTables(_ints(starts), _padded(tables))
 
 
 def _choices(step: list[ScheduledSequence]) -> list[SamplingGroup]:

@@ -39,9 +39,7 @@ class KVCache:
             if isinstance(spec, SlotSpec):
                 backend, state = None, next(layers[spec])
             else:
-                backend = _Backend(
-                    getattr(ctx.kernels, getattr(spec, "kernel", "pages")), groups.get(getattr(spec, "window", 0), 0)
-                )
+                backend = _Backend(getattr(ctx.kernels, spec.kernel), groups.get(spec.window, 0))
                 state = backend.pages(spec, blocks[backend.group], limits.block_size, ctx.dtype, ctx.device)
             self._backends.append(backend)
             self.states.append(state)

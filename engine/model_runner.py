@@ -53,7 +53,9 @@ class ModelRunner:
         graphs = self._graphs if self._graphs and self._graphs.covers(step) else None
         mesh, batch = self.ctx.mesh, self._batch(step, indexed=not graphs)
         hidden = self.model.embed(batch) if mesh.first else self._receive(len(step.tokens))
+        self.cache.copy_states(step.copies_before)
         hidden = graphs(step, hidden) if graphs else self.model.forward(batch, hidden)
+        self.cache.copy_states(step.copies_after)
         if self.model.code_width:
             self._latest = step, batch
         elif mesh.last:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
-from polystage.engine.block_pool import BlockPool
+from polystage.engine.kv_cache_manager import NO_COPIES, KVCacheManager, StateCopies
 from polystage.engine.request import EngineConfig, Logprob, Output, Request
 from polystage.engine.sequence import Precedence, Sequence, SequenceGroup
 
@@ -35,6 +35,7 @@ class ScheduledSequence(NamedTuple):
     tokens: list[int]
     samples: int  # how many of the last rows are sampled; all but the first of those are draft tokens
     scored: range = range(0)  # the positions whose logits give prompt logprobs
+    copies: StateCopies = NO_COPIES
 
 
 class SampledTokens(NamedTuple):
@@ -49,15 +50,19 @@ class SampledTokens(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: EngineConfig, async_scheduling: bool = False, proposer: Proposer | None = None) -> None:
+    def __init__(
+        self,
+        limits: EngineConfig,
+        async_scheduling: bool = False,
+        proposer: Proposer | None = None,
+        recurrent: bool = False,
+    ) -> None:
         """With ``async_scheduling``, a sequence may be scheduled before its last token has been read.
 
         A ``proposer`` gives draft tokens. They are verified in one step, and accepted where sampling agrees.
         """
-        if limits.blocks * limits.block_size < limits.max_model_len - 1:
-            raise ValueError("the cache must hold one sequence of the longest length")
         self.limits = limits
-        self.pool = BlockPool(limits.blocks, limits.max_idle_blocks)
+        self.cache = KVCacheManager(limits, recurrent)
         self.waiting: list[Sequence] = []  # both in order of precedence
         self.running: list[Sequence] = []
         self.preemptions = self.num_draft_tokens = self.num_accepted_tokens = 0
@@ -65,7 +70,6 @@ class Scheduler:
         self._groups: dict[str, SequenceGroup] = {}
         self._shrunk: set[str] = set()  # groups that lost a member, and need renumbering
         self._turns, self._steps = itertools.count(), 0
-        self._slots = list(reversed(range(limits.max_num_seqs)))
         self._budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._async_scheduling = async_scheduling
         self._proposer = proposer
@@ -90,7 +94,7 @@ class Scheduler:
         sequence = self._by_id.pop(request_id, None)
         if sequence is None:
             return
-        if sequence.blocks:
+        if sequence.tables:
             self._suspend(sequence)
         else:
             self.waiting.remove(sequence)
@@ -138,11 +142,9 @@ class Scheduler:
             start, stop = sequence.scheduled, sequence.scheduled + len(tokens)
             if not self._grow(sequence, stop):
                 break
-            step.append(
-                ScheduledSequence(
-                    sequence, sequence.epoch, start, tokens, samples, sequence.prompt_logprob_positions(start, stop)
-                )
-            )
+            scored = sequence.prompt_logprob_positions(start, stop)
+            copies = self.cache.begin(sequence, stop, drafts=samples > 1)
+            step.append(ScheduledSequence(sequence, sequence.epoch, start, tokens, samples, scored, copies))
             sequence.scheduled, sequence.drafting = stop, samples > 1
             budget -= len(tokens)
         return step
@@ -159,7 +161,10 @@ class Scheduler:
                 output.finish, output.error = "refused" if result.refused else "error", result.error
             else:
                 self._extend(entry, result, output)
-                self._publish(sequence, entry.start + len(entry.tokens) - entry.samples + len(output.tokens))
+                rows = range(entry.start, entry.start + len(entry.tokens))
+                computed = self.cache.commit(sequence, rows, rows.stop - entry.samples + len(output.tokens))
+                if entry.samples > 1:
+                    sequence.scheduled, sequence.drafting = computed, False
             if output.finish:
                 self.remove(output.id)
             if output.tokens or output.finish:
@@ -197,46 +202,36 @@ class Scheduler:
             ahead = self._async_scheduling and sequence.allows_async(start + 1)
             ahead = ahead and not sequence.drafting and start + 1 < sequence.limit
             # One with a draft waits for its token instead, and then proposes from there.
-            return ([PLACEHOLDER_TOKEN], 1) if ahead and not self._draft_tokens(sequence, 1) else ([], 0)
-        tokens = sequence.tokens[start : start + budget]
+            return ([PLACEHOLDER_TOKEN], 1) if ahead and not self._draft_tokens(sequence, 1, 1) else ([], 0)
+        tokens = sequence.tokens[start : self.cache.chunk_end(sequence, start, min(start + budget, known))]
         if start + len(tokens) < known:
             return tokens, 0
-        drafts = self._draft_tokens(sequence, min(budget - len(tokens), sequence.limit - known - 1))
+        drafts = self._draft_tokens(sequence, len(tokens), min(budget - len(tokens), sequence.limit - known - 1))
         return tokens + drafts, 1 + len(drafts)
 
-    def _draft_tokens(self, sequence: Sequence, most: int) -> list[int]:
+    def _draft_tokens(self, sequence: Sequence, known: int, most: int) -> list[int]:
         """Drafts use only rows and blocks that no other sequence wants."""
         if not self._proposer or sequence.request.phases or sequence.request.matcher or self.waiting:
             return []
-        most = min(most, self.limits.spare_rows // len(self.running) - 1, self.pool.available * self.limits.block_size)
+        most = min(most, self.cache.draft_room(sequence, known, self.limits.spare_rows // len(self.running)))
         return self._proposer(sequence)[:most] if most > 0 else []
 
     def _admit(self) -> bool:
-        """Start the first waiting sequence, if there is room for all the tokens it has."""
-        if not self.waiting or not self._slots:
+        """Start the first waiting sequence, if there is room for it."""
+        if not self.waiting or (cached := self.cache.admit(sequence := self.waiting[0])) is None:
             return False
-        sequence, size = self.waiting[0], self.limits.block_size
-        reusable = sequence.reusable // size if self.limits.prefix_caching else 0
-        found = self.pool.acquire(-(-len(sequence.tokens) // size), map(sequence.key, range(reusable)))
-        if found is None:
-            return False
-        sequence.blocks, sequence.published = found
-        sequence.scheduled, sequence.slot = sequence.published * size, self._slots.pop()
+        sequence.scheduled = cached
         if sequence.cached is None:
-            sequence.cached = min(sequence.scheduled, len(sequence.request.prompt))
+            sequence.cached = min(cached, len(sequence.request.prompt))
         bisect.insort(self.running, self.waiting.pop(0), key=_PRECEDENCE)
         return True
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Get blocks for ``length`` positions, preempting later sequences if need be."""
-        needed = -(-length // self.limits.block_size) - len(sequence.blocks)
-        if needed <= 0:
-            return True
-        while (found := self.pool.acquire(needed)) is None:
+        while not self.cache.grow(sequence, length):
             if self.running[-1] is sequence:
                 return False
             self._preempt()
-        sequence.blocks += found[0]
         return True
 
     def _preempt(self) -> None:
@@ -246,11 +241,9 @@ class Scheduler:
         self.preemptions += 1
 
     def _suspend(self, sequence: Sequence) -> None:
-        # A step in flight may still write to these blocks. Steps run in order, so their next holder writes later.
         self.running.remove(sequence)
-        self.pool.release(sequence.blocks)
-        self._slots.append(sequence.slot)
-        sequence.blocks, sequence.drafting = [], False
+        self.cache.free(sequence)
+        sequence.drafting = False
         sequence.epoch += 1
 
     def _extend(self, entry: ScheduledSequence, result: SampledTokens, output: Output) -> None:
@@ -279,9 +272,3 @@ class Scheduler:
                 self.num_draft_tokens + len(drafts),
                 self.num_accepted_tokens + accepted,
             )
-            sequence.scheduled, sequence.drafting = len(sequence.tokens) - 1, False
-
-    def _publish(self, sequence: Sequence, computed: int) -> None:
-        while self.limits.prefix_caching and sequence.published < computed // self.limits.block_size:
-            self.pool.publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
-            sequence.published += 1

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -33,6 +34,14 @@ class SequenceGroup:
     held_until: int = 0
 
 
+@dataclass
+class BlockTable:
+    """A sequence's blocks in one group of the KV cache."""
+
+    blocks: list[int]
+    first: int = 0  # how many come before these, behind a sliding window
+
+
 class Sequence:
     def __init__(self, request: Request, block_size: int) -> None:
         self.request = request
@@ -49,12 +58,20 @@ class Sequence:
         )
 
         # While it runs:
-        self.blocks: list[int] = []
-        self.slot = -1
         self.scheduled = 0  # positions that steps have covered, finished or not
-        self.published = 0  # leading blocks that the prefix cache has been offered
         self.drafting = False  # a step in flight will add an unknown number of tokens
         self.epoch = 0  # rises each time it stops running, which voids its steps in flight
+
+        # The same, but the ``KVCacheManager``'s:
+        self.tables: list[BlockTable] = []  # for each paged group
+        self.slot = -1
+        self.full_blocks = 0  # leading blocks that committed steps have filled
+        # Where later requests are likely to resume, in blocks: the ends of its shared prefix and of its prompt.
+        self.checkpoints: list[int] = []
+        self.restore: int | None = None  # the snapshot that its next step starts from, in place of its slot's state
+        # For each step in flight, the snapshots that it holds: of the state before it, and of the state after.
+        self.snapshots: deque[tuple[int | None, int | None]] = deque()
+        self.latest_snapshot: bytes | None = None  # its key, unless it is at a checkpoint
 
         self._block_size = block_size
         self._keys: list[bytes] = []

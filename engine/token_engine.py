@@ -36,16 +36,15 @@ class TokenEngine:
         proposer: Proposer | None = None,
         tell_peers: Callable[[StepCommand], None] = lambda command: None,
     ) -> None:
-        if runner.model.recurrent:
-            # Recurrent state covers a whole prefix: it cannot be shared by block, or rolled back for a rejected draft.
+        if not runner.model.shares_prefixes:
             limits = dataclasses.replace(limits, prefix_caching=False)
-        if runner.model.recurrent or runner.model.code_width:
+        if runner.model.code_width:
             proposer = None
         elif limits.max_draft_tokens:
             proposer = proposer or (
                 lambda sequence: sequence.proposer.propose(sequence.tokens)[: limits.max_draft_tokens]
             )
-        self.scheduler = Scheduler(limits, runner.async_scheduling, proposer)
+        self.scheduler = Scheduler(limits, runner.async_scheduling, proposer, runner.model.recurrent)
         self._runner = runner
         self._tell_peers = tell_peers
         self._depth = limits.steps_in_flight
@@ -73,7 +72,7 @@ class TokenEngine:
     def step(self) -> list[Output]:
         runner = self._runner
         while len(self._pending) < self._depth and (step := self.scheduler.schedule()):
-            packed = pack(step, runner.model.axes)
+            packed = pack(step, runner.model.axes, self.scheduler.limits)
             self._rows = len(packed.tokens)
             self._tell_peers(packed)
             hidden, sampler = runner.start(packed), Sampler(step, runner.ctx.kernels)

@@ -78,6 +78,7 @@ class TokenModel(ABC):
     axes = 1  # rotary axes
     deepstack = 0  # the further features of an image token, one for each of so many first layers
     recurrent = False  # some layer, on this rank or another, keeps state that sums up a whole prefix
+    shares_prefixes = True  # false if what it keeps for a position depends on a later one
     code_width = 0  # codes that accompany each token
     code_values = 0  # each is below this
 

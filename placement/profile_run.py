@@ -18,7 +18,7 @@ from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import MAX_LOGPROBS, EngineConfig, Request, SamplingParams
 from polystage.engine.sampler import Sampler
 from polystage.engine.scheduler import ScheduledSequence
-from polystage.engine.sequence import Sequence
+from polystage.engine.sequence import BlockTable, Sequence
 from polystage.engine.token_engine import validate_request
 from polystage.models.batch import SlotSpec, TokenModel
 from polystage.models.weight_builder import WeightBuilder
@@ -103,11 +103,11 @@ def _outline(value: Any) -> Any:
 def profile_run(model: TokenModel, builder: WeightBuilder, limits: EngineConfig) -> int:
     """The most bytes that a step holds at once, beyond the weights and the cache."""
     tracking, ctx = _TrackAllocations(), builder.ctx
-    paged = {getattr(spec, "kernel", "pages") for spec in builder.states if not isinstance(spec, SlotSpec)}
+    paged = {spec.kernel for spec in builder.states if not isinstance(spec, SlotSpec)}
     kernels = replace(ctx.kernels, **{name: _attending_once(getattr(ctx.kernels, name), tracking) for name in paged})
-    runner = ModelRunner(model, replace(builder, ctx=replace(ctx, kernels=kernels)), replace(limits, blocks=1))
+    runner = ModelRunner(model, replace(builder, ctx=replace(ctx, kernels=kernels)), _one_block(limits))
     step = _largest_step(limits, model)
-    packed = pack(step, model.axes)
+    packed = pack(step, model.axes, limits)
     sampler, what = Sampler(step, builder.ctx.kernels), f"The model fails on a request of {limits.max_model_len} tokens"
     # Every row may be an image token, whose features stay on the device for the whole step.
     features = (1 + model.deepstack) * len(packed.tokens) * model.hidden_size * ctx.dtype.itemsize
@@ -121,7 +121,7 @@ def profile_graphs(model: TokenModel, builder: WeightBuilder, limits: EngineConf
     sizes = capture_sizes(model, builder.ctx, limits)
     if not sizes:
         return 0
-    runner = ModelRunner(model, builder, replace(limits, blocks=1))
+    runner = ModelRunner(model, builder, _one_block(limits))
 
     def work() -> None:
         graphs = runner.graphs()
@@ -149,6 +149,10 @@ def _peak(work: Callable[[], object], failure: str, tracking: _TrackAllocations)
     return tracking.tracker.peak
 
 
+def _one_block(limits: EngineConfig) -> EngineConfig:
+    return replace(limits, blocks=1, windows=tuple(replace(each, blocks=1) for each in limits.windows))
+
+
 def _largest_step(limits: EngineConfig, model: TokenModel) -> list[ScheduledSequence]:
     """The end of the longest prompt, in a full step whose other rows are as many decoding sequences as may run."""
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
@@ -159,7 +163,8 @@ def _largest_step(limits: EngineConfig, model: TokenModel) -> list[ScheduledSequ
         count = min(length, budget - (others - slot))
         request = Request(str(slot), [0] * length, 1, _COSTLIEST, top_logprobs=logprobs, prompt_top_logprobs=logprobs)
         sequence = Sequence(validate_request(request, model), limits.block_size)
-        sequence.slot, sequence.blocks = slot, [0] * -(-length // limits.block_size)
+        sequence.slot = slot
+        sequence.tables = [BlockTable([0] * -(-length // limits.block_size))] * (1 + len(limits.windows))
         step.append(
             ScheduledSequence(
                 sequence, 0, length - count, [0] * count, 1, sequence.prompt_logprob_positions(length - count, length)

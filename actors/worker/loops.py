@@ -102,7 +102,7 @@ class TokenLoop(Loop):
 
     def _load(self) -> Load:
         scheduler = self.engine.scheduler
-        used = scheduler.pool.size - scheduler.pool.available
+        used = round(scheduler.cache.usage * scheduler.limits.blocks)
         return Load(
             len(scheduler.running),
             len(scheduler.waiting),

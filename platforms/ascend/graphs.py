@@ -16,8 +16,9 @@ def capture(work: Callable[[], None]) -> Replay:
     with npu.graph(graph, pool=_pool(), auto_dispatch_capture=True):
         work()
 
-    def replay(index: Index) -> None:
-        if not index.replayable:
+    def replay(index: Index, *others: Index) -> None:
+        # One list of lengths updates every layer, so a sliding window that has left a block behind rules a replay out.
+        if not all(each.replayable and each.lengths == index.lengths for each in (index, *others)):
             work()
             return
         finished.synchronize()  # an update rewrites tasks that the replay before may not have reached

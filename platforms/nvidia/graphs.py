@@ -23,4 +23,4 @@ class GraphCapture:
         ):
             work()
         self._first = self._first or graph
-        return lambda index: graph.replay()
+        return lambda *indices: graph.replay()

@@ -17,7 +17,7 @@ from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.paged_attention import PagedKVCache
 from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support import thread_ranks
-from tests.support.engines import CPU, answers, load_once, make_engine, prompt, small_limits
+from tests.support.engines import CPU, answers, load_once, make_engine, prompt, small_limits, small_windows
 
 
 class FakeGraph(TorchDispatchMode):
@@ -79,7 +79,12 @@ def eager_answers(folder):
 
 @pytest.mark.parametrize(
     ("name", "limits"),
-    [("llama", {}), ("qwen2", {"steps_in_flight": 2, "max_num_seqs": 7}), ("granite", {"blocks": 5})],
+    [
+        ("llama", {}),
+        ("qwen2", {"steps_in_flight": 2, "max_num_seqs": 7}),
+        ("granite", {"blocks": 5}),
+        ("qwen2", small_windows(11, spare=9)),
+    ],
 )
 def test_replayed_steps_give_the_same_answers(tiny, name, limits):
     graphs = []
@@ -160,8 +165,8 @@ def test_ranks_replay_together_or_not_at_all(tiny, monkeypatch, tensor, bounds, 
             if rank == failing:
                 raise RuntimeError("no room")
             # Threads combine their tensors in Python, which a graph would not hold.
-            replay = FakeGraph(work) if tensor == 1 else lambda index: work()
-            return lambda index: (replayed.append(rank), replay(index))
+            replay = FakeGraph(work) if tensor == 1 else lambda *indices: work()
+            return lambda *indices: (replayed.append(rank), replay(*indices))
 
         ctx = replace(builder.ctx, kernels=Kernels(capture=capture))
         runners.append(ModelRunner(model, replace(builder, ctx=ctx), limits))

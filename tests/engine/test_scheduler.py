@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polystage.engine.block_pool import BlockPool
-from polystage.engine.request import EngineConfig, Request
+from polystage.engine.input_batch import pack
+from polystage.engine.kv_cache_manager import window_blocks
+from polystage.engine.request import EngineConfig, Request, WindowPool
 from polystage.engine.scheduler import PLACEHOLDER_TOKEN, SampledTokens, Scheduler
 
 STOP = 0
@@ -28,27 +30,46 @@ def alone(request):
 
 
 class Device:
-    """Each cache slot holds the whole prefix it was computed from, so a stale or foreign one cannot pass."""
+    """Each cache slot and each state holds the whole prefix it was computed from, so a stale or foreign one shows."""
 
     def __init__(self, limits):
-        self.limits, self.cache, self.last = limits, {}, {}
+        self.limits, self.cache, self.states, self.last = limits, {}, {}, {}
 
     def run(self, step):
         assert 0 < sum(len(entry.tokens) for entry in step) <= self.limits.max_num_batched_tokens
         assert len({entry.sequence.slot for entry in step}) == len(step) <= self.limits.max_num_seqs
-        return [self.run_entry(entry) for entry in step]
+        packed = pack(step, 1, self.limits)
+        self.copy(packed.copies_before)
+        results = [self.run_entry(entry, number, packed.layouts) for number, entry in enumerate(step)]
+        self.copy(packed.copies_after)
+        return results
 
-    def run_entry(self, entry):
-        size, sequence = self.limits.block_size, entry.sequence
-        slots = [(sequence.blocks[at // size], at % size) for at in range(entry.start + len(entry.tokens))]
-        prefix = self.cache[slots[entry.start - 1]] if entry.start else ()
-        assert [self.cache[slot] for slot in slots[: entry.start]] == [prefix[: at + 1] for at in range(entry.start)]
-        sampled = []
-        for slot, token in zip(slots[entry.start :], entry.tokens, strict=True):
-            prefix = self.cache[slot] = (*prefix, self.last[sequence.slot] if token == PLACEHOLDER_TOKEN else token)
+    def copy(self, pairs):
+        for source, target in pairs:
+            assert target < self.limits.max_num_seqs + self.limits.snapshots
+            self.states[target] = self.states.get(source)
+
+    def run_entry(self, entry, number, layouts):
+        size, slot, start = self.limits.block_size, entry.sequence.slot, entry.start
+
+        def place(group, position):
+            at = position - start + layouts[group].starts[number]
+            assert at >= 0
+            return group, int(layouts[group].tables[number, at // size]), int(at % size)
+
+        prefix, sampled = self.cache[place(0, start - 1)] if start else (), []
+        assert len(prefix) == start
+        for group, window in enumerate([start + 1, *(each.window for each in self.limits.windows)]):
+            assert all(
+                self.cache[place(group, at)] == prefix[: at + 1] for at in range(max(0, start - window + 1), start)
+            )
+        assert not start or not self.limits.snapshots or self.states[slot] == prefix
+        for position, token in enumerate(entry.tokens, start):
+            prefix = self.states[slot] = (*prefix, self.last[slot] if token == PLACEHOLDER_TOKEN else token)
+            self.cache.update({place(group, position): prefix for group in range(len(layouts))})
             sampled.append(next_token(prefix))
         if entry.samples:
-            self.last[sequence.slot] = sampled[-1]
+            self.last[slot] = sampled[-1]
         return SampledTokens(sampled[len(sampled) - entry.samples :])
 
 
@@ -64,16 +85,23 @@ def random_proposer(rng):
 
 @st.composite
 def any_limits(draw):
-    size = draw(st.sampled_from([1, 2, 5]))
+    size, rows = draw(st.sampled_from([1, 2, 5])), draw(st.integers(1, 30))
+    windows = draw(st.lists(st.integers(1, 12), max_size=2, unique=True))
+    spare = st.sampled_from([0, 1, 5, 40])
     return EngineConfig(
         max_model_len=24,
         max_num_seqs=draw(st.integers(1, 6)),
-        max_num_batched_tokens=draw(st.integers(1, 30)),
+        max_num_batched_tokens=rows,
         block_size=size,
-        blocks=-(-23 // size) + draw(st.sampled_from([0, 1, 5, 40])),
+        blocks=-(-23 // size) + draw(spare),
         prefix_caching=draw(st.booleans()),
         max_idle_blocks=draw(st.sampled_from([None, 0, 3])),
         steps_in_flight=draw(st.integers(1, 3)),
+        windows=tuple(
+            WindowPool(window, min(-(-23 // size), window_blocks(window, rows, size)) + draw(spare))
+            for window in windows
+        ),
+        snapshots=draw(st.sampled_from([0, 0, 0, 1, 2, 30])),
     )
 
 
@@ -87,7 +115,10 @@ def random_request(rng, name):
 
 class Harness:
     def __init__(self, limits, async_scheduling=False, proposer=None):
-        self.scheduler, self.device = Scheduler(limits, async_scheduling, proposer), Device(limits)
+        self.scheduler, self.device = (
+            Scheduler(limits, async_scheduling, proposer, limits.snapshots > 0),
+            Device(limits),
+        )
         self.flights, self.answers, self.finished = deque(), {}, set()
 
     def tick(self):
@@ -99,8 +130,14 @@ class Harness:
             self.answers.setdefault(output.id, []).extend(output.tokens)
             if output.finish:
                 self.finished.add(output.id)
-        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
-        assert self.scheduler.pool.available == self.scheduler.pool.size - len(held)
+        limits = self.device.limits
+        for group, pool in enumerate(self.scheduler.cache.pools[: 1 + len(limits.windows)]):
+            tables = [sequence.tables[group].blocks for sequence in self.scheduler.running]
+            assert pool.available == pool.size - len({block for table in tables for block in table})
+            if group:
+                rows = limits.steps_in_flight * limits.max_num_batched_tokens
+                most = window_blocks(limits.windows[group - 1].window, rows, limits.block_size)
+                assert all(len(table) <= most for table in tables)
 
     def add_group(self, name, count, tokens, **fields):
         for number in range(count):
@@ -140,8 +177,8 @@ def test_every_request_gets_its_own_answer_and_no_block_leaks(limits, async_sche
         answer, expected = harness.answers.get(request.id, []), alone(request)
         assert answer == (expected[: len(answer)] if request.id in aborted else expected)
         assert request.id in harness.finished | aborted
-    blocks, _ = harness.scheduler.pool.acquire(limits.blocks)
-    assert sorted(blocks) == list(range(limits.blocks))
+    for pool in harness.scheduler.cache.pools:
+        assert sorted(pool.acquire(pool.size)) == list(range(pool.size))
 
 
 @settings(max_examples=100)
@@ -177,10 +214,58 @@ def test_a_repeated_prompt_is_computed_only_from_its_last_block():
     assert (entry.start, entry.tokens) == (8, [9, 10, 11, 12])
 
 
+def cached(harness, prompt, count=1):
+    """Run a request alone. Returns the position that its first step starts at."""
+    request = Request(str(len(harness.answers)), prompt, count)
+    harness.scheduler.add(request)
+    step = harness.scheduler.schedule()
+    harness.flights.append((step, harness.device.run(step)))
+    harness.drain()
+    assert harness.answers[request.id] == alone(request)
+    return step[0].start
+
+
+SCARCE = {"window": {"windows": (WindowPool(6, 16),)}, "state": {"snapshots": 6}}
+SCARCE["both"] = SCARCE["window"] | SCARCE["state"]
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("groups", SCARCE)
+def test_a_conversation_resumes_from_its_prompt_or_its_answer_though_a_long_request_came_between(
+    groups, steps_in_flight
+):
+    limits = roomy(4, max_num_batched_tokens=8, steps_in_flight=steps_in_flight, **SCARCE[groups])
+    harness, prompt = Harness(limits, async_scheduling=True), list(range(1, 43))
+    assert cached(harness, prompt, 30) == cached(harness, [99] * 300, 60) == 0
+    assert cached(harness, prompt + harness.answers["0"] + [7]) == 68
+    assert cached(harness, [*prompt, 77, 78, 79]) == 40
+
+
+@pytest.mark.parametrize("groups", SCARCE)
+def test_a_shared_prefix_is_kept_once_a_second_prompt_has_shown_where_it_ends(groups):
+    harness = Harness(roomy(4, max_num_batched_tokens=8, **SCARCE[groups]))
+    assert [cached(harness, list(range(1, 23)) + [50 + n] * 100) for n in range(4)] == [0, 0, 20, 20]
+
+
+def test_rejected_drafts_do_not_pile_up_rows_to_run_again():
+    limits = roomy(1, snapshots=1, prefix_caching=False, spare_rows=6)
+    harness, rows = Harness(limits, proposer=lambda sequence: [next_token(sequence.tokens), 99, 99]), []
+    harness.scheduler.add(request := Request("a", [1] * 30, 60))
+    while step := harness.scheduler.schedule():
+        rows.append(len(step[0].tokens))
+        harness.scheduler.commit(step, harness.device.run(step))
+    assert max(rows[1:]) == 6 and len(rows) < request.max_tokens * 0.7
+
+
+def test_a_window_too_small_for_one_step_is_refused():
+    with pytest.raises(ValueError, match="one sequence"):
+        Scheduler(roomy(4, windows=(WindowPool(6, 18),)))
+
+
 def test_idle_prefixes_beyond_those_kept_take_no_more_memory():
     pool = BlockPool(1000, max_idle=10)
     for number in range(200):
-        blocks, _ = pool.acquire(2)
+        blocks = pool.acquire(2)
         for block in blocks:
             pool.publish(block, f"{number} {block}".encode())
         pool.release(blocks)

@@ -5,8 +5,9 @@ import random
 
 import torch
 
+from polystage.engine.kv_cache_manager import window_blocks
 from polystage.engine.model_runner import ModelRunner
-from polystage.engine.request import EngineConfig
+from polystage.engine.request import EngineConfig, WindowPool
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
@@ -40,6 +41,12 @@ load_once = functools.cache(load)
 def small_limits(**limits):
     defaults = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 64, "block_size": 32, "blocks": 32}
     return EngineConfig(**defaults | limits)
+
+
+def small_windows(*windows, rows=64, spare=0):
+    """For ``small_limits``: pools that hold one sequence in steps of so many rows, and ``spare`` blocks."""
+    pools = tuple(WindowPool(window, window_blocks(window, rows, 32) + spare) for window in windows)
+    return {"windows": pools, "max_num_batched_tokens": rows}
 
 
 def make_engine(loaded, proposer=None, **limits):

@@ -89,7 +89,7 @@ class Drama(Decoder):
     ) -> None:
         super().__init__(spec, builder)
         self.code_width, self.code_values = predictor.codebooks, predictor.entries
-        self.recurrent = True  # the predictor's KV cache depends on the next position, so no prefix can be shared
+        self.shares_prefixes = False  # the predictor's KV cache depends on the next position
         self._audio = rows.audio
         if builder.ctx.mesh.first:
             table = builder / "audio_decoder" / "codebook_embeddings"
