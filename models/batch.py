@@ -59,10 +59,6 @@ class Batch:
     selected: Tensor | None = None  # the positions that the latest sparse indexer chose, for layers that have none
 
     @property
-    def index(self) -> Any:
-        return next(filter(None, self.indices), ())
-
-    @property
     def index_fields(self) -> list[Any]:
         """The members of each distinct index, for a ``Replayer``. Where a platform has one, indices are tuples."""
         distinct = {id(index): index for index in self.indices if index is not None}

@@ -244,6 +244,8 @@ def test_a_conversation_resumes_from_its_prompt_or_its_answer_though_a_long_requ
 @pytest.mark.parametrize("groups", SCARCE)
 def test_a_shared_prefix_is_kept_once_a_second_prompt_has_shown_where_it_ends(groups):
     harness = Harness(roomy(4, max_num_batched_tokens=8, **SCARCE[groups]))
+    for number in range(10):  # other conversations fill the pools
+        cached(harness, [30 + number] * 10)
     assert [cached(harness, list(range(1, 23)) + [50 + n] * 100) for n in range(4)] == [0, 0, 20, 20]
 
 

@@ -20,7 +20,8 @@ def logits_in_steps(loaded, prompts, steps):
     for counts in map(np.array, steps):
         active = np.flatnonzero(counts)
         places = [(i, at) for i in active for at in range(starts[i], starts[i] + counts[i])]
-        tokens, positions = np.array([prompts[i][at] for i, at in places]), np.array([[at for _, at in places]])
+        tokens = np.array([prompts[i][at] for i, at in places])
+        positions = np.array([[at for _, at in places]] * runner.model.axes)
         step = PackedStep(
             tokens, positions, starts[active], counts[active], active, tables[active], np.arange(len(places))
         )
