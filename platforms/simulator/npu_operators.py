@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from polystage.platforms.simulator import fused
+from polystage.platforms.simulator import fused, latent_operators
 from polystage.platforms.simulator.fused import FLOATS, HALVES, require, require_alike, require_contiguous
 
 
@@ -79,6 +79,8 @@ def npu_fused_infer_attention_score(
     num_key_value_heads: int = 0,
     sparse_mode: int = 0,
     block_size: int = 0,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Paged only: one query for each sequence, or causal runs of them, of one length in BSH or of any in TND."""
     require_alike(HALVES, query, key, value)
@@ -88,9 +90,17 @@ def npu_fused_infer_attention_score(
     kv_heads, size = num_key_value_heads or num_heads, query.shape[2] // (1 if input_layout == "TND" else num_heads)
     require(key.shape[1:] == (block_size, kv_heads * size), "the caches must match block_size and the heads")
     require(key.shape[2] <= 65535 and key.numel() < 1 << 31, "H must fit 16 bits, and a cache's size 31")
-    require(num_heads <= 256 and num_heads <= 64 * kv_heads, "there may be 256 heads, and 64 to a key")
     needed = sum(math.ceil(length / block_size) for length in actual_seq_lengths_kv)
     require(needed <= len(key), "the cache must have as many blocks as the sequences have in all")
+    if query_rope is not None and key_rope is not None:
+        require(input_layout == "TND" and query.shape[1] == num_heads, "rotary parts are simulated only in TND")
+        require(sparse_mode == 3 and _is_causal(atten_mask), "sparse_mode 3 needs the 2048 x 2048 upper triangle")
+        batch = block_table, actual_seq_lengths or [0], actual_seq_lengths_kv, scale
+        return latent_operators.fused_attention_with_rope(query, key, value, query_rope, key_rope, *batch), torch.zeros(
+            1
+        )
+    require(query_rope is None and key_rope is None, "query_rope and key_rope go together")
+    require(num_heads <= 256 and num_heads <= 64 * kv_heads, "there may be 256 heads, and 64 to a key")
     if input_layout == "BSH" and query.shape[1] == 1:
         require(atten_mask is None, "a single query is simulated without a mask")
         require(block_size % 16 == 0 and block_size <= 512, "a block must be a multiple of 16 up to 512")
@@ -270,4 +280,5 @@ OPERATORS = (
     npu_grouped_matmul,
     npu_moe_token_unpermute,
     npu_weight_quant_batchmatmul,
+    *latent_operators.NPU_OPERATORS,
 )

@@ -129,8 +129,9 @@ class Operators(TorchDispatchMode):
                 raise RuntimeError(node.rules.bad_call.format(operator=name, rule=error)) from None
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            hosted = _tensors([each for key, each in kwargs.items() if key.endswith("_cpu")])
-            tensors = _tensors([*args, *(each for key, each in kwargs.items() if not key.endswith("_cpu"))])
+            named = dict(zip(operator.__code__.co_varnames, args, strict=False)) | kwargs
+            hosted = _tensors([each for key, each in named.items() if key.endswith("_cpu")])
+            tensors = _tensors([each for key, each in named.items() if not key.endswith("_cpu")])
             card = node.current()
             for each in tensors:
                 if not isinstance(each, CardTensor) or each.card != card:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from polystage.platforms.simulator import fused
+from polystage.platforms.simulator import fused, latent_operators
 from polystage.platforms.simulator.fused import HALVES, require, require_alike, require_contiguous
 
 
@@ -40,18 +40,26 @@ def reshape_and_cache_flash(
 
 
 def paged_attention(
-    *,
+    out: Tensor,
     x: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     block_tables: Tensor,
     context_lens_cpu: Tensor,
     context_lens_xpu: Tensor,
     is_context: bool,
     is_causal: bool,
-    out: Tensor,
     vo_head_dim: int,
+    *latent: float,
+    q_r: Tensor | None = None,
 ) -> None:
+    """Without values the cache is of latents, and ``latent`` is their rank, their rotary channels and the scale."""
+    if v_cache is None:
+        require(is_causal and not is_context and vo_head_dim == -1, "only causal decoding is simulated")
+        require(q_r is not None and q_r.data_ptr() == x.data_ptr(), "the rotary parts must be given with the queries")
+        lengths = context_lens_cpu, context_lens_xpu
+        latent_operators.paged_latent_attention(out, x, k_cache, block_tables, *lengths, *latent)
+        return
     require(is_causal and not is_context and vo_head_dim == x.shape[-1], "only causal decoding is simulated")
     _attend(x, k_cache, v_cache, out, block_tables, [1] * len(x), _twice(context_lens_cpu, context_lens_xpu).tolist())
 
@@ -97,4 +105,12 @@ def _require_plain(first: Tensor, *others: Tensor) -> None:
     require(first.numel(), "the input must have some values")
 
 
-OPERATORS = (rmsnorm, add_rmsnorm, swiglu, reshape_and_cache_flash, paged_attention, prefill_attention)
+OPERATORS = (
+    rmsnorm,
+    add_rmsnorm,
+    swiglu,
+    reshape_and_cache_flash,
+    paged_attention,
+    prefill_attention,
+    *latent_operators.XPU_OPERATORS,
+)

@@ -1,0 +1,188 @@
+"""Both vendors' operators for latent attention, in the modes that kernels use.
+
+Ascend's follow Huawei's documentation. Kunlun's follow the calls in the vendor's own server.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from polystage.platforms.simulator.fused import HALVES, require, require_alike, require_contiguous, require_slots
+
+_RANK, _ROPE = 512, 64
+
+
+def _contexts(rows: int, pages: Tensor, tables: Tensor, ends: list[int], lengths: list[int]) -> Iterator[Tensor]:
+    """For each row, the slots of its own position and those before it. ``pages`` is [blocks, block size, ...]."""
+    blocks, block_size = pages.shape[:2]
+    require(tables.dtype == torch.int32 and tables.dim() == 2, "the block table must be a matrix of int32")
+    require(len(tables) == len(ends) == len(lengths) and ends[-1] == rows, "the lengths must describe the batch")
+    require(block_size % 16 == 0 and block_size <= 1024, "a block must be a multiple of 16 up to 1024")
+    for table, start, end, length in zip(tables, [0, *ends], ends, lengths, strict=False):
+        require(
+            0 < end - start <= length <= len(table) * block_size, "a table must cover its keys, and they its queries"
+        )
+        used = table[: math.ceil(length / block_size)].long()
+        require(((used >= 0) & (used < blocks)).all(), "the blocks must lie in the cache")
+        slots = (used[:, None] * block_size + torch.arange(block_size)).flatten()
+        yield from (slots[: length - later] for later in reversed(range(end - start)))
+
+
+def _attention(queries: Tensor, keys: Iterator[Tensor], scale: float) -> Tensor:
+    """Each row's queries, [heads, 576], with its own keys."""
+    pairs = zip(queries.float(), map(Tensor.float, keys), strict=True)
+    return torch.stack([(q @ k.T * scale).softmax(1) @ k[:, :_RANK] for q, k in pairs]).to(queries.dtype)
+
+
+def _absorbed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    seen: Iterator[Tensor],
+    scale: float,
+) -> Tensor:
+    require_alike(HALVES, query, key, value, query_rope, key_rope)
+    require_contiguous(query, key, query_rope, key_rope)
+    require(value.data_ptr() == key.data_ptr() and value.shape == key.shape, "the keys must be the values")
+    require(query.dim() == 3 and query.shape[1] in [1 << n for n in range(8)], "N must be a power of two up to 128")
+    require(query.shape[2] == key.shape[-1] == _RANK and key[0, 0].numel() == _RANK, "one key head of 512 is needed")
+    for whole, rope in ((query, query_rope), (key, key_rope)):
+        require(rope.shape == (*whole.shape[:-1], _ROPE), "a rotary part must have 64 channels, and its tensor's shape")
+    keys = (torch.cat([key.view(-1, _RANK)[each], key_rope.view(-1, _ROPE)[each]], 1) for each in seen)
+    return _attention(torch.cat([query, query_rope], 2), keys, scale)
+
+
+def fused_attention_with_rope(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    table: Tensor,
+    ends: list[int],
+    lengths: list[int],
+    scale: float,
+) -> Tensor:
+    """``npu_fused_infer_attention_score``, paged and causal, once it is given rotary parts."""
+    return _absorbed(query, key, value, query_rope, key_rope, _contexts(len(query), key, table, ends, lengths), scale)
+
+
+def _paged_contexts(query: Tensor, key: Tensor, table: Tensor, ends: Tensor, lengths: Tensor) -> Iterator[Tensor]:
+    require_alike((torch.int32,), ends, lengths)
+    require(key.dim() == 4 and key.shape[2] == 1, "the cache must be [blocks, block size, 1, D]")
+    return _contexts(len(query), key, table, ends.tolist(), lengths.tolist())
+
+
+def npu_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    *,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_key: Tensor,
+    block_table: Tensor,
+    layout_query: str = "BSND",
+    layout_key: str = "BSND",
+    sparse_count: int = 2048,
+    sparse_mode: int = 3,
+) -> tuple[Tensor, Tensor]:
+    require((layout_query, layout_key, sparse_mode) == ("TND", "PA_BSND", 3), "only paged, causal TND is simulated")
+    require_alike(HALVES, query, key, weights)
+    require_contiguous(query, key, weights)
+    require(query.shape[2] == key.shape[-1] == 128 and query.shape[1] <= 64, "there may be 64 heads, of 128")
+    require(weights.shape == query.shape[:2] and 1 <= sparse_count <= 2048, "it keeps 1 to 2048, by a weight a head")
+    out = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
+    contexts = _paged_contexts(query, key, block_table, actual_seq_lengths_query, actual_seq_lengths_key)
+    for row, slots in enumerate(contexts):
+        scores = weights[row].float() @ (query[row].float() @ key.view(-1, 128)[slots].float().T).relu()
+        out[row, 0, : len(slots)] = scores.argsort(descending=True)[:sparse_count]
+    return out, query.new_empty(0)
+
+
+def npu_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    *,
+    block_table: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_kv: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    layout_query: str = "BSND",
+    layout_kv: str = "BSND",
+    sparse_mode: int = 3,
+    attention_mode: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    require((layout_query, layout_kv, sparse_mode) == ("TND", "PA_BSND", 3), "only paged, causal TND is simulated")
+    require(attention_mode == 2, "attention_mode must be 2")
+    contexts = _paged_contexts(query, key, block_table, actual_seq_lengths_query, actual_seq_lengths_kv)
+    seen = (slots[kept[kept < len(slots)]] for slots, kept in zip(contexts, _valid(sparse_indices), strict=True))
+    return _absorbed(query, key, value, query_rope, key_rope, seen, scale_value), torch.empty(0), torch.empty(0)
+
+
+def _valid(indices: Tensor) -> list[Tensor]:
+    require_contiguous(indices)
+    require(
+        indices.dtype == torch.int32 and indices.dim() == 3 and indices.shape[1] == 1, "indices are int32 [T, 1, K]"
+    )
+    require(((indices < 0).int().diff() >= 0).all(), "a row's valid indices must come before the others")
+    return [each[each >= 0].long() for each in indices[:, 0]]
+
+
+def concat_and_cache_mla(kv_c: Tensor, k_pe: Tensor, slot_mapping: Tensor, kv_cache: Tensor) -> None:
+    require_alike(HALVES, kv_c, k_pe, kv_cache)
+    require_alike((torch.int64,), slot_mapping)
+    require_contiguous(kv_c, kv_cache)
+    require(kv_cache.shape[1:] == (64, _RANK + _ROPE), "the cache must be [blocks, 64, 576]")
+    require_slots(slot_mapping, len(kv_c), 64 * len(kv_cache))
+    kv_cache.flatten(0, 1)[slot_mapping] = torch.cat([kv_c, k_pe], 1)
+
+
+def _require_decode(q: Tensor, cache: Tensor, out: Tensor, on_host: Tensor, on_card: Tensor) -> None:
+    require_alike(HALVES, q, cache, out)
+    require_contiguous(q, cache, out)
+    require(q.shape[1::2] == (1, _RANK + _ROPE) and out.shape == (*q.shape[:3], _RANK), "queries are [B, 1, N, 576]")
+    require_alike((torch.int32,), on_host, on_card)
+    require(on_host.equal(on_card) and len(on_host) == len(q), "each query needs its length, on the host and the card")
+
+
+def paged_latent_attention(
+    out: Tensor, q: Tensor, cache: Tensor, table: Tensor, on_host: Tensor, on_card: Tensor, *sizes_and_scale: float
+) -> None:
+    rank, rope, scale = sizes_and_scale
+    require((rank, rope) == (_RANK, _ROPE), "a latent must have 512 channels, and 64 rotary ones")
+    require(cache.shape[1:] == (1, 64, _RANK + _ROPE), "the cache must be [blocks, 1, 64, 576]")
+    _require_decode(q, cache, out, on_host, on_card)
+    seen = _contexts(len(q), cache[:, 0], table, list(range(1, len(q) + 1)), on_host.tolist())
+    out[:, 0] = _attention(q[:, 0], (cache.flatten(0, 2)[each] for each in seen), scale)
+
+
+def fwd_kvcache_mla(
+    *,
+    q_c: Tensor,
+    kv_cache: Tensor,
+    indices: Tensor,
+    kv_lod_cpu: Tensor,
+    kv_lod_xpu: Tensor,
+    max_seq_kv: int,
+    softmax_scale: float,
+    out: Tensor,
+    max_logits: Tensor,
+    p_sums: Tensor,
+) -> None:
+    _require_decode(q_c, kv_cache, out, kv_lod_cpu, kv_lod_xpu)
+    require_alike((torch.float32,), max_logits, p_sums)
+    require(max_logits.shape == p_sums.shape == q_c.shape[:3], "there is a maximum and a sum for each head")
+    require(kv_cache.dim() == 2 and kv_lod_cpu.max() <= max_seq_kv, "the cache is [slots, 576], within max_seq_kv")
+    out[:, 0] = _attention(q_c[:, 0], (kv_cache[each] for each in _valid(indices)), softmax_scale)
+
+
+NPU_OPERATORS = (npu_lightning_indexer, npu_sparse_flash_attention)
+XPU_OPERATORS = (concat_and_cache_mla, fwd_kvcache_mla)
