@@ -43,15 +43,19 @@ def read_window(config: Config) -> int:
 
 
 def per_layer(
-    config: Config, attention: AttentionSpec, window: int = 0, first_windowed: int = 0
+    config: Config, attention: AttentionSpec, window: int = 0, first_windowed: int = 0, full_every: int = 0
 ) -> list[AttentionSpec]:
-    """Each layer's attention: ``window`` applies where ``layer_types`` says, or else from ``first_windowed`` on."""
+    """Each layer's attention: ``window`` applies where ``layer_types`` says, or else from ``first_windowed`` on,
+    except in the last layer of each ``full_every``.
+    """
     count, kinds = config.count("num_hidden_layers"), config.items("layer_types", str)
     if kinds and (len(kinds) != count or set(kinds) - set(LAYER_TYPES)):
         raise config.refuse("layer_types", f"must say full_attention or sliding_attention for each of {count} layers")
     if "sliding_attention" in kinds and not window:
         raise config.refuse("layer_types", "no sliding window is set")
-    windowed = [kind == "sliding_attention" for kind in kinds] or [layer >= first_windowed for layer in range(count)]
+    windowed = [kind == "sliding_attention" for kind in kinds] or [
+        layer >= first_windowed and not (full_every and (layer + 1) % full_every == 0) for layer in range(count)
+    ]
     return [dataclasses.replace(attention, window=window * each) for each in windowed]
 
 

@@ -13,13 +13,12 @@ from polystage.platforms.reference.rowwise import Rotation
 
 
 class LongContext(NamedTuple):
-    """The frequencies that ``dynamic`` and ``longrope`` have for sequences beyond the trained length.
+    """``dynamic`` and ``longrope`` have other frequencies for sequences beyond the trained length.
 
     Transformers switches to them when a sequence gets there, which invalidates its cached keys. Here, as in vLLM, a
     deployment that allows such sequences uses them for all, so a key never depends on what follows it.
     """
 
-    frequencies: tuple[float, ...]
     trained: int
     opt_in: bool  # unless the user asks for more, the context ends at the trained length
 
@@ -34,16 +33,11 @@ class RotarySpec:
     interleaved_axes: bool = False  # the axes take turns through the pairs, rather than each taking a run
     score_gain: float = 1.0  # YaRN's ``mscale_all_dim`` factor squared, which DeepSeek multiplies its scores by
     long: LongContext | None = None
+    long_frequencies: tuple[float, ...] = ()
 
-    @property
-    def default_context(self) -> int:
-        return self.long.trained if self.long and self.long.opt_in else self.context
-
-    def for_length(self, max_model_len: int) -> "RotarySpec":
-        """With the frequencies for a deployment whose sequences may be so long."""
-        if self.long and max_model_len > self.long.trained:
-            return replace(self, frequencies=self.long.frequencies)
-        return self
+    def lengthened(self) -> "RotarySpec":
+        """With its long frequencies, if it has any."""
+        return replace(self, frequencies=self.long_frequencies or self.frequencies)
 
     @property
     def axes(self) -> list[int]:
@@ -130,12 +124,18 @@ def read_rotary(
         sections=sections,
         interleaved_axes=interleaved_axes,
         score_gain=scaled.score_gain,
-        long=scaled.long,
+        long=scaled.long if scaled.long and scaled.long.trained < scaled.context else None,
+        long_frequencies=() if scaled.long_frequencies is None else tuple(scaled.long_frequencies.tolist()),
     )
 
 
 def plain_frequencies(theta: float, channels: int) -> Tensor:
     return 1 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
+
+
+def dynamic_stretch(factor: float) -> float:
+    """How much ``dynamic`` slows the slowest pair, for a sequence of ``factor`` times the trained length."""
+    return factor * factor - factor + 1
 
 
 def _sections(older: Config, newer: Config, turning: int, axes: int) -> tuple[int, ...]:
@@ -166,14 +166,14 @@ class _Scaled(NamedTuple):
     gain: float = 1.0
     score_gain: float = 1.0
     long: LongContext | None = None
+    long_frequencies: Tensor | None = None
 
 
 def _dynamic(rope: Config, base: _Unscaled) -> _Scaled:
-    """The long frequencies are those that transformers gives a sequence of the full length."""
     factor = max(rope.number("factor"), 1)
-    slowed = base.frequencies / (factor * factor - factor + 1) ** torch.linspace(0, 1, len(base.frequencies))
-    long = LongContext(tuple(slowed.tolist()), base.context, opt_in=False)
-    return _Scaled(base.frequencies, int(base.context * factor), long=long)
+    slowed = base.frequencies / dynamic_stretch(factor) ** torch.linspace(0, 1, len(base.frequencies))
+    long = LongContext(base.context, opt_in=False)
+    return _Scaled(base.frequencies, int(base.context * factor), long=long, long_frequencies=slowed)
 
 
 def _llama3(rope: Config, base: _Unscaled) -> _Scaled:
@@ -213,11 +213,11 @@ def _longrope(rope: Config, base: _Unscaled) -> _Scaled:
             raise rope.refuse(key, f"must hold {len(base.frequencies)} positive numbers")
         return base.frequencies / torch.tensor(factors)
 
-    short = divided_by("short_factor")
-    long = LongContext(tuple(divided_by("long_factor").tolist()), base.trained, opt_in=True)
+    short, slowed = divided_by("short_factor"), divided_by("long_factor")
+    long = LongContext(base.trained, opt_in=True)
     factor = rope.number("factor", base.context / base.trained)
     gain = rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), base.trained)))
-    return _Scaled(short, max(base.context, base.trained), gain, long=long)
+    return _Scaled(short, max(base.context, base.trained), gain, long=long, long_frequencies=slowed)
 
 
 _SCALINGS: dict[str, Callable[[Config, _Unscaled], _Scaled]] = {
