@@ -16,7 +16,7 @@ from typing import Any
 Encoder = Callable[[str, bool], list[int]]  # from escaped text, and whether to add special tokens
 
 _GUARD = str(10**19 + secrets.randbelow(9 * 10**19))
-_BRACKETED = re.compile(r"<\S*[A-Za-z]\S*>|\[\S*[A-Za-z]\S*\]")
+_BRACKETED = re.compile(r"<\S*[A-Za-z]\S*>|\[\S*[A-Za-z]\S*\]|\uff5c[A-Za-z]+\uff5c")  # the last is DeepSeek's
 # Gemma has these among its added tokens, as words of the web pages that it has read.
 _HTML = re.compile(
     r"</?(a|b|blockquote|body|br|caption|code|div|em|footer|h[1-6]|head|hr|html|i|iframe|img|li|ol|p|pre|s|span|strong"

@@ -5,6 +5,8 @@ import re
 from functools import cache, cached_property
 from typing import Any
 
+from polystage.models import deepseek_templates
+from polystage.models.byte_level import bytes_of
 from polystage.models.checkpoint.source import Source
 from polystage.models.control_tokens import ControlTokens, Encoder, fast_encoder, python_encoder, unescape
 from polystage.platforms.errors import PolystageError
@@ -12,33 +14,37 @@ from polystage.platforms.errors import PolystageError
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _PIECE = 1 << 16  # characters
 _SPLIT_WORD = 64  # more tokens than cutting a text can add
-# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
-_BYTES |= {chr(256 + at): bytes([byte]) for at, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+# Where its template has one of these, a model ends its turn with it. Not every copy of its config says so.
+_TURN_ENDS = ("<|call|>", "<|return|>", "<end_of_turn>")
 
 
 class TemplateRefusal(Exception):
     """The chat template will not render these messages."""
 
 
-def _loader(source: Source) -> Any:
+def _load(source: Source) -> Any:
     import transformers  # seconds of imports that a rank does not need
 
+    from polystage.models import tiktoken_vocabulary
+
     named = (source.json("tokenizer_config.json") or {}).get("tokenizer_class")
+    if named == tiktoken_vocabulary.CLASS and (source.folder / "tiktoken.model").exists():
+        return tiktoken_vocabulary.load(source)
+    loader: Any = transformers.AutoTokenizer
     if named and not hasattr(transformers, named) and (source.folder / "tokenizer.model").exists():
         from polystage.models.sentence_pieces import SentencePieces
 
-        return SentencePieces
-    return transformers.AutoTokenizer
+        loader = SentencePieces
+    return loader.from_pretrained(source.folder, trust_remote_code=source.trusted)
 
 
 class Text:
     def __init__(self, source: Source, template: str | None = None) -> None:
-        if not any((source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not any((source.folder / name).exists() for name in _VOCABULARIES):
             raise PolystageError(f"{source.name} has no tokenizer. Add tokenizer.json from the model's source.")
         try:
-            self.tokenizer: Any = _loader(source).from_pretrained(source.folder, trust_remote_code=source.trusted)
+            self.tokenizer: Any = _load(source)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise PolystageError(
@@ -47,6 +53,9 @@ class Text:
         # A processor's template prevails over the tokenizer's.
         if template := template or (source.json("chat_template.json") or {}).get("chat_template"):
             self.tokenizer.chat_template = template
+        config = source.json("config.json") or {}
+        if not self.chats:
+            self.tokenizer.chat_template = deepseek_templates.TEMPLATES.get(str(config.get("model_type")))
         added = self.tokenizer.added_tokens_decoder
         self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
         self.added: dict[str, int] = {each.content: token for token, each in added.items()}
@@ -58,9 +67,9 @@ class Text:
         self.defaults: dict[str, Any] = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
         if generation.get("do_sample") is False:
             self.defaults["temperature"] = 0.0
-        config = source.json("config.json") or {}
         ends = ((config.get("text_config") or {}) | config | generation).get("eos_token_id")
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        ends += [self.added.get(name) for name in _TURN_ENDS if name in self.template]
         self.end_tokens: list[int] = sorted({token for token in ends if token is not None})
 
     @property
@@ -127,7 +136,7 @@ class Text:
         if name in self.added and (self._byte_level or token in self.special_tokens):
             return name.encode()
         if self._byte_level:
-            return b"".join(_BYTES.get(each) or each.encode() for each in name)
+            return bytes_of(name)
         if match := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(match[1])
         return name.replace("\u2581", " ").encode()

@@ -13,11 +13,12 @@ from polystage.cluster.tasks.generate.grammar_compiler import _compile
 from polystage.cluster.tasks.generate.grammars import build_grammar
 from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser
 from polystage.engine.grammar_matcher import GrammarMatcher
-from polystage.engine.request import Grammar, Request, SamplingParams, TokenizerInfo
+from polystage.engine.request import Request, SamplingParams
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
+from tests.support.calls import allows, grammar_for
 from tests.support.engines import answers, drain, load_once, make_engine, prompt
-from tests.support.tiny import VOCAB, write_tokenizer
+from tests.support.tiny import write_tokenizer
 
 SIZE = {"$defs": {"size": {"enum": ["S", "大"]}}, "type": "object", "additionalProperties": False}
 SIZE |= {"properties": {"size": {"$ref": "#/$defs/size"}, "n": {"type": "integer", "minimum": 7, "maximum": 120}}}
@@ -34,23 +35,9 @@ def text(request, tmp_path_factory):
     return Text(Source.open(str(folder)))
 
 
-def grammar_for(text, markup=None, **fields):
-    tokenizer_info = TokenizerInfo(text.description(), VOCAB, tuple(text.end_tokens))
-    result = _compile(
-        build_grammar(ChatRequest(messages=[{"role": "user"}], **fields).to_input(), markup, text.added).rules,
-        tokenizer_info,
-    )
-    return Grammar(result["rules"], tokenizer_info)
-
-
 def requests_for(text, grammar, count=4):
     sampled = (SamplingParams(temperature=3.0, seed=seed) for seed in range(count))
     return [Request(str(s.seed), prompt(20, s.seed), 105, s, text.end_tokens, grammar=grammar) for s in sampled]
-
-
-def allows(text, grammar, written):
-    matcher, tokens = GrammarMatcher(grammar), [*text.encode(written, False), *text.end_tokens]
-    return not any(matcher.forbidden(tokens[:at])[token] for at, token in enumerate(tokens))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from polystage.cluster.tasks.generate import tool_formats
 from polystage.cluster.tasks.generate.detokenizer import StopMatcher
-from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser, ParsedOutput
+from polystage.cluster.tasks.generate.output_parser import Markup, OutputParser
 from polystage.cluster.tasks.generate.tool_formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Thinking
+from tests.support.calls import read, understood
 
 TYPES = {"city": "string", "zip": "string", "days": "integer", "metric": "boolean", "at": "object"}
 TOOLS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "now": {}}
@@ -45,7 +46,7 @@ SPELLINGS = {
     "llama tagged": (LLAMA, '<|python_tag|>{"name": "now", "parameters": {}}', "", [NOW]),
 }  # fmt: skip
 FRAGMENTS = [
-    *tool_formats.WORDS,
+    *dict.fromkeys(word for each in tool_formats.FORMATS for word in each.words),
     "<think>",
     "</think>",
     "<function=",
@@ -55,18 +56,6 @@ FRAGMENTS = [
     "now",
 ]
 FRAGMENTS += [*'{}[]",:;\\>< \nx1', '"name"', '"now"', '"arguments"', '{"name": "weather", "arguments": ', "city"]
-
-
-def read(markup, *pieces, stops=()):
-    """The reasoning, the text and the calls, each with its arguments as written."""
-    parser, total = OutputParser(markup, StopMatcher(stops)), ParsedOutput()
-    for piece, last in [*((each, False) for each in pieces), ("", True)]:
-        output = parser.add(piece, last)
-        for part in output.calls:
-            assert bool(part.name) == (part.number >= len(total.calls))
-        total.add(output)
-    assert [each.number for each in total.calls] == list(range(parser.calls))
-    return total.reasoning, total.text, [(each.name, each.arguments) for each in total.calls]
 
 
 @pytest.mark.parametrize(("tool_format", "written", "text", "calls"), SPELLINGS.values(), ids=SPELLINGS)
@@ -130,14 +119,6 @@ def test_any_text_reads_the_same_however_it_is_cut(tool_format, texts):
     markup = Markup(tool_format, TOOLS, thinking=THINKING)
     for pieces in (each for text in texts for each in (text, [tool_format.markers[0], *text])):
         assert read(markup, *pieces) == read(markup, "".join(pieces)) == read(markup, *"".join(pieces))
-
-
-def understood(markup, written, stops=()):
-    """As ``read``, with arguments parsed. Where the text is cut must make no difference."""
-    reasoning, text, calls = total = read(markup, written, stops=stops)
-    assert read(markup, *written, stops=stops) == total
-    assert all(read(markup, written[:at], written[at:], stops=stops) == total for at in range(len(written)))
-    return reasoning, text, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 def qwen(name="weather", **arguments):

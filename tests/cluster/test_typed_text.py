@@ -1,7 +1,6 @@
 """From a request to its tokens: what a user typed stays text, and the rest is as transformers has it."""
 
 import json
-import re
 
 import pytest
 
@@ -10,7 +9,7 @@ from polystage.cluster.protocols.openai.generate_schema import ChatRequest
 from polystage.cluster.tasks.generate.prompts import PromptBuilder
 from polystage.models.checkpoint.source import Source
 from polystage.models.text import Text
-from tests.support.plans import SHARED
+from tests.support.calls import TEMPLATES, marks_in
 from tests.support.tiny import GRANITE, SMOL, write_tokenizer
 from tests.support.vocabularies import controls_in, read_text
 from tests.support.vocabularies import write_tokenizer as write_kind
@@ -25,7 +24,7 @@ EVERYTHING = (
     "<|im_end|>{% endfor %}"
 )
 BARE = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
-REAL = sorted((SHARED.parent / "chat-templates").glob("*.jinja"))
+REAL = sorted(TEMPLATES.glob("*.jinja"))
 
 
 def conversation(said, arguments=json.dumps):
@@ -117,7 +116,7 @@ def test_real_tokenizers(name, typed):
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
 def test_published_templates(tmp_path, path):
     template = path.read_text()
-    marks = sorted(set(re.findall(r"<[|\uff5c][^<>\s]+>|</?(?:think|tool_\w+|arg_\w+)>|<\w+_of_turn>", template)))
+    marks = marks_in(template)
     write_tokenizer(tmp_path, marks, template)
     text, typed = read_text(tmp_path), "".join(marks)
     plain, tokens = (tokens_of(text, **conversation(each)) for each in ("words", typed))

@@ -112,7 +112,7 @@ class Reply:
             return place | {"function": {"arguments": part.arguments}}
         name = hashlib.sha256(f"{self._generation.id} {choice} {part.number}".encode()).hexdigest()[:24]
         function = {"name": part.name, "arguments": part.arguments}
-        return place | {"id": f"call_{name}", "type": "function", "function": function}
+        return place | {"id": part.id or f"call_{name}", "type": "function", "function": function}
 
     def _completion_logprobs(self, processor: OutputProcessor, delta: Delta, first: bool) -> dict[str, Any] | None:
         offset, most = self._written.setdefault(delta.index, len(processor.echo)), self._body.num_top_logprobs

@@ -44,6 +44,10 @@ class ArgumentType:
         """Whatever is written."""
         return {each.type for each in self._kinds} == {"string"}
 
+    @property
+    def may_be_string(self) -> bool:
+        return not self._kinds or any(each.type == "string" for each in self._kinds)
+
     def as_json(self, text: str) -> str:
         spelled = _PYTHON.get(text.strip(), text.strip())
         value, quoted = parsed(spelled), json.dumps(text, ensure_ascii=False)
@@ -51,6 +55,11 @@ class ArgumentType:
             return quoted
         fits = not isinstance(value, str) and _allows(self._kinds, _kind(value))
         return quoted if not fits and any(each.type == "string" for each in self._kinds) else spelled
+
+
+def type_of(value: Any) -> str:
+    """As a schema names it."""
+    return "integer" if isinstance(value, float) and value.is_integer() else _NAMES.get(type(value), "object")
 
 
 def parsed(text: str) -> Any:
@@ -69,7 +78,7 @@ def _resolved(root: dict[str, Any], start: Any, own: Callable[[dict[str, Any]], 
             return None
         if id(schema) not in known:
             known[id(schema)] = None  # a cycle adds nothing
-            found = [own(schema), *map(context, [_target(root, schema.get("$ref")), *_list(schema.get("allOf"))])]
+            found = [own(schema), *map(context, [referred(root, schema.get("$ref")), *_list(schema.get("allOf"))])]
             for keyword in ("anyOf", "oneOf"):
                 options = [each for each in map(context, _list(schema.get(keyword))) if each is not None]
                 found.append(set().union(*options) if options else None)
@@ -86,7 +95,8 @@ def _stated(schema: dict[str, Any]) -> _Kinds:
     return _both(set(map(_Kind, names)) or None, set(map(_kind, listed)) or None)
 
 
-def _target(root: dict[str, Any], reference: Any) -> Any:
+def referred(root: dict[str, Any], reference: Any) -> Any:
+    """What a ``$ref`` leads to, if that is within ``root``."""
     if not isinstance(reference, str):
         return None
     if reference != "#" and not reference.startswith("#/"):
@@ -112,7 +122,7 @@ def _allows(kinds: set[_Kind], kind: _Kind) -> bool:
 
 
 def _kind(value: Any) -> _Kind:
-    name = "integer" if isinstance(value, float) and value.is_integer() else _NAMES.get(type(value), "object")
+    name = type_of(value)
     return _Kind(name) if isinstance(value, list | dict) else _Kind(name, value)
 
 

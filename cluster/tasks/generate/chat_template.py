@@ -1,7 +1,6 @@
 """Putting a conversation into a model's chat template, and making up for what that template lacks."""
 
 import contextlib
-import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from polystage.cluster.core.errors import InvalidRequest
+from polystage.cluster.tasks.generate.call_history import fit_calls
 from polystage.cluster.tasks.generate.chat_turns import (
     Turn,
     alternating,
@@ -21,36 +21,38 @@ from polystage.cluster.tasks.generate.escaping import Escaper
 from polystage.cluster.tasks.generate.inputs import Conversation
 from polystage.cluster.tasks.generate.messages import MediaPart, Message, Tool
 from polystage.cluster.tasks.generate.output_parser import Markup
-from polystage.cluster.tasks.generate.tool_formats import WORDS, thinking_of, tool_format_of
+from polystage.cluster.tasks.generate.tool_formats import HARMONY, thinking_of, tool_format_of
+from polystage.cluster.tasks.generate.tool_prompts import tool_prompt
 from polystage.models.control_tokens import unescape
 from polystage.models.text import TemplateRefusal, Text
 
 _ROLES = {"developer": "system", "function": "tool"}
 _NEEDLE = "a_few_words"
-_TOOL_PROMPT = (
-    "You can call these tools:\n{tools}\n\nTo call one, write this, with its name and its own arguments:\n{call}"
-)
 _DOCUMENTS = "You can draw on these documents:\n{documents}"
 _ASSISTANTS_OWN = re.compile(
     r"think|tool.?(call|sep)", re.IGNORECASE
 )  # in the names of markers that no tool format has
 _HELLO = {"role": "user", "content": [words("Hello")]}
 _SWITCHES = ("enable_thinking", "thinking")  # templates' names for it
+_HARMONY_EFFORTS = ("low", "medium", "high")
 
 
 class ChatRenderer:
     def __init__(self, text: Text) -> None:
         self._text = text
         self._tool_format, self._thinking = tool_format_of(text.template), thinking_of(text.template, text.added)
-        own = {*WORDS, *filter(_ASSISTANTS_OWN.search, text.controls.ids)}
+        own = set(filter(_ASSISTANTS_OWN.search, text.controls.ids))
+        if self._tool_format is not HARMONY:  # whose words would let a message begin another, in any role
+            own |= set(self._tool_format.words)
         if thinking := self._thinking:
             own |= {thinking.opening, thinking.closing, *thinking.wrapper}
-        self._assistant_markers = re.compile(f"({'|'.join(map(re.escape, sorted(own)))})")
+        self._assistant_markers = re.compile(f"({'|'.join(map(re.escape, sorted(own))) or '(?!)'})")
 
     def render(self, conversation: Conversation) -> str:
         """The prompt, for ``Text.encode_escaped``."""
         escape = Escaper(self._text.controls)
         turns = [self._turn(message, escape) for message in conversation.messages]
+        turns = list(map(self._as_shown, fit_calls(turns, self._tool_format)))
         variables = {name: escape(value) for name, value in self._variables(conversation).items()}
         if variables.get("documents") and not self._shows_documents(variables):
             listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in variables.pop("documents"))
@@ -59,7 +61,7 @@ class ChatRenderer:
             if self._shows_tools:
                 variables["tools"] = tools
             else:
-                turns = with_system(turns, self._tool_prompt(tools))
+                turns = with_system(turns, tool_prompt(tools, self._tool_format))
         try:
             return self._render_all(turns, variables)
         except TemplateRefusal as refusal:
@@ -79,7 +81,16 @@ class ChatRenderer:
             thinking = None
         schemas = {each.function.name: each.function.parameters for each in tools}
         closed = bool(self._thinking and rendered.endswith(self._thinking.closing))
-        return Markup(self._tool_format, schemas, conversation.several_calls, thinking, already, closed)
+        return Markup(
+            self._tool_format,
+            schemas,
+            conversation.several_calls,
+            thinking,
+            thinks_already=already,
+            thought_already=closed,
+            continues=conversation.continue_final_message,
+            earlier_calls=sum(len(each.tool_calls) for each in conversation.messages),
+        )
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         for name in conversation.chat_template_kwargs.keys() & self._text.reserved_variables:
@@ -100,6 +111,9 @@ class ChatRenderer:
             self._check_switch(conversation.enable_thinking)
             variables |= dict.fromkeys(_SWITCHES, conversation.enable_thinking)
         variables |= conversation.chat_template_kwargs
+        if self._tool_format is HARMONY and variables.get("reasoning_effort", "low") not in _HARMONY_EFFORTS:
+            message = f"This model always reasons, and its reasoning_effort is one of {', '.join(_HARMONY_EFFORTS)}."
+            raise InvalidRequest(f"{message} Give one of those.", "reasoning_effort")
         documents = variables.get("documents") or []
         if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
             raise InvalidRequest("chat_template_kwargs.documents must be a list of objects.", "chat_template_kwargs")
@@ -123,20 +137,18 @@ class ChatRenderer:
             else:
                 turn |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if role == "tool":
-            turn["tool_call_id"] = escape(self._call_id(message.tool_call_id))
+            turn["tool_call_id"] = escape(message.tool_call_id)
         if message.tool_calls:
             turn["tool_calls"] = [
-                {"id": escape(self._call_id(each.id)), "type": "function"}
+                {"id": escape(each.id), "type": "function"}
                 | {"function": {"name": escape(each.function.name), "arguments": escape(each.function.arguments)}}
                 for each in message.tool_calls
             ]
-        hidden = not self._shows_results if turn["role"] == "tool" else message.tool_calls and not self._shows_calls
-        return self._in_words(turn) if hidden else turn
+        return turn
 
-    def _call_id(self, given: str) -> str:
-        """Mistral's templates take only nine letters and digits."""
-        strict = "[TOOL_CALLS]" in self._tool_format.markers and not (len(given) == 9 and given.isalnum())
-        return hashlib.sha256(given.encode()).hexdigest()[:9] if strict else given
+    def _as_shown(self, turn: Turn) -> Turn:
+        hidden = not self._shows_results if turn["role"] == "tool" else turn.get("tool_calls") and not self._shows_calls
+        return self._in_words(turn) if hidden else turn
 
     def _in_words(self, turn: Turn) -> Turn:
         """With its calls or its result as plain content."""
@@ -150,12 +162,6 @@ class ChatRenderer:
             others = {key: value for key, value in turn.items() if key != "tool_calls"}
             return others | {"content": [*parts, words(self._tool_format.write(calls))]}
         return turn
-
-    def _tool_prompt(self, tools: list[dict[str, Any]]) -> str:
-        listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
-        return _TOOL_PROMPT.format(
-            tools=listed, call=self._tool_format.write([("tool_name", {"argument_name": "value"})])
-        )
 
     def _render_all(self, turns: list[Turn], variables: dict[str, Any]) -> str:
         """With system messages moved to where the template shows them."""
@@ -230,12 +236,14 @@ class ChatRenderer:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        return self._shows(_exchange(_NEEDLE, "done"))
+        return self._shows(fit_calls(_exchange(_NEEDLE, "done"), self._tool_format))
 
     @cached_property
     def _shows_results(self) -> bool:
         """One that knows nothing of tools may still print the role, which its model has never seen."""
-        return self._shows_tools and self._shows(_exchange("tool", _NEEDLE))
+        call, result = _exchange("tool", _NEEDLE)
+        knows = self._shows_tools or any(each in self._text.template for each in self._tool_format.markers)
+        return knows and self._shows([self._as_shown(call), result])
 
     def _shows(self, turns: list[Turn], **variables: Any) -> bool:
         return _NEEDLE in self._probe([_HELLO, *turns], **variables)

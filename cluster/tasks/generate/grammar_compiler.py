@@ -10,6 +10,8 @@ import msgpack
 import psutil
 
 from polystage.cluster.tasks.generate.json_schemas import complaint, for_llguidance, relaxed
+from polystage.cluster.tasks.generate.tagged_grammar import Unenforceable, tagged_arguments
+from polystage.cluster.tasks.generate.tool_formats import Tags
 from polystage.engine.grammar_matcher import GrammarMatcher
 from polystage.engine.request import Grammar, TokenizerInfo
 
@@ -22,7 +24,8 @@ def _compile(rules: str, tokenizer_info: TokenizerInfo) -> dict[str, str]:
     from llguidance.gbnf_to_lark import any_to_lark
 
     try:
-        given = json.loads(rules)["grammars"]
+        spec = json.loads(rules)
+        given, tags = spec["grammars"], spec.get("tags") and Tags(*spec["tags"])
         parts = [{key: value for key, value in each.items() if key not in ("strict", "tool")} for each in given]
         schemas = [(asked, part) for asked, part in zip(given, parts, strict=True) if "json_schema" in part]
         for part in parts:
@@ -30,13 +33,19 @@ def _compile(rules: str, tokenizer_info: TokenizerInfo) -> dict[str, str]:
                 part["lark_grammar"] = any_to_lark(part.pop("gbnf"))
         for asked, part in schemas:
             part["json_schema"] = for_llguidance(asked["json_schema"], asked["strict"])
-        if "rules" in (result := _tried(parts, tokenizer_info)) or not schemas:
+        tagged = [(asked, part) for asked, part in schemas if tags and "tool" in asked]
+        if not tagged and ("rules" in (result := _tried(parts, tokenizer_info)) or not schemas):
             return result
         for asked, part in schemas:
             if (error := complaint(part["json_schema"])) and not asked["strict"]:
                 part["json_schema"] = relaxed(asked["json_schema"], of_tool="tool" in asked)
             elif error and "tool" in asked:
                 return {"error": " ".join(error.split())[:300], "tool": asked["tool"]}
+        for asked, part in tagged:
+            try:
+                part["lark_grammar"] = tagged_arguments(part.pop("json_schema"), asked["strict"], tags, spec["tokens"])
+            except Unenforceable as refusal:
+                return {"error": str(refusal)[:300], "tool": asked["tool"]}
         return _tried(parts, tokenizer_info)
     except Exception as error:  # the converter raises no kind of its own
         return {"error": str(error).strip().partition("\n")[0][:300] or "it cannot be read"}

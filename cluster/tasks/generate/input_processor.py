@@ -1,6 +1,7 @@
 """Turning an input into what the engine runs, with every check that can refuse it."""
 
 import contextlib
+import dataclasses
 import functools
 import zlib
 from array import array
@@ -99,6 +100,7 @@ class InputProcessor:
         text, options, prompts = self.text, given.sampling, self.prompts_of(given, processed, self._context)
         markup = prompts[0].markup
         grammar = build_grammar(given, markup, text.added)
+        markup = markup and dataclasses.replace(markup, constrained=bool(grammar))
         skipped = text.special_tokens if options.skip_special_tokens else frozenset()
         skipped -= {text.added.get(word) for word in markup.words} if markup else set()
         choices: list[OutputProcessor] = []

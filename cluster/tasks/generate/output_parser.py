@@ -1,14 +1,19 @@
 """Telling apart an answer's reasoning, its text and its tool calls as it arrives, and ending it at a stop string."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from polystage.cluster.tasks.generate.argument_types import parsed
 from polystage.cluster.tasks.generate.detokenizer import StopMatcher
-from polystage.cluster.tasks.generate.scanner import SPACE, Reading, Scanner
-from polystage.cluster.tasks.generate.tool_formats import HERMES, WORDS, Thinking, ToolCallFormat
-from polystage.cluster.tasks.generate.tool_parser import CALL_END, FUNCTION_END, CallParser, CallPart, Finished
+from polystage.cluster.tasks.generate.scanner import SPACE, Reading, Scanner, Sink
+from polystage.cluster.tasks.generate.tool_formats import HARMONY, HERMES, Thinking, ToolCallFormat
+from polystage.cluster.tasks.generate.tool_parser import CallParser, CallPart, Finished
+
+_HEADERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "to=")  # how one of Harmony's may begin
+_CHANNEL = re.compile(r"<\|channel\|>\s*(\w*)")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
 @dataclass
@@ -37,11 +42,15 @@ class Markup:
     thinking: Thinking | None = None
     thinks_already: bool = False  # the prompt has opened its reasoning
     thought_already: bool = False  # the prompt ends with the tag that closes it, and no line break yet
+    continues: bool = False  # the prompt ends within the assistant's text
+    earlier_calls: int = 0  # in the conversation
+    constrained: bool = False  # by a grammar
 
     @property
     def words(self) -> tuple[str, ...]:
         """They must reach the parser even if they are special tokens."""
-        return (*(WORDS if self.tools else ()), *(self.thinking[:2] + self.thinking.wrapper if self.thinking else ()))
+        calls = self.tool_format.words if self.tools or self.tool_format is HARMONY else ()
+        return (*calls, *(self.thinking[:2] + self.thinking.wrapper if self.thinking else ()))
 
 
 class OutputParser:
@@ -58,7 +67,7 @@ class OutputParser:
         self._markers = markup.tool_format.markers if markup.tools else ()
         self._scan, self._output = Scanner(), ParsedOutput()
         self._stops, self._may_stop = stops or StopMatcher(()), True
-        self._parser = CallParser(self._scan, markup.tools, markup.several)
+        self._parser = CallParser(self._scan, markup.tools, markup.several, markup.constrained)
         self._reasoning_calls: list[tuple[str, str]] = []  # the name and arguments of each call in the reasoning
         self._reading = self._read()
 
@@ -78,11 +87,17 @@ class OutputParser:
         next(self._reading, None)
         output, self._output = self._output, ParsedOutput()
         output.calls = self._parser.take()
+        for part in output.calls:
+            if part.name:
+                part.id = self._markup.tool_format.id_of(part.name, self._markup.earlier_calls + part.number)
         return output
 
     def _read(self) -> Reading[None]:
         with contextlib.suppress(Finished):
-            yield from self._answer((yield from self._reasoning()))
+            if self._markup.tool_format is HARMONY:
+                yield from self._messages()
+            else:
+                yield from self._answer((yield from self._reasoning()))
         self._output.text += self._stops.flush()
         with contextlib.suppress(Finished):
             for name, arguments in () if self.calls else dict.fromkeys(self._reasoning_calls):
@@ -100,12 +115,11 @@ class OutputParser:
             yield from scan.after_space(marker)
             if marker in markers:
                 inside = scan.at
-                yield from self._parser.marked(marker)
+                yield from self._parser.marked(self._markup.tool_format)
                 if self.calls == before:
                     scan.at = inside
                     self._text(scan.text[start:inside])
                     continue
-                yield from scan.after_space(CALL_END)
             yield from scan.skip()
 
     def _reasoning(self) -> Reading[tuple[str, ...]]:
@@ -122,7 +136,7 @@ class OutputParser:
             start = scan.at
             yield from scan.after_space(marker)
             inside = scan.at
-            if not (yield from self._reasoning_call(marker, thinking.closing)):
+            if not (yield from self._reasoning_call(thinking.closing)):
                 scan.at = inside
                 self._thought(scan.text[start:inside])
         yield from scan.after_space(thinking.closing)
@@ -130,18 +144,57 @@ class OutputParser:
         yield from scan.skip_blank_lines()
         return thinking.wrapper[1:] if wrapped else ()
 
-    def _reasoning_call(self, marker: str, closing: str) -> Reading[bool]:
+    def _reasoning_call(self, closing: str) -> Reading[bool]:
         """Keep what follows a marker in the reasoning, if that is whole calls to tools that were offered."""
         scan, start, tools = self._scan, self._scan.at, self._markup.tools
-        parser = CallParser(scan, tools, several=True)
-        yield from parser.marked(marker)
-        calls, written = [(each.name or "", each.arguments) for each in parser.take()], scan.text[start : scan.at]
-        if not calls or closing in written or any(name not in tools or parsed(given) is None for name, given in calls):
+        parser = CallParser(scan, tools, several=True, constrained=self._markup.constrained)
+        if not (yield from parser.marked(self._markup.tool_format)):
             return False
-        if not (yield from scan.after_space(CALL_END)) and not written.rstrip().endswith(("}", "]", FUNCTION_END)):
+        calls, written = [(each.name or "", each.arguments) for each in parser.take()], scan.text[start : scan.at]
+        if (closing in written and not self._markup.constrained) or any(
+            name not in tools or parsed(given) is None for name, given in calls
+        ):
             return False
         self._reasoning_calls += calls
         return True
+
+    def _messages(self) -> Reading[None]:
+        """Harmony's answer. Those on the analysis channel are reasoning, as are those to tools that we do not have."""
+        scan, tools, begun = self._scan, self._markup.tools, set[bool]()
+        header = "" if self._markup.continues else (yield from self._header())
+        while header is not None:
+            channel, recipient = (found[1] if (found := each.search(header)) else "" for each in (_CHANNEL, _RECIPIENT))
+            name = recipient.removeprefix("functions.")
+            if name in tools or (tools and name and name != recipient):
+                yield from self._parser.named(name)
+                yield from self._message(lambda _: None)
+            else:
+                thinks = channel == "analysis" or recipient not in ("", "assistant")
+                sink = self._thought if thinks else self._text
+                sink("\n" * (thinks in begun))
+                begun.add(thinks)
+                last = self._markup.constrained and (channel == "final" or not header)  # whatever it quotes
+                yield from scan.until((), sink) if last else self._message(sink)
+            header = None if scan.ended and scan.at == len(scan.text) else (yield from self._header())
+
+    def _header(self) -> Reading[str | None]:
+        """Empty if the message has none, and None if the answer ends within it."""
+        start = self._scan.at
+        found = yield from self._scan.after_space(*_HEADERS)
+        self._scan.at = start
+        if not found:
+            return ""
+        header, marker = yield from self._scan.past("<|message|>")
+        return header if marker else None
+
+    def _message(self, sink: Sink) -> Reading[None]:
+        """A message may quote its end, so that counts only before another or at the end of the answer."""
+        scan = self._scan
+        while marker := (yield from scan.until(("<|end|>",), sink)):
+            scan.at += len(marker)
+            if (yield from scan.peek("<|start|>", "<|channel|>")) or scan.at == len(scan.text):
+                return
+            sink(marker)
 
     def _text(self, text: str) -> None:
         self._output.text += self._stops.add(text) if self._may_stop else text

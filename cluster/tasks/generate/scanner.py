@@ -42,6 +42,14 @@ class Scanner:
         while (yield from self.take(*characters)):
             pass
 
+    def run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Take the characters that ``pattern``, which is any number of one kind, matches next."""
+        while (found := pattern.match(self.text, self.at)) and found.end() == len(self.text) and not self.ended:
+            yield
+        taken = found[0] if found else ""
+        self.at += len(taken)
+        return taken
+
     def skip_blank_lines(self) -> Reading[None]:
         """The next line keeps its indentation."""
         start = self.at
