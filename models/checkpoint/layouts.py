@@ -67,7 +67,7 @@ class MatrixTensors:
                 f"{stored.name} is stored as {stored.dtype}, but config.json declares no such quantisation for it. "
                 "Use a float32, float16 or bfloat16 checkpoint."
             )
-        self.claimed.add(stored.name)
+        self.claimed.add(self._named(key))
         return self.peek(key)
 
     def plain(
