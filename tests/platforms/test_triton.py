@@ -106,10 +106,12 @@ def matrices(ctx, spec):
     shape, stored = (spec.rows, spec.columns), spec.stored
     for group in range(spec.groups):
         if isinstance(stored, QuantSpec):
-            narrow, table = stored.format == "int4", (spec.rows, -(-spec.columns // stored.width))
+            narrow, table = stored.narrow, (spec.rows, -(-spec.columns // stored.width))
             bands = torch.arange(spec.rows) // stored.height
             scales = (torch.randn(table) / (70 if narrow else 1000))[bands].to(stored.scales)
-            zeros = torch.randint(256, table, dtype=torch.uint8)[bands] if narrow else None
+            if stored.scales == torch.uint8:
+                scales = torch.randint(119, 124, table, dtype=torch.uint8)
+            zeros = torch.randint(256, table, dtype=torch.uint8)[bands] if stored.has_zeros else None
             codes = torch.randint(16 if narrow else 256, shape, dtype=torch.uint8)
             block = QuantizedRows(stored.format, stored.width, codes, scales, zeros)
         else:
@@ -126,6 +128,7 @@ PACKINGS = [
     QuantSpec("int8", 1, 301, torch.bfloat16),
     QuantSpec("int4", 1, 24, torch.float16),
     QuantSpec("int4", 1, 7, torch.float32),
+    QuantSpec("mxfp4", 1, 32, torch.uint8),
 ]
 
 

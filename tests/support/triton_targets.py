@@ -23,7 +23,7 @@ from polystage.platforms.reference.rowwise import Rotation
 
 META = torch.device("meta")
 FP8, INT4 = QuantSpec("fp8", 128, 128, torch.float32), QuantSpec("int4", 1, 128, torch.float16)
-INT8 = QuantSpec("int8", 1, 32, torch.bfloat16)
+INT8, MXFP4 = QuantSpec("int8", 1, 32, torch.bfloat16), QuantSpec("mxfp4", 1, 32, torch.uint8)
 
 
 def empty(dtype, *shape):
@@ -58,6 +58,7 @@ def usual(kernels, dtype):
     multiply(kernels, dtype, INT4, 1)
     multiply(kernels, dtype, INT8, 500)
     experts(kernels, dtype, FP8, 1)
+    multiply(kernels, dtype, MXFP4, 1)
 
 
 def largest(kernels, dtype):
