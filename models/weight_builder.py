@@ -78,6 +78,10 @@ class WeightBuilder:
     def flat(self, name: str, *shape: int) -> Weight:
         return self.checkpoint.flat(self.prefix + name, *shape)
 
+    def added_bias(self) -> Weight | None:
+        """The bias that a quantiser's smoothing gave to the norm that this builder's prefix names, if any."""
+        return self.checkpoint.added_bias(self.prefix.removesuffix("."))
+
     def linear(self, module: str, outputs: int, inputs: int) -> Weight:
         """The matrix of a linear layer. An empty name means the module that this builder's prefix names."""
         return self.checkpoint.linear((self.prefix + module).removesuffix("."), outputs, inputs)
@@ -125,11 +129,14 @@ class WeightBuilder:
         conversion = Conversion(list(parts), weights or self.ctx.weights, dtype or self.ctx.dtype)
         if dtype and isinstance(conversion.stored, torch.dtype):
             conversion.stored = dtype  # whatever the file has, so that a plan from the configs alone is right
-        return self._declare([list(parts)], conversion, gated, False, dtype or self.ctx.dtype, activation)
+        value = self._declare([list(parts)], conversion, gated, False, dtype or self.ctx.dtype, activation)
+        if parts[0].columns.start == 0:  # of the ranks that share out the columns, one adds the bias
+            self._add_bias(value, parts)
+        return value
 
     def table(self, weight: Weight) -> Matrix:
         """Declare an embedding or an output head. Nothing averages out an error there, so four bits are too few."""
-        return self.matrix(weight, weights="int8" if self.ctx.weights == "int4" else None)
+        return self.matrix(replace(weight, module=""), weights="int8" if self.ctx.weights == "int4" else None)
 
     def stack(
         self,
@@ -193,6 +200,25 @@ class WeightBuilder:
         self.parameters.append(Parameter(value, load, conversion.overhead))
         return value
 
+    def _add_bias(self, matrix: Matrix, parts: Sequence[Weight]) -> None:
+        """Give it any biases that smoothing added to its modules, unless its layer turns out to have its own."""
+        biases = [self.checkpoint.added_bias(part.module) if part.module else None for part in parts]
+        if not any(biases):
+            return
+        value = matrix.bias = torch.empty(matrix.spec.rows, dtype=matrix.dtype, device=self.ctx.device)
+
+        def load() -> None:
+            if self.checkpoint.declares_bias(parts[0].module):
+                matrix.bias = None
+                return
+            read = [
+                bias.narrow(columns=part.rows).read()[0] if bias else torch.zeros(len(part.rows))
+                for part, bias in zip(parts, biases, strict=True)
+            ]
+            value.copy_(torch.cat([each.to(value.dtype) for each in read]))
+
+        self.parameters.append(Parameter(value, load, 16 * len(value)))
+
     def state(self, spec: PagedSpec | SlotSpec) -> int:
         """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
         self.states.append(spec)
@@ -214,6 +240,12 @@ class WeightBuilder:
             if isinstance(parameter.value, Matrix):
                 sizes[parameter.value.format] += parameter.value.nbytes
         return sizes.most_common(1)[0][0] if sizes else str(self.ctx.dtype).removeprefix("torch.")
+
+    @property
+    def native(self) -> bool:
+        """Whether kernels read most of the packed bytes as they are."""
+        packed = (each.value for each in self.parameters if isinstance(each.value, Matrix) and each.value.packing)
+        return sum(each.nbytes if each.native else -each.nbytes for each in packed) >= 0
 
     @property
     def forms(self) -> frozenset[MatrixVariant | str]:

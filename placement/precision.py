@@ -1,8 +1,10 @@
-"""Choosing a stage's dtype from what its card supports natively and what the model runs in without overflow."""
+"""Choosing a stage's dtype and weight format, from what its card supports and what the model does not overflow in."""
 
 from typing import Any
 
-from polystage.models.stage import Stage
+from polystage.models.stage import Stage, TokenStage
+from polystage.placement.memory_estimate import MemoryEstimate
+from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 
 
@@ -23,3 +25,10 @@ def choose_dtype(stage: Stage[Any], card: Card, asked: str) -> tuple[str, str]:
     if possible[0] == "float32" and wanted != "float16" and "float16" in card.dtypes:
         why += ", and this model fails in float16"
     return possible[0], why
+
+
+@cached_per_stage
+def has_kernels(stage: TokenStage, card: Card, dtype: str) -> bool:
+    """Whether the card computes on a quantised checkpoint's weights as they are stored."""
+    estimate = MemoryEstimate(stage, card, dtype, "packed", 1, False)
+    return estimate.build(0, estimate.kinds, ends=False)[1].native

@@ -12,12 +12,16 @@ class RMSNorm:
         self.weight = builder.vector(
             builder.weight("weight", width), dtype=torch.float32 if centered else None, plus=centered
         )
+        bias = builder.added_bias()
+        self.bias = builder.vector(bias) if bias else None
         self._eps = eps
         self._kernels = builder.ctx.kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self.weight, self._eps)
+        y = self._kernels.rms_norm(x, self.weight, self._eps)
+        return y if self.bias is None else y.add_(self.bias)
 
     def after_adding(self, residual: Tensor, update: Tensor, scale: float) -> Tensor:
         """Add ``scale * update`` to ``residual`` in place, and return its norm."""
-        return self._kernels.add_rms_norm(residual, update, scale, self.weight, self._eps)
+        y = self._kernels.add_rms_norm(residual, update, scale, self.weight, self._eps)
+        return y if self.bias is None else y.add_(self.bias)

@@ -1,4 +1,4 @@
-"""Matmuls on Ascend: fused SwiGLU, grouped experts, and int8 and int4 weights that are never dequantised."""
+"""Matmuls on Ascend: fused SwiGLU, grouped experts, W8A8, and int8 and int4 weights that are never dequantised."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _SIGN = 8  # flipping this bit of an int4 code gives the code less eight, in two
 class AscendMatrix(Matrix):
     """It has the reference's layout, but for the quantised weights that the operator takes.
 
-    Their scales are in the compute type. Int4 codes are signed, so that eight in a row are one of the operator's
+    Their scales are in the type that it wants. Int4 codes are signed, so that eight in a row are one of the operator's
     words, and ``zeros`` holds what is added to them.
     """
 
@@ -30,10 +30,12 @@ class AscendMatrix(Matrix):
         if self._group is None:
             return data, scales, zeros
         assert scales is not None
+        wide = self.spec.form.int8_inputs and not (self.spec.routed and self.dtype == torch.bfloat16)
+        dtype = torch.float32 if wide else self.dtype
         if self.spec.routed:  # the grouped product wants them transposed in memory
-            scales = scales.new_empty(scales.mT.shape, dtype=self.dtype).mT
+            scales = scales.new_empty(scales.mT.shape, dtype=dtype).mT
         else:
-            scales = scales.new_empty(scales.shape, dtype=self.dtype)
+            scales = scales.new_empty(scales.shape, dtype=dtype)
         return data, scales, None if zeros is None else torch.empty_like(scales)
 
     def _fused_group(self) -> int | None:
@@ -41,7 +43,7 @@ class AscendMatrix(Matrix):
         spec, packing = self.spec, self.packing
         if packing is None or packing.format not in ("int8", "int4") or packing.height > 1:
             return None
-        if spec.routed and (packing.format != "int4" or spec.columns % packing.width):
+        if spec.routed and (spec.columns % packing.width if packing.format == "int4" else packing.width < spec.columns):
             return None
         if self.dtype not in operators.HALVES or max(spec.rows, spec.columns) > operators.LONGEST_AXIS:
             return None
@@ -51,18 +53,23 @@ class AscendMatrix(Matrix):
             return 0
         return None if packing.width % _GROUP_UNIT else packing.width
 
+    @property
+    def native(self) -> bool:
+        return self.packing is None or self._group is not None
+
     def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:
         if self._group is not None and isinstance(block, QuantizedRows):
-            block = dataclasses.replace(block, scales=block.scales.to(self.dtype))
+            assert self.scales is not None
+            block = dataclasses.replace(block, scales=block.scales.to(self.scales.dtype))
             if block.zeros is not None:
                 offsets = (_SIGN - block.zeros / ZERO_STEPS).to(self.dtype)  # eight bits, which either type holds
                 block = dataclasses.replace(block, codes=block.codes ^ _SIGN, zeros=offsets)
         super().write(group, row, block)
 
-    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._group is None or not len(x):
-            return super().__call__(x, bias)
-        if bias is not None and self.dtype == torch.bfloat16:
+            return super()._product(x, bias)
+        if bias is not None and (self.dtype == torch.bfloat16 or self.spec.form.int8_inputs):
             bias = bias.float()
         return self._activate(self._quantised_product(slice(None), x, bias))
 
@@ -74,7 +81,7 @@ class AscendMatrix(Matrix):
     def experts(self, down: Matrix, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         groups, longest = self.spec.groups, max(self.spec.columns, down.spec.columns)
         within = 1 < groups <= _MOST_EXPERTS and longest <= operators.LONGEST_AXIS and ids.shape[1] <= _MOST_CHOICES
-        if not (within and len(x) and self._groupable and isinstance(down, AscendMatrix) and down._groupable):
+        if not (within and len(x) and self.native and isinstance(down, AscendMatrix) and down.native):
             return super().experts(down, x, ids, weights)
         # Other ranks' rows go to one expert more. They are sorted last, where no product reaches them.
         ids = ids.to(torch.int32).masked_fill(ids < 0, groups).clamp_(max=groups)
@@ -86,14 +93,19 @@ class AscendMatrix(Matrix):
         return operators.unpermute(rows, places, weights.to(x.dtype))
 
     @property
-    def _groupable(self) -> bool:
-        return self.packing is None or self._group is not None
+    def _codes(self) -> Tensor:
+        return self.data.view(torch.int8 if self.zeros is None else torch.int32)
 
     def _grouped_product(self, rows: Tensor, counts: Tensor) -> Tensor:
-        if self.scales is None or self.zeros is None:
+        if self.scales is None:
             y = operators.grouped_product(rows, self.data.mT, counts)
+        elif self.spec.form.int8_inputs:
+            y = operators.grouped_integer_product(rows, self._codes.mT, counts, self.scales[..., 0])
         else:
-            y = operators.grouped_product(rows, self.data.view(torch.int32).mT, counts, (self.scales.mT, self.zeros.mT))
+            offsets = torch.zeros_like(self.scales) if self.zeros is None else self.zeros
+            y = operators.grouped_product(
+                rows, self._codes.mT, counts, (self.scales.mT.squeeze(1), offsets.mT.squeeze(1))
+            )
         if self.bias is None:
             return y
         ends = counts[:-1].cumsum(0, dtype=torch.int32)
@@ -101,7 +113,9 @@ class AscendMatrix(Matrix):
 
     def _quantised_product(self, rows: slice, x: Tensor, bias: Tensor | None) -> Tensor:
         assert self.scales is not None and self._group is not None
-        codes = self.data[0, rows].view(torch.int8 if self.zeros is None else torch.int32)
+        codes = self._codes[0, rows]
+        if self.spec.form.int8_inputs:
+            return operators.integer_product(x, codes.T, self.scales[0, rows, 0], bias)
         offsets = None if self.zeros is None else self.zeros[0, rows].T
         return operators.quantised_product(x, codes.T, self.scales[0, rows].T, offsets, bias, self._group)
 

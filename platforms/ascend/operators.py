@@ -62,13 +62,26 @@ def grouped_product(
 ) -> Tensor:
     """``weights`` is [experts, inputs, outputs]. Results beyond the rows that are counted may hold anything.
 
-    Int4 weights come with ``tables``: their scales and offsets, each [experts, groups, outputs].
+    Quantised weights come with ``tables``: their scales and offsets, each [experts, groups, outputs], or with one
+    group [experts, outputs].
     """
     if rows.is_meta:
         return rows.new_empty(len(rows), weights.shape[2])
     quantised = {"antiquant_scale": [tables[0]], "antiquant_offset": [tables[1]]} if tables else {}
+    return _grouped(rows, weights, counts, **quantised)
+
+
+def grouped_integer_product(rows: Tensor, codes: Tensor, counts: Tensor, scales: Tensor) -> Tensor:
+    """As ``grouped_product``, with each row rounded to int8. ``scales`` is [experts, outputs]."""
+    rounded, steps = _rounded(rows)
+    if rows.is_meta:
+        return rows.new_empty(len(rows), codes.shape[2])
+    return _grouped(rounded, codes, counts, scale=[scales], per_token_scale=[steps], output_dtype=rows.dtype)
+
+
+def _grouped(rows: Tensor, weights: Tensor, counts: Tensor, **options: Any) -> Tensor:
     return extension().npu_grouped_matmul(
-        [rows], [weights], group_list=counts, split_item=2, group_type=0, group_list_type=1, **quantised
+        [rows], [weights], group_list=counts, split_item=2, group_type=0, group_list_type=1, **options
     )[0]
 
 
@@ -77,6 +90,20 @@ def unpermute(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     if rows.is_meta:
         return rows.new_empty(len(weights), rows.shape[1])
     return extension().npu_moe_token_unpermute(rows, places, probs=weights)
+
+
+def integer_product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """``x @ (codes * scales) + bias``, with each row of ``x`` rounded to int8."""
+    rounded, steps = _rounded(x)
+    if x.is_meta:
+        return x.new_empty(len(x), len(scales))
+    return extension().npu_quant_matmul(rounded, codes, scales, pertoken_scale=steps, bias=bias, output_dtype=x.dtype)
+
+
+def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+    if x.is_meta:
+        return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    return extension().npu_dynamic_quant(x)
 
 
 def quantised_product(

@@ -44,7 +44,7 @@ _AHEAD = 1024  # how far in front of a lone tile its weights are fetched
 
 
 class PanelMatrix(Matrix):
-    decodes_natively = exact = True
+    decodes_natively = native = exact = True
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(spec, dtype, device)
@@ -104,7 +104,7 @@ class PanelMatrix(Matrix):
             ).decode()
         return found.to(self.dtype).contiguous()
 
-    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         count = x.shape[0]
         out = x.new_empty((count, self._outputs))
         return launch(_linear, out, x, count, 0 if bias is None else bias, self._shape, torch.get_num_threads())

@@ -29,6 +29,7 @@ class _Queues(NamedTuple):
 
 
 class TritonMatrix(Matrix):
+    native = True
     # With few lines the time goes on reading weights, and narrow blocks spread that over the whole card.
     thin: ClassVar[_Blocks] = _Blocks(16, 32, 512)
     thick: ClassVar[_Blocks] = _Blocks(64, 64, 128)
@@ -36,9 +37,9 @@ class TritonMatrix(Matrix):
     # Each block of lines decodes the weights afresh. For more rows than this they are decoded once, for cuBLAS.
     fused_rows: ClassVar[int] = 64
 
-    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.packing is None:
-            return super().__call__(x, bias)
+            return super()._product(x, bias)
         y = self.only(range(self.spec.rows), x)
         return self._activate(y if bias is None else y.add_(bias))
 

@@ -48,7 +48,7 @@ class MatrixSpec:
 class Matrix:
     """Allocated empty, then filled with ``write``. Products take and give the compute type, ``dtype``."""
 
-    decodes_natively: ClassVar[bool] = False  # packed weights are no slower than expanded ones
+    decodes_natively: ClassVar[bool] = False
     exact: ClassVar[bool] = False  # float32 keeps all its bits, which a vendor's product may not
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
@@ -56,7 +56,9 @@ class Matrix:
         self.dtype = dtype
         self.packing = spec.stored if isinstance(spec.stored, QuantSpec) else None
         self.data, self.scales, self.zeros = self._allocate(device)
-        self.bias: Tensor | None = None  # [groups, rows], which ``experts`` adds to each product
+        self.bias: Tensor | None = (
+            None  # [rows], or [groups, rows] if routed; added to each product but those of ``only``
+        )
 
     def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Room for the weights or their codes, and for the scales and zeros if there are any."""
@@ -78,6 +80,11 @@ class Matrix:
     def format(self) -> str:
         """How the weights are held, as the plan names it."""
         return self.packing.format if self.packing else str(self.data.dtype).removeprefix("torch.")
+
+    @property
+    def native(self) -> bool:
+        """Whether a kernel reads the weights as they are held. If not, each product decodes them first."""
+        return self.packing is None
 
     def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:
         """Store ``block``, [n, columns] on the host, from ``row`` on. It never spans gate and up rows.
@@ -103,7 +110,10 @@ class Matrix:
         return self._decode(found, lambda table: table[0].index_select(0, blocks))
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """``x @ W.T + bias``, for contiguous ``x`` of [n, columns]."""
+        """``x @ W.T + bias``, for contiguous ``x`` of [n, columns]. The bias defaults to the matrix's own."""
+        return self._product(x, self.bias if bias is None else bias)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.packing is None:
             return self._activate(F.linear(x, self.data[0], bias))
         y = self._decoding_product(x, 1, lambda table: table[0])

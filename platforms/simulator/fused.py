@@ -46,6 +46,12 @@ def gated(x: Tensor, dim: int) -> Tensor:
     return (first * first.sigmoid() * second).to(x.dtype)
 
 
+def rounded_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row in int8, and its largest magnitude, which becomes 127."""
+    maxima = x.float().abs().amax(-1, keepdim=True)
+    return (x * (127 / maxima)).nan_to_num(0).round().to(torch.int8), maxima
+
+
 def paged_attention(
     queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, counts: list[int], lengths: list[int], scale: float
 ) -> Tensor:

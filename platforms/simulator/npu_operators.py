@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from polystage.platforms.simulator import fused, latent_operators
+from polystage.platforms.simulator import fused, latent_operators, npu_matmuls
 from polystage.platforms.simulator.fused import FLOATS, HALVES, require, require_alike, require_contiguous
 
 
@@ -173,51 +173,6 @@ def npu_moe_init_routing_v2(
     return rows, places, ids.bincount(minlength=expert_num)[first:end], torch.full((len(ids),), math.nan)
 
 
-def npu_grouped_matmul(
-    x: list[Tensor],
-    weight: list[Tensor],
-    *,
-    group_list: Tensor,
-    antiquant_scale: list[Tensor] | None = None,
-    antiquant_offset: list[Tensor] | None = None,
-    split_item: int = 0,
-    group_type: int | None = None,
-    group_list_type: int = 0,
-) -> list[Tensor]:
-    require(isinstance(x, list) and isinstance(weight, list) and len(x) == len(weight) == 1, "it takes lists of one")
-    (rows,), (stack,) = x, weight
-    require(split_item in (2, 3) and group_type == 0, "one result needs split_item 2 or 3 and group_type 0")
-    require(rows.is_contiguous() and _dense(stack), "only the weights may be transposed")
-    inner = 2 if stack.is_contiguous() else 1
-    if antiquant_scale or antiquant_offset:
-        stack = _expanded(stack, [*(antiquant_scale or []), *(antiquant_offset or [])])
-    require_alike(FLOATS, rows, stack)
-    require_alike((torch.int64,), group_list)
-    require(rows.dim() == 2 and stack.dim() == 3 and rows.shape[1] == stack.shape[1], "weights must be [E, K, N]")
-    require(max(rows.shape[1], stack.shape[inner]) < 65536, "a last axis must be below 65536")
-    require(group_list.shape == (len(stack),) and len(stack) <= 1024, "there must be a count for each of 1024 at most")
-    require(group_list_type == 0 or len(stack) > 1, "a list of counts cannot have just one")
-    edges = [0, *(group_list.cumsum(0) if group_list_type else group_list).tolist()]
-    require(edges == sorted(edges) and edges[-1] <= len(rows), "the groups must lie within the rows")
-    out = rows.new_full((len(rows), stack.shape[2]), math.nan)  # rows of no group are not written
-    for matrix, (start, stop) in zip(stack, itertools.pairwise(edges), strict=True):
-        if stop > start:
-            out[start:stop] = rows[start:stop].float() @ matrix.float()
-    return [out]
-
-
-def _expanded(words: Tensor, tables: list[Tensor]) -> Tensor:
-    require(words.dtype == torch.int32 and len(tables) == 2, "groups need int4 weights, with scales and offsets")
-    require_alike(HALVES, *tables)
-    require_contiguous(*tables)
-    codes = torch.stack([_unpacked(each, along_inputs=not words.is_contiguous()) for each in words])
-    scale, offset = tables
-    require(scale.shape == offset.shape and scale.shape[::2] == codes.shape[::2], "scales must be [E, groups, N]")
-    require(codes.shape[1] % (2 * scale.shape[1]) == 0, "the groups must divide K, and be of even length")
-    grouped = codes.unflatten(1, (scale.shape[1], -1)).float()
-    return ((grouped + offset[:, :, None]) * scale[:, :, None]).flatten(1, 2).to(scale.dtype)
-
-
 def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor) -> Tensor:
     require_alike(FLOATS, permuted_tokens, probs)
     require_alike((torch.int32,), sorted_indices)
@@ -229,45 +184,6 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
     return torch.einsum("tk,tkh->th", probs.float(), copies).to(probs.dtype).contiguous()
 
 
-def npu_weight_quant_batchmatmul(
-    x: Tensor,
-    weight: Tensor,
-    antiquant_scale: Tensor,
-    antiquant_offset: Tensor | None = None,
-    *,
-    bias: Tensor | None = None,
-    antiquant_group_size: int = 0,
-) -> Tensor:
-    tables = [antiquant_scale] + ([] if antiquant_offset is None else [antiquant_offset])
-    require_alike(HALVES, x, *tables)
-    require_alike((torch.int8, torch.int32), weight)
-    require(x.dim() == weight.dim() == 2 and x.numel(), "the inputs must be matrices with some values")
-    require(all(map(_dense, (x, weight, *tables))), "an input must be contiguous or transposed")
-    codes = weight if weight.dtype == torch.int8 else _unpacked(weight, along_inputs=weight.stride(0) == 1)
-    (inputs, outputs), group = codes.shape, antiquant_group_size
-    require(inputs == x.shape[1] and max(inputs, outputs) <= 65535, "the weight must be [K, N], each up to 65535")
-    require(group == 0 or (group % 32 == 0 and 32 <= group < inputs), "a group must be a multiple of 32 below K")
-    shapes = [(math.ceil(inputs / group), outputs)] if group else [(outputs,), (1, outputs)]
-    require(antiquant_scale.shape in shapes and tables[-1].shape == tables[0].shape, f"scales must be one of {shapes}")
-    scale, *offset = (each.view(-1, outputs)[torch.arange(inputs) // (group or inputs)].float() for each in tables)
-    out = x.float() @ (sum(offset, codes.float()) * scale).to(x.dtype).float()
-    if bias is not None:
-        wanted = torch.float32 if x.dtype == torch.bfloat16 else torch.float16
-        require(bias.dtype == wanted and bias.shape == (outputs,), f"the bias must be [N] in {wanted}")
-        out += bias
-    return out.to(x.dtype)
-
-
-def _unpacked(words: Tensor, along_inputs: bool) -> Tensor:
-    """A word is eight signed values along the contiguous axis, the first in its lowest bits."""
-    signed = ((words.T if along_inputs else words)[..., None] << torch.arange(28, -4, -4, dtype=torch.int32)) >> 28
-    return signed.flatten(1).T if along_inputs else signed.flatten(1)
-
-
-def _dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or (tensor.dim() > 1 and tensor.mT.is_contiguous())
-
-
 OPERATORS = (
     npu_rms_norm,
     npu_add_rms_norm,
@@ -277,8 +193,7 @@ OPERATORS = (
     npu_fused_infer_attention_score,
     npu_moe_gating_top_k_softmax,
     npu_moe_init_routing_v2,
-    npu_grouped_matmul,
     npu_moe_token_unpermute,
-    npu_weight_quant_batchmatmul,
     *latent_operators.NPU_OPERATORS,
+    *npu_matmuls.OPERATORS,
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from polystage.platforms.simulator import fused, latent_operators
+from polystage.platforms.simulator import fused, latent_operators, xpu_matmuls
 from polystage.platforms.simulator.fused import HALVES, require, require_alike, require_contiguous
 
 
@@ -113,4 +113,5 @@ OPERATORS = (
     paged_attention,
     prefill_attention,
     *latent_operators.XPU_OPERATORS,
+    *xpu_matmuls.OPERATORS,
 )

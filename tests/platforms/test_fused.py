@@ -68,6 +68,7 @@ def test_caps_sinks_and_eight_bit_caches_go_to_the_reference(on, name, options):
         (ASCEND, "float16", "QuantSpec('int8', 1, 16, float16)", 64, {SWIGLU: 1}),
         (ASCEND, "float32", "QuantSpec('int4', 1, 32, float16)", 64, {SWIGLU: 1}),
         (ASCEND, "float16", "QuantSpec('fp8', 1, 32, float32)", 64, {SWIGLU: 1}),
+        (ASCEND, "bfloat16", "QuantSpec('mxfp4', 1, 32, torch.uint8)", 64, {SWIGLU: 1}),
         (KUNLUN, "bfloat16", "bfloat16", 50, {"swiglu": 1}),
         (KUNLUN, "float32", "bfloat16", 50, {}),
     ],
@@ -87,6 +88,7 @@ def test_products(on, name, dtype, stored, columns, calls):
         (ASCEND, "QuantSpec('int4', 1, 32, float16)", 1, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
         (ASCEND, "QuantSpec('int4', 1, 64, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
         (ASCEND, "QuantSpec('int8', 1, 32, float16)", 3, [[0, 1], [2, 0], [1, 3]], {SWIGLU}),
+        (ASCEND, "QuantSpec('int8', 1, 64, float32)", 3, [[0, 1], [2, 0], [1, 3]], EXPERTS),
         (KUNLUN, "float16", 3, [[0, 1], [2, 0], [1, 3]], {"swiglu"}),
     ],
 )
