@@ -52,6 +52,26 @@ def rounded_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * (127 / maxima)).nan_to_num(0).round().to(torch.int8), maxima
 
 
+def grouped_top_k(
+    x: Tensor, bias: Tensor | None, k: int, groups: int, kept: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Normalised sigmoid weights and their ids, in order of id, since no vendor promises an order."""
+    require(x.shape[1] % groups == 0 and 0 < kept <= groups, "the groups must be equal, and some must be kept")
+    require(0 < k <= x.shape[1] // groups * kept, "the groups that are kept must hold k experts")
+    scores = x.float().sigmoid()
+    merits = (scores + (0 if bias is None else bias)).view(len(x), groups, -1)
+    places = merits.sort(descending=True).values[..., :2].sum(2).argsort(descending=True).argsort()
+    ids = (
+        merits.masked_fill(places[..., None] >= kept, -math.inf)
+        .flatten(1)
+        .argsort(descending=True)[:, :k]
+        .sort()
+        .values
+    )
+    chosen = scores.gather(1, ids)
+    return chosen * scale / chosen.sum(1, keepdim=True), ids.int()
+
+
 def paged_attention(
     queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, counts: list[int], lengths: list[int], scale: float
 ) -> Tensor:

@@ -143,6 +143,27 @@ def npu_moe_gating_top_k_softmax(x: Tensor, finished: None = None, k: int = 1) -
     return ranked[:, :k].to(x.dtype).contiguous(), ids[:, :k].int(), sources.contiguous()
 
 
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    k_group: int = 1,
+    group_count: int = 1,
+    group_select_mode: int = 0,
+    renorm: int = 0,
+    norm_type: int = 0,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    require_alike(FLOATS, x, *([] if bias is None else [bias]))
+    require((group_select_mode, renorm, norm_type) == (1, 0, 1), "only sigmoids, and sums of two, are simulated")
+    require(x.dim() == 2 and len(x) and (bias is None or bias.shape == x.shape[1:]), "each expert must have a bias")
+    size = x.shape[1] // group_count
+    require(size > 2 and math.ceil(size / 32) * 32 * group_count <= 2048, "groups must exceed 2, and align within 2048")
+    weights, ids = fused.grouped_top_k(x, bias, k, group_count, k_group, routed_scaling_factor)
+    return weights.to(x.dtype), ids, x.new_zeros(x.shape, dtype=torch.float32)
+
+
 def npu_moe_init_routing_v2(
     x: Tensor,
     expert_idx: Tensor,
@@ -191,6 +212,7 @@ OPERATORS = (
     npu_swiglu,
     npu_scatter_pa_kv_cache,
     npu_fused_infer_attention_score,
+    npu_moe_gating_top_k,
     npu_moe_gating_top_k_softmax,
     npu_moe_init_routing_v2,
     npu_moe_token_unpermute,

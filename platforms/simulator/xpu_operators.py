@@ -25,6 +25,27 @@ def swiglu(x: Tensor, y: Tensor) -> None:
     y.copy_(fused.gated(x, -1))
 
 
+def moe_sigmoid_group_topk_norm(
+    *,
+    x: Tensor,
+    topk_index: Tensor,
+    norm_score: Tensor,
+    block_statistic: Tensor,
+    bias: Tensor,
+    scale: float,
+    n_group: int,
+    topk_group: int,
+) -> None:
+    require_alike((torch.float32,), x, norm_score, bias)
+    require_alike((torch.int32,), topk_index, block_statistic)
+    require_contiguous(x, topk_index, norm_score, block_statistic, bias)
+    require(x.dim() == 2 and len(x) and n_group > 1, "the input must be a matrix of experts in several groups")
+    require(block_statistic.shape == (12, x.shape[1]), "each of 12 clusters must have a count for each expert")
+    weights, ids = fused.grouped_top_k(x, bias, topk_index.shape[1], n_group, topk_group, scale)
+    norm_score.copy_(weights)
+    topk_index.copy_(ids)
+
+
 def reshape_and_cache_flash(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, *, BLHD_LAYOUT: bool
 ) -> None:
@@ -109,6 +130,7 @@ OPERATORS = (
     rmsnorm,
     add_rmsnorm,
     swiglu,
+    moe_sigmoid_group_topk_norm,
     reshape_and_cache_flash,
     paged_attention,
     prefill_attention,
