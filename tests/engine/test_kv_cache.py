@@ -53,7 +53,7 @@ def test_a_layer_that_holds_only_its_window_gives_the_same_answers(tiny, name, b
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("name", ["qwen2", "qwen3.5-moe"])
 def test_a_cached_prefix_is_not_run_again(tiny, monkeypatch, name, back_end):
-    limits = small_windows(11, spare=4) if name == "qwen2" else {"snapshots": 3}
+    limits = small_windows(11, spare=4) if name == "qwen2" else {"snapshots": 4}
     engine = make_engine(load_once(tiny(name), back_end), **limits)
     rows = rows_run(engine, monkeypatch)
     for request, wanted, cached in zip(REQUESTS, expected(tiny(name)), (0, 64, 64), strict=True):
