@@ -19,6 +19,7 @@ from polystage.models.checkpoint.tensors import StoredTensor, differ
 from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
+from polystage.models.layers.rotary import LongContext
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -129,6 +130,24 @@ class TokenStage(Stage[TokenModel]):
         """The most positions."""
 
     @property
+    def long_context(self) -> LongContext | None:
+        """Where its rotary frequencies depend on the longest sequence that is allowed."""
+        return None
+
+    @property
+    def default_context(self) -> int:
+        long = self.long_context
+        return long.trained if long and long.opt_in else self.context
+
+    def for_length(self, max_model_len: int) -> "TokenStage":
+        """The stage to serve with, where sequences may be so long."""
+        long = self.long_context
+        return self._lengthened() if long and max_model_len > long.trained else self
+
+    def _lengthened(self) -> "TokenStage":
+        raise NotImplementedError
+
+    @property
     @abstractmethod
     def layer_kinds(self) -> list[int]:
         """For each layer, the first that is built the same."""
@@ -218,6 +237,14 @@ class DecoderStage(TokenStage):
     @property
     def context(self) -> int:
         return self.spec.rotary.context
+
+    @property
+    def long_context(self) -> LongContext | None:
+        return self.spec.rotary.long
+
+    def _lengthened(self) -> TokenStage:
+        layers = tuple(replace(each, rotary=each.rotary and each.rotary.lengthened()) for each in self.spec.layers)
+        return replace(self, spec=replace(self.spec, rotary=self.spec.rotary.lengthened(), layers=layers))
 
     @cached_property
     def layer_kinds(self) -> list[int]:

@@ -171,8 +171,15 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         yield "--enable-expert-parallel has no effect without both experts and tensor parallel."
     if not stage.splits_evenly(degrees.tensor):
         yield f"The KV heads do not divide by {degrees.tensor}, so some ranks do more than others."
-    if limits.max_model_len < (options.max_model_len or stage.context):
+    if limits.max_model_len < (options.max_model_len or stage.default_context):
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
+    if (long := stage.long_context) and limits.max_model_len > long.trained:
+        yield (
+            "Every request uses the rotary frequencies for long contexts, which may cost short ones some quality. "
+            f"--max-model-len {long.trained} keeps those that the model was trained with."
+        )
+    elif long and long.opt_in and not options.max_model_len:
+        yield f"--max-model-len allows up to {stage.context}, with other rotary frequencies beyond {long.trained}."
     yield (
         f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
         f"of the full {limits.max_model_len:,}, or up to {limits.max_num_seqs} shorter ones."

@@ -26,7 +26,7 @@ class TokenSizing:
     @property
     def length(self) -> int:
         """The context that is asked for."""
-        return self.options.max_model_len or self.estimate.stage.context
+        return self.options.max_model_len or self.estimate.stage.default_context
 
     @functools.cached_property
     def sequences(self) -> int:

@@ -24,7 +24,7 @@ from polystage.engine.model_runner import ModelRunner
 from polystage.engine.token_engine import follow_driver
 from polystage.models.checkpoint.fingerprint import weights_fingerprint
 from polystage.models.registry import open_model
-from polystage.models.stage import BatchStage, DiffusionStage, Stage
+from polystage.models.stage import BatchStage, DiffusionStage, Stage, TokenStage
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.placement.plan import size_text
 from polystage.platforms.base import Severity
@@ -96,6 +96,8 @@ class Worker:
         emit(FETCHING)
         whole = open_model(*self._assignment.origin)
         stage = whole.stages[plan.name]
+        if isinstance(stage, TokenStage):
+            stage = stage.for_length(plan.limits.max_model_len)
         stage.fetch()
         peers = Peers(self._assignment, self._platform, device)
         if len(plan.ranks) > 1:

@@ -1,7 +1,7 @@
 """The Transformers backend's stage: its KV cache, its context limit, and the check of its logits at load."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import StoredTensor
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.config import Config
-from polystage.models.families.transformers_backend import modules
+from polystage.models.families.transformers_backend import modules, rotary
 from polystage.models.families.transformers_backend.model import TransformersModel
 from polystage.models.layers.external_modules import bind_weights
+from polystage.models.layers.rotary import LongContext
 from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import ModelContext, WeightBuilder
@@ -57,16 +58,20 @@ class TransformersStage(TokenStage):
 
     @cached_property
     def context(self) -> int:
-        """Capped at any attention window or chunk that only transformers' masks apply, and before LongRoPE switches."""
+        """Capped at any attention window or chunk that only transformers' masks apply."""
         config = self.config
-        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "attention_chunk_size")]
+        limits = [rotary.most_positions(config), getattr(config, "attention_chunk_size", None)]
         if not self._outline.windowed and getattr(config, "use_sliding_window", True):
             limits.append(getattr(config, "sliding_window", None))
-        rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-        if "long_factor" in rotary:
-            name = "original_max_position_embeddings"
-            limits.append(rotary.get(name) or getattr(config, name, None))
         return min(filter(None, limits), default=2048)
+
+    @property
+    def long_context(self) -> LongContext | None:
+        long = rotary.long_context(self.config)
+        return long if long and long.trained < self.context else None
+
+    def _lengthened(self) -> TokenStage:
+        return replace(self, config=rotary.lengthened(self.config))
 
     @property
     def unused(self) -> tuple[str, ...]:
