@@ -13,10 +13,11 @@ from torch import Tensor
 
 from polystage.models.batch import TokenModel
 from polystage.models.checkpoint.files import CheckpointFiles
+from polystage.models.checkpoint.layouts import BYTES, WORDS
 from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import StoredTensor, differ
-from polystage.models.checkpoint.weights import BYTES, WORDS, Checkpoint
+from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.layers.rotary import LongContext
@@ -87,7 +88,7 @@ class Stage(ABC, Generic[_Model]):
 
     @cached_property
     def packing(self) -> str | None:
-        """The format of a quantised checkpoint: "fp8" or "int4"."""
+        """The format of a quantised checkpoint, or its narrowest."""
         coded = self.table is None or any(each.dtype in BYTES + WORDS for each in self.table.values())
         return self.quantization.format if self.quantization and coded else None
 

@@ -6,10 +6,9 @@ from polystage.models.stage import TokenStage
 from polystage.placement.fleet import Fleet
 from polystage.placement.memory_estimate import MemoryEstimate
 from polystage.placement.options import Options
-from polystage.placement.precision import choose_dtype
+from polystage.placement.precision import choose_dtype, has_kernels
 from polystage.placement.rank_layout import DevicePool, MainStageChoice, ParallelSizes, pools
 from polystage.placement.token_sizing import TokenSizing
-from polystage.platforms.registry import get_platform
 
 _AMPLE = 1 << 16  # tokens of cache that a replica should have before cards go to another replica instead
 _SHORTEST = 256  # the context is never shortened below this unless the user does it
@@ -68,7 +67,7 @@ def _candidates(stage: TokenStage, pool: DevicePool, options: Options) -> Iterat
                 -each.degrees.ranks,
             )
         )
-    for weights in _weight_modes(stage, pool, options):
+    for weights in _weight_modes(stage, pool, options, dtype):
         for layout in layouts:
             ranks = layout.degrees.tensor
             whole = whole_experts(stage, options, ranks, choosing=not pool.card.host)
@@ -98,11 +97,10 @@ def _degrees(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[
                 yield ParallelSizes(tensor, parts, count // (tensor * parts))
 
 
-def _weight_modes(stage: TokenStage, pool: DevicePool, options: Options) -> list[str]:
+def _weight_modes(stage: TokenStage, pool: DevicePool, options: Options, dtype: str) -> list[str]:
     """The ways to hold the weights that ``--quantization`` allows, best first."""
     if options.online_quantization:
         return [options.online_quantization]
     if options.quantization == "none" or stage.packing is None:
         return ["expanded"]
-    native = get_platform(pool.card.platform).kernels(pool.card).matrix.decodes_natively
-    return ["packed"] if native else ["expanded", "packed"]
+    return ["packed"] if has_kernels(stage, pool.card, dtype) else ["expanded", "packed"]

@@ -13,10 +13,9 @@ from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan, StagePlan
-from polystage.placement.precision import choose_dtype
+from polystage.placement.precision import choose_dtype, has_kernels
 from polystage.placement.rank_layout import MainStageChoice
 from polystage.placement.stage_placement import Placement, place_stages
-from polystage.platforms.registry import get_platform
 
 
 def make_plan(
@@ -117,7 +116,7 @@ def _reasons(stage: TokenStage | DiffusionStage, choice: MainStageChoice, made: 
     card = layout.card
     notes = [f"Stage {stage.name} computes in {planned.dtype}: {choose_dtype(stage, card, options.dtype)[1]}."]
     if planned.weights == "packed":
-        native = get_platform(card.platform).kernels(card).matrix.decodes_natively
+        native = isinstance(stage, TokenStage) and has_kernels(stage, card, planned.dtype)
         why = (
             "the kernels read them as they are"
             if native

@@ -69,7 +69,7 @@ _REFUSED = {
 _OBJECTS = ("speculative-config", "structured-outputs-config")
 _HARMLESS_IN_STRUCTURED = ("backend", "disable_any_whitespace", "disable_fallback")
 _NGRAM = ("ngram", "ngram_gpu", "[ngram]")
-_READ_FROM_FILES = re.compile(r"(awq|gptq)(_marlin)?|compressed-tensors")
+_READ_FROM_FILES = re.compile(r"(awq|gptq)(_marlin)?|compressed-tensors|ascend|modelslim|mxfp4")
 _SIZES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 
 

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint import layouts
-from polystage.models.checkpoint.layouts import BYTES as BYTES
-from polystage.models.checkpoint.layouts import MISMATCH, MatrixTensors
-from polystage.models.checkpoint.layouts import WORDS as WORDS
+from polystage.models.checkpoint.layouts import BYTES, MISMATCH, MatrixTensors
 from polystage.models.checkpoint.modelslim import FoldedBias, modelslim
 from polystage.models.checkpoint.quantization import Quantization
 from polystage.models.checkpoint.state_dicts import StateDictFile, StateDictTensor

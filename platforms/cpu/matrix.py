@@ -44,7 +44,7 @@ _AHEAD = 1024  # how far in front of a lone tile its weights are fetched
 
 
 class PanelMatrix(Matrix):
-    decodes_natively = native = exact = True
+    native = exact = True
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(spec, dtype, device)

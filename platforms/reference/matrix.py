@@ -48,7 +48,6 @@ class MatrixSpec:
 class Matrix:
     """Allocated empty, then filled with ``write``. Products take and give the compute type, ``dtype``."""
 
-    decodes_natively: ClassVar[bool] = False
     exact: ClassVar[bool] = False  # float32 keeps all its bits, which a vendor's product may not
 
     def __init__(self, spec: MatrixSpec, dtype: torch.dtype, device: torch.device) -> None:
