@@ -49,7 +49,8 @@ def fingerprint(
         files = source.revision or _contents(source, list(dict.fromkeys(checkpoints)), patterns)
     except OSError as error:
         raise PolystageError(f"Cannot read {error.filename or source.name}: {error.strerror}.") from None
-    return _digest(json.dumps([files, settings], sort_keys=True).encode())[:24]
+    overrides = [source.overrides] if source.overrides else []
+    return _digest(json.dumps([files, settings, *overrides], sort_keys=True).encode())[:24]
 
 
 def weights_fingerprint(source: Source, checkpoints: Iterable[CheckpointFiles]) -> str:

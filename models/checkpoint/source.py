@@ -31,6 +31,7 @@ class Source:
     folder: Path
     subfolder: str = ""  # the way from the model's root to ``folder``, with a closing slash
     trusted: bool = False  # code among its files may be run
+    overrides: str = ""  # a JSON object that is merged into the config.json at its root
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, trusted: bool = False) -> "Source":
@@ -97,6 +98,10 @@ class Source:
             ) from None
         if not isinstance(content, dict):
             raise PolystageError(f"{path} is not a JSON object. Restore it from the model's source.")
+        if self.overrides and self.subfolder + name == "config.json":
+            from polystage.models.config_overrides import overridden  # a tokenizer must load without torch
+
+            return overridden(content, json.loads(self.overrides))
         return content
 
     def has(self, name: str) -> bool:
