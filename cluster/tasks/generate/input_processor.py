@@ -62,7 +62,8 @@ class InputProcessor:
         self._encoder_cache, self._media = None, None
         if vision:
             assert isinstance(model.language, DecoderStage)
-            tokens = min(stage.cache_tokens * stage.data_parallel, HELD // (4 * model.language.spec.hidden_size))
+            width = (1 + model.language.spec.deepstack) * model.language.spec.hidden_size
+            tokens = min(stage.cache_tokens * stage.data_parallel, HELD // (4 * width))
             self._encoder_cache = encoder_cache = EncoderCache(pipeline.stages[VISION].run, tokens, 2 * self._at_once)
             self._media = MediaReader(vision, self._context, Fetcher(plan.options), lambda: encoder_cache.pixel_bytes)
 
