@@ -26,6 +26,7 @@ from polystage.engine.request import Output
 from polystage.engine.token_engine import compile_grammar
 from polystage.models.registry import open_model
 from polystage.placement.options import Options
+from tests.support.calls import text_with
 from tests.support.engines import drain, load_once, make_engine, small_limits
 from tests.support.streams import events_of
 from tests.support.tiny import TEMPLATE, write_tokenizer
@@ -213,6 +214,36 @@ def test_held_text_reasoning_and_calls_carry_on(tiny, editable, body, script, ex
     assert {path: "".join(found[("", "choices", 0, *path)]) for path in expected} == expected
     ids = ["".join(value) for path, value in found.items() if path[-1] == "id"]
     assert len(set(ids)) == len(ids) == script.count("<tool_call>") and all(len(each) == 29 for each in ids)
+
+
+@pytest.mark.parametrize(
+    ("marks", "script", "expected"),
+    [
+        (
+            "<|call|> <|start|> <|end|> <|channel|> <|message|>",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.f<|channel|>c<|message|>{}",
+            {("reasoning",): "Hm."},
+        ),
+        (
+            "<|im_end|> <|im_middle|> <|tool_calls_section_begin|> <|tool_call_begin|> <|tool_call_argument_begin|>",
+            "So.<|tool_calls_section_begin|><|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>{}",
+            {("content",): "So.", ("tool_calls", 0, "id"): "functions.f:0"},
+        ),
+    ],
+    ids=["harmony", "kimi"],
+)
+def test_calls_in_special_tokens_carry_on(tiny, editable, marks, script, expected):
+    """The first of the marks is the model's end token."""
+    config = (folder := editable()).joinpath("config.json").read_text()
+    text_with(folder, marks.split())
+    (folder / "config.json").write_text(config)
+    (folder / "chat_template.jinja").write_text(f"{{# {marks} tool_declare #}}{{{{ messages[-1].content }}}}")
+    server = Server(folder, Stage(tiny("llama")))
+    server.stage.script = server.handler.input_processor.text.encode(script + marks.split()[0], False)
+    found = asyncio.run(check_every_cut(server, ASKED | {"tools": [{"type": "function", "function": {"name": "f"}}]}))
+    expected |= {("tool_calls", 0, "function", "name"): "f", ("tool_calls", 0, "function", "arguments"): "{}"}
+    assert {path: "".join(found[("", "choices", 0, "delta", *path)]) for path in expected} == expected
+    assert "".join(found[("", "choices", 0, "finish_reason")]) == "tool_calls"
 
 
 def tokens(events):
