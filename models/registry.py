@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from polystage.models.checkpoint.modelslim import described_quantization
 from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
@@ -59,7 +60,7 @@ def open_model(name: str, revision: str | None = None, trusted: bool = False) ->
         return model
     if values is None:
         raise PolystageError(f"{name} has no config.json. Give a model in the Hugging Face layout.")
-    config = Config(values)
+    config = Config(values | described_quantization(source))
     family, classes = str(config.get("model_type")), config.items("architectures", str)
     if not all(each.endswith(_GENERATIVE) for each in classes):
         raise unsupported(source, "it does not generate text")
