@@ -5,10 +5,9 @@ from torch import Tensor
 
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun import operators
+from polystage.platforms.kunlun.matrix import KunlunMatrix
 from polystage.platforms.kunlun.paged_attention import KunlunKVCache
 from polystage.platforms.reference import rowwise
-from polystage.platforms.reference.activation import SILU
-from polystage.platforms.reference.matrix import Matrix
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -26,15 +25,6 @@ def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor,
     update, out = update if scale == 1 else update * scale, torch.empty_like(residual)
     operators.call("add_rmsnorm", out, update, residual, residual_output=residual, weight=weight, eps=eps, output=out)
     return out
-
-
-class KunlunMatrix(Matrix):
-    def _activate(self, y: Tensor) -> Tensor:
-        if not self.spec.gated or self.spec.activation != SILU or not operators.takes(y):
-            return super()._activate(y)
-        out = y.new_empty(*y.shape[:-1], self.spec.outputs)
-        operators.call("swiglu", y, x=y.view(-1, self.spec.rows), y=out.view(-1, self.spec.outputs))
-        return out
 
 
 KERNELS = Kernels(matrix=KunlunMatrix, pages=KunlunKVCache, rms_norm=rms_norm, add_rms_norm=add_rms_norm)
