@@ -8,12 +8,13 @@ from torch import Tensor
 
 from polystage.platforms.reference import convolution, rowwise, sampling
 from polystage.platforms.reference.gated_delta import DeltaRule
+from polystage.platforms.reference.latent_attention import LatentCache
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.paged_attention import PagedKVCache
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 # The last is ``route`` with sigmoid scores, for which vendors have another operator.
-OPTIONAL = frozenset({"convolve", "delta", "gate", "sigmoid_route"})
+OPTIONAL = frozenset({"convolve", "delta", "gate", "indexer", "latents", "sigmoid_route"})
 # Likewise the ways of scoring that ``pages`` has beyond the plain one.
 SCORING = frozenset({"sinks", "softcap"})
 
@@ -35,11 +36,12 @@ def read_late(results: Tensor) -> Callable[[], Tensor]:
 class Kernels:
     """Each default is the reference, and documents the contract.
 
-    ``matrix``, ``pages`` and ``delta`` are classes because they own a memory layout that operations must agree on.
+    Some are classes, because they own a memory layout that operations must agree on.
     """
 
     matrix: type[Matrix] = Matrix
     pages: type[PagedKVCache] = PagedKVCache
+    latents: type[LatentCache] = LatentCache  # its ``select`` is the optional "indexer"
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = rowwise.rms_norm
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float], Tensor] = rowwise.add_rms_norm
     rotate: Callable[[Tensor, Tensor, rowwise.Rotation], None] = rowwise.rotate

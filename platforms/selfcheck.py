@@ -12,11 +12,13 @@ from torch import Tensor
 
 from polystage.platforms.kernels import OPTIONAL, SCORING, Kernels
 from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
+from polystage.platforms.reference.latent_attention import LatentCacheSpec
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
 from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
 from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 from polystage.platforms.reference.sampling import SamplingMetadata
+from polystage.platforms.slot_mapping import rows_of
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -60,6 +62,9 @@ def verified_kernels(kernels: Kernels, config: CheckConfig) -> tuple[Kernels, li
             if name == "pages" and kernels.capture:  # recorded, the reference would read the longest context each time
                 kernels = dataclasses.replace(kernels, capture=None)
                 notes[-1] += " Decode steps are not recorded as graphs."
+    if "latents" in config.forms and kernels.latents is reference.latents and kernels.capture:  # likewise
+        kernels = dataclasses.replace(kernels, capture=None)
+        notes.append("Latent attention runs on its reference kernel, so decode steps are not recorded as graphs.")
     return kernels, notes
 
 
@@ -191,6 +196,34 @@ def _steps(
     return results
 
 
+def _latents(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    """Prompts, a later chunk and a decode step, at the only sizes that vendors' operators take."""
+    device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
+    cache = kernels.latents(LatentCacheSpec(heads=2, rank=512, rope=64, index_size=128), 6, block_size, dtype, device)
+    tables, starts = np.array([[2, 0, 5], [3, 1, 4]]), np.zeros(2, np.int64)
+    results = [cache.per_head(random(3, 3, 128)[:, 1:], random(2, 128, 512))]
+    # The indexer's keys are one vector at lengths so far apart that rounding cannot change their order.
+    key, query, weight, reach = random.host(128), random.host(32, 128), random.host(32), block_size + 18
+    lengths = 1.05 ** (random.host(reach).argsort() - reach / 2)
+    for counts in np.array([[block_size - 2, 5], [18, 1], [1, 1]]):
+        layout, rows = AttentionMetadata(starts, counts, tables), int(counts.sum())
+        if kernels.capture and rows == 2:
+            index = cache.fixed_index(2, 3, block_size, device)
+            cache.refill(index, layout, block_size)
+        else:
+            index = cache.index(layout, block_size, device)
+        inputs = random(rows, 2, 512), random(rows, 2, 64), *random(rows, 576).split([512, 64], 1), index, 0.06
+        results.append(cache.attend(*inputs))
+        if "indexer" in random.config.forms:
+            signs = 1 - 2 * (torch.arange(rows)[:, None] % 2)
+            given = query.repeat(rows, 1, 1), signs * weight, lengths[rows_of(layout)[1], None] * key
+            queries, weights, keys = (each.to(dtype).to(device) for each in given)
+            selected = cache.select(queries, weights, keys, index, 16)
+            results += [selected.sort().values, cache.attend(*inputs, selected)]
+        starts = starts + counts
+    return results
+
+
 def _rms_norm(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     return [kernels.rms_norm(x, random(x.shape[-1]), 1e-6) for x in (random(3, 80), random(3, 4, 64)[:, :2])]
 
@@ -287,6 +320,7 @@ def _read(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "matrix": _matrix,
     "pages": _pages,
+    "latents": _latents,
     "rms_norm": _rms_norm,
     "add_rms_norm": _add_rms_norm,
     "rotate": _rotate,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun import operators
+from polystage.platforms.kunlun.latent_attention import KunlunLatentCache
 from polystage.platforms.kunlun.matrix import KunlunMatrix
 from polystage.platforms.kunlun.paged_attention import KunlunKVCache
 from polystage.platforms.reference import rowwise
@@ -27,4 +28,6 @@ def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor,
     return out
 
 
-KERNELS = Kernels(matrix=KunlunMatrix, pages=KunlunKVCache, rms_norm=rms_norm, add_rms_norm=add_rms_norm)
+KERNELS = Kernels(
+    matrix=KunlunMatrix, pages=KunlunKVCache, latents=KunlunLatentCache, rms_norm=rms_norm, add_rms_norm=add_rms_norm
+)

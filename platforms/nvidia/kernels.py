@@ -9,8 +9,10 @@ from polystage.platforms.cards import Card
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import rowwise
 from polystage.platforms.nvidia.graphs import GraphCapture
+from polystage.platforms.nvidia.latent_attention import TritonLatentCache
 from polystage.platforms.nvidia.matrix import SmallBlockMatrix, TritonMatrix
 from polystage.platforms.nvidia.paged_attention import SmallBlockKVCache, TritonKVCache
+from polystage.platforms.reference.latent_attention import LatentCache
 
 
 def triton_kernels(card: Card) -> Kernels:
@@ -19,6 +21,7 @@ def triton_kernels(card: Card) -> Kernels:
     return Kernels(
         matrix=TritonMatrix if ampere else SmallBlockMatrix,
         pages=TritonKVCache if ampere else SmallBlockKVCache,
+        latents=TritonLatentCache if ampere else LatentCache,  # a latent is too wide for their shared memory
         rms_norm=rowwise.rms_norm,
         add_rms_norm=rowwise.add_rms_norm,
         rotate=rowwise.rotate,

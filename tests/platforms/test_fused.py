@@ -141,10 +141,36 @@ def test_kernels_give_the_references_shapes_on_the_meta_device_without_the_vendo
             assert shapes(probe, fast, "meta") == shapes(probe, Kernels(), "cpu")
 
 
+_NPU_SPARSE = {"npu_lightning_indexer": 4, "npu_sparse_flash_attention": 4}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "sizes", "top_k", "calls"),
+    [
+        (ASCEND, "bfloat16", (3, 512, 64, 128), 0, {STORE: 3, ATTENTION: 4}),
+        (ASCEND, "float16", (2, 512, 64, 128), 11, {STORE: 3, **_NPU_SPARSE}),
+        (ASCEND, "float16", (2, 512, 64, 64), 11, {STORE: 3, "npu_sparse_flash_attention": 4}),
+        (ASCEND, "float16", (2, 256, 64, 128), 11, {}),
+        (KUNLUN, "bfloat16", (3, 512, 64, 128), 0, {"concat_and_cache_mla": 1, "paged_attention": 1}),
+        (KUNLUN, "float16", (2, 512, 64, 128), 11, {"concat_and_cache_mla": 4, "fwd_kvcache_mla": 4}),
+        (KUNLUN, "float32", (2, 512, 64, 128), 0, {}),
+    ],
+)
+def test_latent_attention_is_fused_only_within_its_contract(on, name, dtype, sizes, top_k, calls):
+    assert calls == on(name)(f"""
+        from tests.support.latents import LatentCacheSpec, Sequences
+        node.fused_calls.clear()
+        sequences = Sequences({top_k}, LatentCacheSpec{sizes}, block_size=64)
+        sequences.check(fast, device, {dtype}, 2e-2 if {dtype} == bfloat16 else 3e-3, fixed=bool(fast.capture))
+        node.fused_calls
+    """)
+
+
 _USERS = {
     ASCEND: {
         "matrix": [*sorted(EXPERTS), QUANTISED],
         "pages": [ATTENTION, STORE],
+        "latents": [ATTENTION, STORE, *_NPU_SPARSE],
         "rms_norm": ["npu_rms_norm"],
         "add_rms_norm": ["npu_add_rms_norm"],
         "rotate": ["npu_rotary_mul"],
@@ -153,6 +179,7 @@ _USERS = {
     KUNLUN: {
         "matrix": ["swiglu"],
         "pages": list(_XPU_ATTENTION),
+        "latents": ["concat_and_cache_mla", "paged_attention", "fwd_kvcache_mla"],
         "rms_norm": ["rmsnorm"],
         "add_rms_norm": ["add_rmsnorm"],
     },
@@ -172,7 +199,7 @@ def test_the_start_up_check_keeps_sound_kernels_and_drops_each_whose_operator_is
             dropped, (note,) = on(name)(f"""
                 from polystage.platforms.reference.matrix import MatrixVariant
                 int8 = QuantSpec("int8", 1, 32, float16)
-                forms = frozenset([MatrixVariant(int8, False), MatrixVariant(bfloat16, True)])
+                forms = frozenset([MatrixVariant(int8, False), MatrixVariant(bfloat16, True), "latents", "indexer"])
                 with mock.patch.dict(vars(ops)):
                     del ops.{operator}
                     alone = Kernels({kernel}=fast.{kernel})
@@ -231,6 +258,10 @@ def serve(rank, folder, dtype="float16"):
 def folders(tmp_path_factory):
     sizes = {"head_dim": 128, "num_hidden_layers": 2}
     changes = {"qwen3": {}, "qwen3-moe": {}, "mistral": {"sliding_window": 129}}
+    latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+    # Rounding could change a narrower choice, and then the tokens.
+    indexer = {"index_head_dim": 128, "index_topk": 128, "indexer_types": ["full", "shared"]}
+    changes |= {"deepseek-v3": latent, "glm-5": latent | indexer}
     return {name: write_model(tmp_path_factory.mktemp(name), name, **sizes | each) for name, each in changes.items()}
 
 
@@ -256,7 +287,24 @@ def test_float32_is_not_recorded_and_says_so(on, folders):
 @pytest.mark.parametrize("model", ["qwen3", "qwen3-moe"])
 def test_kunlun_decodes_as_transformers_does(on, folders, model):
     notes, calls = serve(on(KUNLUN), folders[model])
-    assert not notes and set(calls) == {each for users in _USERS[KUNLUN].values() for each in users}
+    assert not notes and set(calls) == {
+        each for kernel in _USERS[KUNLUN].keys() - {"latents"} for each in _USERS[KUNLUN][kernel]
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "launched"),
+    [
+        (ASCEND, "deepseek-v3", {ATTENTION: 4}),
+        (ASCEND, "glm-5", {"npu_lightning_indexer": 2, "npu_sparse_flash_attention": 4}),
+        (KUNLUN, "deepseek-v3", {"paged_attention": 14}),
+        (KUNLUN, "glm-5", {"fwd_kvcache_mla": 18}),
+    ],
+)
+def test_latent_models_decode_as_transformers_does(on, folders, name, model, launched):
+    """On Ascend only the two steps with prompts launch anything, since the others are replays."""
+    notes, calls = serve(on(name), folders[model])
+    assert not notes and calls.items() >= launched.items()
 
 
 def test_two_ascend_ranks_replay_their_collectives(on, folders, tmp_path):

@@ -51,6 +51,13 @@ def test_attention_is_checked_for_what_the_model_needs_of_it(pages, needs, dtype
     assert "differs" in compare("pages", Kernels(pages=pages), config._replace(**needs))
 
 
+def test_a_latent_model_on_the_reference_kernel_is_not_recorded():
+    recording = Kernels(capture=lambda work: lambda *_: work())
+    assert verified_kernels(recording, BENCH) == (recording, [])
+    kernels, (note,) = verified_kernels(recording, BENCH._replace(forms=frozenset({"latents"})))
+    assert kernels == Kernels() and "not recorded" in note
+
+
 def crash(*_):
     raise RuntimeError("no image for this chip\nand a long trace")
 

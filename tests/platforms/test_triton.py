@@ -13,7 +13,7 @@ from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms import registry
 from polystage.platforms.kernels import Kernels
-from polystage.platforms.nvidia import launch, matrix, paged_attention
+from polystage.platforms.nvidia import latent_attention, launch, matrix, paged_attention
 from polystage.platforms.nvidia.kernels import triton_kernels
 from polystage.platforms.reference.matrix import MatrixSpec
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
@@ -22,6 +22,7 @@ from polystage.platforms.reference.rowwise import Rotation
 from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 from tests.support.attention import dirty, exact_attention, forget
 from tests.support.engines import CPU, answers, prompt, small_limits
+from tests.support.latents import LatentCacheSpec, Sequences
 from tests.support.tiny import write_model
 
 triton = pytest.importorskip("triton")
@@ -235,6 +236,16 @@ def test_a_long_context_is_split_with_either_index(ctx, monkeypatch, window, sof
         assert grids.pop("attention.attend")[2] > 1
 
 
+@pytest.mark.parametrize("top_k", [0, 17])
+def test_latent_attention_whole_and_split(ctx, monkeypatch, top_k):
+    """Steps with few rows have their contexts split."""
+    for name, value in (("_PROGRAMS", 12), ("_LEAST_SPLIT", 8), ("_SCORED_AT_ONCE", 16)):
+        monkeypatch.setattr(latent_attention, name, value)
+    sequences = Sequences(top_k, LatentCacheSpec(3, 40, 6, 12), 18, 16, np.array([(20, 1), (1, 1)]))
+    kernels = replace(ctx.kernels, latents=latent_attention.TritonLatentCache) if not FOUND else ctx.kernels
+    sequences.check(kernels, ctx.device, ctx.dtype, TOLERANCE[ctx.dtype], fixed=True)
+
+
 @pytest.mark.drill
 def test_the_start_up_check_passes_them_and_catches_each_that_fails(ctx, monkeypatch):
     bench = CheckConfig(ctx.device, ctx.dtype, torch.bfloat16, 16)
@@ -245,7 +256,7 @@ def test_the_start_up_check_passes_them_and_catches_each_that_fails(ctx, monkeyp
 
     monkeypatch.setattr(launch, "program", refuse)
     kernels, notes = verified_kernels(ctx.kernels, bench)
-    assert kernels == replace(REFERENCE, read=ctx.kernels.read)  # which compiles nothing
+    assert kernels == replace(REFERENCE, read=ctx.kernels.read, latents=ctx.kernels.latents)  # not compiled, or unused
     assert len(notes) == 5 and all("cannot compile" in note for note in notes)
 
 

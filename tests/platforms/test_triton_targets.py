@@ -41,6 +41,7 @@ def python(*arguments, **environment):
         (75, "usual"),
         (90, "usual"),
         *(pytest.param(*each, marks=pytest.mark.drill) for each in [(70, "usual"), (75, "largest"), (86, "largest")]),
+        pytest.param(86, "latents", marks=pytest.mark.drill),
     ],
 )
 def test_the_programs_compile_and_fit_in_shared_memory(tmp_path, capability, work):
@@ -48,8 +49,14 @@ def test_the_programs_compile_and_fit_in_shared_memory(tmp_path, capability, wor
     output = python("-m", "tests.support.triton_targets", capability, work, TRITON_CACHE_DIR=str(tmp_path))
     made = [json.loads(line) for line in output.splitlines()]
     assert made and [each for each in made if each["shared"] > SHARED_KIB[capability] << 10] == []
+    if work == "latents":
+        assert {each["name"] for each in made if each["tensor_cores"]} == {
+            "latent_attention.attend",
+            "latent_attention.score",
+        }
     if work == "usual":
         sources = (ROOT / "platforms/nvidia/programs").glob("*.py")
+        sources = [each for each in sources if each.stem != "latent_attention"]
         public = {
             f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]\w*)\(", path.read_text())
         }

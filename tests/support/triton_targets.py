@@ -13,9 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from polystage.platforms.catalogue import entries
-from polystage.platforms.nvidia import matrix, paged_attention, rowwise
+from polystage.platforms.nvidia import latent_attention, matrix, paged_attention, rowwise
 from polystage.platforms.nvidia.kernels import triton_kernels
 from polystage.platforms.nvidia.launch import program
+from polystage.platforms.reference.latent_attention import LatentCacheSpec
 from polystage.platforms.reference.matrix import MatrixSpec
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
 from polystage.platforms.reference.quantization import QuantSpec
@@ -38,6 +39,14 @@ def attend(kernels, dtype, size, counts, stored="auto", *scoring):
     )
 
 
+def attend_latents(kernels, dtype, rows, sparse):
+    cache = kernels.latents(LatentCacheSpec(16, 512, 64, 128), 1, 16, dtype, META)
+    index = cache.index(AttentionMetadata(np.array([3000]), np.array([rows]), np.zeros((1, 256), np.int64)), 16, META)
+    indexed = empty(dtype, rows, 64, 128), empty(dtype, rows, 64), empty(dtype, rows, 128)
+    inputs = (empty(dtype, rows, *shape) for shape in ((16, 512), (16, 64), (512,), (64,)))
+    cache.attend(*inputs, index, 0.1, cache.select(*indexed, index, 2048) if sparse else None)
+
+
 def multiply(kernels, dtype, stored, count):
     kernels.matrix(MatrixSpec(6144, 4096, stored), dtype, META)(empty(dtype, count, 4096))
 
@@ -49,7 +58,7 @@ def experts(kernels, dtype, stored, count):
 
 
 def usual(kernels, dtype):
-    """Every program, and every format."""
+    """Every program but those for latents, and every format."""
     x, angles = empty(dtype, 3, 4096), empty(torch.float32, 3, 64)
     kernels.add_rms_norm(x, x, 1, x[0], 1e-5)
     kernels.rotate(*x.view(3, 32, 128).split([24, 8], 1), Rotation(angles, angles, False))
@@ -71,6 +80,11 @@ def largest(kernels, dtype):
     experts(kernels, torch.float32, INT4, 2048)
 
 
+def latents(kernels, dtype):
+    attend_latents(kernels, dtype, 500, sparse=True)
+    attend_latents(kernels, dtype, 1, sparse=False)
+
+
 def compile_only(name, grid, *arguments, **constants):
     made = program(name).warmup(*arguments, grid=grid, **constants)
     facts = {"name": name, "shared": made.metadata.shared}
@@ -83,5 +97,6 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    matrix.launch = paged_attention.launch = rowwise.launch = compile_only
-    {"usual": usual, "largest": largest}[sys.argv[2]](triton_kernels(entry.card), getattr(torch, entry.card.dtypes[0]))
+    latent_attention.launch = matrix.launch = paged_attention.launch = rowwise.launch = compile_only
+    work = {"usual": usual, "largest": largest, "latents": latents}[sys.argv[2]]
+    work(triton_kernels(entry.card), getattr(torch, entry.card.dtypes[0]))
