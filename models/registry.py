@@ -12,6 +12,7 @@ from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v
 from polystage.models.families.helios.model import helios
 from polystage.models.families.idefics3.model import idefics3
+from polystage.models.families.qwen_vl import model as qwen_vl
 from polystage.models.families.spark.model import spark
 from polystage.models.families.transformers_backend.modules import unsupported
 from polystage.models.families.transformers_backend.stage import transformers_backend
@@ -43,12 +44,15 @@ FAMILIES: dict[str, Family] = {
     "llama": _text(llama.llama),
     "mistral": _text(llama.mistral),
     "qwen2": _text(qwen.qwen2),
+    "qwen2_5_vl": qwen_vl.qwen2_5_vl,
     "qwen3": _text(qwen.qwen3),
-    "qwen3_5": _text(qwen3_5.nested(qwen3_5.dense)),
-    "qwen3_5_moe": _text(qwen3_5.nested(qwen3_5.moe)),
+    "qwen3_5": qwen_vl.qwen3_5_dense,
+    "qwen3_5_moe": qwen_vl.qwen3_5_moe,
     "qwen3_5_moe_text": _text(qwen3_5.moe),
     "qwen3_5_text": _text(qwen3_5.dense),
     "qwen3_moe": _text(qwen.qwen3_moe),
+    "qwen3_vl": qwen_vl.qwen3_vl,
+    "qwen3_vl_moe": qwen_vl.qwen3_vl_moe,
 }
 
 

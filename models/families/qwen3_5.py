@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and with experts: gated-delta layers, and gated attention in every few. Only its text is served."""
+"""Qwen3.5, dense and with experts: gated-delta layers, and gated attention in every few."""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,17 +25,17 @@ _FIXED = {
 }
 
 
-def dense(config: Config) -> DecoderSpec:
-    return _decoder(config, DenseSpec(config.count("intermediate_size")), kv_heads=4)
+def dense(config: Config, axes: int = 1) -> DecoderSpec:
+    return _decoder(config, DenseSpec(config.count("intermediate_size")), axes, kv_heads=4)
 
 
-def moe(config: Config) -> DecoderSpec:
+def moe(config: Config, axes: int = 1) -> DecoderSpec:
     config.expect("decoder_sparse_step", 1)
     if set(config.items("mlp_layer_types", str)) - {"moe", "sparse"}:
         raise config.refuse("mlp_layer_types", "polystage implements only experts in every layer here")
     experts = read_experts(config, "num_experts", config.count("moe_intermediate_size"), normalize=True)
     shared = config.count("shared_expert_intermediate_size")
-    return _decoder(config, dataclasses.replace(experts, shared_width=shared, shared_gate=True), kv_heads=2)
+    return _decoder(config, dataclasses.replace(experts, shared_width=shared, shared_gate=True), axes, kv_heads=2)
 
 
 def nested(read: Callable[[Config], DecoderSpec]) -> Callable[[Config], DecoderSpec]:
@@ -50,7 +50,7 @@ def nested(read: Callable[[Config], DecoderSpec]) -> Callable[[Config], DecoderS
     return read_nested
 
 
-def _decoder(config: Config, feed_forward: DenseSpec | ExpertsSpec, kv_heads: int) -> DecoderSpec:
+def _decoder(config: Config, feed_forward: DenseSpec | ExpertsSpec, axes: int, kv_heads: int) -> DecoderSpec:
     for key, value in _FIXED.items():
         config.expect(key, value)
     for key in ("hidden_act", "output_gate_type"):
@@ -63,10 +63,19 @@ def _decoder(config: Config, feed_forward: DenseSpec | ExpertsSpec, kv_heads: in
         hidden_size=config.count("hidden_size"),
         norm_eps=eps,
         tied=config.flag("tie_word_embeddings"),
-        rotary=read_rotary(config, attention.head_size, context=32_768, theta=10_000, share=0.25, text_only=True),
+        rotary=read_rotary(
+            config,
+            attention.head_size,
+            context=32_768,
+            theta=10_000,
+            share=0.25,
+            axes=axes,
+            interleaved_axes=True,
+            text_only=axes == 1,
+        ),
         layers=tuple(LayerSpec(mixer, feed_forward) for mixer in _mixers(config, attention, _delta(config, eps))),
         centered_norms=True,
-        unused=(r"^mtp\.", r"^model\.visual\."),  # multi-token prediction, and the vision tower
+        unused=(r"^mtp\.", r"^model\.visual\."),  # multi-token prediction, and a vision tower that is not served
     )
 
 

@@ -1,5 +1,7 @@
 """Layers of encoders and diffusion models: linear layers, layer norm and unmasked attention."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -64,11 +66,11 @@ def attend(
     q, k, v, out = (x[None].transpose(1, 2) for x in (queries, keys, values, mixed))
     rows = max(1, pairs // len(keys))
     heads, mask = max(1, rows // max(1, len(queries))), None if bias is None else bias[None]
-    for first in range(0, q.shape[1], heads):
-        some = slice(first, first + heads)
-        for top in range(0, len(queries), rows):
-            part = slice(top, top + rows)
-            out[:, some, part] = F.scaled_dot_product_attention(q[:, some, part], k[:, some], v[:, some], mask)
+    for first, top in itertools.product(range(0, q.shape[1], heads), range(0, len(queries), rows)):
+        some, part = slice(first, first + heads), slice(top, top + rows)
+        out[:, some, part] = F.scaled_dot_product_attention(q[:, some, part], k[:, some], v[:, some], mask)
+        if mixed.is_meta:  # a profile run needs only the first of what may be a thousand pieces, since none is larger
+            break
     return mixed.flatten(1)
 
 
@@ -76,3 +78,14 @@ def attend_within(queries: Tensor, keys: Tensor, values: Tensor, lengths: list[i
     """The same, where each run of rows attends only to itself."""
     runs = [attend(*run) for run in zip(*(x.split(lengths) for x in (queries, keys, values)), strict=True)]
     return torch.cat(runs) if len(runs) > 1 else runs[0]
+
+
+def attend_in_windows(queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int]) -> Tensor:
+    """The same for many short runs. Neighbours of one length go together, as if they were more heads."""
+    groups = [(len(list(runs)), length) for length, runs in itertools.groupby(lengths)]
+    parts = zip(*(x.split([count * length for count, length in groups]) for x in (queries, keys, values)), strict=True)
+    mixed = []
+    for (count, length), part in zip(groups, parts, strict=True):
+        q, k, v = (x.unflatten(0, (count, length)).transpose(0, 1).flatten(1, 2) for x in part)
+        mixed.append(attend(q, k, v).view(length, count, -1).transpose(0, 1).flatten(0, 1))
+    return torch.cat(mixed)

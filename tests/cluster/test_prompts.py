@@ -1,6 +1,5 @@
 """From messages with pictures to tokens, in this process: the prompt, the tower and one rank, against transformers."""
 
-import asyncio
 import sys
 from unittest import mock
 
@@ -10,38 +9,27 @@ import transformers
 from transformers.video_utils import VideoMetadata
 
 from polystage.cluster.core.errors import RequestError
-from polystage.cluster.media.fetch import Fetcher
-from polystage.cluster.protocols.openai.generate_schema import ChatRequest
-from polystage.cluster.tasks.generate.media_reader import MediaReader
-from polystage.cluster.tasks.generate.prompts import PromptBuilder
-from polystage.engine.request import Embedding, Request
+from polystage.engine.request import Request
 from polystage.models.registry import open_model
 from polystage.models.text import Text
-from polystage.placement.options import Options
 from tests.support.engines import drain, load_once, make_engine
-from tests.support.tiny_vision import FIRST, chat, data_url, movie, picture, reference_answer, reference_inputs
+from tests.support.prompts import embeddings_of, prompt_for
+from tests.support.tiny_vision import (
+    FIRST,
+    chat,
+    picture,
+    reference_answer,
+    reference_inputs,
+    video_part,
+)
 
 WIDE, TALL = picture(150, 90), picture(60, 200, 1)
 MESSAGES = {"text": ["Hello"], "one": [WIDE, "What is it?"], "several": ["Is", WIDE, "like", TALL, WIDE, "?"]}
 
 
-def prompt_for(folder, messages, context=512, **fields):
-    model, body = open_model(str(folder)), ChatRequest.model_validate({"messages": messages, **fields})
-    prompts = PromptBuilder("tiny", Text(model.source), model.vision, context)
-    prompts.check_kinds(body.media)
-
-    async def build():
-        async with MediaReader(model.vision, context, Fetcher(Options()), lambda: 0).read(body) as shown:
-            return prompts.build(body, shown, context)
-
-    return asyncio.run(build())
-
-
-@torch.no_grad()
 def answer(folder, prompt, engine=None):
     """Its tokens, and how many of the prompt's were cached. Steps of 7 rows cut through every picture."""
-    tower, _ = load_once(folder, stage="vision")
-    embeddings = [Embedding(run.start, tower([run.pixels])[0], run.digest) for run in prompt.items]
+    embeddings = embeddings_of(folder, prompt)
     engine = engine or make_engine(load_once(folder), max_model_len=512, max_num_batched_tokens=7)
     outputs = drain(engine, Request("a", prompt.tokens, 12, embeddings=embeddings, positions=prompt.positions))["a"]
     return [token for output in outputs for token in output.tokens], outputs[0].cached
@@ -95,8 +83,7 @@ def test_pictures_beyond_the_context_and_parts_that_a_model_lacks(tiny):
 
 def test_a_video_gives_transformers_tokens(tiny):
     folder, frames = tiny("glm"), [picture(112, 56, seed) for seed in range(12)]
-    part = {"type": "video_url", "video_url": {"url": data_url(movie(frames, 12))}}
-    prompt = prompt_for(folder, chat(part, "What happens?"))
+    prompt = prompt_for(folder, chat(video_part(frames, 12), "What happens?"))
 
     # One second is three moments of two frames. Transformers' video processor needs torchvision, so each frame goes
     # through its picture processor, which makes the same patches with that frame twice.

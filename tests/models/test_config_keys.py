@@ -3,7 +3,6 @@
 A release that brings a new key fails here until the family reads it, config.py lists it, or it is shown to be harmless.
 """
 
-import copy
 import inspect
 import json
 import re
@@ -15,7 +14,8 @@ import transformers
 from polystage.models.registry import FAMILIES, open_model
 from polystage.platforms.errors import PolystageError
 from tests.support.speech_codecs import WAV2VEC2
-from tests.support.tiny import MODELS, SIZES, edit_json
+from tests.support.tiny import MODELS, edit_json
+from tests.support.tiny_vision import QWEN
 
 NO_EFFECT = re.compile(
     r"""
@@ -36,20 +36,22 @@ NO_EFFECT = re.compile(
 # What is looked up in every config, and means nothing in one that has no attention, or no tokens, of its own.
 OUTER = {"head_dim", "rope_parameters"}
 TOWER = {"quantization_config", "tie_word_embeddings", "vocab_size"}
-PICTURES = {"vision_config", "image_token_id"}  # of a model that is served as text
+AXIAL_TOWER = TOWER | {"partial_rotary_factor"}  # it turns whole heads whatever it says
 HARMLESS = {
     ("glm4v", ""): OUTER,
-    ("glm4v", "vision_config"): TOWER | {"partial_rotary_factor"},  # a tower turns whole heads whatever it says
+    ("glm4v", "vision_config"): AXIAL_TOWER,
     ("idefics3", ""): OUTER,
     ("idefics3", "vision_config"): TOWER | OUTER,
     ("qwen3", ""): {"sliding_window"},  # without use_sliding_window
     ("qwen3_moe", ""): {"sliding_window"},
-    ("qwen3_5", ""): OUTER | PICTURES,
-    ("qwen3_5_moe", ""): OUTER | PICTURES,
+    **{(kind, ""): OUTER for kind, *_ in QWEN.values()},
+    **{(kind, "vision_config"): AXIAL_TOWER for kind, *_ in QWEN.values()},
+    **{(kind, "text_config"): {"sliding_window"} for kind in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
     ("qwen3_5_moe", "text_config"): {"intermediate_size"},  # no layer is dense
     ("qwen3_5_moe_text", ""): {"intermediate_size"},
 }
 TINY = {kind: name for name, (kind, _) in reversed(MODELS.items())} | {"glm4v": "glm", "idefics3": "idefics"}
+TINY_QWEN = {kind: name for name, (kind, *_) in QWEN.items()}
 
 
 def watched(load, inputs, monkeypatch):
@@ -98,17 +100,9 @@ def effective(keys):
     return {key for key in keys if not NO_EFFECT.fullmatch(key)}
 
 
-def write_nested(folder, kind):
-    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-    text = copy.deepcopy(SIZES | MODELS[TINY[f"{kind}_text"]][1])
-    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    return folder
-
-
 @pytest.mark.parametrize("kind", [each for each in FAMILIES if each in transformers.CONFIG_MAPPING])
-def test_a_family_ignores_nothing_that_transformers_acts_on(editable, tmp_path, monkeypatch, kind):
-    folder = editable(TINY[kind]) if kind in TINY else write_nested(tmp_path, kind)
+def test_a_family_ignores_nothing_that_transformers_acts_on(editable, monkeypatch, kind):
+    folder = editable(TINY[kind]) if kind in TINY else editable(TINY_QWEN[kind], published=False)
     sections = list(transformers.CONFIG_MAPPING[kind].sub_configs)
     loader = transformers.AutoModelForImageTextToText if sections else transformers.AutoModelForCausalLM
     config, names = watched(lambda: loader.from_pretrained(folder), torch.tensor([[1, 2, 3]]), monkeypatch)

@@ -10,7 +10,8 @@ from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, answers, load, load_once, make_engine, prompt
 from tests.support.logits import expected_logits
 from tests.support.thread_ranks import PROMPTS, assert_near, engine_on_ranks, load_ranks, logits_of
-from tests.support.tiny import MODELS, SIZES, edit_json, edit_tensors, greedy, randomise, reference
+from tests.support.tiny import edit_json, edit_tensors, greedy, reference
+from tests.support.tiny_vision import vision_reference
 
 pytestmark = pytest.mark.skipif("qwen3_5" not in transformers.CONFIG_MAPPING, reason="this transformers lacks Qwen3.5")
 REQUESTS = [Request(str(n), prompt(length, n), 12) for n, length in enumerate((60, 28, 30))]
@@ -22,16 +23,11 @@ def expected(tiny):
     return [greedy(model, each.prompt, each.max_tokens) for each in REQUESTS]
 
 
-def test_the_published_layout_is_served_as_text(tmp_path):
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-    vision |= {"num_position_embeddings": 4, "patch_size": 2}
-    config = transformers.Qwen3_5MoeConfig(text_config=SIZES | MODELS["qwen3.5-moe"][1], vision_config=vision)
-    model = randomise(transformers.Qwen3_5MoeForConditionalGeneration(config)).eval()
-    model.save_pretrained(tmp_path)
-    edit_tensors(tmp_path, lambda tensors: tensors.update({"mtp.layers.0.input_layernorm.weight": torch.ones(64)}))
-    with torch.no_grad():
-        wanted = torch.cat([model(torch.tensor([each])).logits[0] for each in PROMPTS])
-    assert_near(logits_of([load(tmp_path)]), wanted)
+@torch.no_grad()
+def test_the_published_layout_gives_the_logits_of_text_and_passes_over_mtp(tiny, editable):
+    folder, model = editable("qwen3.5-vl-moe"), vision_reference(tiny("qwen3.5-vl-moe"))
+    edit_tensors(folder, lambda tensors: tensors.update({"mtp.layers.0.input_layernorm.weight": torch.ones(64)}))
+    assert_near(logits_of([load(folder)]), torch.cat([model(torch.tensor([each])).logits[0] for each in PROMPTS]))
 
 
 @pytest.mark.parametrize(("back_end", "ranks", "whole"), [("cpu", 2, True), ("reference", 2, False), ("cpu", 4, False)])

@@ -20,7 +20,7 @@ SHAPES = [(150, 90), (30, 400), (9, 13), (64, 64), (700, 500)]
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("name", ["glm", "idefics"])
+@pytest.mark.parametrize("name", ["glm", "idefics", "qwen2.5-vl", "qwen3-vl"])
 @torch.no_grad()
 def test_a_tower_gives_transformers_vectors_for_pictures_in_one_batch(tiny, name, back_end):
     images = [picture(*shape, seed) for seed, shape in enumerate(SHAPES)]
@@ -28,8 +28,9 @@ def test_a_tower_gives_transformers_vectors_for_pictures_in_one_batch(tiny, name
     ours = torch.cat(tower([view.pixels for each in images for view in vision.picture(each).views]))
     inputs = reference_inputs(tiny(name), *images)
     given = inputs["pixel_values"], inputs.get("image_grid_thw")
-    theirs = vision_reference(tiny(name)).model.get_image_features(*given).pooler_output
-    torch.testing.assert_close(ours, torch.cat(list(theirs)), atol=2e-4, rtol=1e-4)
+    theirs = vision_reference(tiny(name)).model.get_image_features(*given)
+    features = [torch.cat(list(each)) for each in (theirs.pooler_output, *theirs.get("deepstack_features", ()))]
+    torch.testing.assert_close(ours, torch.cat(features, 1), atol=2e-4, rtol=1e-4)
 
 
 @settings(max_examples=60)
