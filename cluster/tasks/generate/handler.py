@@ -28,6 +28,8 @@ class GenerateHandler(Handler[GenerateInput]):
         self.input_processor = InputProcessor(pipeline, model)
         self.has_chat_template = self.input_processor.text.chats
         self._has_vision = bool(model.vision)
+        # A model with a tower may be served with a template that is only for text.
+        self._places_pictures = bool(model.vision and model.vision.marks["image"] in self.input_processor.text.template)
 
     async def generate(self, given: GenerateInput) -> Generation:
         """Check a request in full. Whatever is wrong with it is raised here, before any reply has begun."""
@@ -38,7 +40,7 @@ class GenerateHandler(Handler[GenerateInput]):
     async def warm_up(self, question: str) -> str:
         """A short greedy answer, within whatever context was planned. A vision model is also shown a picture."""
         processor, context = self.input_processor, self.pipeline.plan.main.limits.max_model_len
-        if self._has_vision and self.has_chat_template:
+        if self._places_pictures:
             try:
                 pictured = GenerateInput(_user_turn(question, [_small_picture()]), max_tokens=1)
                 await (await processor.prepare(pictured)).collect()
