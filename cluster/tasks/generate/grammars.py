@@ -42,10 +42,8 @@ def build_grammar(given: GenerateInput, markup: Markup | None, added: dict[str, 
     else:
         ways = [answer, rules.calls(tools, markup, after_text=free) if markup and tools else ""]
         start = rules.after_reasoning(f"({' | '.join(filter(None, ways))})", markup, may_call=bool(tools))
-    main, shared = (
-        {"lark_grammar": rules.grammar(start)},
-        {"tokens": rules.tokens, "tags": markup and markup.tool_format.tags},
-    )
+    main = {"lark_grammar": rules.grammar(start)}
+    shared = {"tokens": rules.tokens, "tags": markup and markup.tool_format.tags}
     loose = [each | {"json_schema": _OBJECT} if "tool" in each and not each["strict"] else each for each in rules.parts]
     full, fallback = (json.dumps({"grammars": [main, *parts]} | shared) for parts in (rules.parts, loose))
     param = output_format.param if output_format and not forced else "tools"
@@ -132,9 +130,8 @@ class _Rules(LarkRules):
         answer = "TEXT" if free else answer
         if markup.continues:
             if not answer:
-                raise InvalidRequest(
-                    "This model cannot add a call to a message. Leave out continue_final_message.", "tool_choice"
-                )
+                message = "This model cannot add a call to a message. Leave out continue_final_message."
+                raise InvalidRequest(message, "tool_choice")
             return answer
         headers = " | ".join(self.literal(f"<|channel|>final{kind}<|message|>") for kind in ("", " <|constrain|>json"))
         ways = [f"({headers}) {answer}"] if answer else []

@@ -151,9 +151,8 @@ class OutputParser:
         if not (yield from parser.marked(self._markup.tool_format)):
             return False
         calls, written = [(each.name or "", each.arguments) for each in parser.take()], scan.text[start : scan.at]
-        if (closing in written and not self._markup.constrained) or any(
-            name not in tools or parsed(given) is None for name, given in calls
-        ):
+        broken_off = closing in written and not self._markup.constrained
+        if broken_off or any(name not in tools or parsed(given) is None for name, given in calls):
             return False
         self._reasoning_calls += calls
         return True
