@@ -7,7 +7,6 @@ from typing import Protocol
 from torch import Tensor
 
 from polystage.models.batch import Batch, TokenModel
-from polystage.models.layers.attention import Attention, AttentionSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
 from polystage.models.layers.gated_delta import DeltaSpec
 from polystage.models.layers.norm import RMSNorm
@@ -84,11 +83,7 @@ class DecoderLayer:
         hidden, names = spec.hidden_size, spec.norm_names
         self._scale = spec.residual_scale
         self.input_layernorm = spec.norm(builder / names.mixer_input)
-        self.mixer = (
-            Attention(layer.mixer, builder / "self_attn", hidden)
-            if isinstance(layer.mixer, AttentionSpec)
-            else layer.mixer.build(builder, hidden)
-        )
+        self.mixer = layer.mixer.build(builder, hidden)
         self.post_attention_layernorm = spec.norm(builder / names.mlp_input)
         self.post_self_attn_layernorm, self.post_mlp_layernorm = (
             spec.norm(builder / name) if spec.normed_updates else None

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from polystage.models.checkpoint.weights import Weight
 from polystage.models.weight_builder import WeightBuilder
+from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.rowwise import SOFTMAX, Scoring
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED = ("w1", "w3", "w2")  # Mixtral's names for the same
+_STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
 _CHOICE_BIAS = "e_score_correction_bias"
 
 
@@ -19,6 +21,7 @@ _CHOICE_BIAS = "e_score_correction_bias"
 class DenseSpec:
     width: int
     bias: bool = False
+    activation: Activation = SILU
 
     def build(self, builder: WeightBuilder, hidden: int) -> "Dense":
         return Dense(self, builder, hidden)
@@ -38,6 +41,9 @@ class ExpertsSpec:
     choice_bias: bool = False  # a bias takes part in choosing experts, and not in weighing them
     float32_router: bool = False
     scoring: Scoring = SOFTMAX
+    activation: Activation = SILU
+    bias: bool = False  # the router has one, and so has each projection, stacked for all experts
+    interleaved: bool = False  # the checkpoint stacks experts as [inputs, outputs], where gate and up alternate
 
     def build(self, builder: WeightBuilder, hidden: int) -> "Experts":
         return Experts(self, builder, hidden)
@@ -59,7 +65,9 @@ class Dense:
         self._group = builder.ctx.mesh.tensor
         mine = self._group.share(spec.width, _UNIT)
         gate, up, down = _projections(builder, hidden, spec.width, names)
-        self.gate_up_proj = builder.matrix(gate.narrow(rows=mine), up.narrow(rows=mine), gated=True)
+        self.gate_up_proj = builder.matrix(
+            gate.narrow(rows=mine), up.narrow(rows=mine), gated=True, activation=spec.activation
+        )
         self.down_proj = builder.matrix(down.narrow(columns=mine))
         self.gate_up_bias = self.down_bias = None
         if spec.bias:
@@ -90,26 +98,33 @@ class Experts:
         # A small error in a router changes which experts run, so it is never packed.
         dtype = torch.float32 if spec.float32_router else None
         self.gate = builder.matrix(builder.linear(router, spec.experts, hidden), dtype=dtype, weights="expanded")
-        self.choice_bias = self.shared_experts = self.shared_expert_gate = None
+        self.gate_bias = self.choice_bias = self.shared_experts = self.shared_expert_gate = None
+        if spec.scoring.sigmoid:
+            builder.uses("sigmoid_route")
+        if spec.bias:
+            self.gate_bias = builder.vector(builder.weight(f"{router}.bias", spec.experts), dtype=dtype)
         if spec.choice_bias:
             self.choice_bias = builder.vector(_choice_bias(builder, spec.experts), dtype=torch.float32)
         if spec.shared_width:
             name = "shared_expert" if spec.shared_gate else "shared_experts"
-            self.shared_experts = Dense(DenseSpec(spec.shared_width), builder / name, hidden)
+            self.shared_experts = Dense(
+                DenseSpec(spec.shared_width, activation=spec.activation), builder / name, hidden
+            )
         if spec.shared_gate:
             self.shared_expert_gate = builder.matrix(
                 builder.linear("shared_expert_gate", 1, hidden), weights="expanded"
             )
             builder.uses("gate")
-        weights = [_expert(builder, spec, hidden, expert) for expert in experts]
-        self.gate_up_proj = builder.stack(
-            [[g.narrow(rows=mine), u.narrow(rows=mine)] for g, u, _ in weights], gated=True
-        )
-        self.down_proj = builder.stack([[down.narrow(columns=mine)] for _, _, down in weights])
+        weights = _expert_weights(builder, spec, hidden, experts)
+        inward, outward = _expert_biases(builder, spec, hidden, experts, mine) if spec.bias else ([], [])
+        gates_and_ups = [[gate.narrow(rows=mine), up.narrow(rows=mine)] for gate, up, _ in weights]
+        self.gate_up_proj = builder.stack(gates_and_ups, gated=True, activation=spec.activation, biases=inward)
+        downs = [[down.narrow(columns=mine)] for _, _, down in weights]
+        self.down_proj = builder.stack(downs, biases=outward if mesh.whole_experts or mesh.tensor.rank == 0 else [])
 
     def __call__(self, x: Tensor) -> Tensor:
         spec = self._spec
-        logits = self.gate(x.float() if spec.float32_router else x)
+        logits = self.gate(x.float() if spec.float32_router else x, self.gate_bias)
         ids, weights = self._kernels.route(logits, spec.top_k, spec.normalize, self.choice_bias, spec.scoring)
         if self._first:
             ids = ids - self._first
@@ -126,16 +141,33 @@ def _choice_bias(builder: WeightBuilder, experts: int) -> Weight:
     return builder.weight(builder.find(_CHOICE_BIAS) or f"gate.{_CHOICE_BIAS}", experts)
 
 
-_STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
-
-
-def _expert(builder: WeightBuilder, spec: ExpertsSpec, hidden: int, expert: int) -> list[Weight]:
-    """Gate, up and down, from a module per expert or from two tensors that stack them all."""
-    name, width = builder.find(*_STACKED), spec.width
+def _expert_weights(builder: WeightBuilder, spec: ExpertsSpec, hidden: int, experts: range) -> list[list[Weight]]:
+    """The gate, up and down of each of these, from a module per expert or from two tensors that stack them all."""
+    name, width = "experts.gate_up_proj" if spec.interleaved else builder.find(*_STACKED), spec.width
     if name is None:
-        builder = builder / "experts" / expert
-        return _projections(builder, hidden, width, _NUMBERED if builder.find(_NUMBERED[0]) else _NAMES)
-    inward = builder.weight(name, spec.experts, 2 * width, hidden)
-    outward = builder.weight(_STACKED[name], spec.experts, hidden, width)
-    gate, up = (inward.narrow(rows=range(half * width, (half + 1) * width)) for half in (2 * expert, 2 * expert + 1))
-    return [gate, up, outward.narrow(rows=range(expert * hidden, (expert + 1) * hidden))]
+        names = _NUMBERED if builder.find(f"experts.0.{_NUMBERED[0]}") else _NAMES
+        return [_projections(builder / "experts" / expert, hidden, width, names) for expert in experts]
+    # Qwen3-VL's are published transposed, and saved again either way. At most one of the two is square.
+    telling, flipped = (name, (hidden, 2 * width)) if hidden != 2 * width else (_STACKED[name], (width, hidden))
+    transposed = spec.interleaved or builder.shape(telling) == (spec.experts, *flipped)
+    inward = builder.stacked(name, spec.experts, 2 * width, hidden, transposed)
+    outward = builder.stacked(_STACKED[name], spec.experts, hidden, width, transposed)
+    return [[*(inward[expert].narrow(rows=half) for half in _halves(spec)), outward[expert]] for expert in experts]
+
+
+def _expert_biases(
+    builder: WeightBuilder, spec: ExpertsSpec, hidden: int, experts: range, mine: range
+) -> tuple[list[Weight], list[Weight]]:
+    """Those of the gate and up rows that are ``mine``, expert by expert, and those of the down projections."""
+    inward = builder.weight("experts.gate_up_proj_bias", spec.experts, 2 * spec.width)
+    halves = [half[mine.start : mine.stop] for half in _halves(spec)]
+    return (
+        [inward.narrow(range(expert, expert + 1), half) for expert in experts for half in halves],
+        [builder.weight("experts.down_proj_bias", spec.experts, hidden).narrow(rows=experts)],
+    )
+
+
+def _halves(spec: ExpertsSpec) -> tuple[range, range]:
+    """The gate's outputs and the up projection's, among those of both."""
+    both = range(2 * spec.width)
+    return (both[::2], both[1::2]) if spec.interleaved else (both[: spec.width], both[spec.width :])

@@ -67,7 +67,9 @@ def test_a_scaling_added_by_hand_to_a_newer_config_applies(tiny, editable):
     check(folder, expected_from=tiny("llama-yarn"))
 
 
-def test_experts_stacked_in_two_tensors(tiny, editable):
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("width", [32, 40, 64])  # the first and last each make one of the two square
+def test_experts_stacked_in_two_tensors(tiny, editable, width, transposed):
     def stack(tensors):
         for layer in (0, 2):
             base = f"model.layers.{layer}.mlp.experts"
@@ -75,11 +77,12 @@ def test_experts_stacked_in_two_tensors(tiny, editable):
                 torch.stack([tensors.pop(f"{base}.{expert}.{name}_proj.weight") for expert in range(7)])
                 for name in ("gate", "up", "down")
             )
-            tensors |= {f"{base}.gate_up_proj": torch.cat([gate, up], 1), f"{base}.down_proj": down}
+            both = {f"{base}.gate_up_proj": torch.cat([gate, up], 1), f"{base}.down_proj": down}
+            tensors |= {name: each.mT if transposed else each for name, each in both.items()}
 
-    folder = editable("qwen3-moe")
+    folder = editable("qwen3-moe", moe_intermediate_size=width)
     edit_tensors(folder, stack)
-    check(folder, expected_from=tiny("qwen3-moe"))
+    check_logits(folder, "cpu", reference=tiny("qwen3-moe", moe_intermediate_size=width))
 
 
 def test_the_cpu_keeps_sixteen_bit_weights_as_they_are(tiny):

@@ -15,6 +15,7 @@ from polystage.platforms import registry
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import latent_attention, launch, matrix, paged_attention
 from polystage.platforms.nvidia.kernels import triton_kernels
+from polystage.platforms.reference.activation import Activation
 from polystage.platforms.reference.matrix import MatrixSpec
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
 from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
@@ -171,6 +172,16 @@ def test_experts(ctx, monkeypatch, stored, count, choices):
     down, wide_down = matrices(ctx, MatrixSpec(40, 24, stored, 3, routed=True))
     (x, wide), weights = both(ctx, count, 40), torch.rand(count, 2)
     ids = torch.rand(count, len(choices)).argsort(1)[:, :2] + choices.start
+    mixed = up.experts(down, x, ids.to(ctx.device), weights.to(ctx.device))
+    close(mixed, wide_up.experts(wide_down, wide, ids, weights))
+
+
+def test_experts_with_biases_and_another_activation(ctx):
+    clamped = Activation(1.702, limit=0.5, shift=1.0)
+    up, wide_up = matrices(ctx, MatrixSpec(48, 40, torch.float16, 3, gated=True, routed=True, activation=clamped))
+    down, wide_down = matrices(ctx, MatrixSpec(40, 24, torch.float16, 3, routed=True))
+    (up.bias, wide_up.bias), (down.bias, wide_down.bias) = both(ctx, 3, 48), both(ctx, 3, 40)
+    (x, wide), weights, ids = both(ctx, 3, 40), torch.rand(3, 2), torch.tensor([[2, 0], [-1, 1], [1, 3]])
     mixed = up.experts(down, x, ids.to(ctx.device), weights.to(ctx.device))
     close(mixed, wide_up.experts(wide_down, wide, ids, weights))
 
