@@ -14,6 +14,7 @@ from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 _ROTARY_CHANNELS = 896  # the operator takes fewer than these
 _ROTARY_HEADS = 1000
 _MOST_CHOICES = 1024
+_MOST_GROUPED = 2048  # experts, with each group padded to a multiple of 32
 # The operator takes cosines and sines within one, and a stretched context gives them a gain. Halving them is exact.
 _HEADROOM = 2
 _WIDENED = WeakTensorKeyDictionary()  # by a step's cosines, so that all its layers share them
@@ -62,6 +63,20 @@ def _widened(rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def route(
     logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None, scoring: Scoring = SOFTMAX
 ) -> tuple[Tensor, Tensor]:
+    size = logits.shape[1] // scoring.groups
+    within = size > 2 and -(-size // 32) * 32 * scoring.groups <= _MOST_GROUPED
+    if scoring.sigmoid and normalize and within and _fused(logits):
+        weights, ids, _ = extension().npu_moe_gating_top_k(
+            logits.float(),
+            top_k,
+            bias=bias,
+            k_group=scoring.top_groups,
+            group_count=scoring.groups,
+            group_select_mode=1,  # a group is ranked by its two best
+            norm_type=1,  # sigmoid
+            routed_scaling_factor=scoring.scale,
+        )
+        return ids, weights
     if bias is not None or scoring != SOFTMAX or top_k > _MOST_CHOICES or not _fused(logits):
         return rowwise.route(logits, top_k, normalize, bias, scoring)
     weights, ids, _ = extension().npu_moe_gating_top_k_softmax(logits.float().contiguous(), None, k=top_k)

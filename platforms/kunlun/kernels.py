@@ -8,6 +8,7 @@ from polystage.platforms.kunlun import operators
 from polystage.platforms.kunlun.latent_attention import KunlunLatentCache
 from polystage.platforms.kunlun.matrix import KunlunMatrix
 from polystage.platforms.kunlun.paged_attention import KunlunKVCache
+from polystage.platforms.kunlun.rowwise import route
 from polystage.platforms.reference import rowwise
 
 
@@ -29,5 +30,10 @@ def add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor,
 
 
 KERNELS = Kernels(
-    matrix=KunlunMatrix, pages=KunlunKVCache, latents=KunlunLatentCache, rms_norm=rms_norm, add_rms_norm=add_rms_norm
+    matrix=KunlunMatrix,
+    pages=KunlunKVCache,
+    latents=KunlunLatentCache,
+    rms_norm=rms_norm,
+    add_rms_norm=add_rms_norm,
+    route=route,
 )

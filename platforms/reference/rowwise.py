@@ -64,7 +64,7 @@ def rotate(queries: Tensor, keys: Tensor, rotation: Rotation) -> None:
 def route(
     logits: Tensor, top_k: int, normalize: bool, bias: Tensor | None, scoring: Scoring = SOFTMAX
 ) -> tuple[Tensor, Tensor]:
-    """Choose ``top_k`` experts for each row of ``logits``. Returns their ids and float32 weights, best first.
+    """Choose ``top_k`` experts for each row of ``logits``. Returns their ids and float32 weights, in any order.
 
     ``bias`` is added to the scores for the choice only. ``normalize`` makes a row's weights sum to one.
     """

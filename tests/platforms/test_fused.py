@@ -174,7 +174,7 @@ _USERS = {
         "rms_norm": ["npu_rms_norm"],
         "add_rms_norm": ["npu_add_rms_norm"],
         "rotate": ["npu_rotary_mul"],
-        "route": ["npu_moe_gating_top_k_softmax"],
+        "route": ["npu_moe_gating_top_k_softmax", "npu_moe_gating_top_k"],
     },
     KUNLUN: {
         "matrix": ["swiglu"],
@@ -182,6 +182,7 @@ _USERS = {
         "latents": ["concat_and_cache_mla", "paged_attention", "fwd_kvcache_mla"],
         "rms_norm": ["rmsnorm"],
         "add_rms_norm": ["add_rmsnorm"],
+        "route": ["moe_sigmoid_group_topk_norm"],
     },
 }
 
@@ -197,9 +198,10 @@ def test_the_start_up_check_keeps_sound_kernels_and_drops_each_whose_operator_is
     for kernel, operators in _USERS[name].items():
         for operator in operators:
             dropped, (note,) = on(name)(f"""
+                from polystage.platforms.kernels import OPTIONAL
                 from polystage.platforms.reference.matrix import MatrixVariant
                 int8 = QuantSpec("int8", 1, 32, float16)
-                forms = frozenset([MatrixVariant(int8, False), MatrixVariant(bfloat16, True), "latents", "indexer"])
+                forms = frozenset([MatrixVariant(int8, False), MatrixVariant(bfloat16, True), *OPTIONAL])
                 with mock.patch.dict(vars(ops)):
                     del ops.{operator}
                     alone = Kernels({kernel}=fast.{kernel})
@@ -288,7 +290,7 @@ def test_float32_is_not_recorded_and_says_so(on, folders):
 def test_kunlun_decodes_as_transformers_does(on, folders, model):
     notes, calls = serve(on(KUNLUN), folders[model])
     assert not notes and set(calls) == {
-        each for kernel in _USERS[KUNLUN].keys() - {"latents"} for each in _USERS[KUNLUN][kernel]
+        each for kernel in _USERS[KUNLUN].keys() - {"latents", "route"} for each in _USERS[KUNLUN][kernel]
     }
 
 
