@@ -7,7 +7,18 @@ from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
-from polystage.models.families import ernie, granite, llama, qwen, qwen3_5
+from polystage.models.families import (
+    ernie,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama,
+    minimax,
+    mixtral,
+    qwen,
+    qwen3_5,
+    qwen3_next,
+)
 from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v
 from polystage.models.families.helios.model import helios
@@ -38,11 +49,15 @@ FAMILIES: dict[str, Family] = {
     "ernie4_5": _text(ernie.ernie),
     "ernie4_5_moe": _text(ernie.ernie_moe),
     "fish_omni": drama,
+    "glm4_moe": _text(glm4_moe.glm4_moe),
     "glm4v": glm4v,
+    "gpt_oss": _text(gpt_oss.gpt_oss),
     "granitemoe": _text(granite.granite_moe),
     "idefics3": idefics3,
     "llama": _text(llama.llama),
+    "minimax_m2": _text(minimax.minimax_m2),
     "mistral": _text(llama.mistral),
+    "mixtral": _text(mixtral.mixtral),
     "qwen2": _text(qwen.qwen2),
     "qwen2_5_vl": qwen_vl.qwen2_5_vl,
     "qwen3": _text(qwen.qwen3),
@@ -51,6 +66,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": _text(qwen3_5.moe),
     "qwen3_5_text": _text(qwen3_5.dense),
     "qwen3_moe": _text(qwen.qwen3_moe),
+    "qwen3_next": _text(qwen3_next.qwen3_next),
     "qwen3_vl": qwen_vl.qwen3_vl,
     "qwen3_vl_moe": qwen_vl.qwen3_vl_moe,
 }

@@ -20,6 +20,7 @@ from tests.support.tiny_vision import QWEN
 NO_EFFECT = re.compile(
     r"""
       \w*dropout | init(ializer)?_\w+ | \w*_loss_\w+ | gradient_checkpointing | pretraining_tp  # training
+    | router_jitter_noise  # training too
     | output_\w+ | return_dict | use_cache | id2label | label2id | num_labels | problem_type  # other outputs and heads
     | base_model_\w+_plan | chunk_size_feed_forward | fusion_config | tp_(plan|size)  # only speed and memory
     | (torch_)?dtype  # the tensors and --dtype decide
@@ -49,6 +50,7 @@ HARMLESS = {
     **{(kind, "text_config"): {"sliding_window"} for kind in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
     ("qwen3_5_moe", "text_config"): {"intermediate_size"},  # no layer is dense
     ("qwen3_5_moe_text", ""): {"intermediate_size"},
+    ("qwen3_next", ""): {"intermediate_size"},
 }
 TINY = {kind: name for name, (kind, _) in reversed(MODELS.items())} | {"glm4v": "glm", "idefics3": "idefics"}
 TINY_QWEN = {kind: name for name, (kind, *_) in QWEN.items()}

@@ -81,6 +81,27 @@ MODELS = {
         {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 40, "moe_num_shared_experts": 2}
         | {"tie_word_embeddings": False},
     ),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 19}),
+    "glm4-moe": (
+        "glm4_moe",
+        {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+        | {"routed_scaling_factor": 2.5, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 32, "rotary_dim": 8, "intermediate_size": 40},
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 24}
+        | {"full_attention_interval": 2, **_HYBRID},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 96, "head_dim": 32}
+        | {"sliding_window": 11, "swiglu_limit": 1.5}
+        | {"rope_scaling": {"rope_type": "yarn", "truncate": False, **STRETCHED}},
+    ),
     "granite": (
         "granitemoe",
         {"num_local_experts": 5, "num_experts_per_tok": 2, "tie_word_embeddings": True, "logits_scaling": 0.5}
@@ -100,7 +121,6 @@ TRANSFORMERS_BACKEND = {
     "opt": ("opt", {"ffn_dim": 88, "word_embed_proj_dim": 64}),
     "phi3": ("phi3", MODELS["llama-longrope"][1] | {"sliding_window": 40}),
     "gemma2": ("gemma2", {"head_dim": 16}),
-    "mixtral": ("mixtral", {"num_local_experts": 3}),
 }
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
