@@ -20,7 +20,7 @@ from polystage.models.families import (
     qwen3_next,
 )
 from polystage.models.families.drama.model import drama
-from polystage.models.families.glm4v.model import glm4v
+from polystage.models.families.glm4v.model import glm4v, glm4v_moe
 from polystage.models.families.helios.model import helios
 from polystage.models.families.idefics3.model import idefics3
 from polystage.models.families.qwen_vl import model as qwen_vl
@@ -51,6 +51,7 @@ FAMILIES: dict[str, Family] = {
     "fish_omni": drama,
     "glm4_moe": _text(glm4_moe.glm4_moe),
     "glm4v": glm4v,
+    "glm4v_moe": glm4v_moe,
     "gpt_oss": _text(gpt_oss.gpt_oss),
     "granitemoe": _text(granite.granite_moe),
     "idefics3": idefics3,

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from polystage.platforms.cpu.mkl import warm_up_mkl
 from tests.support.tiny import write_model
 from tests.support.tiny_speech import write_spark, write_whole_drama
-from tests.support.tiny_vision import QWEN, write_glm, write_idefics, write_qwen
+from tests.support.tiny_vision import QWEN, write_glm, write_glm_moe, write_idefics, write_qwen
 
 warm_up_mkl()
 settings.register_profile(
@@ -16,7 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 WRITERS = {"glm": write_glm, "idefics": write_idefics, "spark": write_spark, "drama": write_whole_drama}
-WRITERS |= {name: functools.partial(write_qwen, name) for name in QWEN}
+WRITERS |= {"glm-moe": write_glm_moe} | {name: functools.partial(write_qwen, name) for name in QWEN}
 # Imported on use, so that the other tests run without diffusers.
 WRITERS["helios"] = lambda *given, **options: import_module("tests.support.tiny_video").write_helios(*given, **options)
 

@@ -41,6 +41,8 @@ AXIAL_TOWER = TOWER | {"partial_rotary_factor"}  # it turns whole heads whatever
 HARMLESS = {
     ("glm4v", ""): OUTER,
     ("glm4v", "vision_config"): AXIAL_TOWER,
+    ("glm4v_moe", ""): OUTER,
+    ("glm4v_moe", "vision_config"): AXIAL_TOWER,
     ("idefics3", ""): OUTER,
     ("idefics3", "vision_config"): TOWER | OUTER,
     ("qwen3", ""): {"sliding_window"},  # without use_sliding_window
@@ -52,7 +54,11 @@ HARMLESS = {
     ("qwen3_5_moe_text", ""): {"intermediate_size"},
     ("qwen3_next", ""): {"intermediate_size"},
 }
-TINY = {kind: name for name, (kind, _) in reversed(MODELS.items())} | {"glm4v": "glm", "idefics3": "idefics"}
+TINY = {kind: name for name, (kind, _) in reversed(MODELS.items())} | {
+    "glm4v": "glm",
+    "glm4v_moe": "glm-moe",
+    "idefics3": "idefics",
+}
 TINY_QWEN = {kind: name for name, (kind, *_) in QWEN.items()}
 
 

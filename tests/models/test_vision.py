@@ -13,8 +13,10 @@ from polystage.models.config import Config
 from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, load
+from tests.support.prompts import check_logprobs, prompt_for
+from tests.support.thread_ranks import engine_on_ranks
 from tests.support.tiny import edit_json, edit_tensors
-from tests.support.tiny_vision import GLM_ROPE, picture, reference_inputs, vision_reference
+from tests.support.tiny_vision import GLM_ROPE, chat, picture, reference_inputs, vision_reference
 
 SHAPES = [(150, 90), (30, 400), (9, 13), (64, 64), (700, 500)]
 
@@ -52,6 +54,13 @@ def test_tiles_are_transformers(tiny, width, height, longest, splits):
     processor = transformers.Idefics3ImageProcessorPil(max_image_size={"longest_edge": 64}, **given)
     theirs = processor([image], do_rescale=False, do_normalize=False)["pixel_values"][0]
     assert np.array_equal(np.concatenate([view.pixels for view in views]).transpose(0, 3, 1, 2), theirs)
+
+
+def test_glm_with_experts_gives_transformers_logprobs_on_every_kind_of_rank(tiny):
+    folder, parts = tiny("glm-moe"), ["Is", picture(150, 90), "like", picture(60, 200, 1), "?"]
+    layout = {"tensor": 2, "bounds": (0, 2, 3), "whole_experts": True, "max_num_batched_tokens": 11}
+    with engine_on_ranks(open_model(str(folder)).main, **layout) as engine:
+        check_logprobs(folder, engine, prompt_for(folder, chat(*parts)), reference_inputs(folder, *parts))
 
 
 def with_rope(folder, **keys):

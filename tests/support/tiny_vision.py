@@ -59,16 +59,25 @@ def _save(folder, config, tokens, template, processor):
     return folder
 
 
-def write_glm(folder):
+def write_glm(folder, kind="glm4v", **decoder):
     text = SIZES | {"vocab_size": 269, "hidden_size": 128, "max_position_embeddings": 512, "rope_parameters": GLM_ROPE}
     tower = {"depth": 2, "hidden_size": 48, "num_heads": 3, "intermediate_size": 40, "out_hidden_size": 128}
     names = [f"{kind}_{end}_token_id" for kind in ("image", "video") for end in ("start", "end")]
     ids = dict(zip([*names, "image_token_id", "video_token_id"], range(FIRST, FIRST + 6), strict=True))
-    config = transformers.Glm4vConfig(text_config=text, vision_config=tower | {"image_size": 70}, **ids)
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text | decoder, vision_config=tower | {"image_size": 70}, **ids
+    )
     marks = {kind: f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")}
     processor = {"image_processor_type": "Glm46VImageProcessor", "processor_class": "Glm46VProcessor"}
     processor["size"] = {"shortest_edge": 12_544, "longest_edge": 100_000}
     return _save(folder, config, GLM_TOKENS, _template(**marks), processor)
+
+
+def write_glm_moe(folder):
+    if "glm4v_moe" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks glm4v_moe")
+    experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    return write_glm(folder, "glm4v_moe", **experts, routed_scaling_factor=1.5)
 
 
 def write_qwen(name, folder, published=True):

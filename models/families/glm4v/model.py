@@ -1,4 +1,4 @@
-"""The family's stages, read from its config."""
+"""The families' stages, read from their configs."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
+from polystage.models.families.glm4_moe import glm4_moe
 from polystage.models.families.glm4v.image_processing import read_vision
 from polystage.models.families.glm4v.vision_tower import read_glm_tower
 from polystage.models.families.llama import per_layer, read_attention
@@ -17,6 +18,14 @@ from polystage.models.vision_tower import with_tower
 
 def glm4v(source: Source, config: Config) -> Model:
     return _glm(source, config, _decoder, image_token=151_343)
+
+
+def glm4v_moe(source: Source, config: Config) -> Model:
+    def read(text: Config) -> DecoderSpec:
+        text.expect("use_qk_norm", False)
+        return glm4_moe(text, qkv_bias=True, axes=3)
+
+    return _glm(source, config, read, image_token=151_363)
 
 
 def _glm(source: Source, config: Config, read: Callable[[Config], DecoderSpec], image_token: int) -> Model:
