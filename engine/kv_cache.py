@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,15 @@ class _Backend(NamedTuple):
 
     pages: Any  # the class
     group: int  # 0 for the layers that hold their whole context, then one for each of ``EngineConfig.windows``
+
+
+def quantizable(spec: PagedSpec | SlotSpec) -> bool:
+    """Whether ``--kv-cache-dtype`` applies to it."""
+    return not isinstance(spec, SlotSpec) and hasattr(spec, "dtype")
+
+
+def _stored_as(spec: Any, dtype: str) -> Any:
+    return replace(spec, dtype=dtype) if quantizable(spec) else spec
 
 
 class KVCache:
@@ -40,7 +50,13 @@ class KVCache:
                 backend, state = None, next(layers[spec])
             else:
                 backend = _Backend(getattr(ctx.kernels, spec.kernel), groups.get(spec.window, 0))
-                state = backend.pages(spec, blocks[backend.group], limits.block_size, ctx.dtype, ctx.device)
+                state = backend.pages(
+                    _stored_as(spec, limits.kv_cache_dtype),
+                    blocks[backend.group],
+                    limits.block_size,
+                    ctx.dtype,
+                    ctx.device,
+                )
             self._backends.append(backend)
             self.states.append(state)
         self._distinct = list(dict.fromkeys(filter(None, self._backends)))

@@ -147,3 +147,4 @@ class EngineConfig:
     spare_rows: int = 32  # so many rows cost little more than one, and draft tokens may fill a step up to them
     windows: tuple[WindowPool, ...] = ()  # a layer whose window is not here holds its whole context
     snapshots: int = 0  # copies of a sequence's recurrent state, for the prefix cache and for rolling drafts back
+    kv_cache_dtype: str = "auto"  # or "fp8" or "int8"

@@ -19,7 +19,8 @@ class PagedSpec(Protocol):
     """State that a layer keeps for each position, in blocks. It must be hashable.
 
     ``kernel`` names the field of ``Kernels`` whose class holds it. That class has the constructor, ``nbytes``,
-    ``index``, ``fixed_index`` and ``refill`` of ``PagedKVCache``.
+    ``index``, ``fixed_index`` and ``refill`` of ``PagedKVCache``. If it can hold 8-bit values, the spec is a dataclass
+    with a field ``dtype``, which ``--kv-cache-dtype`` sets.
     """
 
     kernel: ClassVar[str]

@@ -153,6 +153,11 @@ class TokenStage(Stage[TokenModel]):
     def layer_kinds(self) -> list[int]:
         """For each layer, the first that is built the same."""
 
+    @cached_property
+    def cuts(self) -> list[int]:
+        """The layers that a pipeline stage may begin with, and then the count of layers."""
+        return list(range(len(self.layer_kinds) + 1))
+
     @property
     def experts(self) -> ExpertsSpec | None:
         return None
@@ -246,6 +251,12 @@ class DecoderStage(TokenStage):
     def _lengthened(self) -> TokenStage:
         layers = tuple(replace(each, rotary=each.rotary and each.rotary.lengthened()) for each in self.spec.layers)
         return replace(self, spec=replace(self.spec, rotary=self.spec.rotary.lengthened(), layers=layers))
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """A mixer that ``follows`` uses something of the layer before, which no pipeline sends on."""
+        layers = self.spec.layers
+        return [n for n, each in enumerate(layers) if not getattr(each.mixer, "follows", False)] + [len(layers)]
 
     @cached_property
     def layer_kinds(self) -> list[int]:

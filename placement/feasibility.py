@@ -5,6 +5,7 @@ from typing import Any
 from polystage.models.model import Model
 from polystage.models.stage import DiffusionStage, Stage, TokenStage
 from polystage.placement.fleet import Fleet
+from polystage.placement.memory_estimate import cache_traits
 from polystage.placement.options import MAIN_ONLY, Options, flag
 from polystage.placement.parallel_search import whole_experts
 from polystage.placement.pin import Pin
@@ -55,7 +56,7 @@ def _pin_problems(pin: Pin, fleet: Fleet, device: str) -> list[str]:
 
 
 def _token_problems(stage: TokenStage, options: Options) -> list[str]:
-    problems, layers = [], len(stage.layer_kinds)
+    problems, layers = [], len(stage.cuts) - 1
     degrees = ParallelSizes(*options.degrees or ())
     if options.max_model_len and options.max_model_len > stage.context:
         problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
@@ -69,8 +70,13 @@ def _token_problems(stage: TokenStage, options: Options) -> list[str]:
             f"The valid sizes are {', '.join(map(str, valid))}."
         )
     if degrees.pipeline > layers:
+        why = "its layers" if layers == len(stage.layer_kinds) else "since some of its layers must stay together"
         problems.append(
-            f"--pipeline-parallel-size is {degrees.pipeline}, but the valid sizes are 1 to {layers}, its layers."
+            f"--pipeline-parallel-size is {degrees.pipeline}, but the valid sizes are 1 to {layers}, {why}."
+        )
+    if options.kv_cache_dtype != "auto" and not cache_traits(stage).quantizable:
+        problems.append(
+            f"--kv-cache-dtype {options.kv_cache_dtype} is not for this model's kind of cache. Leave it out."
         )
     if degrees.sequence > 1:
         problems.append("--sequence-parallel-size is for video models. Use --tensor-parallel-size.")
@@ -85,6 +91,8 @@ def _diffusion_problems(stage: DiffusionStage, options: Options) -> list[str]:
         problems.append("--pipeline-parallel-size is not for video models. Use --tensor-parallel-size.")
     if options.max_model_len:
         problems.append("--max-model-len is not for video models. Use --max-video-size.")
+    if options.kv_cache_dtype != "auto":
+        problems.append("--kv-cache-dtype is not for video models. Leave it out.")
     return problems
 
 

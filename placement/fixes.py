@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from polystage.models.model import Model
+from polystage.models.stage import TokenStage
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet
+from polystage.placement.memory_estimate import cache_traits
 from polystage.placement.options import DEGREES, Options, flag
 from polystage.placement.plan import Fix
 from polystage.placement.rank_layout import MainStageChoice
@@ -67,6 +69,11 @@ def _moves(model: Model, fleet: Fleet, options: Options) -> Iterator[_Move]:
             yield _Move("allow only the size that it was trained on", {"max_video_size": f"{trained[0]}x{trained[1]}"})
     elif smaller := {key: most for key, most in _SMALL_STEP.items() if (getattr(options, key) or most + 1) > most}:
         yield _Move("take smaller steps, which is slower under load", smaller)
+    quantizable = isinstance(model.main, TokenStage) and cache_traits(model.main).quantizable
+    if quantizable and options.kv_cache_dtype == "auto":
+        yield _Move("keep the KV cache in 8 bits, which loses a little precision", {"kv_cache_dtype": "int8"})
+    if not quantizable and options.kv_cache_dtype != "auto":
+        yield _Move("leave the KV cache as it is", {"kv_cache_dtype": "auto"})
     if options.quantization in ("auto", "none"):
         yield _Move("convert the weights to 8 bits, which loses a little precision", {"quantization": "int8"})
     if options.quantization != "int4":

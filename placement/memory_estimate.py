@@ -1,14 +1,16 @@
 """A rank's memory use, found by building its real modules on the meta device."""
 
 import functools
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from polystage.engine.kv_cache import KVCache
+from polystage.engine.kv_cache import KVCache, quantizable
 from polystage.engine.request import EngineConfig
-from polystage.models.batch import TokenModel
+from polystage.models.batch import SlotSpec, TokenModel
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import LOADERS, ModelContext, WeightBuilder
 from polystage.placement.profile_run import profile_graphs, profile_run
@@ -23,14 +25,30 @@ class Footprint(NamedTuple):
     """The bytes that some layers take on one rank."""
 
     weights: int = 0
-    block: int = 0  # for each block of the cache
-    slot: int = 0  # for each sequence that may run
+    paged: tuple[tuple[int, int], ...] = ()  # each size of window, with 0 for none, and what a block of it takes
+    slot: int = 0  # for each sequence that may run, and for each snapshot
 
-    def plus(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.weights + other.weights, self.block + other.block, self.slot + other.slot)
+    @classmethod
+    def total(cls, parts: Iterable["Footprint"]) -> "Footprint":
+        weights, slot, paged = 0, 0, Counter[int]()
+        for part, count in Counter(parts).items():
+            weights, slot = weights + count * part.weights, slot + count * part.slot
+            for window, size in part.paged:
+                paged[window] += count * size
+        return cls(weights, tuple(sorted(paged.items())), slot)
+
+    @property
+    def block(self) -> int:
+        """For a block in every group."""
+        return sum(size for _, size in self.paged)
+
+    def cache(self, limits: EngineConfig) -> int:
+        pools = {each.window: each.blocks for each in limits.windows}
+        paged = sum(size * pools.get(window, limits.blocks) for window, size in self.paged)
+        return paged + (limits.max_num_seqs + limits.snapshots) * self.slot
 
 
-_Settings = tuple[Card, str, str, int, bool]  # an estimate's fields after its stage
+_Settings = tuple[Card, str, str, int, bool, str]  # an estimate's fields after its stage
 
 
 @dataclass(frozen=True)
@@ -43,14 +61,16 @@ class MemoryEstimate:
     weights: str  # as ``ModelContext.weights``
     tensor_parallel: int
     whole_experts: bool
+    kv_cache_dtype: str = "auto"
 
     def layers(self, rank: int = 0) -> list[Footprint]:
         """One footprint for each layer. Rank 0's are the largest.
 
         Any cache outside the layers is counted with the first layer, which is always on the same rank.
         """
-        first, *rest = (self._part(rank, (kind,)) for kind in self.stage.layer_kinds)
-        return [first.plus(self._part(rank, ())._replace(weights=0)), *rest]
+        parts = {kind: self._part(rank, (kind,)) for kind in self.kinds}
+        first, *rest = (parts[kind] for kind in self.stage.layer_kinds)
+        return [Footprint.total([first, self._part(rank, ())._replace(weights=0)]), *rest]
 
     def ends(self, rank: int = 0) -> Footprint:
         """The weights outside the layers: the embedding, the LM head and any code predictor."""
@@ -84,28 +104,42 @@ class MemoryEstimate:
 
     @property
     def _settings(self) -> _Settings:
-        return self.card, self.dtype, self.weights, self.tensor_parallel, self.whole_experts
+        return self.card, self.dtype, self.weights, self.tensor_parallel, self.whole_experts, self.kv_cache_dtype
 
     def _part(self, rank: int, layers: tuple[int, ...]) -> Footprint:
         return _part(self.stage, self._settings, rank, layers)
+
+
+class CacheTraits(NamedTuple):
+    quantizable: bool
+    shares_prefixes: bool
+
+
+@cached_per_stage
+def cache_traits(stage: TokenStage) -> CacheTraits:
+    mesh = Mesh(layers=tuple(sorted(set(stage.layer_kinds))), first=False)
+    model, builder = stage.build(ModelContext(torch.device("meta"), torch.float32, mesh=mesh))
+    return CacheTraits(any(map(quantizable, builder.states)), model.shares_prefixes)
 
 
 @cached_per_stage
 def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, ...]) -> Footprint:
     estimate = MemoryEstimate(stage, *settings)
     _, builder = estimate.build(rank, layers, ends=not layers)
-
-    def cache(blocks: int, slots: int) -> int:
-        return KVCache(builder.states, builder.ctx, EngineConfig(2, slots, 1, estimate.card.block_size, blocks)).nbytes
-
-    return Footprint(builder.nbytes, cache(1, 0), cache(0, 1))
+    limits = EngineConfig(2, 1, 1, estimate.card.block_size, 1, kv_cache_dtype=estimate.kv_cache_dtype)
+    states = zip(builder.states, KVCache(builder.states, builder.ctx, limits).states, strict=True)
+    parts = (
+        Footprint(slot=state.nbytes) if isinstance(spec, SlotSpec) else Footprint(paged=((spec.window, state.nbytes),))
+        for spec, state in states
+    )
+    return Footprint.total([Footprint(builder.nbytes), *parts])
 
 
 @cached_per_stage
 def _activations(stage: TokenStage, settings: _Settings, limits: EngineConfig) -> int:
     estimate = MemoryEstimate(stage, *settings)
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
-    layers = (estimate.kinds[-1], *estimate.kinds)
+    layers = (*estimate.kinds, estimate.kinds[0])
     model, builder = estimate.build(0, layers, ends=True)
     peak = profile_run(model, builder, limits)
     if not estimate.card.host and builder.ctx.kernels != Kernels():

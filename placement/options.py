@@ -25,6 +25,15 @@ PATHS = ("allowed_local_media_path", "voices_dir", "state_dir", "log_file")
 LONGEST_SIDE = 8192  # of a video, in pixels
 _ZERO_OR_MORE, _RANKS = (0, 1 << 17), (1, 1024)
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "bfloat16", "float16", "float32")}
+_KV_CACHE_DTYPES = {
+    spelling: name
+    for name, others in {
+        "auto": "bfloat16 float16",
+        "fp8": "fp8_e4m3 fp8_e5m2 fp8_inc fp8_ds_mla fp8_per_token_head",
+        "int8": "int8_per_token_head",
+    }.items()
+    for spelling in (name, *others.split())
+}
 
 
 def _option(default: Any, text: str, bounds: tuple[int, int] = (1, 1 << 17)) -> Any:
@@ -40,6 +49,7 @@ class Options:
     chat_template: str | None = _option(None, "A Jinja file, or its text, to use in place of the model's own.")
     dtype: str = _option("auto", "The compute type: auto, bfloat16, float16 or float32.")
     quantization: str = _option("auto", "auto and none lose nothing; int8 and int4 convert the weights as they load.")
+    kv_cache_dtype: str = _option("auto", "auto is the compute type; fp8 and int8 hold about twice the tokens.")
     max_model_len: int | None = _option(
         None, "The most tokens in a prompt and its answer. Default: all that fit.", (2, 1 << 30)
     )
@@ -96,6 +106,9 @@ class Options:
         if self.dtype not in _DTYPES:
             raise PolystageError(f"--dtype {self.dtype} is unknown. Use auto, bfloat16, float16 or float32.")
         object.__setattr__(self, "dtype", _DTYPES[self.dtype])
+        if self.kv_cache_dtype not in _KV_CACHE_DTYPES:
+            raise PolystageError(f"--kv-cache-dtype {self.kv_cache_dtype} is unknown. Use auto, fp8 or int8.")
+        object.__setattr__(self, "kv_cache_dtype", _KV_CACHE_DTYPES[self.kv_cache_dtype])
         if self.quantization not in ("auto", "none", "int8", "int4"):
             raise PolystageError(
                 f"--quantization {self.quantization} is unknown. Use none, int8 or int4, or auto, which reads a "

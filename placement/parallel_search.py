@@ -72,7 +72,8 @@ def _candidates(stage: TokenStage, pool: DevicePool, options: Options) -> Iterat
             ranks = layout.degrees.tensor
             whole = whole_experts(stage, options, ranks, choosing=not pool.card.host)
             if stage.splits(ranks, whole):
-                yield TokenSizing(MemoryEstimate(stage, pool.card, dtype, weights, ranks, whole), layout, options)
+                estimate = MemoryEstimate(stage, pool.card, dtype, weights, ranks, whole, options.kv_cache_dtype)
+                yield TokenSizing(estimate, layout, options)
 
 
 def whole_experts(stage: TokenStage, options: Options, ranks: int, choosing: bool = False) -> bool:
@@ -85,7 +86,7 @@ def whole_experts(stage: TokenStage, options: Options, ranks: int, choosing: boo
 
 
 def _degrees(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[ParallelSizes]:
-    layers, count = len(stage.layer_kinds), len(pool.slots)
+    layers, count = len(stage.cuts) - 1, len(pool.slots)
     if options.degrees is not None:
         if options.degrees[1] <= layers:
             yield ParallelSizes(*options.degrees)

@@ -117,7 +117,7 @@ class StagePlan:
             | _pick(rank, *sizes)
             for number, rank in enumerate(self.ranks)
         ]
-        limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+        limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype")
         context = {"cache_tokens": self.cache_tokens} | limits if self.kind == "token" else {}
         context |= {"min_replicas": self.least_replicas} if self.least_replicas else {}
         context |= {"tile": self.tile} if self.tile else {}

@@ -11,6 +11,7 @@ from polystage.models.stage import DiffusionStage, Stage, TokenStage
 from polystage.placement.feasibility import check_pins
 from polystage.placement.fixes import find_fixes
 from polystage.placement.fleet import Fleet
+from polystage.placement.memory_estimate import cache_traits
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan, StagePlan
 from polystage.placement.precision import choose_dtype, has_kernels
@@ -172,6 +173,8 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         yield f"The KV heads do not divide by {degrees.tensor}, so some ranks do more than others."
     if limits.max_model_len < (options.max_model_len or stage.default_context):
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
+        if limits.kv_cache_dtype == "auto" and cache_traits(stage).quantizable:
+            yield "--kv-cache-dtype int8 would make room for a longer one, and lose a little precision."
     if (long := stage.long_context) and limits.max_model_len > long.trained:
         yield (
             "Every request uses the rotary frequencies for long contexts, which may cost short ones some quality. "
@@ -183,6 +186,15 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
         f"of the full {limits.max_model_len:,}, or up to {limits.max_num_seqs} shorter ones."
     )
+    for each in limits.windows:
+        yield (
+            f"Layers with a sliding window keep only the last {each.window:,} tokens of a request, "
+            f"and hold {each.blocks * limits.block_size:,} in all."
+        )
+    if limits.snapshots:
+        yield f"It also holds {limits.snapshots} snapshots of the recurrent state, for cached prefixes and drafts."
+    if limits.kv_cache_dtype != "auto":
+        yield f"Keys and values are cached in {limits.kv_cache_dtype}, as asked. That loses a little precision."
 
 
 def _diffusion_notes(stage: DiffusionStage, choice: MainStageChoice, chosen: bool) -> Iterator[str]:

@@ -2,17 +2,17 @@
 
 import bisect
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 from polystage.engine.request import EngineConfig
-from polystage.placement.memory_estimate import Footprint, MemoryEstimate
+from polystage.placement.cache_sizing import CacheSizing
+from polystage.placement.memory_estimate import Footprint, MemoryEstimate, cache_traits
 from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
 from polystage.placement.rank_layout import RankBudgets, RankLayout
-from polystage.platforms.cards import GIB
 from polystage.platforms.registry import get_platform
 
-_KEPT_PREFIXES = GIB  # host memory that prefixes nobody is using may keep
 _CPU_DRAFT_TOKENS = 5  # on a card, a draft gives up async scheduling, which may cost more than it gains
 _PACED_INTERVAL = 0.1
 
@@ -38,35 +38,34 @@ class TokenSizing:
 
     def holds(self, tokens: int) -> bool:
         """Whether the cache has room for so many tokens. It profiles only if the weights fit."""
-        blocks = -(-tokens // self.layout.card.block_size)
-        return bool(self._split(blocks, 0) and self._split(blocks, self._activations))
+        limits = self._cache.sized(-(-tokens // self.layout.card.block_size))
+        return bool(self._split(limits, 0) and self._split(limits, self._activations))
 
     def most_tokens(self, profiled: bool = True) -> int:
         """What the cache holds if it takes all the room there is."""
-        if not self._split(1, 0):
+        if not self._split(self._cache.sized(1), 0):
             return 0
-        return self._most_blocks(self._activations if profiled else 0) * self.layout.card.block_size
+        return self._most_blocks(self._cache, self._activations if profiled else 0) * self.layout.card.block_size
 
     def plan(self, length: int) -> StagePlan:
         """The plan for a context of ``length``, which overfills a card if ``holds`` says so."""
         card, degrees, estimate = self.layout.card, self.layout.degrees, self.estimate
-        most = self._most_blocks(self._activations)
+        cache = replace(self._cache, limits=self._limits(length))
+        most = self._most_blocks(cache, self._activations)
         # A host's memory is everybody's, so the cache leaves half unless the user has set a share.
-        share = most // 2 if card.host and self.options.gpu_memory_utilization is None else most
-        each = -(-length // card.block_size)
-        blocks = max(each, min(share, self.sequences * each))
-        count = len(estimate.stage.layer_kinds)
-        even = [count * part // degrees.pipeline for part in range(degrees.pipeline + 1)]
-        bounds = even if self._fits(even, blocks) else self._split(most, self._activations) or even
+        limits = cache.final(cache.half_of(most) if card.host and self.options.gpu_memory_utilization is None else most)
+        fixed = replace(cache.sized(cache.least), blocks=0)  # what does not grow with the cache's tokens
+        cuts = estimate.stage.cuts
+        even = [cuts[(len(cuts) - 1) * part // degrees.pipeline] for part in range(degrees.pipeline + 1)]
+        bounds = even if self._fits(even, limits) else self._split(cache.sized(most), self._activations) or even
 
         ranks = []
         for number, slot in enumerate(self.layout.slots):
             part, rank = number // degrees.tensor % degrees.pipeline, number % degrees.tensor
             held = self._held(part, bounds[part], bounds[part + 1], rank)
-            cache = blocks * held.block + self.sequences * held.slot
-            ranks.append(self._shares.rank(slot, held.weights, estimate.load_overhead, cache, self._activations))
-            ranks[-1].layers, ranks[-1].paged = (bounds[part], bounds[part + 1]), blocks * held.block
-        block = sum(layer.block for layer in estimate.layers())
+            size = held.cache(limits)
+            ranks.append(self._shares.rank(slot, held.weights, estimate.load_overhead, size, self._activations))
+            ranks[-1].layers, ranks[-1].paged = (bounds[part], bounds[part + 1]), size - held.cache(fixed)
         platform = get_platform(card.platform)
         return StagePlan(
             name=estimate.stage.name,
@@ -74,7 +73,7 @@ class TokenSizing:
             dtype=estimate.dtype,
             weights=estimate.weights,
             weight_format=estimate.weight_format,
-            limits=self._limits(length, blocks, _KEPT_PREFIXES // max(1, block) if card.host else None),
+            limits=limits,
             ranks=ranks,
             resource=platform.resource,
             environment=platform.rank_environment(),
@@ -85,7 +84,8 @@ class TokenSizing:
             stream_interval=_PACED_INTERVAL if self._shares.crowded else 0.0,
         )
 
-    def _limits(self, length: int, blocks: int, kept: int | None) -> EngineConfig:
+    def _limits(self, length: int) -> EngineConfig:
+        """All but the cache's sizes."""
         card, parts = self.layout.card, self.layout.degrees.pipeline
         asked = self.options.max_draft_tokens
         drafts = _CPU_DRAFT_TOKENS * card.host if asked is None else min(asked, EngineConfig.spare_rows - 1)
@@ -96,14 +96,21 @@ class TokenSizing:
                 self.options.max_num_batched_tokens or card.batch_tokens, self.sequences * length
             ),
             block_size=card.block_size,
-            blocks=blocks,
+            blocks=0,
             prefix_caching=self.options.enable_prefix_caching,
-            max_idle_blocks=kept,
             # A card computes while the host schedules; a CPU has nothing to overlap.
             steps_in_flight=parts if parts > 1 or card.host else 2,
             max_draft_tokens=drafts,
             spare_rows=1 + drafts if card.host else EngineConfig.spare_rows,
+            kv_cache_dtype=self.estimate.kv_cache_dtype,
         )
+
+    @functools.cached_property
+    def _cache(self) -> CacheSizing:
+        limits, whole = self._limits(self.length), Footprint.total(self._layers)
+        wanted = whole.slot > 0 and (limits.prefix_caching or limits.max_draft_tokens > 0)
+        snapshots = wanted and cache_traits(self.estimate.stage).shares_prefixes
+        return CacheSizing(limits, whole, snapshots, self.layout.card.host)
 
     @functools.cached_property
     def _shares(self) -> RankBudgets:
@@ -111,7 +118,7 @@ class TokenSizing:
 
     @functools.cached_property
     def _activations(self) -> int:
-        peak = self.estimate.activations(self._limits(self.length, 1, None))
+        peak = self.estimate.activations(self._cache.sized(1))
         return self._shares.activations(peak, self.estimate.load_overhead)
 
     @functools.cached_property
@@ -123,31 +130,35 @@ class TokenSizing:
 
     def _held(self, part: int, start: int, stop: int, rank: int = 0) -> Footprint:
         ends = self.estimate.ends(rank) if part == 0 else Footprint()
-        return functools.reduce(Footprint.plus, self.estimate.layers(rank)[start:stop], ends)
+        return Footprint.total([ends, *self.estimate.layers(rank)[start:stop]])
 
-    def _bytes(self, part: Footprint, blocks: int) -> int:
-        return part.weights + blocks * part.block + self.sequences * part.slot
-
-    def _fits(self, bounds: list[int], blocks: int) -> bool:
+    def _fits(self, bounds: list[int], limits: EngineConfig) -> bool:
         held = (self._held(part, bounds[part], bounds[part + 1]) for part in range(len(self._budgets)))
-        return all(self._bytes(h, blocks) + self._activations <= b for h, b in zip(held, self._budgets, strict=True))
+        return all(
+            h.weights + h.cache(limits) + self._activations <= b for h, b in zip(held, self._budgets, strict=True)
+        )
 
-    def _split(self, blocks: int, activations: int) -> list[int] | None:
+    def _split(self, limits: EngineConfig, activations: int) -> list[int] | None:
         """Where each part of the pipeline begins and the last ends, filling each in turn. None if layers are left."""
-        layers, bounds = self._layers, [0]
+        sizes = {layer: layer.weights + layer.cache(limits) for layer in set(self._layers)}
+        before = list(itertools.accumulate(map(sizes.__getitem__, self._layers), initial=0))
+        cuts, at, bounds = self.estimate.stage.cuts, 0, [0]
         for part, budget in enumerate(self._budgets):
             room = budget - activations - (self.estimate.ends().weights if part == 0 else 0)
-            stop, last = bounds[-1], len(layers) - (len(self._budgets) - 1 - part)
-            while stop < last and (room := room - self._bytes(layers[stop], blocks)) >= 0:
-                stop += 1
-            if stop == bounds[-1]:
+            furthest = bisect.bisect(cuts, before[cuts[at]] + room, key=before.__getitem__) - 1
+            stop = min(furthest, len(cuts) - (len(self._budgets) - part))
+            if stop <= at:
                 return None
-            bounds.append(stop)
-        return bounds if bounds[-1] == len(layers) else None
+            at = stop
+            bounds.append(cuts[at])
+        return bounds if at == len(cuts) - 1 else None
 
     @functools.cached_property
     def _layers(self) -> list[Footprint]:
         return self.estimate.layers()
 
-    def _most_blocks(self, activations: int) -> int:
-        return max(0, bisect.bisect(range(1 << 32), False, key=lambda blocks: not self._split(blocks, activations)) - 1)
+    def _most_blocks(self, cache: CacheSizing, activations: int) -> int:
+        def too_many(blocks: int) -> bool:
+            return not self._split(cache.sized(blocks), activations)
+
+        return max(0, bisect.bisect(range(1 << 32), False, key=too_many) - 1)

@@ -106,8 +106,10 @@ class Worker:
         emit(Progress("preparing kernels"))
         fast = self._platform.kernels(self._rank.card)
         _, outline = stage.build(ModelContext(torch.device("meta"), dtype, fast, mesh, plan.weights))
+        limits = plan.limits
         kernels, notes = verified_kernels(
-            fast, CheckConfig(device, dtype, stage.stored_dtype, plan.limits.block_size, outline.forms)
+            fast,
+            CheckConfig(device, dtype, stage.stored_dtype, limits.block_size, outline.forms, limits.kv_cache_dtype),
         )
         model, builder = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
         builder.load(lambda fraction: emit(Progress("loading weights", fraction)))

@@ -11,17 +11,17 @@ from typing import Any
 from polystage.platforms.errors import PolystageError
 
 _HARMLESS_SWITCHES = """
-    async-scheduling disable-cascade-attn disable-custom-all-reduce disable-fastapi-docs disable-log-requests
-    disable-log-stats disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-eplb
-    enable-log-requests enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-sleep-mode
-    enforce-eager omni
+    async-scheduling calculate-kv-scales disable-cascade-attn disable-custom-all-reduce disable-fastapi-docs
+    disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats disable-mm-preprocessor-cache
+    disable-uvicorn-access-log enable-auto-tool-choice enable-eplb enable-log-requests enable-prompt-tokens-details
+    enable-reasoning enable-request-id-headers enable-sleep-mode enforce-eager omni
 """.split()  # noqa: SIM905
 _HARMLESS = """
-    additional-config all2all-backend api-key attention-backend block-size
-    compilation-config cpu-offload-gb cuda-graph-sizes cudagraph-capture-sizes data-parallel-backend
-    distributed-executor-backend guided-decoding-backend limit-mm-per-prompt long-prefill-token-threshold max-log-len
-    max-logprobs max-parallel-loading-workers max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb
-    mm-processor-cache-type num-scheduler-steps scheduling-policy stage-init-timeout swap-space uvicorn-log-level
+    additional-config all2all-backend api-key attention-backend block-size compilation-config cpu-offload-gb
+    cuda-graph-sizes cudagraph-capture-sizes data-parallel-backend distributed-executor-backend guided-decoding-backend
+    limit-mm-per-prompt long-prefill-token-threshold mamba-block-size mamba-cache-mode max-log-len max-logprobs
+    max-parallel-loading-workers max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type
+    num-scheduler-steps scheduling-policy stage-init-timeout swap-space uvicorn-log-level
 """.split()  # noqa: SIM905
 _PARSERS = "hermes qwen3 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json ernie45 deepseek_r1"
 # Harmless with these values only.
@@ -29,7 +29,6 @@ _HARMLESS_IF = {
     "chat-template-content-format": "auto string",
     "config-format": "auto hf",
     "generation-config": "auto",
-    "kv-cache-dtype": "auto",
     "load-format": "auto safetensors",
     "model-impl": "auto",
     "reasoning-parser": _PARSERS,

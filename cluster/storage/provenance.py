@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from polystage.placement.options import Options
 
@@ -21,11 +21,13 @@ def fingerprint_of(model: "Model", options: Options) -> str:
     from polystage.models.checkpoint.fingerprint import fingerprint  # the ingress starts without torch
 
     asked = {name: options.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
-    settings = {
+    settings: dict[str, Any] = {
         "stages": {name: [own.dtype, own.online_quantization] for name, own in asked.items()},
         "chat_template": options.chat_template,
         "pictures": options.picture_settings(),
     }
+    # Left out where they are not given, so that work stored before they existed keeps its fingerprint.
+    settings |= {"kv_cache_dtype": options.kv_cache_dtype} if options.kv_cache_dtype != "auto" else {}
     checkpoints = (each for stage in model.stages.values() for each in stage.files)
     name = (options.served_model_name or model.source.name).encode(errors="replace")
     return f"{hashlib.sha256(name).hexdigest()[:8]}-{fingerprint(model.source, checkpoints, settings)}"

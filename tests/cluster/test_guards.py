@@ -120,7 +120,7 @@ def test_vllms_flags_carry_over(typed, kept, dropped):
     assert translate(typed.split(), {"--port", "--max-model-len", "--quantization"}) == (kept.split(), dropped.split())
 
 
-@pytest.mark.parametrize("flag", ["--lora-modules a=b", "--kv-cache-dtype fp8", "--tool-call-parser pythonic"])
+@pytest.mark.parametrize("flag", ["--lora-modules a=b", "--load-format gguf", "--tool-call-parser pythonic"])
 def test_those_that_would_change_answers_are_refused_by_name(flag):
     result = polystage("serve", "model", *flag.split())
     assert result.returncode == 1 and result.stderr.startswith(f"polystage: {flag.split()[0]} ")
