@@ -23,7 +23,10 @@ _HARMLESS = """
     max-parallel-loading-workers max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type
     num-scheduler-steps scheduling-policy stage-init-timeout swap-space uvicorn-log-level
 """.split()  # noqa: SIM905
-_PARSERS = "hermes qwen3 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json ernie45 deepseek_r1"
+_PARSERS = """
+    hermes qwen3 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json ernie45 deepseek_r1 deepseek_v3 deepseek_v4
+    kimi_k2 minimax_m2
+"""
 # Harmless with these values only.
 _HARMLESS_IF = {
     "chat-template-content-format": "auto string",
@@ -31,11 +34,11 @@ _HARMLESS_IF = {
     "generation-config": "auto",
     "load-format": "auto safetensors",
     "model-impl": "auto",
-    "reasoning-parser": _PARSERS,
+    "reasoning-parser": f"{_PARSERS} minimax_m2_append_think openai_gptoss",
     "runner": "auto generate",
     "task": "auto generate",
-    "tokenizer-mode": "auto",
-    "tool-call-parser": f"{_PARSERS} granite",
+    "tokenizer-mode": "auto deepseek_v32 deepseek_v4",
+    "tool-call-parser": f"{_PARSERS} deepseek_v31 deepseek_v32 granite openai",
 }
 _MERGE = "Merge the adapter into the checkpoint."
 _PROXY = "Put a proxy in front for that."

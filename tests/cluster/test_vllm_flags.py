@@ -43,3 +43,16 @@ def test_what_would_change_answers_is_refused_with_a_remedy(typed, words):
 def test_a_commands_own_seed_stays_and_harmless_settings_go():
     typed = '--seed 1 --structured-outputs-config {"backend":"xgrammar","enable_in_reasoning":false} m'
     assert translate(typed.split(), {"--seed"}) == (["--seed", "1", "m"], ["--structured-outputs-config"])
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "--tool-call-parser deepseek_v32 --reasoning-parser deepseek_v3 --tokenizer-mode deepseek_v32",
+        "--tool-call-parser kimi_k2 --reasoning-parser kimi_k2",
+        "--tool-call-parser minimax_m2 --reasoning-parser minimax_m2_append_think",
+        "--tool-call-parser openai --reasoning-parser openai_gptoss",
+    ],
+)
+def test_the_parsers_of_the_families_that_we_read_are_dropped(typed):
+    assert translate(["m", *typed.split()], OWN) == (["m"], typed.split()[::2])
