@@ -32,9 +32,9 @@ def read_feed_forwards(
     return [experts if each else dense for each in sparse]
 
 
-def mtp_layers(config: Config) -> tuple[str, ...]:
+def mtp_layers(config: Config, key: str = "num_nextn_predict_layers") -> tuple[str, ...]:
     """Patterns for the tensors of multi-token prediction, whose layers are numbered on from the decoder's."""
-    count, more = config.count("num_hidden_layers"), config.count("num_nextn_predict_layers", 1, least=0)
+    count, more = config.count("num_hidden_layers"), config.count(key, 1, least=0)
     return tuple(rf"\.layers\.{number}\." for number in range(count, count + more))
 
 

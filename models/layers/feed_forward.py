@@ -12,7 +12,6 @@ from polystage.platforms.reference.rowwise import SOFTMAX, Scoring
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
 _NAMES = ("gate_proj", "up_proj", "down_proj")
-_NUMBERED = ("w1", "w3", "w2")  # Mixtral's names for the same
 _STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
 _CHOICE_BIAS = "e_score_correction_bias"
 
@@ -43,6 +42,7 @@ class ExpertsSpec:
     scoring: Scoring = SOFTMAX
     activation: Activation = SILU
     bias: bool = False  # the router has one, and so has each projection, stacked for all experts
+    names: tuple[str, str, str] = _NAMES  # of an expert's gate, up and down, if it is a module of its own
     interleaved: bool = False  # the checkpoint stacks experts as [inputs, outputs], where gate and up alternate
 
     def build(self, builder: WeightBuilder, hidden: int) -> "Experts":
@@ -145,8 +145,7 @@ def _expert_weights(builder: WeightBuilder, spec: ExpertsSpec, hidden: int, expe
     """The gate, up and down of each of these, from a module per expert or from two tensors that stack them all."""
     name, width = "experts.gate_up_proj" if spec.interleaved else builder.find(*_STACKED), spec.width
     if name is None:
-        names = _NUMBERED if builder.find(f"experts.0.{_NUMBERED[0]}") else _NAMES
-        return [_projections(builder / "experts" / expert, hidden, width, names) for expert in experts]
+        return [_projections(builder / "experts" / expert, hidden, width, spec.names) for expert in experts]
     # Qwen3-VL's are published transposed, and saved again either way. At most one of the two is square.
     telling, flipped = (name, (hidden, 2 * width)) if hidden != 2 * width else (_STACKED[name], (width, hidden))
     transposed = spec.interleaved or builder.shape(telling) == (spec.experts, *flipped)

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 
 from polystage.models.registry import open_model
@@ -12,6 +13,8 @@ from tests.support import fused
 from tests.support.engines import BACK_ENDS
 from tests.support.families import check_logits, check_on_card, check_ranks, check_recovery, planned_weights
 from tests.support.fused import ASCEND, EXPERTS, KUNLUN
+from tests.support.plans import plan_on
+from tests.support.quantized import SCHEMES, write_twins
 from tests.support.tiny import edit_json, edit_tensors
 
 # Each with a tensor whose name or shape is peculiar to the published checkpoints.
@@ -83,6 +86,14 @@ def test_gpt_oss_windows_every_other_layer_by_default(tiny, editable):
     check_logits(folder, "cpu", reference=tiny("gpt-oss"))
 
 
+@pytest.mark.parametrize("name", ["minimax-m2", "qwen3-next"])
+def test_the_publishers_fp8(tiny, tmp_path, monkeypatch, name):
+    config, encode, _ = SCHEMES["fp8-blocks"]
+    monkeypatch.setitem(SCHEMES, "published", (config, encode, r"(_proj|_qkvz|\.w[123])\."))
+    quantized, exact = write_twins(tiny(name), tmp_path, "published")
+    check_ranks(quantized, 2, back_end="reference", weights="packed", reference=exact)
+
+
 @pytest.fixture(scope="module")
 def mxfp4(tiny, tmp_path_factory):
     """gpt-oss with random codes for experts, and with the weights that transformers decodes from them."""
@@ -148,3 +159,24 @@ def test_other_mathematics_is_refused_by_name(editable, name, setting):
 )
 def test_the_published_config_alone_gives_the_published_size(name, fleet, published):
     assert planned_weights(name, fleet) == pytest.approx(published, rel=0.03)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(
+    ("kind", "settings", "fleet"),
+    [
+        ("mixtral", {}, "2xnvidia-h100"),
+        ("glm4_moe", {"head_dim": 128}, "8xascend-910b"),
+        ("qwen3_next", {}, "4xascend-910b"),
+    ],
+)
+def test_transformers_default_sizes_are_planned_as_it_counts_them(tmp_path, kind, settings, fleet):
+    """They are those of Mixtral 8x7B, GLM-4.5-Air and Qwen3-Next-80B."""
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers lacks {kind}")
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    plan = plan_on(tmp_path, fleet)
+    assert plan.fits and sum(rank.weights for rank in plan.main.ranks) == pytest.approx(2 * count, rel=0.03)
