@@ -1,6 +1,7 @@
 """The model registry: from a config's ``model_type`` to its family."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from polystage.models.checkpoint.modelslim import described_quantization
 from polystage.models.checkpoint.quantization import read_quantization
@@ -73,10 +74,12 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def open_model(name: str, revision: str | None = None, trusted: bool = False) -> Model:
-    """Read a model's configs. Its weights are not touched."""
-    source = Source.open(name, revision, trusted)
+def open_model(name: str, revision: str | None = None, trusted: bool = False, overrides: str = "") -> Model:
+    """Read a model's configs. Its weights are not touched. ``overrides`` are as ``Source.overrides``."""
+    source = replace(Source.open(name, revision, trusted), overrides=overrides)
     values = source.json("config.json")
+    if values is None and overrides:
+        raise PolystageError(f"{name} has no config.json to override. Leave out --hf-overrides and --rope-scaling.")
     if values is None and (model := spark(source) or helios(source)):
         return model
     if values is None:

@@ -47,6 +47,8 @@ class Options:
     served_model_name: str | None = _option(None, "The name that clients ask for. Default: MODEL as given.")
     trust_remote_code: bool = _option(False, "Run code that comes with a model that has no other way to load.")
     chat_template: str | None = _option(None, "A Jinja file, or its text, to use in place of the model's own.")
+    hf_overrides: str | None = _option(None, "JSON: keys that replace those in the model's config.json.")
+    rope_scaling: str | None = _option(None, "JSON: a rope_scaling, such as YaRN's, in place of the model's own.")
     dtype: str = _option("auto", "The compute type: auto, bfloat16, float16 or float32.")
     quantization: str = _option("auto", "auto and none lose nothing; int8 and int4 convert the weights as they load.")
     kv_cache_dtype: str = _option("auto", "auto is the compute type; fp8 and int8 hold about twice the tokens.")
@@ -127,7 +129,7 @@ class Options:
         for name in ("job_expiry_hours", "job_disk_gib"):
             if not 0 < getattr(self, name) < math.inf:
                 raise PolystageError(f"{flag(name)} must be a number above 0, not {getattr(self, name)}.")
-        self.picture_settings(), self.media_networks(), self.video_size
+        self.picture_settings(), self.media_networks(), self.video_size, self.config_overrides
         for each in FLAGS.values():
             value, (least, most) = getattr(self, each.name), each.metadata["bounds"]
             counted = each.type in (int, int | None) and value is not None
@@ -154,6 +156,16 @@ class Options:
             )
         return size
 
+    @property
+    def config_overrides(self) -> str:
+        """What is merged into config.json, as JSON that is the same however it was typed. Empty for nothing."""
+        overrides = _json_object("hf_overrides", self.hf_overrides, '{"max_position_embeddings": 65536}')
+        if scaling := _json_object("rope_scaling", self.rope_scaling, '{"rope_type": "yarn", "factor": 4}'):
+            if overrides.keys() & {"rope_scaling", "rope_parameters"}:
+                raise PolystageError("--rope-scaling and --hf-overrides both set the rotary scaling. Leave one out.")
+            overrides["rope_scaling"] = scaling
+        return json.dumps(overrides, sort_keys=True) if overrides else ""
+
     def with_flags(self, **flags: Any) -> "Options":
         """As if these were added to the command line."""
         return replace(self, **flags, explicit=self.explicit | flags.keys())
@@ -171,13 +183,7 @@ class Options:
         return replace(self, **unasked | settings, pin=Pin(settings, {} if moved else pin.places, lines))
 
     def picture_settings(self) -> dict[str, Any]:
-        try:
-            settings = json.loads(self.mm_processor_kwargs or "{}")
-        except (ValueError, TypeError):
-            settings = None
-        if not isinstance(settings, dict):
-            raise PolystageError('--mm-processor-kwargs must be a JSON object, such as {"max_pixels": 1000000}.')
-        return settings
+        return _json_object("mm_processor_kwargs", self.mm_processor_kwargs, '{"max_pixels": 1000000}')
 
     def media_networks(self) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
         given = "0.0.0.0/0,::/0" if self.allowed_media_networks == "all" else self.allowed_media_networks
@@ -190,6 +196,16 @@ class Options:
 
 
 FLAGS = {each.name: each for each in fields(Options) if each.metadata}
+
+
+def _json_object(name: str, text: str | None, example: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text or "{}")
+    except (ValueError, TypeError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise PolystageError(f"{flag(name)} must be a JSON object, such as {example}.")
+    return parsed
 
 
 def read_size(text: str) -> tuple[int, int] | None:

@@ -147,9 +147,9 @@ class Plan:
         return next(stage for stage in self.stages if stage.kind != "batch")
 
     @property
-    def origin(self) -> tuple[str, str | None, bool]:
+    def origin(self) -> tuple[str, str | None, bool, str]:
         """What opens the same model on any node."""
-        return self.source, self.revision, self.options.trust_remote_code
+        return self.source, self.revision, self.options.trust_remote_code, self.options.config_overrides
 
     @property
     def stored_name(self) -> str:

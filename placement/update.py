@@ -90,7 +90,8 @@ def _open(name: str, options: Options, running: list[ModelVersion]) -> Model:
     plans = (
         each.plan for each in running if (each.plan.source, each.plan.options.revision) == (name, options.revision)
     )
-    return open_model(name, next((each.revision for each in plans), options.revision), options.trust_remote_code)
+    revision = next((each.revision for each in plans), options.revision)
+    return open_model(name, revision, options.trust_remote_code, options.config_overrides)
 
 
 def _fit_together(versions: list[ModelVersion]) -> bool:

@@ -11,7 +11,7 @@ NAMESPACE = "polystage"  # of the supervisors' and ranks' actor names
 class Assignment:
     """A rank's first message: what it is to load."""
 
-    origin: tuple[str, str | None, bool]  # as ``Plan.origin``
+    origin: tuple[str, str | None, bool, str]  # as ``Plan.origin``
     stage: StagePlan  # one replica
     rank: int
     simulated: bool

@@ -56,7 +56,9 @@ def _spelled_out(name: str) -> str:
 
 def _fingerprint(wanted: ModelSpec) -> str:
     name, options = wanted
-    return fingerprint_of(open_model(name, options.revision, options.trust_remote_code), options)
+    return fingerprint_of(
+        open_model(name, options.revision, options.trust_remote_code, options.config_overrides), options
+    )
 
 
 def _start_again(batch_output: BatchOutput, output: Path, terminal: Terminal) -> None:

@@ -43,7 +43,6 @@ _HARMLESS_IF = {
 _MERGE = "Merge the adapter into the checkpoint."
 _PROXY = "Put a proxy in front for that."
 _STAGES = "Give a deployment YAML as MODEL."
-_CONFIG = "Edit a copy of the model's config.json."
 _REFUSED = {
     "config": "Give its settings as flags, or a deployment YAML as MODEL.",
     "data-parallel-address": "Join the nodes in a Ray cluster, and give --address.",
@@ -54,13 +53,11 @@ _REFUSED = {
     "enable-force-include-usage": 'Send "stream_options": {"include_usage": true} in each request.',
     "enable-lora": _MERGE,
     "headless": _STAGES,
-    "hf-overrides": _CONFIG,
     "kv-transfer-config": "Leave it out.",
     "lora-modules": _MERGE,
     "middleware": _PROXY,
     "override-generation-config": "Edit a copy of the model's generation_config.json.",
     "root-path": _PROXY,
-    "rope-scaling": _CONFIG,
     "ssl-certfile": _PROXY,
     "ssl-keyfile": _PROXY,
     "stage-configs-path": _STAGES,
@@ -68,7 +65,8 @@ _REFUSED = {
     "tokenizer": "Put the tokenizer in the model's folder.",
 }
 # Their values are JSON objects, which may also be given a key at a time: --speculative-config.method ngram
-_OBJECTS = ("speculative-config", "structured-outputs-config")
+_OWN_OBJECTS = ("hf-overrides", "rope-scaling")
+_OBJECTS = ("speculative-config", "structured-outputs-config", *_OWN_OBJECTS)
 _HARMLESS_IN_STRUCTURED = ("backend", "disable_any_whitespace", "disable_fallback")
 _NGRAM = ("ngram", "ngram_gpu", "[ngram]")
 _READ_FROM_FILES = re.compile(r"(awq|gptq)(_marlin)?|compressed-tensors|ascend|modelslim|mxfp4")
@@ -91,7 +89,7 @@ def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[st
         if name == "model":
             kept.insert(0, value)
         elif name in _OBJECTS:
-            objects.setdefault(name, {}).update(_object(name, match[2], value))
+            _update(objects.setdefault(name, {}), name, match[2], value)
         elif respelled := _respelled(name, value):
             kept += respelled[1:]
         elif f"--{name}" in own or not _drops(name, value):
@@ -101,6 +99,7 @@ def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[st
             dropped.append(f"--{name}")
         if attached is None and name.removeprefix("no-") not in _HARMLESS_SWITCHES:
             del rest[:1]
+    kept += (word for name in _OWN_OBJECTS if name in objects for word in (f"--{name}", json.dumps(objects[name])))
     if "speculative-config" in objects:
         if any(word.partition("=")[0] == "--max-draft-tokens" for word in kept):
             raise PolystageError("--speculative-config and --max-draft-tokens are both given. Leave out the first.")
@@ -111,16 +110,21 @@ def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[st
     return kept + rest, list(dict.fromkeys(dropped))
 
 
-def _object(name: str, path: str | None, value: str) -> dict[str, Any]:
+def _update(found: dict[str, Any], name: str, path: str | None, value: str) -> None:
     try:
         parsed = json.loads(value)
     except (ValueError, RecursionError):
         parsed = value
     if path:
-        return {path[1:].replace("-", "_"): parsed}
+        *outer, key = path[1:].replace("-", "_").split(".")
+        for each in outer:
+            if not isinstance(found.get(each), dict):
+                found[each] = {}
+            found = found[each]
+        parsed = {key: parsed}
     if not isinstance(parsed, dict):
         raise PolystageError(f"--{name} is not a JSON object. Check its quotes.")
-    return parsed
+    found |= parsed
 
 
 def _draft_tokens(config: dict[str, Any]) -> str:

@@ -82,7 +82,8 @@ def planned(wanted: list[ModelSpec], address: str | None, described: str | None 
         else:
             fleet = [this_node()]
         members = [
-            PlanRequest(name, open_model(name, own.revision, own.trust_remote_code), own) for name, own in wanted
+            PlanRequest(name, open_model(name, own.revision, own.trust_remote_code, own.config_overrides), own)
+            for name, own in wanted
         ]
         plans = plan_together(members, fleet, flag)
         for plan in plans:

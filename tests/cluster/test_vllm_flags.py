@@ -40,6 +40,12 @@ def test_what_would_change_answers_is_refused_with_a_remedy(typed, words):
         translate(typed.split(), OWN)
 
 
+def test_overrides_may_be_given_a_key_at_a_time():
+    typed = 'm --hf-overrides {"a":1} --hf-overrides.rope_scaling.rope_type yarn --hf_overrides.rope_scaling.factor=4'
+    kept, _ = translate(typed.split(), OWN)
+    assert kept == ["m", "--hf-overrides", '{"a": 1, "rope_scaling": {"rope_type": "yarn", "factor": 4}}']
+
+
 def test_a_commands_own_seed_stays_and_harmless_settings_go():
     typed = '--seed 1 --structured-outputs-config {"backend":"xgrammar","enable_in_reasoning":false} m'
     assert translate(typed.split(), {"--seed"}) == (["--seed", "1", "m"], ["--structured-outputs-config"])

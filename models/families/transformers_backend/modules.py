@@ -48,6 +48,8 @@ def read_config(source: Source) -> Any:
         raise unsupported(source, f"transformers {transformers.__version__} does not know it")
     with explained(source):
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
+        if source.overrides:
+            config = type(config).from_dict(values)
         if config.is_encoder_decoder:
             raise unsupported(source, "it has an encoder")
         return config.get_text_config()
