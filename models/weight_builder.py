@@ -222,6 +222,8 @@ class WeightBuilder:
     def state(self, spec: PagedSpec | SlotSpec) -> int:
         """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
         self.states.append(spec)
+        if not isinstance(spec, SlotSpec) and spec.window:
+            self.uses("window")
         return len(self.states) - 1
 
     def uses(self, kernel: str) -> None:

@@ -16,7 +16,7 @@ from polystage.platforms.reference.paged_attention import PagedKVCache
 # The last is ``route`` with sigmoid scores, for which vendors have another operator.
 OPTIONAL = frozenset({"convolve", "delta", "gate", "indexer", "latents", "sigmoid_route"})
 # Likewise the ways of scoring that ``pages`` has beyond the plain one.
-SCORING = frozenset({"sinks", "softcap"})
+SCORING = frozenset({"sinks", "softcap", "window"})
 
 # Gives ``run()``, perhaps by repeating the calls that it made before. Those may depend only on a state that stays in
 # place, and on the inputs, of which the first has a row for each of the step's. The result lasts until the next call.

@@ -153,19 +153,17 @@ def _matrix(kernels: Kernels, random: _Inputs) -> list[Tensor]:
 
 
 def _pages(kernels: Kernels, random: _Inputs) -> list[Tensor]:
-    config, block = random.config, random.config.block_size
-    plain = KVCacheSpec(kv_heads=2, head_size=64, dtype=config.kv_cache_dtype)
-    steps = [(block + 3, 5), (1, 4), (1, 1)]
-    results = _steps(kernels, random, plain, steps, fixed=kernels.capture is not None)
-    # In the last step, the first sequence's first block is behind the window.
-    results += _steps(kernels, random, dataclasses.replace(plain, window=5), steps)
-    if config.dtype != torch.float32:  # vendors choose an operator by the head size, and by the kind of step
-        for size in (64, 128):
-            spec = dataclasses.replace(plain, head_size=size)
-            results += _steps(kernels, random, spec, [(block - 2, 5), (4, 1), (1, 1)])
-    if config.forms & SCORING:
-        softcap, sinks = 2.0 * ("softcap" in config.forms), random.wide(4) + 2 if "sinks" in config.forms else None
-        results += _steps(kernels, random, plain, steps, softcap, sinks)
+    config, block, results = random.config, random.config.block_size, []
+    steps, window = [(block - 2, 5), (4, 1), (1, 4), (1, 1)], 5 * ("window" in config.forms)
+    softcap, sinks = 2.0 * ("softcap" in config.forms), random.wide(4) + 2 if "sinks" in config.forms else None
+    # Vendors choose an operator for 16 bits by the head size, and by the kind of step.
+    for size in (64,) if config.dtype == torch.float32 else (64, 128):
+        plain = KVCacheSpec(kv_heads=2, head_size=size, dtype=config.kv_cache_dtype)
+        results += _steps(kernels, random, plain, steps, 0.0, None)
+        if window or sinks is not None:
+            results += _steps(kernels, random, dataclasses.replace(plain, window=window), steps, 0.0, sinks)
+        if softcap:
+            results += _steps(kernels, random, plain, steps, softcap, sinks)
     return results
 
 
@@ -174,16 +172,15 @@ def _steps(
     random: _Inputs,
     spec: KVCacheSpec,
     steps: list[tuple[int, int]],
-    softcap: float = 0.0,
-    sinks: Tensor | None = None,
-    fixed: bool = False,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> list[Tensor]:
-    """Attention of two sequences, with so many rows in each step. With ``fixed``, decode steps use a fixed index."""
+    """Attention of two sequences, with so many rows in each step. A decode step has the index of a graph, if any."""
     device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
     pages, results = kernels.pages(spec, 4, block_size, dtype, device), []
     for starts, counts in zip(np.cumsum([(0, 0), *steps[:-1]], 0), np.array(steps), strict=True):
         layout = AttentionMetadata(starts, counts, np.array([[2, 0], [3, 1]]))
-        if fixed and counts.max() == 1:
+        if kernels.capture and counts.max() == 1:
             index = pages.fixed_index(2, 3, block_size, device)
             pages.refill(index, layout, block_size)
         else:

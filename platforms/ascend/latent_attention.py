@@ -110,7 +110,7 @@ class AscendLatentCache(LatentCache):
     def _dense(
         self, queries: Tensor, query_ropes: Tensor, cache: Tensor, rope_cache: Tensor, index: _Index, scale: float
     ) -> Tensor:
-        calls = index.calls(len(cache), 0, ragged=True)
+        calls = index.calls(len(cache), ragged=True)
         if len(calls) > 1:
             _refuse_capture(index, queries)
         parts = [
@@ -128,7 +128,7 @@ class AscendLatentCache(LatentCache):
                 input_layout="TND",
                 atten_mask=index.mask,
                 sparse_mode=3,
-            )
+            )[0]
             for call in calls
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)

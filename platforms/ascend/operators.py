@@ -29,11 +29,15 @@ def store(keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, 
         extension().npu_scatter_pa_kv_cache(keys, values, key_cache, value_cache, slots, cache_mode="Norm")
 
 
-def attention(queries: Tensor, key_cache: Tensor, value_cache: Tensor, **options: Any) -> Tensor:
-    """The caches are [blocks, block size, heads * head size]."""
+def attention(queries: Tensor, key_cache: Tensor, value_cache: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """The caches are [blocks, block size, heads * head size].
+
+    With ``softmax_lse_flag``, the second result is each head's log-sum-exp: [T, N, 1] in TND, [B, N, S, 1] in BSH.
+    """
     if queries.is_meta:
-        return queries.new_empty(queries.shape)
-    return extension().npu_fused_infer_attention_score(queries, key_cache, value_cache, **options)[0]
+        shape = len(queries), options["num_heads"], *queries.shape[1:2] * (options["input_layout"] == "BSH"), 1
+        return queries.new_empty(queries.shape), queries.new_empty(shape, dtype=torch.float32)
+    return extension().npu_fused_infer_attention_score(queries, key_cache, value_cache, **options)
 
 
 def permute(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

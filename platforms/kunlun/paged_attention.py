@@ -13,7 +13,7 @@ from polystage.platforms.kunlun import operators
 from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec, PagedKVCache
 from polystage.platforms.slot_mapping import slots_of
 
-_HEAD_SIZE = 128
+_HEAD_SIZES = (64, 128)
 _BLOCK_SIZES = (16, 64, 128)
 _LONGEST = 131_072
 
@@ -49,13 +49,16 @@ class _Index:
         return self._put(slots_of(self._layout, self._block_size))
 
     @cached_property
-    def arguments(self) -> dict[str, Tensor]:
-        """The operator's. It takes each list of lengths twice, on the host and on the card."""
-        if self.decoding:
-            table, lengths = "block_tables", {"context_lens": self._lengths}
-        else:
-            rows, contexts = (np.cumsum([0, *each]) for each in (self._layout.counts, self._lengths))
-            table, lengths = "block_table", {"context_qlen_lod": rows, "context_kvlen_lod": contexts}
+    def for_decode(self) -> dict[str, Tensor]:
+        return self._arguments("block_tables", context_lens=self._lengths)
+
+    @cached_property
+    def for_prefill(self) -> dict[str, Tensor]:
+        rows, contexts = (np.cumsum([0, *each]) for each in (self._layout.counts, self._lengths))
+        return self._arguments("block_table", context_qlen_lod=rows, context_kvlen_lod=contexts)
+
+    def _arguments(self, table: str, **lengths: NDArray[np.int64]) -> dict[str, Tensor]:
+        """An operator takes each list of lengths twice, on the host and on the card."""
         found = {table: self._put(self._layout.tables)}
         for name, values in lengths.items():
             found |= {f"{name}_cpu": torch.from_numpy(values.astype(np.int32)), f"{name}_xpu": self._put(values)}
@@ -72,7 +75,7 @@ class KunlunKVCache(PagedKVCache):
         self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         halves = dtype in operators.HALVES and not spec.quantized
-        self._fused = halves and spec.head_size == _HEAD_SIZE and block_size in _BLOCK_SIZES
+        self._fused = halves and spec.head_size in _HEAD_SIZES and block_size in _BLOCK_SIZES
         super().__init__(spec, blocks, block_size, dtype, device)
         self._tensors = super().tensors
         if self._fused:
@@ -85,7 +88,7 @@ class KunlunKVCache(PagedKVCache):
     def _shapes(self, blocks: int) -> list[tuple[int, ...]]:
         if not self._fused:
             return super()._shapes(blocks)
-        return [(blocks, self.spec.kv_heads, self.block_size, _HEAD_SIZE)] * 2
+        return [(blocks, self.spec.kv_heads, self.block_size, self.spec.head_size)] * 2
 
     @classmethod
     def index(cls, layout: AttentionMetadata, block_size: int, device: torch.device) -> _Index:
@@ -101,20 +104,23 @@ class KunlunKVCache(PagedKVCache):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        plain = not softcap and sinks is None
-        if not (self._fused and plain) or index.longest > min(self.spec.window or _LONGEST, _LONGEST):
+        if not self._fused or softcap or index.longest > _LONGEST:
             return super().attend(queries, keys, values, index.plain, scale, softcap, sinks)
         key_cache, value_cache = self._tensors
         stored = keys.contiguous(), values.contiguous(), key_cache, value_cache, index.slots
         operators.call("reshape_and_cache_flash", keys, *stored, BLHD_LAYOUT=False)
-        gain = scale * math.sqrt(_HEAD_SIZE)  # the operators divide by that root themselves
+        size, window = self.spec.head_size, self.spec.window
+        gain = scale * math.sqrt(size)  # the operators divide by that root themselves
         queries = (queries if math.isclose(gain, 1) else queries * gain).contiguous()
         out = torch.empty_like(queries)
-        if index.decoding:
+        options: dict[str, Any] = {} if sinks is None else {"sink": sinks}
+        if 0 < window < index.longest:
+            options |= {"swa_left": window - 1, "swa_right": 0}
+        if index.decoding and not options:  # only the other operator takes those
             name, given = "paged_attention", {"x": queries, "k_cache": key_cache, "v_cache": value_cache}
-            options = {"is_context": False, "vo_head_dim": _HEAD_SIZE}
+            options = {"is_context": False, "vo_head_dim": size, **index.for_decode}
         else:
             name, given = "prefill_attention", {"q": queries, "k": key_cache, "v": value_cache}
-            options = {"is_prefix_cache": True}
-        operators.call(name, out, out=out, is_causal=True, **given, **options, **index.arguments)
+            options |= {"is_prefix_cache": True, **index.for_prefill}
+        operators.call(name, out, out=out, is_causal=True, **given, **options)
         return out.flatten(1)

@@ -36,10 +36,7 @@ class KVCacheSpec:
 
 
 class AttentionMetadata(NamedTuple):
-    """The positions, query lengths and block tables of a batch. Host arrays, one entry per sequence.
-
-    A block that lies wholly before the window of a sequence's first row is never read, and its entry may be anything.
-    """
+    """The positions, query lengths and block tables of a batch. Host arrays, one entry per sequence."""
 
     starts: NDArray[np.int64]  # the position of its first row
     counts: NDArray[np.int64]  # how many rows it has

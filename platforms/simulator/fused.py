@@ -73,16 +73,29 @@ def grouped_top_k(
 
 
 def paged_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, counts: list[int], lengths: list[int], scale: float
-) -> Tensor:
-    """Queries are [rows, heads, size] and end their sequences. The caches are [blocks, block size, heads, size]."""
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    counts: list[int],
+    lengths: list[int],
+    scale: float,
+    reach: int | None = None,
+    masks: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Queries are [rows, heads, size] and end their sequences. The caches are [blocks, block size, heads, size].
+
+    A query sees no more than ``reach`` positions before its own, and none that its sequence's row of ``masks`` marks.
+    Returns the result, and the [rows, heads] log-sum-exp of the scores.
+    """
     (blocks, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
     require(heads % kv_heads == 0 and queries.shape[2] == size, "the queries' heads must match the cache's")
     require(tables.dtype == torch.int32 and tables.dim() == 2, "the block table must be a matrix of int32")
     require(len(tables) == len(counts) == len(lengths), "each sequence must have a table and its lengths")
     require(sum(counts) == len(queries), "the queries' lengths must add up to their rows")
-    results = []
-    for own, table, length in zip(queries.split(counts), tables, lengths, strict=True):
+    results, log_sums = [], []
+    for number, (own, table, length) in enumerate(zip(queries.split(counts), tables, lengths, strict=True)):
         needed = math.ceil(length / block_size)
         require(0 < len(own) <= length, "a sequence must have a query, and no more queries than keys")
         require(needed <= len(table), "the block table must cover the longest sequence")
@@ -90,6 +103,11 @@ def paged_attention(
         require(((table[:needed] >= 0) & (table[:needed] < blocks)).all(), "the blocks must lie in the cache")
         k, v = (each[table[:needed]].flatten(0, 1)[:length].float() for each in (keys, values))
         scores = torch.einsum("qhgd,khd->hgqk", own.float().unflatten(1, (kv_heads, -1)), k) * scale
-        later = torch.ones(len(own), length, dtype=torch.bool).triu(length - len(own) + 1)
-        results.append(torch.einsum("hgqk,khd->qhgd", scores.masked_fill(later, -math.inf).softmax(-1), v))
-    return torch.cat(results).flatten(1, 2).to(queries.dtype).contiguous()
+        behind = torch.arange(length - len(own), length)[:, None] - torch.arange(length)
+        hidden = (behind < 0) | (behind > (length if reach is None else reach))
+        scores = scores.masked_fill(hidden if masks is None else hidden | masks[number, :length], -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(own), 1)], -1)
+        results.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], v))
+        log_sums.append(scores.logsumexp(-1).flatten(0, 1).T)
+    return torch.cat(results).flatten(1, 2).to(queries.dtype).contiguous(), torch.cat(log_sums)

@@ -78,7 +78,10 @@ def npu_fused_infer_attention_score(
     input_layout: str = "BSH",
     num_key_value_heads: int = 0,
     sparse_mode: int = 0,
+    pre_tokens: int = 2**31 - 1,
+    next_tokens: int = 2**31 - 1,
     block_size: int = 0,
+    softmax_lse_flag: bool = False,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -101,13 +104,19 @@ def npu_fused_infer_attention_score(
         )
     require(query_rope is None and key_rope is None, "query_rope and key_rope go together")
     require(num_heads <= 256 and num_heads <= 64 * kv_heads, "there may be 256 heads, and 64 to a key")
-    if input_layout == "BSH" and query.shape[1] == 1:
-        require(atten_mask is None, "a single query is simulated without a mask")
+    reach = masks = None
+    if input_layout == "BSH" and query.shape[1] == 1:  # it ignores sparse_mode
+        if (masks := atten_mask) is not None:
+            require_contiguous(masks)
+            require(masks.dim() == 2 and len(masks) == len(query), "a single query's mask must be [B, KV_S]")
+            require(masks.shape[1] >= block_table.shape[1] * block_size, "a mask must cover the whole block table")
         require(block_size % 16 == 0 and block_size <= 512, "a block must be a multiple of 16 up to 512")
         require(max(actual_seq_lengths_kv) <= 262_144, "a single query may have 262144 keys")
     else:
         require(block_size in (128, 256, 384, 512), "with several queries a block must be a multiple of 128 to 512")
-        require(sparse_mode == 3 and _is_causal(atten_mask), "sparse_mode 3 needs the 2048 x 2048 upper triangle")
+        require(sparse_mode in (3, 4) and _is_causal(atten_mask), "sparse_mode needs the 2048 x 2048 upper triangle")
+        require(sparse_mode == 3 or next_tokens == 0, "only a causal band is simulated")
+        reach = pre_tokens if sparse_mode == 4 else None
     if input_layout == "TND":
         require(size in (128, 192) and query.shape[1] == num_heads, "TND needs num_heads heads of 128 or 192")
         require(isinstance(actual_seq_lengths, list) and len(actual_seq_lengths) <= 4096, "TND needs 1 to 4096 ends")
@@ -119,8 +128,12 @@ def npu_fused_infer_attention_score(
         counts = [query.shape[1]] * len(query)
     keys, values = (each.unflatten(2, (kv_heads, size)) for each in (key, value))
     queries = query.view(-1, num_heads, size)
-    out = fused.paged_attention(queries, keys, values, block_table, counts, actual_seq_lengths_kv, scale)
-    return out.view(query.shape), torch.zeros(1)
+    out, log_sums = fused.paged_attention(
+        queries, keys, values, block_table, counts, actual_seq_lengths_kv, scale, reach, masks
+    )
+    if input_layout == "BSH":
+        log_sums = log_sums.view(len(query), -1, num_heads).transpose(1, 2)
+    return out.view(query.shape), log_sums[..., None].contiguous() if softmax_lse_flag else torch.zeros(1)
 
 
 def _is_causal(mask: Tensor | None) -> bool:

@@ -1,5 +1,7 @@
 """kunlun_ops, as the vendor's own server calls it. It has no public documentation, so anything else is refused."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -98,20 +100,29 @@ def prefill_attention(
     context_qlen_lod_xpu: Tensor,
     context_kvlen_lod_cpu: Tensor,
     context_kvlen_lod_xpu: Tensor,
+    swa_left: int = -1,
+    swa_right: int = -1,
+    sink: Tensor | None = None,
 ) -> None:
     require(is_causal and is_prefix_cache, "only causal attention from the cache is simulated")
     rows = _twice(context_qlen_lod_cpu, context_qlen_lod_xpu)
     contexts = _twice(context_kvlen_lod_cpu, context_kvlen_lod_xpu)
     require(rows[0] == contexts[0] == 0, "running totals must start at 0")
-    _attend(q, k, v, out, block_table, rows.diff().tolist(), contexts.diff().tolist())
+    require(swa_right == (-1 if swa_left < 0 else 0), "only a causal window is simulated")
+    require(sink is None or (sink.dtype, sink.shape) == (torch.float32, q.shape[1:2]), "sinks must be float32 [N]")
+    reach = None if swa_left < 0 else swa_left
+    _attend(q, k, v, out, block_table, rows.diff().tolist(), contexts.diff().tolist(), reach=reach, sinks=sink)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, table: Tensor, counts: list[int], lengths: list[int]) -> None:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, table: Tensor, counts: list[int], lengths: list[int], **options: Any
+) -> None:
     _require_plain(q, k, v, out)
-    require(q.dim() == 3 and q.shape[2] == 128 and out.shape == q.shape, "queries and results must be [T, N, 128]")
+    require(q.dim() == 3 and q.shape[2] in (64, 128) and out.shape == q.shape, "queries must be [T, N, 64 or 128]")
     require(k.dim() == 4 and k.shape == v.shape and k.shape[2] in (16, 64, 128), "a block must be of 16, 64 or 128")
     require(max(lengths) <= 131_072, "a sequence may have 131072 keys")
-    out.copy_(fused.paged_attention(q, k.transpose(1, 2), v.transpose(1, 2), table, counts, lengths, 128**-0.5))
+    caches, scale = (k.transpose(1, 2), v.transpose(1, 2)), q.shape[2] ** -0.5
+    out.copy_(fused.paged_attention(q, *caches, table, counts, lengths, scale, **options)[0])
 
 
 def _twice(on_host: Tensor, on_card: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ def on():
 
 
 _XPU_ATTENTION = {"reshape_and_cache_flash": 3, "prefill_attention": 2, "paged_attention": 1}
+_XPU_PREFILL = {"reshape_and_cache_flash": 3, "prefill_attention": 3}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,8 @@ _XPU_ATTENTION = {"reshape_and_cache_flash": 3, "prefill_attention": 2, "paged_a
         (ASCEND, "bfloat16", 128, 128, 0, False, {STORE: 3, ATTENTION: 3}),
         (ASCEND, "float16", 192, 128, 4096, False, {STORE: 3, ATTENTION: 3}),
         (ASCEND, "float16", 128, 128, 0, True, {STORE: 3, ATTENTION: 5}),
-        (ASCEND, "float16", 128, 128, 128, False, {STORE: 1, ATTENTION: 1}),
+        (ASCEND, "float16", 128, 128, 128, False, {STORE: 3, ATTENTION: 3}),
+        (ASCEND, "float16", 64, 128, 3, False, {STORE: 3, ATTENTION: 7}),
         (ASCEND, "float16", 64, 128, 0, False, {STORE: 3, ATTENTION: 7}),
         (ASCEND, "bfloat16", 256, 128, 0, True, {STORE: 3, ATTENTION: 6}),
         (ASCEND, "float16", 128, 32, 0, False, {STORE: 1, ATTENTION: 1}),
@@ -40,8 +42,9 @@ _XPU_ATTENTION = {"reshape_and_cache_flash": 3, "prefill_attention": 2, "paged_a
         (ASCEND, "float32", 128, 128, 0, False, {}),
         (KUNLUN, "bfloat16", 128, 16, 0, False, _XPU_ATTENTION),
         (KUNLUN, "float16", 128, 64, 4096, True, _XPU_ATTENTION),
-        (KUNLUN, "float16", 128, 16, 16, False, {"reshape_and_cache_flash": 1, "prefill_attention": 1}),
-        (KUNLUN, "float16", 64, 16, 0, False, {}),
+        (KUNLUN, "float16", 128, 16, 3, False, _XPU_PREFILL),
+        (KUNLUN, "float16", 64, 16, 0, False, _XPU_ATTENTION),
+        (KUNLUN, "float16", 80, 16, 0, False, {}),
         (KUNLUN, "float16", 128, 32, 0, False, {}),
         (KUNLUN, "float32", 128, 16, 0, False, {}),
     ],
@@ -50,9 +53,21 @@ def test_attention_is_fused_only_within_its_contract(on, name, dtype, size, bloc
     assert on(name)(f"against_reference(attention, {dtype}, {size}, {block_size}, {window}, {shared})") == calls
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "window", "calls"),
+    [
+        (ASCEND, 128, 0, {STORE: 3, ATTENTION: 3}),
+        (ASCEND, 64, 3, {STORE: 3, ATTENTION: 7}),
+        (KUNLUN, 64, 0, _XPU_PREFILL),
+    ],
+)
+def test_sinks_are_fused(on, name, size, window, calls):
+    assert on(name)(f"against_reference(attention, float16, {size}, 128, {window}, False, 'auto', 0, True)") == calls
+
+
 @pytest.mark.parametrize("name", [ASCEND, KUNLUN])
-@pytest.mark.parametrize("options", ["'auto', 1.5", "'auto', 0, True", "'fp8'", "'int8'"])
-def test_caps_sinks_and_eight_bit_caches_go_to_the_reference(on, name, options):
+@pytest.mark.parametrize("options", ["'auto', 1.5", "'fp8'", "'int8'"])
+def test_caps_and_eight_bit_caches_go_to_the_reference(on, name, options):
     assert on(name)(f"against_reference(attention, float16, 128, 128, 0, False, {options})") == {}
 
 
@@ -225,7 +240,7 @@ def test_the_start_up_check_catches_an_offset_that_is_subtracted(on):
 
 
 _ENGINE = """
-from polystage.engine.request import EngineConfig, Request
+from polystage.engine.request import EngineConfig, Request, WindowPool
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.token_engine import TokenEngine
 from polystage.models.registry import open_model
@@ -236,7 +251,9 @@ from tests.support.engines import answers
 model, builder = open_model({folder!r}).stages["language"].build(ModelContext(device, {dtype}, fast, {mesh}))
 for parameter in builder.parameters:
     parameter.load()
-limits = EngineConfig(256, 4, 96, card.block_size, 1024 // card.block_size, steps_in_flight=2)
+blocks = 1024 // card.block_size
+windows = tuple(WindowPool(each.window, blocks) for each in set(builder.states) if each.window)
+limits = EngineConfig(256, 4, 96, card.block_size, blocks, steps_in_flight=2, windows=windows)
 runner = ModelRunner(model, builder, limits)
 notes = runner.record()
 node.fused_calls.clear()
@@ -259,7 +276,7 @@ def serve(rank, folder, dtype="float16"):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     sizes = {"head_dim": 128, "num_hidden_layers": 2}
-    changes = {"qwen3": {}, "qwen3-moe": {}, "mistral": {"sliding_window": 129}}
+    changes = {"qwen3": {}, "qwen3-moe": {}, "qwen2": {"sliding_window": 3}}
     latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
     # Rounding could change a narrower choice, and then the tokens.
     indexer = {"index_head_dim": 128, "index_topk": 128, "indexer_types": ["full", "shared"]}
@@ -275,10 +292,9 @@ def test_ascend_decodes_from_graphs_as_transformers_does(on, folders, model):
     assert (calls.keys() >= EXPERTS) == (model == "qwen3-moe")
 
 
-def test_a_step_beyond_a_window_leaves_its_graph(on, folders):
-    notes, calls = serve(on(ASCEND), folders["mistral"])
-    # Three steps have more than 129 positions.
-    assert not notes and calls[ATTENTION] == 4 and calls["npu_rotary_mul"] == 4 * (2 + 3)
+def test_graphs_give_windowed_and_full_layers_their_own_lengths(on, folders):
+    notes, calls = serve(on(ASCEND), folders["qwen2"])
+    assert not notes and calls[ATTENTION] == 4 and calls["npu_rotary_mul"] == 4 * 2
 
 
 def test_float32_is_not_recorded_and_says_so(on, folders):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from polystage.platforms.kernels import SCORING, Kernels
-from polystage.platforms.reference.paged_attention import PagedKVCache
+from polystage.platforms.reference.paged_attention import KV_CACHE_DTYPES, PagedKVCache
 from polystage.platforms.selfcheck import PROBES, CheckConfig, compare, verified_kernels
 from tests.support.engines import CPU, kernels_of
 
@@ -19,8 +19,8 @@ def test_sound_kernels_are_kept():
     assert verified_kernels(kernels_of("cpu"), BENCH) == (kernels_of("cpu"), [])
 
 
-@pytest.mark.parametrize("stored", ["fp8", "int8"])
-def test_sound_eight_bit_attention_is_kept(stored):
+@pytest.mark.parametrize("stored", KV_CACHE_DTYPES)
+def test_sound_attention_of_every_kind_is_kept(stored):
     config = BENCH._replace(forms=SCORING, kv_cache_dtype=stored)
     assert compare("pages", kernels_of("cpu"), config) is None
 
@@ -35,6 +35,11 @@ class Sinkless(PagedKVCache):
         return super().attend(*arguments[:-1])
 
 
+class Wider(PagedKVCache):
+    def __init__(self, spec, *rest):
+        super().__init__(dataclasses.replace(spec, window=spec.window and spec.window + 1), *rest)
+
+
 class Unscaled(PagedKVCache):
     def _read(self, cache, scales, slots, dtype):
         return super()._read(cache, None if scales is None else torch.ones_like(scales), slots, dtype)
@@ -43,7 +48,12 @@ class Unscaled(PagedKVCache):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("pages", "needs"),
-    [(Uncapped, {"forms": {"softcap"}}), (Sinkless, {"forms": {"sinks"}}), (Unscaled, {"kv_cache_dtype": "int8"})],
+    [
+        (Uncapped, {"forms": {"softcap"}}),
+        (Sinkless, {"forms": {"sinks"}}),
+        (Wider, {"forms": {"window"}}),
+        (Unscaled, {"kv_cache_dtype": "int8"}),
+    ],
 )
 def test_attention_is_checked_for_what_the_model_needs_of_it(pages, needs, dtype):
     config = BENCH._replace(dtype=dtype)
