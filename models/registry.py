@@ -10,6 +10,7 @@ from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import (
     ernie,
+    gemma,
     glm4_moe,
     gpt_oss,
     granite,
@@ -50,6 +51,9 @@ FAMILIES: dict[str, Family] = {
     "ernie4_5": _text(ernie.ernie),
     "ernie4_5_moe": _text(ernie.ernie_moe),
     "fish_omni": drama,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "gemma3_text": gemma.gemma3_text,
     "glm4_moe": _text(glm4_moe.glm4_moe),
     "glm4v": glm4v,
     "glm4v_moe": glm4v_moe,

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from polystage.platforms.cpu.mkl import warm_up_mkl
+from tests.support.gemma import write_gemma3
 from tests.support.tiny import write_model
 from tests.support.tiny_speech import write_spark, write_whole_drama
 from tests.support.tiny_vision import QWEN, write_glm, write_glm_moe, write_idefics, write_qwen
@@ -17,6 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 WRITERS = {"glm": write_glm, "idefics": write_idefics, "spark": write_spark, "drama": write_whole_drama}
 WRITERS |= {"glm-moe": write_glm_moe} | {name: functools.partial(write_qwen, name) for name in QWEN}
+WRITERS["gemma3-nested"] = write_gemma3
 # Imported on use, so that the other tests run without diffusers.
 WRITERS["helios"] = lambda *given, **options: import_module("tests.support.tiny_video").write_helios(*given, **options)
 

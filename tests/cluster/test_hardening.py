@@ -47,13 +47,13 @@ def served(tiny, faults, company_proxy):
     (template := faults / "thinking.jinja").write_text(TEMPLATE + "{{ '<think>' if enable_thinking }}")
     flags = ["--allowed-origins", ORIGIN, "--chat-template", template, "--enforce-eager", "--max_num_seqs", 8]
     flags += ["--state-dir", faults / "state", "--log-file", faults / "log", "--drain-timeout", 1]
-    with Served(tiny("gemma3"), *flags, env=with_faults(faults) | company_proxy | {"POLYSTAGE_API_KEY": KEY}) as server:
+    with Served(tiny("olmo3"), *flags, env=with_faults(faults) | company_proxy | {"POLYSTAGE_API_KEY": KEY}) as server:
         yield server.ready(KEY)
         assert KEY not in server.output and "Traceback" not in server.output
 
 
 def test_a_borrowed_model_gives_the_tokens_of_transformers(tiny, served):
-    assert served.complete([5, 6, 7], 30) == greedy(reference(tiny("gemma3")), [5, 6, 7], 30)
+    assert served.complete([5, 6, 7], 30) == greedy(reference(tiny("olmo3")), [5, 6, 7], 30)
     assert "ignored: --enforce-eager" in served.output and "Bearer $POLYSTAGE_API_KEY" in served.output
 
 

@@ -34,6 +34,7 @@ NO_EFFECT = re.compile(
     """,
     re.VERBOSE,
 )
+GEMMA_MARKS = {f"{mark}_token_{kind}" for mark in ("boi", "eoi", "image") for kind in ("id", "index")}
 # What is looked up in every config, and means nothing in one that has no attention, or no tokens, of its own.
 OUTER = {"head_dim", "rope_parameters"}
 TOWER = {"quantization_config", "tie_word_embeddings", "vocab_size"}
@@ -45,6 +46,7 @@ HARMLESS = {
     ("glm4v_moe", "vision_config"): AXIAL_TOWER,
     ("idefics3", ""): OUTER,
     ("idefics3", "vision_config"): TOWER | OUTER,
+    ("gemma3", ""): OUTER | {"vision_config", "mm_tokens_per_image"} | GEMMA_MARKS,  # it is served as text
     ("qwen3", ""): {"sliding_window"},  # without use_sliding_window
     ("qwen3_moe", ""): {"sliding_window"},
     **{(kind, ""): OUTER for kind, *_ in QWEN.values()},
@@ -55,6 +57,7 @@ HARMLESS = {
     ("qwen3_next", ""): {"intermediate_size"},
 }
 TINY = {kind: name for name, (kind, _) in reversed(MODELS.items())} | {
+    "gemma3": "gemma3-nested",
     "glm4v": "glm",
     "glm4v_moe": "glm-moe",
     "idefics3": "idefics",

@@ -6,11 +6,11 @@ import transformers
 
 import polystage
 from polystage.engine.request import Request
-from polystage.models.registry import open_model
+from polystage.models.registry import FAMILIES, open_model
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, answers, load, load_once, make_engine, prompt
 from tests.support.logits import expected_logits, logits_in_steps
-from tests.support.tiny import SIZES, TRANSFORMERS_BACKEND, edit_json, edit_tensors, greedy, randomise, reference
+from tests.support.tiny import edit_json, edit_tensors, greedy, reference
 
 GPT2 = "openai-community/gpt2"
 OWN_CODE = """
@@ -35,7 +35,7 @@ class OwnForCausalLM(transformers.LlamaForCausalLM):
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("name", ["gemma3", "gpt2", "gpt-neox", "cohere", "opt", "phi3"])
+@pytest.mark.parametrize("name", ["olmo3", "gpt2", "gpt-neox", "cohere", "opt", "phi3"])
 def test_logits_in_packed_steps_are_those_of_transformers(tiny, name, back_end):
     prompts = [prompt(50), prompt(23, 1)]
     got = logits_in_steps(load_once(tiny(name), back_end), prompts, [(30, 5), (1, 17), (18, 0), (1, 1)])
@@ -50,28 +50,25 @@ def test_the_real_gpt2_gives_the_tokens_of_transformers():
     assert answers(engine, *requests) == [greedy(model, each, 12) for each in prompts]
 
 
-def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(tmp_path):
-    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = SIZES | TRANSFORMERS_BACKEND["gemma3"][1] | {"final_logit_softcapping": None}
-    config = transformers.Gemma3Config(text_config=text, vision_config=eyes | {"image_size": 32}, mm_tokens_per_image=4)
-    randomise(transformers.Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path)
-    got = logits_in_steps(load(tmp_path), [prompt(30)], [(20,), (10,)])
-    torch.testing.assert_close(got, expected_logits(tmp_path, [prompt(30)]), atol=1e-4, rtol=1e-4)
+def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(tiny, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "gemma3")
+    got = logits_in_steps(load(folder := tiny("gemma3-nested")), [prompt(30)], [(20,), (10,)])
+    torch.testing.assert_close(got, expected_logits(folder, [prompt(30)]), atol=1e-4, rtol=1e-4)
 
 
 def test_the_check_passes_in_bfloat16(tiny):
-    model, _ = load(tiny("gemma3"), "reference", torch.bfloat16)
+    model, _ = load(tiny("olmo3"), "reference", torch.bfloat16)
     assert model.eager_logits(torch.tensor([1, 2])).shape == (2, 263)
 
 
 def test_a_plan_counts_what_loads_and_keeps_to_one_device(tiny):
-    plan = polystage.plan(tiny("gemma3"), fleet="2xascend-910b")
+    plan = polystage.plan(tiny("olmo3"), fleet="2xascend-910b")
     (stage,) = plan["stages"]
     assert plan["fits"] and (stage["data_parallel"], stage["tensor_parallel"]) == (2, 1)
-    assert stage["ranks"][0]["weights"] == 2 * reference(tiny("gemma3")).num_parameters()
+    assert stage["ranks"][0]["weights"] == 2 * reference(tiny("olmo3")).num_parameters()
     assert stage["ranks"][0]["cache"] == stage["cache_tokens"] * 3 * 2 * 2 * 32 * 2
     assert any("transformers' own code" in note for note in plan["notes"])
-    (problem,) = polystage.plan(tiny("gemma3"), fleet="2xascend-910b", tensor_parallel_size=2)["problems"]
+    (problem,) = polystage.plan(tiny("olmo3"), fleet="2xascend-910b", tensor_parallel_size=2)["problems"]
     assert "one device for each replica. Use --data-parallel-size" in problem
 
 
@@ -79,14 +76,16 @@ def test_the_context_ends_where_rotary_frequencies_would_change(tiny):
     assert polystage.plan(tiny("phi3"))["stages"][0]["max_model_len"] == 128
 
 
-@pytest.mark.parametrize(("name", "words"), [("gemma2", "its attention needs softcap"), ("mixtral", "Mixtral|lacks")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("vaultgemma", "its attention needs softcap"), ("mixtral", "Mixtral|lacks")]
+)
 def test_what_cannot_work_is_refused_before_it_loads(tiny, name, words):
     with pytest.raises(PolystageError, match=words):
         open_model(str(tiny(name))).main.check()
 
 
 def test_a_missing_tensor_is_named(editable):
-    edit_tensors(folder := editable("gemma3"), lambda tensors: tensors.pop("model.norm.weight"))
+    edit_tensors(folder := editable("olmo3"), lambda tensors: tensors.pop("model.norm.weight"))
     assert "lacks the tensor model.norm.weight" in polystage.plan(folder)["problems"][0]
 
 

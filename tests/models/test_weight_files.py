@@ -194,7 +194,7 @@ def test_a_dangling_link_in_the_cache_is_downloaded_again_or_else_refused(hub):
     assert Source.open("owner/name", hub.cache.name).json("generation_config.json") == {"top_k": 3}
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "olmo3"])
 def test_a_tied_head_is_passed_over_only_if_it_is_a_copy(tmp_path, name):
     write_model(tmp_path, name, tie_word_embeddings=True)
     edit_tensors(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors[EMBEDDING].float()}))

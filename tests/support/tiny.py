@@ -102,6 +102,16 @@ MODELS = {
         | {"sliding_window": 11, "swiglu_limit": 1.5}
         | {"rope_scaling": {"rope_type": "yarn", "truncate": False, **STRETCHED}},
     ),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20}
+        | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 200, "sliding_window_pattern": 2}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0, "rope_local_base_freq": 70.0},
+    ),
     "granite": (
         "granitemoe",
         {"num_local_experts": 5, "num_experts_per_tok": 2, "tie_word_embeddings": True, "logits_scaling": 0.5}
@@ -110,9 +120,9 @@ MODELS = {
 }
 # These have no family of ours.
 TRANSFORMERS_BACKEND = {
-    "gemma3": (
-        "gemma3_text",
-        {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20, "final_logit_softcapping": 8.0}
+    "olmo3": (
+        "olmo3",
+        {"head_dim": 32, "sliding_window": 11, "tie_word_embeddings": True}
         | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
     ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -120,7 +130,7 @@ TRANSFORMERS_BACKEND = {
     "cohere": ("cohere", {}),
     "opt": ("opt", {"ffn_dim": 88, "word_embed_proj_dim": 64}),
     "phi3": ("phi3", MODELS["llama-longrope"][1] | {"sliding_window": 40}),
-    "gemma2": ("gemma2", {"head_dim": 16}),
+    "vaultgemma": ("vaultgemma", {"head_dim": 16}),
 }
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
