@@ -84,16 +84,31 @@ class Dense:
         return self.down_proj(self.gate_up_proj(x, self.gate_up_bias), self.down_bias)
 
 
-class Experts:
-    """Every rank routes every row, and holds a slice of each expert or, with expert parallelism, some whole."""
+class RoutedExperts:
+    """A rank holds a slice of each expert or, with expert parallelism, some whole."""
 
     def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
         mesh = builder.ctx.mesh
-        self._spec, self._kernels, self._group = spec, builder.ctx.kernels, mesh.tensor
         experts = mesh.tensor.share(spec.experts) if mesh.whole_experts else range(spec.experts)
         mine = range(spec.width) if mesh.whole_experts else mesh.tensor.share(spec.width, _UNIT)
         self._first = experts.start
+        weights = _expert_weights(builder, spec, hidden, experts)
+        inward, outward = _expert_biases(builder, spec, hidden, experts, mine) if spec.bias else ([], [])
+        gates_and_ups = [[gate.narrow(rows=mine), up.narrow(rows=mine)] for gate, up, _ in weights]
+        self.gate_up_proj = builder.stack(gates_and_ups, gated=True, activation=spec.activation, biases=inward)
+        downs = [[down.narrow(columns=mine)] for _, _, down in weights]
+        self.down_proj = builder.stack(downs, biases=outward if mesh.whole_experts or mesh.tensor.rank == 0 else [])
 
+    def share(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """This rank's term of the weighted sum of each row's experts."""
+        return self.gate_up_proj.experts(self.down_proj, x, ids - self._first if self._first else ids, weights)
+
+
+class Experts:
+    """A router, its experts and any shared ones. Every rank routes every row."""
+
+    def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
+        self._spec, self._kernels, self._group = spec, builder.ctx.kernels, builder.ctx.mesh.tensor
         router = builder.find("router.layer", "router") or "gate"
         # A small error in a router changes which experts run, so it is never packed.
         dtype = torch.float32 if spec.float32_router else None
@@ -115,20 +130,13 @@ class Experts:
                 builder.linear("shared_expert_gate", 1, hidden), weights="expanded"
             )
             builder.uses("gate")
-        weights = _expert_weights(builder, spec, hidden, experts)
-        inward, outward = _expert_biases(builder, spec, hidden, experts, mine) if spec.bias else ([], [])
-        gates_and_ups = [[gate.narrow(rows=mine), up.narrow(rows=mine)] for gate, up, _ in weights]
-        self.gate_up_proj = builder.stack(gates_and_ups, gated=True, activation=spec.activation, biases=inward)
-        downs = [[down.narrow(columns=mine)] for _, _, down in weights]
-        self.down_proj = builder.stack(downs, biases=outward if mesh.whole_experts or mesh.tensor.rank == 0 else [])
+        self.experts = RoutedExperts(spec, builder, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         spec = self._spec
         logits = self.gate(x.float() if spec.float32_router else x, self.gate_bias)
         ids, weights = self._kernels.route(logits, spec.top_k, spec.normalize, self.choice_bias, spec.scoring)
-        if self._first:
-            ids = ids - self._first
-        mixed = self.gate_up_proj.experts(self.down_proj, x, ids, weights)
+        mixed = self.experts.share(x, ids, weights)
         if self.shared_experts:
             shared = self.shared_experts.share(x)
             mixed += self._kernels.gate(shared, self.shared_expert_gate(x)) if self.shared_expert_gate else shared

@@ -59,7 +59,7 @@ def test_the_configs_alone_give_the_same_sizes(written, tmp_path, scheme):
     shutil.copy(folder / "config.json", tmp_path)
     planned, actual = (profile_ranks(each, "packed", mesh=Mesh(Group(1, 3)))[1] for each in (tmp_path, folder))
     assert (planned.nbytes, planned.forms) == (actual.nbytes, actual.forms)
-    assert profile_ranks(folder, "packed")[0].layers[0].mlp.down_proj.format == SCHEMES[scheme][2]
+    assert profile_ranks(folder, "packed")[0].layers[0].mlp.experts.down_proj.format == SCHEMES[scheme][2]
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def record(function, into):
 def test_every_part_matches_the_fixture(folder, back_end, weights, budget):
     """Budgets of 3 and 11 cut the prompt where text meets audio and where audio meets text."""
     (model, builder), seen = load(token_stage(folder), back_end, weights), {}
-    assert model.layers[0].mlp.down_proj.format == ("fp8" if weights == "packed" else "float32")
+    assert model.layers[0].mlp.experts.down_proj.format == ("fp8" if weights == "packed" else "float32")
     model.embed = record(model.embed, seen.setdefault("backbone.input", []))
     model.logits = record(model.logits, main := [])
     streams, predictor = [], model.predictor

@@ -108,8 +108,8 @@ def test_a_converted_model_is_the_same_on_any_kernels_and_any_split(tiny, weight
 
 def test_int4_spares_the_vocabulary_and_the_routers(tiny):
     model, builder = profile_ranks(tiny("qwen3-moe"), "int4")
-    experts = model.layers[0].mlp
-    held = [model.embed_tokens.weight, model.lm_head.weight, experts.gate, experts.down_proj]
+    router, experts = model.layers[0].mlp.gate, model.layers[0].mlp.experts
+    held = [model.embed_tokens.weight, model.lm_head.weight, router, experts.down_proj]
     assert [each.format for each in held] == ["int8", "int8", "bfloat16", "int4"]
     assert experts.gate_up_proj.nbytes == 7 * 80 * 64 * 4.75 / 8
     assert builder.weight_format == "int4"
