@@ -9,6 +9,7 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import (
+    deepseek,
     ernie,
     gemma,
     glm4_moe,
@@ -48,6 +49,8 @@ def _text(read: Callable[[Config], DecoderSpec]) -> Family:
 
 
 FAMILIES: dict[str, Family] = {
+    "deepseek_v3": _text(deepseek.deepseek_v3),
+    "deepseek_v32": _text(deepseek.deepseek_v32),
     "ernie4_5": _text(ernie.ernie),
     "ernie4_5_moe": _text(ernie.ernie_moe),
     "fish_omni": drama,
@@ -57,9 +60,11 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe": _text(glm4_moe.glm4_moe),
     "glm4v": glm4v,
     "glm4v_moe": glm4v_moe,
+    "glm_moe_dsa": _text(deepseek.glm_moe_dsa),
     "gpt_oss": _text(gpt_oss.gpt_oss),
     "granitemoe": _text(granite.granite_moe),
     "idefics3": idefics3,
+    "kimi_k2": _text(deepseek.deepseek_v3),
     "llama": _text(llama.llama),
     "minimax_m2": _text(minimax.minimax_m2),
     "mistral": _text(llama.mistral),

@@ -27,6 +27,11 @@ SIZES = {
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
 _HYBRID = {"head_dim": 24, "linear_key_head_dim": 20, "linear_value_head_dim": 12}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LATENT = {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 40, "qk_nope_head_dim": 12, "v_head_dim": 20}
+_LATENT |= {"qk_rope_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 40}
+_LATENT |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+_INDEXED = _LATENT | {"index_n_heads": 18, "index_head_dim": 14, "index_topk": 13}
+_DEEPSEEK_YARN = {"rope_scaling": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, **STRETCHED}}
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -75,6 +80,9 @@ MODELS = {
         | {"layer_types": ["full_attention", "linear_attention", "linear_attention"], **_HYBRID}
         | {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 1], "mrope_interleaved": True}},
     ),
+    "deepseek-v3": ("deepseek_v3", _LATENT | _DEEPSEEK_YARN),
+    "deepseek-v3.2": ("deepseek_v32", _INDEXED | _DEEPSEEK_YARN),
+    "glm-5": ("glm_moe_dsa", _INDEXED | {"n_group": 1, "topk_group": 1, "indexer_types": ["full", "full", "shared"]}),
     "ernie": ("ernie4_5", {"head_dim": 32, "use_bias": True}),
     "ernie-moe": (
         "ernie4_5_moe",
