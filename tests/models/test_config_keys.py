@@ -39,7 +39,6 @@ GEMMA_MARKS = {f"{mark}_token_{kind}" for mark in ("boi", "eoi", "image") for ki
 OUTER = {"head_dim", "rope_parameters"}
 TOWER = {"quantization_config", "tie_word_embeddings", "vocab_size"}
 AXIAL_TOWER = TOWER | {"partial_rotary_factor"}  # it turns whole heads whatever it says
-PICTURES = {"vision_config", "image_token_id"}  # of a model that is served as text
 DERIVED = {"head_dim", "qk_head_dim"}  # transformers works these out from the sizes of latent attention
 HARMLESS = {
     ("deepseek_v3", ""): DERIVED,

@@ -8,7 +8,7 @@ from polystage.engine.request import Request
 from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, answers, drain, load_once, make_engine, prompt, small_limits
-from tests.support.families import PROMPTS, check_logits, check_ranks, check_recovery
+from tests.support.families import PROMPTS, check_logits, check_ranks, check_recovery, planned_weights
 from tests.support.logits import expected_logits
 from tests.support.quantized import write_twins
 from tests.support.tiny import edit_json, edit_tensors, greedy, reference
@@ -104,3 +104,14 @@ def test_the_cpu_replays_decode_steps(tiny):
         greedy(reference(tiny("deepseek-v3")), prompt(30), 8)
     ]
     assert any(loaded[0]._replay._recordings.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "fleet", "parameters"),
+    [
+        ("DeepSeek-V3", "16xascend-910b", 671e9),
+        pytest.param("Kimi-K2-Instruct", "16xkunlun-p800", 1026e9, marks=pytest.mark.drill),
+    ],
+)
+def test_a_published_model_fits_in_a_byte_for_each_parameter(name, fleet, parameters):
+    assert planned_weights(name, fleet) == pytest.approx(parameters, rel=0.03)
