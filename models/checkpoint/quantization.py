@@ -195,13 +195,12 @@ def _compressed_group(group: Config) -> Scheme:
     weights.expect("dynamic", False)
     if kind == "int":
         strategy, size = weights.choice("strategy", "channel", "tensor", "group"), weights.count("group_size", 0, -1)
-        order = weights.get("actorder") and weights.choice("actorder", "weight", "static", "group", "dynamic")
         scheme = Scheme(
             "compressed",
             f"int{bits}",
             (1, max(0, size) if strategy == "group" or "strategy" not in weights else 0),
             modules,
-            act_order=order in ("group", "dynamic"),
+            act_order=weights.get("actorder") in ("group", "dynamic", True),  # other orders leave no trace
             symmetric=weights.flag("symmetric", True),
             int8_inputs=inputs.get("type") == "int" and inputs.get("num_bits") == 8,
         )

@@ -137,9 +137,8 @@ class Checkpoint:
         if tensors.has("bias"):
             size = tensors.peek("_scale").shape[0] if tensors.has("_scale") else shape[0]  # rows may be packed in pairs
             return Weight(tensors.plain("bias", (size,)), range(1), range(size), size)
-        return Weight(
-            FoldedBias(replace(tensors, outputs=shape[0], inputs=shape[1])), range(1), range(shape[0]), shape[0]
-        )
+        folded = FoldedBias(replace(tensors, outputs=shape[0], inputs=shape[1]))
+        return Weight(folded, range(1), range(shape[0]), shape[0])
 
     def declares_bias(self, module: str) -> bool:
         """Whether a layer has asked for the module's bias as one of its own parameters."""
@@ -173,7 +172,9 @@ class Checkpoint:
             return Quantized(form, flipped or (tensors.transposed and scheme.layout == "fp8"))
         if self._table is None:
             return Unquantized(self._dtype, None, tensors.transposed)
-        coded = tensors.peek("").dtype in BYTES if tensors.has("") else any(map(tensors.has, _CODES))
+        stored = self._table.get(tensors.name)
+        coded = stored.dtype in BYTES if stored else any(map(tensors.has, _CODES))
+        module = stored.name.removesuffix(".weight") if stored else module  # as the files have it, if it was renamed
         if quantization and coded and (scheme := quantization.scheme(module, coded)):
             self._quantized.add(module)
             return _LAYOUTS[scheme.layout](tensors, scheme)

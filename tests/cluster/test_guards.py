@@ -112,6 +112,7 @@ def test_only_real_nesting_counts_however_a_body_is_cut(depth, text, size):
         ),
         ("--port=1 --model m --max_model_len 32K", "m --port=1 --max-model-len 32768", ""),
         ("m --compilation-config.level 3 --max-model-len -1", "m", "--compilation-config"),
+        ("m --quantization ascend", "m", ""),
         ("m --quantization awq --tool-call-parser hermes --api-key k", "m", "--tool-call-parser --api-key"),
         ("m --unknown 1 -- --omni", "m --unknown 1 -- --omni", ""),
     ],

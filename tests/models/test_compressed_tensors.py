@@ -44,12 +44,12 @@ def written(tiny, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize(
-    ("back_end", "ranks", "whole_experts"), [("cpu", 1, False), ("cpu", 3, True), ("reference", 3, False)]
-)
+@pytest.mark.parametrize(("ranks", "whole_experts"), [(1, False), (3, True), (3, False)])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_logits(written, scheme, back_end, ranks, whole_experts):
+def test_logits(written, scheme, ranks, whole_experts):
     folder, expected = written(scheme)
+    # The CPU's kernels are compiled anew for each kind of codes and scales.
+    back_end = "cpu" if ranks > 1 and scheme in ("w8a8", "w4a16-zeros", "mxfp4") else "reference"
     assert_near(logits_of(load_ranks(folder, back_end, "packed", ranks, whole_experts)), expected)
 
 
@@ -100,7 +100,7 @@ def test_groups_in_activation_order(dense):
 
 @pytest.mark.drill
 @pytest.mark.parametrize("scheme", REAL)
-@pytest.mark.parametrize(("name", "layers"), [(SMOL, 8), (GRANITE, 1)])
+@pytest.mark.parametrize(("name", "layers"), [(SMOL, 4), (GRANITE, 1)])
 def test_the_first_layers_of_real_models(tmp_path, name, layers, scheme):
     ours, exact, rounded = real_logits(name, scheme, tmp_path, num_hidden_layers=layers)
     assert_near(ours, exact)

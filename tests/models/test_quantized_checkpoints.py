@@ -16,7 +16,7 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.reference import matrix
 from tests.support.engines import BACK_ENDS
 from tests.support.logits import expected_logits, logits_in_steps
-from tests.support.quantized import AWQ, GPTQ, SCHEMES, SPELLINGS, compressed, write_twins
+from tests.support.quantized import AWQ, BLOCKS, GPTQ, SCHEMES, SPELLINGS, compressed, fp8, write_twins
 from tests.support.thread_ranks import PROMPTS, STEPS, assert_near, load_ranks, logits_of, profile_ranks
 from tests.support.tiny import edit_json, edit_tensors
 
@@ -68,6 +68,36 @@ def test_the_configs_that_transformers_writes(twins, copy_of, scheme, name, sett
     folder = copy_of(scheme)
     edit_json(folder / "config.json", quantization_config=getattr(transformers, name)(**settings).to_dict())
     assert_near(logits_of(load_ranks(folder, "reference", "packed")), twins(scheme)[1])
+
+
+@pytest.mark.parametrize(
+    ("block", "transposed", "back_end", "whole_experts"),
+    [((128, 128), False, "cpu", False), ((128, 128), True, "reference", True), ((None, None), False, "cpu", True)],
+)
+def test_stacked_fp8_experts(editable, block, transposed, back_end, whole_experts):
+    """A block of 128 rows straddles the gate and the up projection."""
+    exact, experts, values = editable("qwen3-moe", **SIZES), "model.layers.0.mlp.experts", {}
+    folder = shutil.copytree(exact, exact.with_name("stacked"))
+
+    def stack(tensors):
+        for name, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+            encoded = []
+            for expert in range(3):
+                keys = [f"{experts}.{expert}.{part}.weight" for part in parts]
+                stored, decoded = fp8(torch.cat([tensors.pop(key) for key in keys]).float(), block)
+                values.update(zip(keys, map(torch.clone, decoded.chunk(len(keys))), strict=True))
+                encoded.append(stored)
+            for key in encoded[0]:
+                whole = torch.stack([each[key] for each in encoded])
+                tensors[f"{experts}.{name}{key.removeprefix('weight')}"] = whole.mT if transposed else whole
+
+    edit_tensors(folder, stack)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", **(BLOCKS if block[0] else {})})
+    edit_tensors(exact, lambda tensors: tensors.update({key: each.float() for key, each in tensors.items()} | values))
+    edit_json(exact / "config.json", dtype="float32")
+    loaded = load_ranks(folder, back_end, "packed", 3, whole_experts)
+    assert loaded[0][0].layers[0].mlp.experts.down_proj.format == "fp8"
+    assert_near(logits_of(loaded), expected_logits(exact, PROMPTS))
 
 
 def test_the_settings_may_be_in_the_text_config(editable):
