@@ -81,7 +81,8 @@ class KVCache:
 
     def by_state(self, indices: list[Any]) -> list[Any]:
         """As ``Batch.indices``."""
-        return list(map(dict(zip(self._distinct, indices, strict=True)).get, self._backends))  # type: ignore[arg-type]
+        found = dict(zip(self._distinct, indices, strict=True))
+        return [backend and found[backend] for backend in self._backends]
 
     def copy_states(self, copies: Iterable[Sequence[int]]) -> None:
         """Copy every layer's recurrent state from one row to another, for each such pair."""

@@ -40,7 +40,12 @@ class _PagedGroup:
 
     def __init__(self, window: int, blocks: int, limits: EngineConfig) -> None:
         self.window, self.pool = window, BlockPool(blocks, limits.max_idle_blocks)
-        self._block_size = limits.block_size
+        size = self._block_size = limits.block_size
+        self.most = -(-(limits.max_model_len - 1) // size)  # the blocks that one sequence cannot do without
+        if window:
+            self.most = min(self.most, window_blocks(window, limits.max_num_batched_tokens, size))
+        if blocks < self.most:
+            raise ValueError("the cache must hold one sequence of the longest length")
 
     def needed(self, end: int) -> range:
         """The blocks that a sequence needs in order to resume after its first ``end``."""
@@ -117,18 +122,12 @@ class KVCacheManager:
     """A sequence is admitted, then each of its steps is grown into, begun and committed, and at last it is freed."""
 
     def __init__(self, limits: EngineConfig, recurrent: bool = False) -> None:
-        size = self._block_size = limits.block_size
-        self._step = limits.max_num_batched_tokens
+        self._block_size = limits.block_size
         self._paged = [_PagedGroup(0, limits.blocks, limits)]
         self._paged += (_PagedGroup(each.window, each.blocks, limits) for each in limits.windows)
         self._state = _StateGroup(limits) if recurrent else None
         self._caching = limits.prefix_caching and (limits.snapshots > 0 or not recurrent)
         self._slots = list(reversed(range(limits.max_num_seqs)))
-        longest = -(-(limits.max_model_len - 1) // size)
-        for group in self._paged:
-            least = min(longest, window_blocks(group.window, self._step, size)) if group.window else longest
-            if group.pool.size < least:
-                raise ValueError("the cache must hold one sequence of the longest length")
 
     @property
     def pools(self) -> list[BlockPool]:
@@ -143,7 +142,7 @@ class KVCacheManager:
     def admit(self, sequence: Sequence) -> int | None:
         """Give it a slot and blocks, starting with its cached prefix. Returns the length of that, or None for no room.
 
-        It gets blocks for all the tokens that it has, except that a window gets them for the first step only.
+        It gets blocks for all the tokens that it has, or for as many as a window and a step hold.
         """
         if not self._slots:
             return None
@@ -151,8 +150,8 @@ class KVCacheManager:
         shared, hit = self._longest_hit(sequence)
         wants = []
         for group in self._paged:
-            stop = min(length, hit * size + self._step) if group.window else length
-            wants.append((group, -(-stop // size) - hit, [sequence.key(block) for block in group.needed(hit)]))
+            keys = [sequence.key(block) for block in group.needed(hit)]
+            wants.append((group, min(-(-length // size) - hit, group.most - len(keys)), keys))
         if not all(group.pool.fits(count, keys) for group, count, keys in wants):
             return None
         sequence.tables = [BlockTable(group.pool.acquire(count, keys), hit - len(keys)) for group, count, keys in wants]
@@ -182,12 +181,15 @@ class KVCacheManager:
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Get blocks for ``length`` positions. False if some group has too few."""
+        if length <= sequence.capacity:
+            return True
         end = -(-length // self._block_size)
         for group, table in zip(self._paged, sequence.tables, strict=True):
             if (count := end - table.first - len(table.blocks)) > 0:
                 if count > group.pool.available:
                     return False
                 table.blocks += group.pool.acquire(count)
+        sequence.capacity = end * self._block_size
         return True
 
     def begin(self, sequence: Sequence, stop: int, drafts: bool) -> StateCopies:
@@ -196,14 +198,14 @@ class KVCacheManager:
             return NO_COPIES
         return self._state.begin(sequence, drafts, save=self._caching and stop % self._block_size == 0)
 
-    def commit(self, sequence: Sequence, rows: range, accepted: int) -> int:
+    def commit(self, sequence: Sequence, start: int, stop: int, accepted: int) -> int:
         """Take in its oldest step, whose rows before the position ``accepted`` were right.
 
         Returns the position that the cache is right up to. Recurrent state can only go back to the step's start.
         """
         if self._state:
-            self._state.commit(sequence, rows.stop // self._block_size, accepted == rows.stop)
-            accepted = accepted if accepted == rows.stop else rows.start
+            self._state.commit(sequence, stop // self._block_size, accepted == stop)
+            accepted = stop if accepted == stop else start
         if (end := accepted // self._block_size) > sequence.full_blocks:
             for group, table in zip(self._paged, sequence.tables, strict=True):
                 for block in range(sequence.full_blocks, end) if self._caching else ():
@@ -219,7 +221,7 @@ class KVCacheManager:
         if self._state:
             self._state.free(sequence)
         self._slots.append(sequence.slot)
-        sequence.tables = []
+        sequence.tables, sequence.capacity = [], 0
 
     def _longest_hit(self, sequence: Sequence) -> tuple[int, int]:
         """In blocks: the prefix that it shares with earlier sequences, and the part that all groups can resume from."""

@@ -161,8 +161,8 @@ class Scheduler:
                 output.finish, output.error = "refused" if result.refused else "error", result.error
             else:
                 self._extend(entry, result, output)
-                rows = range(entry.start, entry.start + len(entry.tokens))
-                computed = self.cache.commit(sequence, rows, rows.stop - entry.samples + len(output.tokens))
+                stop = entry.start + len(entry.tokens)
+                computed = self.cache.commit(sequence, entry.start, stop, stop - entry.samples + len(output.tokens))
                 if entry.samples > 1:
                     sequence.scheduled, sequence.drafting = computed, False
             if output.finish:
@@ -203,8 +203,9 @@ class Scheduler:
             ahead = ahead and not sequence.drafting and start + 1 < sequence.limit
             # One with a draft waits for its token instead, and then proposes from there.
             return ([PLACEHOLDER_TOKEN], 1) if ahead and not self._draft_tokens(sequence, 1, 1) else ([], 0)
-        tokens = sequence.tokens[start : self.cache.chunk_end(sequence, start, min(start + budget, known))]
-        if start + len(tokens) < known:
+        stop = known if start + 1 == known else self.cache.chunk_end(sequence, start, min(start + budget, known))
+        tokens = sequence.tokens[start:stop]
+        if stop < known:
             return tokens, 0
         drafts = self._draft_tokens(sequence, len(tokens), min(budget - len(tokens), sequence.limit - known - 1))
         return tokens + drafts, 1 + len(drafts)

@@ -64,6 +64,7 @@ class Sequence:
 
         # The same, but the ``KVCacheManager``'s:
         self.tables: list[BlockTable] = []  # for each paged group
+        self.capacity = 0  # positions that every one of them is known to reach
         self.slot = -1
         self.full_blocks = 0  # leading blocks that committed steps have filled
         # Where later requests are likely to resume, in blocks: the ends of its shared prefix and of its prompt.

@@ -4,7 +4,6 @@ One sequence of the full length comes first. Beyond that the groups grow togethe
 blocks in a window as elsewhere, until the windows and the snapshots have all that they can use.
 """
 
-import bisect
 from dataclasses import dataclass, replace
 
 from polystage.engine.kv_cache_manager import window_blocks
@@ -39,13 +38,11 @@ class CacheSizing:
         )
         return replace(limits, blocks=blocks, windows=tuple(windows), snapshots=self._snapshots(spare))
 
-    def half_of(self, blocks: int) -> int:
-        """The blocks of a cache that takes half as much memory, leaving out the slots."""
-
-        def cost(count: int) -> int:
-            return self.whole.cache(replace(self.sized(count), max_num_seqs=0))
-
-        return bisect.bisect(range(blocks + 1), cost(blocks) // 2, key=cost) - 1
+    def twice(self, blocks: int) -> EngineConfig:
+        """One that takes twice the memory of that."""
+        limits = self.sized(blocks)
+        windows = tuple(replace(each, blocks=2 * each.blocks) for each in limits.windows)
+        return replace(limits, blocks=2 * blocks, windows=windows, snapshots=2 * limits.snapshots)
 
     def final(self, blocks: int) -> EngineConfig:
         """As ``sized``, but for at least one sequence of the full length, and at most as many as may run."""

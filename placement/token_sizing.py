@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from polystage.engine.request import EngineConfig
@@ -45,15 +46,16 @@ class TokenSizing:
         """What the cache holds if it takes all the room there is."""
         if not self._split(self._cache.sized(1), 0):
             return 0
-        return self._most_blocks(self._cache, self._activations if profiled else 0) * self.layout.card.block_size
+        return self._most_blocks(self._cache.sized, self._activations if profiled else 0) * self.layout.card.block_size
 
     def plan(self, length: int) -> StagePlan:
         """The plan for a context of ``length``, which overfills a card if ``holds`` says so."""
         card, degrees, estimate = self.layout.card, self.layout.degrees, self.estimate
         cache = replace(self._cache, limits=self._limits(length))
-        most = self._most_blocks(cache, self._activations)
+        most = self._most_blocks(cache.sized, self._activations)
         # A host's memory is everybody's, so the cache leaves half unless the user has set a share.
-        limits = cache.final(cache.half_of(most) if card.host and self.options.gpu_memory_utilization is None else most)
+        halved = card.host and self.options.gpu_memory_utilization is None
+        limits = cache.final(self._most_blocks(cache.twice, self._activations) if halved else most)
         fixed = replace(cache.sized(cache.least), blocks=0)  # what does not grow with the cache's tokens
         cuts = estimate.stage.cuts
         even = [cuts[(len(cuts) - 1) * part // degrees.pipeline] for part in range(degrees.pipeline + 1)]
@@ -157,8 +159,5 @@ class TokenSizing:
     def _layers(self) -> list[Footprint]:
         return self.estimate.layers()
 
-    def _most_blocks(self, cache: CacheSizing, activations: int) -> int:
-        def too_many(blocks: int) -> bool:
-            return not self._split(cache.sized(blocks), activations)
-
-        return max(0, bisect.bisect(range(1 << 32), False, key=too_many) - 1)
+    def _most_blocks(self, cache: Callable[[int], EngineConfig], activations: int) -> int:
+        return max(0, bisect.bisect(range(1 << 32), False, key=lambda n: not self._split(cache(n), activations)) - 1)

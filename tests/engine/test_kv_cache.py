@@ -9,6 +9,7 @@ import torch
 from polystage.engine.request import Request, SamplingParams
 from polystage.models.registry import open_model
 from tests.support.engines import BACK_ENDS, CPU, answers, drain, load_once, make_engine, prompt, small_windows
+from tests.support.simulated import Rank
 from tests.support.thread_ranks import engine_on_ranks
 from tests.support.tiny import greedy, reference
 
@@ -98,3 +99,26 @@ def test_every_rank_of_a_pipeline_follows(tiny, name):
         outputs = drain(engine, *REQUESTS[1:])
     assert [[token for each in one for token in each.tokens] for one in outputs.values()] == expected(tiny(name))[1:]
     assert [one[0].cached for one in outputs.values()] == [64, 64] and engine.scheduler.num_accepted_tokens
+
+
+_ON_A_CARD = """
+from polystage.models.registry import open_model
+from polystage.models.weight_builder import ModelContext
+from tests.engine.test_kv_cache import REQUESTS, half_right
+from tests.support.engines import drain, make_engine
+
+loaded = open_model({folder!r}).main.build(ModelContext(device, torch.float32, platform.kernels(card)))
+loaded[1].load()
+engine = make_engine(loaded, half_right({wanted}), snapshots=3, steps_in_flight=2)
+outputs = [drain(engine, each)[each.id] for each in REQUESTS[:2]]
+[[token for each in one for token in each.tokens] for one in outputs], outputs[1][0].cached
+"""
+
+
+@pytest.mark.drill
+def test_snapshots_keep_to_the_rules_of_a_card(tiny):
+    folder, rank = tiny("qwen3.5-moe"), Rank("ascend-910b", ["0"], "0")
+    try:
+        assert rank(_ON_A_CARD.format(folder=str(folder), wanted=expected(folder))) == [expected(folder)[:2], 64]
+    finally:
+        rank.close()

@@ -246,7 +246,25 @@ def test_a_shared_prefix_is_kept_once_a_second_prompt_has_shown_where_it_ends(gr
     harness = Harness(roomy(4, max_num_batched_tokens=8, **SCARCE[groups]))
     for number in range(10):  # other conversations fill the pools
         cached(harness, [30 + number] * 10)
-    assert [cached(harness, list(range(1, 23)) + [50 + n] * 100) for n in range(4)] == [0, 0, 20, 20]
+    first, second, *later = (cached(harness, list(range(1, 23)) + [50 + n] * 100) for n in range(4))
+    assert first == 0 and second < 20 and later == [20, 20]
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 12), st.booleans(), st.integers(1, 30), st.integers(0, 10**6))
+def test_with_room_to_spare_hits_are_those_of_a_list_of_every_earlier_sequence(window, recurrent, rows, seed):
+    limits = roomy(2, max_num_batched_tokens=rows, windows=(WindowPool(window, 999),), snapshots=999 * recurrent)
+    rng, harness, computed, ends = random.Random(seed), Harness(limits), [[]], [[]]
+    for _ in range(8):
+        stem = rng.choice(computed)
+        prompt = stem[: rng.choice([rng.randrange(40), 99])] + rng.choices(range(1, 4), k=rng.randint(1, 9))
+        shared, promised = (
+            max(n for n in range(0, len(prompt), 4) if known(prompt[:n]))
+            for known in (lambda x: any(each[: len(x)] == x for each in computed), ends.__contains__)
+        )
+        assert (promised if recurrent else shared) <= cached(harness, prompt, rng.randint(1, 9)) <= shared
+        computed.append(prompt + [*harness.answers.values()][-1][:-1])
+        ends += [prompt[:shared], prompt[: (len(prompt) - 1) // 4 * 4], computed[-1][: len(computed[-1]) // 4 * 4]]
 
 
 def test_rejected_drafts_do_not_pile_up_rows_to_run_again():
