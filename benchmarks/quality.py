@@ -1,4 +1,4 @@
-"""What ``--quantization int8`` and ``int4`` cost a model, measured on the prose of Python's own reference manual."""
+"""What ``--quantization`` or ``--kv-cache-dtype`` costs a model, on the prose of Python's own reference manual."""
 
 import argparse
 import time
@@ -18,6 +18,7 @@ from polystage.models.text import Text
 from polystage.models.weight_builder import ModelContext
 from polystage.platforms.cpu.kernels import KERNELS
 from polystage.platforms.cpu.platform import CPU, CpuPlatform
+from polystage.platforms.reference.paged_attention import KV_CACHE_DTYPES
 from polystage.platforms.selfcheck import CheckConfig, verified_kernels
 
 LENGTH = 512  # tokens in a passage
@@ -31,14 +32,17 @@ def passages(text: Text, count: int) -> list[list[int]]:
 
 
 class Candidate:
-    def __init__(self, stage: TokenStage, weights: str) -> None:
+    def __init__(self, stage: TokenStage, weights: str, cache: str = "auto") -> None:
         ctx = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=weights)
         model, self.builder = stage.build(ctx)
         verified_kernels(
-            KERNELS, CheckConfig(ctx.device, ctx.dtype, stage.stored_dtype, CPU.block_size, self.builder.forms)
+            KERNELS, CheckConfig(ctx.device, ctx.dtype, stage.stored_dtype, CPU.block_size, self.builder.forms, cache)
         )
         self.builder.load()
-        self._runner = ModelRunner(model, self.builder, EngineConfig(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS))
+        limits = EngineConfig(LENGTH, 1, LENGTH, CPU.block_size, _BLOCKS, kv_cache_dtype=cache)
+        self._runner = ModelRunner(model, self.builder, limits)
+        self.weights = f"{self.builder.weight_format} | {self.builder.nbytes / 2**20:.0f}"
+        self.cache = f"{cache} | {self._runner.cache.nbytes / 2**20:.1f}"
 
     def logits(self, tokens: list[int], start: int = 0, last_only: bool = False) -> Tensor:
         rows, one = np.arange(len(tokens)), np.ones(1, np.int64)
@@ -55,11 +59,14 @@ class Candidate:
 
 
 @torch.inference_mode()
-def rows(name: str, count: int) -> Iterator[str]:
+def rows(name: str, count: int, kv_cache: bool) -> Iterator[str]:
     model = open_model(name)
     stage, texts = model.language, passages(Text(model.source), count)
     stage.fetch()
-    candidates = [Candidate(stage, weights) for weights in ("packed", "int8", "int4")]
+    if kv_cache:
+        candidates = [Candidate(stage, "packed", cache) for cache in KV_CACHE_DTYPES]
+    else:
+        candidates = [Candidate(stage, weights) for weights in ("packed", "int8", "int4")]
     sums = torch.zeros(len(candidates), 3)
     for tokens in texts:
         exact = None
@@ -74,10 +81,11 @@ def rows(name: str, count: int) -> Iterator[str]:
     decode = np.min([[each.seconds([texts[0][at]], at) for each in candidates] for at in range(128, 192)], 0)
 
     yield f"{len(texts) * LENGTH} tokens, {torch.get_num_threads()} threads\n"
-    yield "| Weights | MiB | Perplexity | KL divergence | Same top token | Prefill of 128, ms | Decode step, ms |"
+    varied = "KV cache" if kv_cache else "Weights"
+    yield f"| {varied} | MiB | Perplexity | KL divergence | Same top token | Prefill of 128, ms | Decode step, ms |"
     yield "|---" * 7 + "|"
     for each, (loss, kl, same), first, step in zip(candidates, sums / len(texts), prefill, decode, strict=True):
-        held = f"{each.builder.weight_format} | {each.builder.nbytes / 2**20:.0f}"
+        held = each.cache if kv_cache else each.weights
         yield f"| {held} | {loss.exp():.3f} | {kl:.5f} | {same:.1%} | {first * 1e3:.0f} | {step * 1e3:.2f} |"
 
 
@@ -85,5 +93,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--passages", type=int, default=8, help=f"of {LENGTH} tokens each")
+    parser.add_argument("--kv-cache", action="store_true", help="vary the KV cache's type instead of the weights'")
     arguments = parser.parse_args()
-    print(*rows(arguments.model, arguments.passages), sep="\n")
+    print(*rows(arguments.model, arguments.passages, arguments.kv_cache), sep="\n")
