@@ -7,7 +7,6 @@ from polystage.models.config import LAYER_TYPES, Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
 from polystage.models.layers.attention import AttentionSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
-from polystage.models.layers.gated_delta import DeltaSpec
 from polystage.models.layers.rotary import read_rotary
 
 
@@ -70,7 +69,7 @@ def read_decoder(
 ) -> DecoderSpec:
     """The arguments after the layers are the family's defaults, and any more are for ``read_rotary``."""
     config.choice("hidden_act", "silu", "swish")
-    head_size = next(each.mixer.head_size for each in layers if not isinstance(each.mixer, DeltaSpec))
+    head_size = next(size for each in layers if (size := getattr(each.mixer, "head_size", 0)))  # not a recurrent layer
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),

@@ -141,7 +141,7 @@ def _write(place: Any, pitch: Any, scale: Any, x: Any, size: Any) -> Any:
         for channel in range(size):
             most = np.maximum(most, abs(x[channel]))
         step = np.maximum(most / largest_code, np.float32(LEAST_SCALE))
-        scale[0] = step * gain
+        scale[0] = step * gain  # ``load`` gives fp8 codes too small by that
         for channel in range(size):
             scaled = x[channel] / step
             place[channel * pitch] = _e4m3(scaled) if fp8 else np.int64(np.rint(scaled))
