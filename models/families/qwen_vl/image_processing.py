@@ -84,12 +84,12 @@ class Qwen3Vision(QwenVision):
 def read_qwen2_5_vision(source: Source, whole: Config, shape: PatchShape, positions_per_second: float) -> Qwen25Vision:
     pixels = PixelRange(3136, 12_845_056)
     fields = _read(source, whole, shape, 151_655, CLIP_MEAN, CLIP_STD, pixels, pixels)
-    return Qwen25Vision(*fields, positions_per_second=positions_per_second)
+    return Qwen25Vision(**fields, positions_per_second=positions_per_second)
 
 
 def read_qwen3_vision(source: Source, whole: Config, shape: PatchShape, image_token: int) -> Qwen3Vision:
     image, video = PixelRange(65_536, 16_777_216), PixelRange(4096, 25_165_824, all_frames=True)
-    return Qwen3Vision(*_read(source, whole, shape, image_token, (0.5,) * 3, (0.5,) * 3, image, video))
+    return Qwen3Vision(**_read(source, whole, shape, image_token, (0.5,) * 3, (0.5,) * 3, image, video))
 
 
 def _read(
@@ -101,19 +101,20 @@ def _read(
     std: tuple[float, ...],
     image_pixels: PixelRange,
     video_pixels: PixelRange,
-) -> tuple[Any, ...]:
+) -> dict[str, Any]:
     """The fields of a ``QwenVision``. The arguments after the shape are defaults, as the published models have them."""
     image = processor_config(source, "preprocessor_config.json", "image_processor")
     video = processor_config(source, "video_preprocessor_config.json", "video_processor")
     video = video if video.values else image
     video.expect("num_frames", None)
     video.expect("cap_pixels_per_frame", False)
-    return (
-        read_placeholders(whole, image=Placeholder(_IMAGE, image_token), video=Placeholder(_VIDEO, image_token + 1)),
-        shape,
-        read_levels(image, video, shape, mean, std),
-        resampling(image, 3),
-        image_pixels.read(image, image.section("size")),
-        video_pixels.read(video, video.section("size")),
-        FrameSampling().read(video),
-    )
+    placeholders = {"image": Placeholder(_IMAGE, image_token), "video": Placeholder(_VIDEO, image_token + 1)}
+    return {
+        "placeholders": read_placeholders(whole, **placeholders),
+        "shape": shape,
+        "levels": read_levels(image, video, shape, mean, std),
+        "resample": resampling(image, 3),
+        "image_pixels": image_pixels.read(image, image.section("size")),
+        "video_pixels": video_pixels.read(video, video.section("size")),
+        "sampling": FrameSampling().read(video),
+    }
