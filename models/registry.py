@@ -28,7 +28,7 @@ from polystage.models.families.helios.model import helios
 from polystage.models.families.idefics3.model import idefics3
 from polystage.models.families.qwen_vl import model as qwen_vl
 from polystage.models.families.spark.model import spark
-from polystage.models.families.transformers_backend.modules import unsupported
+from polystage.models.families.transformers_backend.architecture import Architecture
 from polystage.models.families.transformers_backend.stage import transformers_backend
 from polystage.models.model import Model
 from polystage.models.stage import DecoderStage
@@ -96,9 +96,9 @@ def open_model(name: str, revision: str | None = None, trusted: bool = False, ov
     config = Config(values | described_quantization(source))
     family, classes = str(config.get("model_type")), config.items("architectures", str)
     if not all(each.endswith(_GENERATIVE) for each in classes):
-        raise unsupported(source, "it does not generate text")
+        raise Architecture(source, FAMILIES).refuse("it does not generate text")
     if family not in FAMILIES:
-        return transformers_backend(source, config)
+        return transformers_backend(Architecture(source, FAMILIES), config)
     model = FAMILIES[family](source, config)
     config.refuse_unread()
     return model

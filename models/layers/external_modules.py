@@ -6,16 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from polystage.models.checkpoint.weights import Weight
 from polystage.models.weight_builder import WeightBuilder
-from polystage.platforms.reference.matrix import Matrix
 
 _SMALL_TABLE = 128  # rows; such a one holds biases rather than tokens, and stays exact
 
 
-class _MatrixWeight:
+class MatrixWeight:
     """Replaces the weight of a linear layer or an embedding, so that it uses our kernels and can be quantised."""
 
-    def __init__(self, matrix: Matrix, shape: torch.Size, builder: WeightBuilder) -> None:
+    def __init__(self, matrix: Any, shape: torch.Size, builder: WeightBuilder) -> None:
+        """``matrix`` is a ``Matrix``, or has the product or the ``lookup`` of one."""
         self.matrix, self.shape, self.dtype, self.device = matrix, shape, builder.ctx.dtype, builder.ctx.device
 
     @classmethod
@@ -59,11 +60,19 @@ def bind_weights(module: nn.Module, builder: WeightBuilder, adopted: dict[nn.Par
         bind_weights(child, builder / name, adopted)
 
 
-def _matrix(module: nn.Module, shape: torch.Size, builder: WeightBuilder) -> _MatrixWeight | None:
+def linear_weight(module: Any, builder: WeightBuilder) -> Weight | None:
+    """None unless it is a linear layer, as GPT-2's Conv1D is."""
     if isinstance(module, nn.Linear):
-        return _MatrixWeight(builder.matrix(builder.linear("", *shape)), shape, builder)
-    if type(module).__name__ == "Conv1D":  # GPT-2's linear layer
-        return _MatrixWeight(builder.matrix(builder.weight("weight", *shape).flipped()), shape, builder)
-    if isinstance(module, nn.Embedding) and shape[0] > _SMALL_TABLE:
-        return _MatrixWeight(builder.table(builder.weight("weight", *shape)), shape, builder)
-    return None
+        return builder.linear("", *module.weight.shape)
+    return builder.weight("weight", *module.weight.shape).flipped() if type(module).__name__ == "Conv1D" else None
+
+
+def is_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and module.num_embeddings > _SMALL_TABLE
+
+
+def _matrix(module: nn.Module, shape: torch.Size, builder: WeightBuilder) -> MatrixWeight | None:
+    if is_table(module):
+        return MatrixWeight(builder.table(builder.weight("weight", *shape)), shape, builder)
+    weight = linear_weight(module, builder)
+    return MatrixWeight(builder.matrix(weight), shape, builder) if weight else None

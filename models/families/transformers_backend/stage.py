@@ -1,184 +1,154 @@
-"""The Transformers backend's stage: its KV cache, its context limit, and the check of its logits at load."""
+"""The Transformers backend's stage: how it splits, and its context limit."""
 
-import re
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
-from polystage.models.batch import Batch, TokenModel
+from polystage.models.batch import TokenModel
 from polystage.models.checkpoint.quantization import read_quantization
-from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import StoredTensor
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.config import Config
-from polystage.models.families.transformers_backend import modules, rotary
+from polystage.models.families.transformers_backend import rotary
+from polystage.models.families.transformers_backend.architecture import Architecture
+from polystage.models.families.transformers_backend.experts import experts_spec, find_experts, is_replaceable
 from polystage.models.families.transformers_backend.model import TransformersModel
-from polystage.models.layers.external_modules import bind_weights
+from polystage.models.families.transformers_backend.outline import Outline, trace
+from polystage.models.families.transformers_backend.sharding import bind_shard
+from polystage.models.families.transformers_backend.tensor_names import renamed
+from polystage.models.families.transformers_backend.verification import TOLERANCE, batching_error
+from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.layers.rotary import LongContext
 from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import ModelContext, WeightBuilder
-from polystage.platforms.reference.paged_attention import AttentionMetadata, KVCacheSpec
-
-# Settings of attention that ours implements, or that change nothing.
-_KNOWN = {"scaling", "sliding_window", "dropout", "position_ids", "use_cache", "cache_position", "output_attentions"}
-_KNOWN |= {"return_dict", "output_hidden_states", "output_router_logits", "is_causal"}
-# A multimodal checkpoint's names for its text model's tensors, and the text model's own.
-_NESTED = (("language_model.", ""), ("model.language_model.", "model."))
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}  # of the logits' spread
-_STEPS = ((9, 14), (1, 7), (1, 1))  # the rows of two sequences in the steps of the check
-_BLOCK = 128
-
-
-class _Outline(NamedTuple):
-    pages: list[KVCacheSpec]
-    windowed: bool
 
 
 @dataclass(eq=False)
 class TransformersStage(TokenStage):
-    config: Any  # transformers'
+    architecture: Architecture
 
     @property
     def vocab_size(self) -> int:
-        return self.config.vocab_size
-
-    @property
-    def layer_kinds(self) -> list[int]:
-        """It cannot be split into pipeline stages, so it counts as one layer."""
-        return [0]
+        return self.architecture.config.vocab_size
 
     @property
     def caveat(self) -> str:
-        return f"{self.config.model_type} runs through transformers' own code, on one device for each replica."
+        whole = "" if self._outline.stack else " Its layers cannot be cut into pipeline stages."
+        return f"{self.architecture.config.model_type} runs through transformers' own code, which is slower.{whole}"
+
+    @cached_property
+    def experts(self) -> ExpertsSpec | None:
+        found = find_experts(self.architecture.skeleton)
+        if not all(map(is_replaceable, found, found.values())):
+            raise self.architecture.failure("its experts are not plain gated feed-forward layers")
+        return min(map(experts_spec, found.values()), key=lambda each: (each.experts, each.width), default=None)
+
+    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
+        heads = all(each.splits(ranks) for each in self._outline.calls)
+        return heads and (self.experts is None or self.experts.splits(ranks, whole_experts))
+
+    def splits_evenly(self, ranks: int) -> bool:
+        return all(each.splits_evenly(ranks) for each in self._outline.calls)
+
+    @cached_property
+    def layer_kinds(self) -> list[int]:
+        """The last layer is like no other, since the tail goes with it. Without a stack, all count as one layer."""
+        if not (stack := self._outline.stack):
+            return [0]
+        traits: list[tuple[str, object]] = [
+            (f"{each.module}.", replace(each, module="")) for each in self._outline.calls
+        ]
+        traits += ((name, each.shape) for name, each in self.architecture.skeleton.named_parameters())
+        traits += ((name, (each.dtype, each.shape)) for name, each in (self.table or {}).items())
+        within, by_layer = stack.layers[0].removesuffix("0"), defaultdict(set)
+        for name, trait in traits:
+            number, _, rest = name.removeprefix(within).partition(".")
+            by_layer[number].add((rest, trait))
+        first, last = dict[object, int](), len(stack.layers) - 1
+        return [first.setdefault(frozenset(by_layer[str(number)]), number) for number in range(last)] + [last]
 
     @cached_property
     def context(self) -> int:
         """Capped at any attention window or chunk that only transformers' masks apply."""
-        config = self.config
+        config = self.architecture.config
         limits = [rotary.most_positions(config), getattr(config, "attention_chunk_size", None)]
-        if not self._outline.windowed and getattr(config, "use_sliding_window", True):
+        windowed = any(each.window for each in self._outline.calls)
+        if not windowed and getattr(config, "use_sliding_window", True):
             limits.append(getattr(config, "sliding_window", None))
         return min(filter(None, limits), default=2048)
 
     @property
     def long_context(self) -> LongContext | None:
-        long = rotary.long_context(self.config)
+        long = rotary.long_context(self.architecture.config)
         return long if long and long.trained < self.context else None
 
     def _lengthened(self) -> TokenStage:
-        return replace(self, config=rotary.lengthened(self.config))
+        longer = replace(self.architecture)
+        longer.config = rotary.lengthened(self.architecture.config)
+        return replace(self, architecture=longer)
 
     @property
     def unused(self) -> tuple[str, ...]:
-        """Old checkpoints hold their causal masks, and some hold a head that is tied."""
-        return r"\.(attn|attention)\.(masked_)?bias$", r"^lm_head\.weight$"
+        """Old checkpoints hold their causal masks, and some hold a head that is tied, or layers for drafting."""
+        theirs = self.architecture.skeleton._keys_to_ignore_on_load_unexpected or ()
+        return r"\.(attn|attention)\.(masked_)?bias$", r"^lm_head\.weight$", *theirs
 
     @property
     def tied_embedding(self) -> str | None:
-        with modules.explained(self.source):
-            module = modules.build(self.config, self.source)
+        module = self.architecture.skeleton
+        with self.architecture.explained():
             table, head = module.get_input_embeddings().weight, getattr(module.get_output_embeddings(), "weight", None)
         return next(name for name, each in module.named_parameters() if each is table) if head is table else None
 
     def assemble(self, builder: WeightBuilder) -> TokenModel:
-        with modules.explained(self.source):
-            whole = builder.ctx.mesh.layers is None or bool(builder.ctx.mesh.layers)
-            for spec in self._outline.pages if whole else ():
-                builder.state(spec)
-            return self._build_model(builder if whole else self._nowhere())
+        layers = self._held(builder.ctx.mesh.layers)
+        if not layers and not self._outline.stack:  # its ends are counted with its one layer
+            builder = self._nowhere()
+        with self.architecture.explained():
+            model = TransformersModel(self.architecture.skeleton, self._outline, layers, builder)
+        for spec in model.pages:
+            builder.state(spec)
+        return model
 
     def verify(self, model: TokenModel, builder: WeightBuilder) -> None:
-        """Two sequences, packed together and cut into steps, must give the logits that each does alone and eagerly."""
         assert isinstance(model, TransformersModel)
-        ctx, steps = builder.ctx, np.array(_STEPS)
-        lengths = steps.sum(0).clip(max=self.context)
-        prompts = [torch.from_numpy(np.random.default_rng(n).integers(self.vocab_size, size=n)) for n in lengths]
-        states = [ctx.kernels.pages(spec, 2, _BLOCK, ctx.dtype, ctx.device) for spec in self._outline.pages]
-        ours: list[list[Tensor]] = [[], []]
-        with modules.explained(self.source), torch.inference_mode():
-            for starts, counts in zip(steps.cumsum(0) - steps, steps, strict=True):
-                if (starts + counts > lengths).any():
-                    break
-                batch = _batch(prompts, AttentionMetadata(starts, counts, np.array([[0], [1]])), states, ctx)
-                logits = model.logits(model.forward(batch, model.embed(batch))).cpu()
-                for kept, part in zip(ours, logits.split(counts.tolist()), strict=True):
-                    kept.append(part)
-            pairs = [(torch.cat(got), prompt) for got, prompt in zip(ours, prompts, strict=True) if got]
-            misses = [
-                _relative_error(got, model.eager_logits(prompt[: len(got)].to(ctx.device)).cpu())
-                for got, prompt in pairs
-            ]
-        if not all(miss <= _TOLERANCE[ctx.dtype] for miss in misses):
-            why = f"batched in {ctx.dtype}, its logits differ from its own eager ones by {max(misses):.1%}"
-            raise modules.unsupported(self.source, why.replace("torch.", ""))
+        with self.architecture.explained():
+            error, dtype = batching_error(model, builder.ctx, self.context), builder.ctx.dtype
+        if not error <= TOLERANCE[dtype]:
+            why = f"batched in {dtype}, its results differ from its own eager ones by {error:.1%}"
+            raise self.architecture.refuse(why.replace("torch.", ""))
 
-    def _build_model(self, builder: WeightBuilder) -> TransformersModel:
-        module = modules.build(self.config, self.source)
-        bind_weights(module, builder)
-        return TransformersModel(module)
+    def _held(self, asked: Sequence[int] | None) -> set[int]:
+        """The planner may ask for a layer several times, and then gets others like it."""
+        kinds, held = self.layer_kinds, set[int]()
+        for number in range(len(kinds)) if asked is None else asked:
+            alike = (other for other, kind in enumerate(kinds) if kind == kinds[number] and other not in held)
+            held.add(next(alike, number) if number in held else number)
+        return held
 
     def _nowhere(self) -> WeightBuilder:
         return WeightBuilder(Checkpoint(None, self.declared_dtype), ModelContext(torch.device("meta"), torch.float32))
 
     @cached_property
-    def _outline(self) -> _Outline:
-        """What its attention is asked to do, found by running two tokens through it with no values."""
-        pages = []
-
-        def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: dict[str, Any]) -> Tensor:
-            odd = [name for name, value in settings.items() if value is not None and name not in _KNOWN]
-            odd += ["a mask of its own"] * (mask is not None) + ["values of another size"] * (k.shape != v.shape)
-            odd += ["a view of later tokens"] * (not getattr(module, "is_causal", True))
-            if odd:
-                raise modules.unsupported(self.source, f"its attention needs {odd[0]}")
-            pages.append(KVCacheSpec(k.shape[1], k.shape[3], settings.get("sliding_window") or 0))
-            return q.transpose(1, 2)
-
-        with modules.explained(self.source):
-            tokens = torch.zeros(2, dtype=torch.int64, device="meta")
-            self._build_model(self._nowhere()).through(tokens, tokens[None], attend)
-        if len(pages) < self.config.num_hidden_layers:
-            raise modules.unsupported(self.source, "not every layer has attention that transformers lets us replace")
-        return _Outline(pages, any(each.window for each in pages))
+    def _outline(self) -> Outline:
+        _ = self.experts  # which refuses those that cannot be bound
+        with self.architecture.explained():
+            bind_shard(module := copy.deepcopy(self.architecture.skeleton), self._nowhere())
+            return trace(self.architecture, module)
 
     def _join(self, tables: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
-        """Under the text model's own names."""
-        table = super()._join(tables)
-        for theirs, own in _NESTED:
-            if any(name.startswith(theirs) for name in table):
-                kept = re.compile(rf"{re.escape(theirs)}|lm_head\.").match
-                return {name.replace(theirs, own, 1): each for name, each in table.items() if kept(name)}
-        with modules.explained(self.source):
-            module = modules.build(self.config, self.source)
-        if not hasattr(module, "embed_out"):  # GPT-NeoX's head, in later releases
-            table = {re.sub(r"^embed_out\.", "lm_head.", name): each for name, each in table.items()}
-        prefix = f"{module.base_model_prefix}."
-        bare = not any(name.startswith(prefix) for name in table)  # it was saved without its head
-        return {prefix * (bare and not name.startswith("lm_head.")) + name: each for name, each in table.items()}
+        return renamed(super()._join(tables), self.architecture)
 
 
-def _batch(prompts: list[Tensor], layout: AttentionMetadata, states: list[Any], ctx: ModelContext) -> Batch:
-    runs = [torch.arange(start, start + count) for start, count in zip(layout.starts, layout.counts, strict=True)]
-    tokens = torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).to(ctx.device)
-    index = ctx.kernels.pages.index(layout, _BLOCK, ctx.device)
-    return Batch(tokens, torch.cat(runs)[None].to(ctx.device), layout, [index] * len(states), tokens[:0], states)
-
-
-def _relative_error(got: Tensor, wanted: Tensor) -> float:
-    """In the worst row."""
-    return float(((got - wanted).std(-1) / wanted.std(-1)).max())
-
-
-def transformers_backend(source: Source, config: Config) -> Model:
+def transformers_backend(architecture: Architecture, config: Config) -> Model:
     config.expect("transformers_weights", "model.safetensors")
-    theirs = modules.read_config(source)
+    source, _ = architecture.source, architecture.config
     # Those that were trained in bfloat16 often overflow float16, as Gemma does.
     dtypes = ("bfloat16", "float32") if config.dtype == torch.bfloat16 else ("bfloat16", "float16", "float32")
-    return Model.of(
-        source, TransformersStage("language", source, config.dtype, read_quantization(config), theirs, dtypes=dtypes)
-    )
+    stage = TransformersStage("language", source, config.dtype, read_quantization(config), architecture, dtypes=dtypes)
+    return Model.of(source, stage)
