@@ -11,9 +11,11 @@ from torch import Tensor
 
 from polystage.models.batch import PagedSpec, SlotSpec
 from polystage.models.checkpoint.conversion import Conversion
+from polystage.models.checkpoint.layouts import MISMATCH
 from polystage.models.checkpoint.weights import Checkpoint, Weight
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.cpu.memory import return_freed_memory
+from polystage.platforms.errors import PolystageError
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
@@ -116,6 +118,20 @@ class WeightBuilder:
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Declare a small tensor that is used as it is."""
         return self.vector(self.weight(name, *shape), dtype=dtype).view(shape)
+
+    def indices(self, name: str, limit: int, rows: int, columns: int) -> Tensor:
+        """Declare a table of whole numbers below ``limit``."""
+        stored = self.checkpoint.integers(self.prefix + name, rows, columns)
+        value = torch.empty(rows, columns, dtype=torch.int64, device=self.ctx.device)
+
+        def load() -> None:
+            read = stored.read()
+            if read.min() < 0 or read.max() >= limit:
+                raise PolystageError(f"{self.prefix}{name} holds numbers outside 0 to {limit - 1}. {MISMATCH}")
+            value.copy_(read)
+
+        self.parameters.append(Parameter(value, load, 2 * value.nbytes))
+        return value
 
     def matrix(
         self,

@@ -105,7 +105,7 @@ def fp8(tensors: MatrixTensors, scheme: Scheme) -> Quantized:
     flip = tensors.transposed
     codes = tensors.plain(tensors.find("quant_weight", ""), (tensors.outputs, tensors.inputs), BYTES, flip)
     # For most writers weight_scale_inv is a factor too, despite its name.
-    scales, block = tensors.per_block(tensors.find("_scale_inv", "_scale"), scheme.block, _SCALES)
+    scales, block = tensors.per_block(tensors.find("_scale_inv", "scale", "_scale"), scheme.block, _SCALES)
     form = scheme.form(tensors.inputs, scales.form)
     return Quantized(form, flip, Fp8Codes(codes), Scales(scales, form.scales, scheme.divides), block)
 
@@ -151,12 +151,12 @@ def compressed(tensors: MatrixTensors, scheme: Scheme) -> Quantized:
 
 
 def mxfp4(tensors: MatrixTensors, scheme: Scheme) -> Quantized:
-    """As gpt-oss has it, in blocks of 16 bytes, or as compressed-tensors does."""
+    """As gpt-oss has it, in blocks of 16 bytes, or as compressed-tensors and DeepSeek do."""
     outputs, groups, blocked = tensors.outputs, tensors.inputs // MX_GROUP, tensors.has("_blocks")
     flat = outputs, tensors.inputs // 2
-    key, shape = ("_blocks", (outputs, groups, MX_GROUP // 2)) if blocked else ("_packed", flat)
-    codes = replace(tensors.claim(key, shape, (torch.uint8,)), shape=flat)
-    scales = tensors.plain("_scales" if blocked else "_scale", (outputs, groups), (torch.uint8,))
+    key, shape = ("_blocks", (outputs, groups, MX_GROUP // 2)) if blocked else (tensors.find("", "_packed"), flat)
+    codes = replace(tensors.claim(key, shape, (torch.uint8, torch.int8)), shape=flat, dtype=torch.uint8)
+    scales = tensors.plain("_scales" if blocked else tensors.find("scale", "_scale"), (outputs, groups), (torch.uint8,))
     if tensors.inputs % MX_GROUP:
         raise PolystageError(f"{codes.name} cannot hold {tensors.inputs} inputs in groups of {MX_GROUP}. {MISMATCH}")
     form = scheme.form(tensors.inputs, torch.uint8)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,9 @@ _UNUSED_BY_MODELSLIM = (
     r"|norm\.module\.(weight|bias)$|^rot\.weight$"
 )
 
-_PROJECTIONS = r"(_proj(_qkv|_z|_qkvz|_with_mqa)?|\.w[123]|\.indexer\.(wq_b|wk)|put_linear)$(?<!weights_proj)"
+_PROJECTIONS = (
+    r"(_proj(_qkv|_z|_qkvz|_with_mqa)?|\.w([123]|[qo]_[ab])|\.indexer\.wk|\.attn\.wkv|put_linear)$(?<!weights_proj)"
+)
 _TOWER = re.compile(r"(model\.)?visual\.")  # seldom quantised, though few configs say so
 _ROUTED = r"\.experts\."
 # Settings for activations, the cache, calibration and other servers' kernels. None changes a weight's value.
@@ -104,6 +106,9 @@ def read_quantization(config: Config) -> Quantization | None:
     if key not in section:
         raise config.refuse("quantization_config", "names no quant_method")
     found = _METHODS[section.choice(key, *_METHODS)](section)
+    # DeepSeek V4 says beside its FP8 settings, or among them, that its routed experts are not FP8.
+    if "fp4" in [each.choice("expert_dtype", "fp8", "fp4") for each in (config, section)] and found.format == "fp8":
+        found = replace(found, schemes=(*_mxfp4(section).schemes, *found.schemes))
     _refuse_the_rest(section)
     return found
 
@@ -157,7 +162,7 @@ def _block(section: Config, key: str) -> tuple[int, int]:
 def _fp8(section: Config, modules: str = _PROJECTIONS) -> Quantization:
     for key in ("fmt", "format", "checkpoint_format"):
         section.choice(key, "e4m3", "float8_e4m3fn", "float8_e4m3", "fp8")
-    for key, value in {"bits": 8, "group_size": -1, "pack_dtype": "int32", "expert_dtype": "fp8"}.items():
+    for key, value in {"bits": 8, "group_size": -1, "pack_dtype": "int32"}.items():
         section.expect(key, value)
     section.choice("weight_scale_semantics", "inverse")  # GPTQModel's. Other writers' scales are factors
     block, divides = _block(section, "weight_block_size"), "weight_scale_semantics" in section

@@ -107,6 +107,12 @@ class Checkpoint:
         """The unquantised tensor ``name``, which must have ``shape``. Its leading axes are flattened into rows."""
         return Weight(self._floats(name, shape), range(torch.Size(shape[:-1]).numel()), range(shape[-1]), shape[-1])
 
+    def integers(self, name: str, rows: int, columns: int) -> Weight:
+        stored = Unquantized(torch.int64)
+        if self._table is not None:
+            stored = self._tensors(name).plain("", (rows, columns), (torch.int32, torch.int64))
+        return Weight(stored, range(rows), range(columns), columns)
+
     def flat(self, name: str, *shape: int) -> Weight:
         """The same, with all but its first axis flattened into columns, as a convolution's are."""
         plain, columns = self._floats(name, shape), math.prod(shape[1:])
