@@ -197,7 +197,7 @@ def test_tensors_decide_over_the_config(editable):
         (GPTQ | {"desc_act": True, "dynamic": {"lm_head": {"desc_act": False}}}, "dynamic.lm_head.desc_act"),
         (GPTQ | {"method": "qqq"}, "qqq"),
         ({"quant_method": "fp8", "format": "float8_e4m3fnuz"}, "fnuz"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
+        ({"quant_method": "fp8", "expert_dtype": "fp6"}, "fp6"),
         ({"quant_method": "fp8", "weight_scale_semantics": "log"}, "weight_scale_semantics"),
         (compressed(type="codebook"), "weights.type"),
         (compressed(type="int", num_bits=3), "num_bits"),
