@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import sys
 from importlib import import_module
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from transformers.video_utils import VideoMetadata
 from polystage.models.config import Config
 from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
+from tests.support import fused
 from tests.support.engines import load, load_once, make_engine
 from tests.support.plans import SHARED, plan_on, real_config
 from tests.support.prompts import check_logprobs, prompt_for
@@ -61,6 +63,45 @@ def test_features_reach_their_layers_on_every_rank(tiny, name, layout):
     folder = tiny(name)
     with engine_on_ranks(open_model(str(folder)).main, **layout, max_num_batched_tokens=20) as engine:
         check_logprobs(folder, engine, prompt_for(folder, chat(*PARTS)), reference_inputs(folder, *PARTS))
+
+
+_ON_A_CARD = """
+import pickle
+from polystage.engine.model_runner import ModelRunner
+from polystage.engine.request import Embedding, EngineConfig, Request
+from polystage.engine.token_engine import TokenEngine
+from polystage.models.registry import open_model
+from polystage.models.weight_builder import ModelContext
+from tests.support.engines import drain
+
+with open({file!r}, "rb") as file:
+    tokens, positions, starts, views = pickle.load(file)
+built = [each.build(ModelContext(device, float16, fast)) for each in open_model({folder!r}).stages.values()]
+for _, builder in built:
+    builder.load()
+with torch.inference_mode():
+    embeddings = [Embedding(start, each.cpu(), b"") for start, each in zip(starts, built[0][0](views))]
+limits = EngineConfig(256, 12, 12, card.block_size, 16)
+runner = ModelRunner(*built[1], limits)
+assert not runner.record()
+request = Request("a", tokens, 1, embeddings=embeddings, positions=positions, prompt_top_logprobs=1)
+[score[3] for score in drain(TokenEngine(runner, limits), request)["a"][0].prompt_logprobs]
+"""
+
+
+@pytest.mark.drill
+@fused.can_simulate
+@pytest.mark.parametrize("card", [fused.ASCEND, fused.KUNLUN])
+@torch.no_grad()
+def test_simulated_cards_with_steps_small_enough_for_their_graphs(tiny, tmp_path, card):
+    with fused.ranks() as on:
+        for folder in map(tiny, GENERATIONS):
+            prompt, file = prompt_for(folder, chat(*PARTS)), tmp_path / "prompt"
+            runs = [each.start for each in prompt.items], [each.pixels for each in prompt.items]
+            file.write_bytes(pickle.dumps((prompt.tokens, prompt.positions, *runs)))
+            best = on(card)(_ON_A_CARD.format(file=str(file), folder=str(folder)))
+            wanted = vision_reference(folder)(**reference_inputs(folder, *PARTS)).logits[0, :-1].log_softmax(-1)
+            torch.testing.assert_close(torch.tensor(best), wanted.amax(1), atol=0.03, rtol=0)
 
 
 def test_a_cached_prefix_may_end_inside_a_picture_and_keys_on_what_it_shows(tiny):
@@ -178,6 +219,11 @@ def test_qwen3_5_without_its_tower_is_served_as_text(tiny, editable, cut):
     assert open_model(str(folder)).vision is None
     wanted = torch.cat([vision_reference(tiny("qwen3.5-vl"))(torch.tensor([each])).logits[0] for each in PROMPTS])
     assert_near(logits_of([load(folder)]), wanted)
+
+
+def test_an_override_leaves_qwen3_5s_tower_out_of_the_plan(tiny):
+    plan = plan_on(tiny("qwen3.5-vl"), "1xascend-910b", hf_overrides='{"vision_config": null}')
+    assert plan.fits and [stage.name for stage in plan.stages] == ["language"]
 
 
 @pytest.mark.parametrize(
