@@ -261,7 +261,7 @@ class DecoderStage(TokenStage):
     @cached_property
     def layer_kinds(self) -> list[int]:
         """Layers are the same if they have the same spec, and tensors of the same types."""
-        tensors, in_layer = defaultdict(set), re.compile(rf"{re.escape(self._prefix)}\.layers\.(\d+)\.(.*)").match
+        tensors, in_layer = defaultdict(set), re.compile(rf"{re.escape(self._prefix)}\.?layers\.(\d+)\.(.*)").match
         for name, stored in (self.table or {}).items():
             if match := in_layer(name):
                 tensors[int(match[1])].add((match[2], stored.dtype, stored.shape))
