@@ -7,14 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from polystage.platforms.reference import convolution, rowwise, sampling
+from polystage.platforms.reference.compressed_attention import EntryCache
 from polystage.platforms.reference.gated_delta import DeltaRule
-from polystage.platforms.reference.latent_attention import LatentCache
+from polystage.platforms.reference.latent_attention import LatentCache, per_head
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.reference.paged_attention import PagedKVCache
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 # The last is ``route`` with sigmoid scores, for which vendors have another operator.
-OPTIONAL = frozenset({"convolve", "delta", "gate", "indexer", "latents", "sigmoid_route"})
+OPTIONAL = frozenset({"convolve", "delta", "entries", "gate", "indexer", "latents", "per_head", "sigmoid_route"})
 # Likewise the ways of scoring that ``pages`` has beyond the plain one.
 SCORING = frozenset({"sinks", "softcap", "window"})
 
@@ -42,6 +43,8 @@ class Kernels:
     matrix: type[Matrix] = Matrix
     pages: type[PagedKVCache] = PagedKVCache
     latents: type[LatentCache] = LatentCache  # its ``select`` is the optional "indexer"
+    entries: type[EntryCache] = EntryCache
+    per_head: Callable[[Tensor, Tensor], Tensor] = per_head
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = rowwise.rms_norm
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float], Tensor] = rowwise.add_rms_norm
     rotate: Callable[[Tensor, Tensor, rowwise.Rotation], None] = rowwise.rotate

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from polystage.platforms.kernels import OPTIONAL, SCORING, Kernels
+from polystage.platforms.reference.compressed_attention import EntryCacheSpec
 from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
 from polystage.platforms.reference.latent_attention import LatentCacheSpec
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
@@ -198,7 +199,7 @@ def _latents(kernels: Kernels, random: _Inputs) -> list[Tensor]:
     device, dtype, block_size = random.config.device, random.config.dtype, random.config.block_size
     cache = kernels.latents(LatentCacheSpec(heads=2, rank=512, rope=64, index_size=128), 6, block_size, dtype, device)
     tables, starts = np.array([[2, 0, 5], [3, 1, 4]]), np.zeros(2, np.int64)
-    results = [cache.per_head(random(3, 3, 128)[:, 1:], random(2, 128, 512))]
+    results = []
     # The indexer's keys are one vector at lengths so far apart that rounding cannot change their order.
     key, query, weight, reach = random.host(128), random.host(32, 128), random.host(32), block_size + 18
     lengths = 1.05 ** (random.host(reach).argsort() - reach / 2)
@@ -209,7 +210,8 @@ def _latents(kernels: Kernels, random: _Inputs) -> list[Tensor]:
             cache.refill(index, layout, block_size)
         else:
             index = cache.index(layout, block_size, device)
-        inputs = random(rows, 2, 512), random(rows, 2, 64), *random(rows, 576).split([512, 64], 1), index, 0.06
+        latents, ropes = random(rows, 576).split([512, 64], 1)
+        inputs = random(rows, 2, 512), random(rows, 2, 64), latents, ropes, index, 0.06
         results.append(cache.attend(*inputs))
         if "indexer" in random.config.forms:
             signs = 1 - 2 * (torch.arange(rows)[:, None] % 2)
@@ -219,6 +221,18 @@ def _latents(kernels: Kernels, random: _Inputs) -> list[Tensor]:
             results += [selected.sort().values, cache.attend(*inputs, selected)]
         starts = starts + counts
     return results
+
+
+def _entries(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    device, dtype, size = random.config.device, random.config.dtype, random.config.block_size
+    cache = kernels.entries(EntryCacheSpec(64, window=7), 2, size, dtype, device)
+    index = cache.index(AttentionMetadata(np.array([0]), np.array([size + 3]), np.array([[1, 0]])), size, device)
+    cache.write(index, random(size + 3, 64))
+    return [cache.attend(kernels.per_head, random(size + 3, 2, 64) / 8, random.wide(2), index, None, None, 0)]
+
+
+def _per_head(kernels: Kernels, random: _Inputs) -> list[Tensor]:
+    return [kernels.per_head(random(3, 3, 80)[:, 1:], random(2, 80, 50))]
 
 
 def _rms_norm(kernels: Kernels, random: _Inputs) -> list[Tensor]:
@@ -318,6 +332,8 @@ PROBES: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
     "matrix": _matrix,
     "pages": _pages,
     "latents": _latents,
+    "entries": _entries,
+    "per_head": _per_head,
     "rms_norm": _rms_norm,
     "add_rms_norm": _add_rms_norm,
     "rotate": _rotate,

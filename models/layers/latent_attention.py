@@ -80,6 +80,7 @@ class LatentAttention:
         index_size = spec.indexer.head_size if spec.indexer else 0
         self._cache = builder.state(LatentCacheSpec(len(mine), spec.rank, spec.rope, index_size))
         builder.uses("latents")
+        builder.uses("per_head")
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
         spec, cache, index, rows = self._spec, batch.states[self._cache], batch.indices[self._cache], x.shape[0]
@@ -92,11 +93,11 @@ class LatentAttention:
         q, q_ropes = q.split_with_sizes(self._query_widths, 1)
         q_ropes = q_ropes.view(rows, -1, spec.rope)
         self._kernels.rotate(q_ropes, ropes.view(rows, 1, -1), rotation)
-        q = cache.per_head(q.view(rows, -1, spec.nope), self.w_uk)
+        q = self._kernels.per_head(q.view(rows, -1, spec.nope), self.w_uk)
         selected = batch.selected if self.indexer or spec.follows else None
         assert selected is not None or not spec.follows or x.is_meta  # a profile run may take one layer by itself
         mixed = cache.attend(q, q_ropes, self.kv_a_layernorm(latents), ropes, index, spec.scale, selected)
-        return self._group.all_reduce(self.o_proj(cache.per_head(mixed, self.w_uv).flatten(1)))
+        return self._group.all_reduce(self.o_proj(self._kernels.per_head(mixed, self.w_uv).flatten(1)))
 
 
 class Indexer:

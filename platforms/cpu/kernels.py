@@ -2,7 +2,7 @@
 
 from polystage.platforms.cpu import convolution, rowwise, sampling
 from polystage.platforms.cpu.gated_delta import PanelDeltaRule
-from polystage.platforms.cpu.latent_attention import PanelLatentCache
+from polystage.platforms.cpu.latent_attention import PanelLatentCache, per_head
 from polystage.platforms.cpu.matrix import PanelMatrix
 from polystage.platforms.cpu.paged_attention import PanelKVCache
 from polystage.platforms.cpu.replay import KernelReplayer
@@ -12,6 +12,7 @@ KERNELS = Kernels(
     matrix=PanelMatrix,
     pages=PanelKVCache,
     latents=PanelLatentCache,
+    per_head=per_head,
     rms_norm=rowwise.rms_norm,
     add_rms_norm=rowwise.add_rms_norm,
     rotate=rowwise.rotate,

@@ -48,6 +48,12 @@ class _Index(NamedTuple):
     sizes: tuple[int, int, int, int]  # rows, blocks in a table, positions in a block, threads
 
 
+def per_head(x: Tensor, weights: Tensor) -> Tensor:
+    (heads, depth, width), threads = weights.shape, torch.get_num_threads()
+    out, panels = x.new_empty((len(x), heads, width)), x.new_empty((threads, depth, LANES))
+    return launch(_per_head, out, x, x.stride()[:2], weights, (len(x), heads, depth, width), panels, threads)
+
+
 class PanelLatentCache(LatentCache):
     @classmethod
     def index(cls, layout: AttentionMetadata, block_size: int, device: torch.device) -> _Index:
@@ -55,12 +61,6 @@ class PanelLatentCache(LatentCache):
         arrays = (torch.from_numpy(np.ascontiguousarray(each)).to(device) for each in (owners, positions, tables))
         scores = torch.empty(threads, tables.shape[1] * block_size, LANES, device=device)
         return _Index._make([*arrays, scores, (len(owners), tables.shape[1], block_size, threads)])
-
-    @staticmethod
-    def per_head(x: Tensor, weights: Tensor) -> Tensor:
-        (heads, depth, width), threads = weights.shape, torch.get_num_threads()
-        out, panels = x.new_empty((len(x), heads, width)), x.new_empty((threads, depth, LANES))
-        return launch(_per_head, out, x, x.stride(0), weights, (len(x), heads, depth, width), panels, threads)
 
     def attend(
         self,
@@ -90,13 +90,13 @@ class PanelLatentCache(LatentCache):
 
 
 @kernel
-def _per_head(out: int, x: int, pitch: int, weights: int, shape: Any, panels: int, threads: int) -> None:
-    _multiply(threads, pointer(out, F32), pointer(x, F32), pitch, pointer(weights, F32), shape, pointer(panels, F32))
+def _per_head(out: int, x: int, pitches: Any, weights: int, shape: Any, panels: int, threads: int) -> None:
+    _multiply(threads, pointer(out, F32), pointer(x, F32), pitches, pointer(weights, F32), shape, pointer(panels, F32))
 
 
 @threaded
 def _multiply(
-    share: int, shares: int, out: Pointer, x: Pointer, pitch: int, weights: Pointer, shape: Any, panels: Pointer
+    share: int, shares: int, out: Pointer, x: Pointer, pitches: Any, weights: Pointer, shape: Any, panels: Pointer
 ) -> None:
     rows, heads, depth, width = shape
     panel, sums, inputs = panels + share * depth * LANES, stack(_SUMS, F32), stack(HEIGHT, I64)
@@ -109,7 +109,7 @@ def _multiply(
             for top in range(0, rows, HEIGHT):
                 count = min(HEIGHT, rows - top)
                 for r in range(count):
-                    inputs[r] = address_of(x + ((top + r) * pitch + head * depth))
+                    inputs[r] = address_of(x + ((top + r) * pitches[0] + head * pitches[1]))
                 _product(sums, inputs, count, depth, panel)
                 for r in range(count):
                     place = out + (((top + r) * heads + head) * width + column)

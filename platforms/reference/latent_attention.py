@@ -27,6 +27,14 @@ class LatentCacheSpec:
         return 0
 
 
+def per_head(x: Tensor, weights: Tensor) -> Tensor:
+    """[rows, heads, inputs] times each head's own matrix, [heads, inputs, outputs].
+
+    The matrices, the result and the last axis of ``x`` are contiguous.
+    """
+    return torch.bmm(x.transpose(0, 1), weights).transpose(0, 1).contiguous()
+
+
 class LatentCache:
     """A position's latent followed by its rotary part is every head's key, and the latent alone is their value.
 
@@ -57,11 +65,6 @@ class LatentCache:
     @classmethod
     def refill(cls, index: Any, layout: AttentionMetadata, block_size: int) -> None:
         PagedKVCache.refill(index, layout, block_size)
-
-    @staticmethod
-    def per_head(x: Tensor, weights: Tensor) -> Tensor:
-        """[rows, heads, inputs] times each head's own matrix, [heads, inputs, outputs]. The result is contiguous."""
-        return torch.bmm(x.transpose(0, 1), weights).transpose(0, 1).contiguous()
 
     def attend(
         self,

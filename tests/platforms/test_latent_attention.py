@@ -40,6 +40,6 @@ def test_the_cpu_keeps_the_first_of_equal_scores():
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_each_head_has_its_own_matrix(back_end):
-    x, weights = torch.randn(11, 7, 20)[:, 2:], torch.randn(5, 20, 37)
+    x, weights = torch.randn(7, 11, 20)[2:].transpose(0, 1), torch.randn(5, 20, 37)
     expected = torch.einsum("rhi,hio->rho", x.double(), weights.double())
-    torch.testing.assert_close(kernels_of(back_end).latents.per_head(x, weights), expected.float())
+    torch.testing.assert_close(kernels_of(back_end).per_head(x, weights), expected.float())
