@@ -22,6 +22,7 @@ from polystage.models.families import (
     qwen3_5,
     qwen3_next,
 )
+from polystage.models.families.deepseek_v4.model import deepseek_v4
 from polystage.models.families.drama.model import drama
 from polystage.models.families.glm4v.model import glm4v, glm4v_moe
 from polystage.models.families.helios.model import helios
@@ -51,6 +52,7 @@ def _text(read: Callable[[Config], DecoderSpec]) -> Family:
 FAMILIES: dict[str, Family] = {
     "deepseek_v3": _text(deepseek.deepseek_v3),
     "deepseek_v32": _text(deepseek.deepseek_v32),
+    "deepseek_v4": deepseek_v4,
     "ernie4_5": _text(ernie.ernie),
     "ernie4_5_moe": _text(ernie.ernie_moe),
     "fish_omni": drama,

@@ -122,9 +122,8 @@ class Experts:
             self.choice_bias = builder.vector(_choice_bias(builder, spec.experts), dtype=torch.float32)
         if spec.shared_width:
             name = "shared_expert" if spec.shared_gate else "shared_experts"
-            self.shared_experts = Dense(
-                DenseSpec(spec.shared_width, activation=spec.activation), builder / name, hidden
-            )
+            shared = DenseSpec(spec.shared_width, activation=spec.activation)
+            self.shared_experts = Dense(shared, builder / name, hidden, spec.names)
         if spec.shared_gate:
             self.shared_expert_gate = builder.matrix(
                 builder.linear("shared_expert_gate", 1, hidden), weights="expanded"
@@ -135,7 +134,10 @@ class Experts:
     def __call__(self, x: Tensor) -> Tensor:
         spec = self._spec
         logits = self.gate(x.float() if spec.float32_router else x, self.gate_bias)
-        ids, weights = self._kernels.route(logits, spec.top_k, spec.normalize, self.choice_bias, spec.scoring)
+        return self.mix(x, *self._kernels.route(logits, spec.top_k, spec.normalize, self.choice_bias, spec.scoring))
+
+    def mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of these experts' results for each row, and the shared expert's."""
         mixed = self.experts.share(x, ids, weights)
         if self.shared_experts:
             shared = self.shared_experts.share(x)
@@ -146,7 +148,7 @@ class Experts:
 def _choice_bias(builder: WeightBuilder, experts: int) -> Weight:
     if name := builder.find(f"gate.moe_statics.{_CHOICE_BIAS}", f"moe_statics.{_CHOICE_BIAS}"):  # ERNIE's
         return builder.weight(name, 1, experts)
-    return builder.weight(builder.find(_CHOICE_BIAS) or f"gate.{_CHOICE_BIAS}", experts)
+    return builder.weight(builder.find(_CHOICE_BIAS, "gate.bias") or f"gate.{_CHOICE_BIAS}", experts)
 
 
 def _expert_weights(builder: WeightBuilder, spec: ExpertsSpec, hidden: int, experts: range) -> list[list[Weight]]:

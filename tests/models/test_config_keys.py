@@ -43,6 +43,7 @@ DERIVED = {"head_dim", "qk_head_dim"}  # transformers works these out from the s
 HARMLESS = {
     ("deepseek_v3", ""): DERIVED,
     ("deepseek_v32", ""): DERIVED,
+    ("deepseek_v4", ""): {"expert_dtype"},  # without a quantization_config
     ("glm_moe_dsa", ""): DERIVED,
     ("glm4v", ""): OUTER,
     ("glm4v", "vision_config"): AXIAL_TOWER,

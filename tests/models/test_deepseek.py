@@ -10,6 +10,7 @@ from polystage.platforms.errors import PolystageError
 from tests.support.engines import BACK_ENDS, answers, drain, load_once, make_engine, prompt, small_limits
 from tests.support.families import PROMPTS, check_logits, check_ranks, check_recovery, planned_weights
 from tests.support.logits import expected_logits
+from tests.support.plans import plan_on
 from tests.support.quantized import write_twins
 from tests.support.tiny import edit_json, edit_tensors, greedy, reference
 
@@ -82,6 +83,12 @@ def test_quantised_projections_on_two_ranks(tiny, tmp_path, scheme, back_end):
     sizes = {"qk_nope_head_dim": 72, "v_head_dim": 40, "kv_lora_rank": 136, "index_n_heads": 16, "index_head_dim": 16}
     quantized, exact = write_twins(tiny("deepseek-v3.2", **sizes), tmp_path, scheme)
     check_ranks(quantized, 2, back_end=back_end, weights="packed", reference=exact)
+
+
+def test_no_pipeline_stage_begins_with_a_layer_that_has_no_indexer(tiny):
+    folder = tiny("glm-5", num_hidden_layers=4, indexer_types=("full", "shared", "shared", "full"))
+    plan = plan_on(folder, "2xkunlun-p800", pipeline_parallel_size=2)
+    assert [tuple(rank.layers) for rank in plan.stages[0].ranks] == [(0, 3), (3, 4)]
 
 
 def test_the_cache_holds_each_latent_once_and_only_the_keys_of_indexers_that_run(tiny):

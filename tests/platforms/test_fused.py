@@ -10,6 +10,7 @@ from polystage.platforms.kernels import Kernels
 from polystage.platforms.selfcheck import EVERY_FORM, PROBES, CheckConfig, _Inputs
 from tests.support import fused
 from tests.support.engines import prompt
+from tests.support.families import check_on_card
 from tests.support.fused import ASCEND, ATTENTION, EXPERTS, KUNLUN, QUANTISED, STORE, SWIGLU
 from tests.support.logits import expected_logits
 from tests.support.tiny import write_model
@@ -323,6 +324,11 @@ def test_latent_models_decode_as_transformers_does(on, folders, name, model, lau
     """On Ascend only the two steps with prompts launch anything, since the others are replays."""
     notes, calls = serve(on(name), folders[model])
     assert not notes and calls.items() >= launched.items()
+
+
+@pytest.mark.parametrize("name", [ASCEND, KUNLUN])
+def test_deepseek_v4_runs_with_the_vendors_other_operators(on, tiny, name):
+    assert check_on_card(on(name), tiny("deepseek-v4"))
 
 
 def test_two_ascend_ranks_replay_their_collectives(on, folders, tmp_path):

@@ -82,6 +82,14 @@ MODELS = {
     ),
     "deepseek-v3": ("deepseek_v3", _LATENT | _DEEPSEEK_YARN),
     "deepseek-v3.2": ("deepseek_v32", _INDEXED | _DEEPSEEK_YARN),
+    "deepseek-v4": (
+        "deepseek_v4",
+        {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 24, "qk_rope_head_dim": 8, "q_lora_rank": 16}
+        | {"o_groups": 3, "o_lora_rank": 16, "sliding_window": 7, "compress_ratios": [0, 4, 128]}
+        | {"index_n_heads": 18, "index_head_dim": 16, "index_topk": 3, "n_routed_experts": 6, "num_experts_per_tok": 2}
+        | {"num_hash_layers": 2, "swiglu_limit": 1.5, "hc_sinkhorn_iters": 3, "intermediate_size": 96}
+        | {"compress_rate_hca": 40, "rope_scaling": {"rope_type": "yarn", **STRETCHED}},
+    ),
     "glm-5": ("glm_moe_dsa", _INDEXED | {"n_group": 1, "topk_group": 1, "indexer_types": ["full", "full", "shared"]}),
     "ernie": ("ernie4_5", {"head_dim": 32, "use_bias": True}),
     "ernie-moe": (
@@ -183,6 +191,9 @@ def randomise(model):
         inputs = parameter[0].numel() if parameter.dim() > 3 else parameter.shape[-1]
         parameter.data = 1 + 0.2 * noise if "norm" in key else noise * inputs**-0.5 * 1.5
     for key, buffer in model.named_buffers():
+        if key.endswith("tid2eid"):
+            experts = torch.rand(len(buffer), model.config.n_routed_experts, generator=generator).argsort()
+            buffer.copy_(experts[:, : buffer.shape[1]])
         if key.endswith("e_score_correction_bias"):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     return model
