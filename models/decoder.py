@@ -128,10 +128,10 @@ class Decoder(TokenModel):
                 )
             )
         self.layers = [DecoderLayer(spec, spec.layers[number], body / "layers" / number) for number in mine]
-        wanted = {number: spec.layers[number].rotary or spec.rotary for number in mine}
-        distinct = list(dict.fromkeys(wanted.values()))
+        wanted = [spec.layers[number].rotary or spec.rotary for number in mine]
+        distinct = list(dict.fromkeys(wanted))
         self.rotaries = [Rotary(each, builder.ctx.device) for each in distinct]
-        self._rotary_of_layer = {number: distinct.index(each) for number, each in wanted.items()}
+        self._rotary_of_layer = list(zip(mine, map(distinct.index, wanted), strict=True))
         replayer = builder.ctx.kernels.replayer
         self._replay = replayer() if replayer and mesh.tensor.replayable and not self.recurrent else None
 
@@ -148,7 +148,7 @@ class Decoder(TokenModel):
 
         def run() -> Tensor:
             update = None
-            for layer, (number, rotary) in zip(self.layers, self._rotary_of_layer.items(), strict=True):
+            for layer, (number, rotary) in zip(self.layers, self._rotary_of_layer, strict=True):
                 update = layer(hidden, update, batch, rotations[rotary])
                 if pictured and number < self.deepstack:
                     rows, features = pictured
