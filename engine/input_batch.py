@@ -55,7 +55,8 @@ class PackedStep:
     @property
     def layouts(self) -> list[AttentionMetadata]:
         """For each group of the KV cache."""
-        return [AttentionMetadata(each.starts, self.counts, each.tables) for each in (self, *self.windows)]
+        windows = (AttentionMetadata(each.starts, self.counts, each.tables) for each in self.windows)
+        return [AttentionMetadata(self.starts, self.counts, self.tables), *windows]
 
     @property
     def wanted(self) -> Ints:

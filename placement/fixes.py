@@ -71,7 +71,9 @@ def _moves(model: Model, fleet: Fleet, options: Options) -> Iterator[_Move]:
         yield _Move("take smaller steps, which is slower under load", smaller)
     quantizable = isinstance(model.main, TokenStage) and cache_traits(model.main).quantizable
     if quantizable and options.kv_cache_dtype == "auto":
-        yield _Move("keep the KV cache in 8 bits, which loses a little precision", {"kv_cache_dtype": "int8"})
+        yield _Move(
+            "keep the KV cache in 8 bits, which loses a little precision and may be slower", {"kv_cache_dtype": "int8"}
+        )
     if not quantizable and options.kv_cache_dtype != "auto":
         yield _Move("leave the KV cache as it is", {"kv_cache_dtype": "auto"})
     if options.quantization in ("auto", "none"):

@@ -20,7 +20,7 @@ from polystage.models.families.drama.token_layout import SAMPLING
 from polystage.models.phases import spans_of
 from polystage.models.weight_builder import ModelContext
 from polystage.placement import profile_run
-from polystage.placement.memory_estimate import MemoryEstimate
+from polystage.placement.memory_estimate import Footprint, MemoryEstimate
 from polystage.placement.precision import choose_dtype
 from polystage.platforms.cards import GIB
 from polystage.platforms.errors import PolystageError
@@ -206,7 +206,7 @@ def test_the_real_config_alone_gives_the_real_sizes():
     stored = sum(math.prod(each.shape) * each.dtype.itemsize for each in real_tensors().values())
     never_drawn = (252_288 - (252_195 - 248_046) + 9 * (4096 - 1024)) * 2048 * 2
     estimate = MemoryEstimate(stage, card, "bfloat16", "packed", 1, False)
-    held = functools.reduce(lambda total, part: total.plus(part), estimate.layers(), estimate.ends())
+    held = Footprint.total([estimate.ends(), *estimate.layers()])
     assert round(stored / GIB, 1) == 36.9 and estimate.weight_format == "fp8"
     assert held.weights == pytest.approx(stored - never_drawn, rel=1e-4)
     assert held.block == card.block_size * (10 + 13) * 2 * 2 * 256 * 2

@@ -96,6 +96,12 @@ def test_an_8_bit_cache_is_counted_with_its_scales_and_offered_as_a_fix(tmp_path
     assert stage.ranks[0].cache == 65_536 * 32 * 2 * 8 * (128 + 4) and stage.as_json()["kv_cache_dtype"] == "int8"
 
 
+def test_a_cache_of_latents_refuses_to_be_quantized(tiny):
+    plan = plan_on(tiny("deepseek-v3"), hosts(2), max_model_len=64, kv_cache_dtype="fp8")
+    assert "not for this model's kind of cache" in plan.problems[0]
+    assert plan.fixes[0].args == ["--kv-cache-dtype", "auto"]
+
+
 def test_vllms_spellings_of_the_cache_dtype():
     spellings = ("fp8_e4m3", "fp8_e5m2", "bfloat16", "int8")
     assert [Options(kv_cache_dtype=each).kv_cache_dtype for each in spellings] == ["fp8", "fp8", "auto", "int8"]
