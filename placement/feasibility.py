@@ -60,8 +60,8 @@ def _token_problems(stage: TokenStage, options: Options) -> list[str]:
     degrees = ParallelSizes(*options.degrees or ())
     if options.max_model_len and options.max_model_len > stage.context:
         problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
-    if stage.caveat and degrees.tensor * degrees.pipeline > 1:
-        return [*problems, f"{stage.caveat} Use --data-parallel-size, and no other parallel size."]
+    if stage.caveat and layers == 1 < degrees.pipeline:
+        return [*problems, f"{stage.caveat} Use --tensor-parallel-size."]
     if not stage.splits(degrees.tensor, whole_experts(stage, options, degrees.tensor)):
         valid = [n for n in range(1, 129) if stage.splits(n, whole_experts(stage, options, n))]
         what = "experts" if stage.splits(degrees.tensor) else "attention heads"
