@@ -240,6 +240,18 @@ def test_the_start_up_check_catches_an_offset_that_is_subtracted(on):
     assert "matrix kernel differs" in note
 
 
+def test_the_start_up_check_catches_an_indexer_that_ignores_its_weights(on):
+    (note,) = on(ASCEND)("""
+        def unweighted(query, key, weights, sound=ops.npu_lightning_indexer, **kwargs):
+            return sound(query, key, torch.ones_like(weights), **kwargs)
+        with mock.patch.object(ops, "npu_lightning_indexer", unweighted):
+            config = CheckConfig(device, float16, float16, 128, EVERY_FORM)
+            _, notes = verified_kernels(Kernels(latents=fast.latents), config)
+        notes
+    """)
+    assert "latents kernel differs" in note
+
+
 _ENGINE = """
 from polystage.engine.request import EngineConfig, Request, WindowPool
 from polystage.engine.model_runner import ModelRunner

@@ -61,6 +61,11 @@ def test_attention_is_checked_for_what_the_model_needs_of_it(pages, needs, dtype
     assert "differs" in compare("pages", Kernels(pages=pages), config._replace(**needs))
 
 
+def test_sound_latent_kernels_are_kept():
+    fast = Kernels(latents=kernels_of("cpu").latents, per_head=kernels_of("cpu").per_head)
+    assert verified_kernels(fast, BENCH._replace(forms=frozenset({"latents", "indexer", "per_head"}))) == (fast, [])
+
+
 def test_a_latent_model_on_the_reference_kernel_is_not_recorded():
     recording = Kernels(capture=lambda work: lambda *_: work())
     assert verified_kernels(recording, BENCH) == (recording, [])
