@@ -137,8 +137,9 @@ class TokenStage(Stage[TokenModel]):
 
     @property
     def default_context(self) -> int:
+        """The long frequencies change short prompts' results too, so they must be asked for."""
         long = self.long_context
-        return long.trained if long and long.opt_in else self.context
+        return long.trained if long else self.context
 
     def for_length(self, max_model_len: int) -> "TokenStage":
         """The stage to serve with, where sequences may be so long."""

@@ -180,7 +180,7 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
             "Every request uses the rotary frequencies for long contexts, which may cost short ones some quality. "
             f"--max-model-len {long.trained} keeps those that the model was trained with."
         )
-    elif long and long.opt_in and not options.max_model_len:
+    elif long and not options.max_model_len:
         yield f"--max-model-len allows up to {stage.context}, with other rotary frequencies beyond {long.trained}."
     yield (
         f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "

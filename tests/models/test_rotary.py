@@ -41,19 +41,14 @@ def test_yarns_gain_for_scores(tuning):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "trained", "default"),
-    [
-        ("llama-dynamic", {}, 256, 512),
-        ("llama-longrope", {}, 128, 128),
-        ("phi3", {}, 128, 128),
-        ("cohere", DYNAMIC, 256, 512),
-    ],
+    ("name", "changes", "trained"),
+    [("llama-dynamic", {}, 256), ("llama-longrope", {}, 128), ("phi3", {}, 128), ("cohere", DYNAMIC, 256)],
 )
-def test_frequencies_follow_the_longest_sequence_that_is_allowed(tiny, editable, name, changes, trained, default):
+def test_frequencies_follow_the_longest_sequence_that_is_allowed(tiny, editable, name, changes, trained):
     """Given a sequence whole, transformers uses that length's frequencies for all of its positions."""
     edit_json((folder := editable(name)) / "config.json", **changes)
     stage = open_model(str(folder)).language
-    assert (stage.context, stage.default_context) == (2 * trained, default)
+    assert (stage.context, stage.default_context) == (2 * trained, trained)
     for length in (trained, 2 * trained):
         model, builder = stage.for_length(length).build(ModelContext(CPU, torch.float32))
         builder.load()
@@ -62,8 +57,9 @@ def test_frequencies_follow_the_longest_sequence_that_is_allowed(tiny, editable,
         assert_near(got, expected_logits(folder, [prompt(length)]))
 
 
-def test_a_plan_offers_the_long_context_and_says_what_it_changes(tiny):
-    short, long = (polystage.plan(tiny("llama-longrope"), max_model_len=each) for each in (None, 256))
-    assert [each["stages"][0]["max_model_len"] for each in (short, long)] == [128, 256]
-    assert any("--max-model-len allows up to 256" in note for note in short["notes"])
-    assert any("--max-model-len 128" in note for note in long["notes"])
+@pytest.mark.parametrize(("name", "trained"), [("llama-longrope", 128), ("llama-dynamic", 256)])
+def test_a_plan_offers_the_long_context_and_says_what_it_changes(tiny, name, trained):
+    short, long = (polystage.plan(tiny(name), max_model_len=each) for each in (None, 2 * trained))
+    assert [each["stages"][0]["max_model_len"] for each in (short, long)] == [trained, 2 * trained]
+    assert any(f"--max-model-len allows up to {2 * trained}" in note for note in short["notes"])
+    assert any(f"--max-model-len {trained}" in note for note in long["notes"])
