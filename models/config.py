@@ -68,8 +68,10 @@ class Config:
         self._path = path
         self._file = file
         self._read: set[str] = set()
+        self.asked: set[str] = set()  # the dotted path of each key that it or any section of it was asked for
 
     def __contains__(self, key: str) -> bool:
+        self.asked.add(self._path + key)
         return self.values.get(key) is not None
 
     def set_defaults(self, **defaults: Any) -> None:
@@ -128,7 +130,9 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.refuse(key, "must be an object")
-        return Config(value, f"{self._path}{key}.", self._file)
+        section = Config(value, f"{self._path}{key}.", self._file)
+        section.asked = self.asked
+        return section
 
     def spelling(self, *keys: str) -> str:
         """Which of several names for one setting this config uses. If it uses two, they must agree."""
