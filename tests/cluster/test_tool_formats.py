@@ -202,22 +202,39 @@ def test_the_keys_between_tags_keep_to_their_schema(texts):
         assert allowed == list(map(jsonschema.Draft202012Validator(schema).is_valid, calls))
 
 
-@pytest.mark.parametrize(
-    ("schema", "words"),
-    [
-        ({"properties": {"x": {"type": "string", "pattern": "(^a|b)c"}}}, "the pattern"),
-        ({"properties": {"x": {}, "a>b": {}}}, 'the key "a>b"'),
-        ({"patternProperties": {"^x": {}}}, "patternProperties"),
-        ({"properties": {"x": {"uniqueItems": True}}}, "uniqueItems"),
-        ({"anyOf": [{"properties": {"x": {"type": each}}} for each in ("string", "null")]}, "the type of x"),
-    ],
-)
-def test_what_tags_cannot_be_held_to_is_refused_only_if_it_is_strict(texts, schema, words):
-    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
-    refusal, _ = compiled(texts[0], markup_of("GLM_45"), tools=tools)
-    assert refusal["tool"] == "f" and words in refusal["error"]
-    markup, grammar = forced(texts[0], "GLM_45", schema, strict=False)
-    assert allows(texts[0], grammar, markup.tool_format.write([("f", {"x": "bc"})]))
+# A schema that tags cannot be held to, and arguments that it forbids. Each allows {"x": "bc"}.
+UNTAGGED = [
+    ({"properties": {"x": {"type": "string", "pattern": "(^a|b)c"}}}, {"x": "cac"}),
+    ({"properties": {"x": {}, "a>b": {"type": "null"}}}, {"x": "bc", "a>b": 1}),
+    ({"patternProperties": {"^x": {"type": "string"}}}, {"x": 1}),
+    ({"anyOf": [{"properties": {"x": {"type": each}}} for each in ("string", "null")]}, {"x": 1}),
+]
+
+
+def in_json(markup, arguments):
+    return dataclasses.replace(markup.tool_format, tags=None).write([("f", arguments)])
+
+
+@pytest.mark.parametrize("name", ["QWEN_XML", "GLM_45", "GLM_47", "MINIMAX"])
+def test_what_tags_cannot_be_held_to_is_written_in_json_if_it_is_strict(texts, name):
+    for schema, wrong in UNTAGGED:
+        markup, grammar = forced(texts[0], name, schema)
+        written, tagged = in_json(markup, {"x": "bc"}), markup.tool_format.write([("f", {"x": "bc"})])
+        assert [allows(texts[0], grammar, each) for each in (written, in_json(markup, wrong))] == [True, False]
+        assert read(markup, *written) == ("", "", [("f", '{"x": "bc"}')])
+        assert allows(texts[0], forced(texts[0], name, schema, strict=False)[1], tagged)
+
+
+def test_only_such_a_tool_leaves_its_tags_and_what_json_cannot_enforce_is_refused(texts):
+    def tools(schema, strict):
+        return [*TOOLS, {"function": {"name": "f", "parameters": schema, "strict": strict}}]
+
+    markup, needed = markup_of("DEEPSEEK_V4"), {"properties": {'a"b': {"type": "null"}}, "required": ['a"b']}
+    grammar = grammar_for(texts[0], markup, tools=tools(needed, strict=False), tool_choice="required")
+    answers = SPELLINGS["DEEPSEEK_V4"], in_json(markup, {'a"b': None}), markup.tool_format.write([("f", {})])
+    assert [allows(texts[0], grammar, each) for each in answers] == [True, True, False]
+    refusal, _ = compiled(texts[0], markup, tools=tools({"properties": {"x": {"uniqueItems": True}}}, strict=True))
+    assert refusal["tool"] == "f" and "uniqueItems" in refusal["error"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A process that compiles grammars to see whether they can be. One that takes too long, or too much, ends it."""
 
+import contextlib
 import json
 import resource
 import signal
@@ -33,7 +34,7 @@ def _compile(rules: str, tokenizer_info: TokenizerInfo) -> dict[str, str]:
                 part["lark_grammar"] = any_to_lark(part.pop("gbnf"))
         for asked, part in schemas:
             part["json_schema"] = for_llguidance(asked["json_schema"], asked["strict"])
-        tagged = [(asked, part) for asked, part in schemas if tags and "tool" in asked]
+        tagged = tags and any("tool" in asked for asked in given)
         if not tagged and ("rules" in (result := _tried(parts, tokenizer_info)) or not schemas):
             return result
         for asked, part in schemas:
@@ -41,14 +42,22 @@ def _compile(rules: str, tokenizer_info: TokenizerInfo) -> dict[str, str]:
                 part["json_schema"] = relaxed(asked["json_schema"], of_tool="tool" in asked)
             elif error and "tool" in asked:
                 return {"error": " ".join(error.split())[:300], "tool": asked["tool"]}
-        for asked, part in tagged:
-            try:
-                part["lark_grammar"] = tagged_arguments(part.pop("json_schema"), asked["strict"], tags, spec["tokens"])
-            except Unenforceable as refusal:
-                return {"error": str(refusal)[:300], "tool": asked["tool"]}
+        if tagged:
+            respelled = [_between_tags(*each, tags, spec["tokens"]) for each in zip(given, parts, strict=True)]
+            if "rules" in (result := _tried(respelled, tokenizer_info)):
+                return result
         return _tried(parts, tokenizer_info)
     except Exception as error:  # the converter raises no kind of its own
         return {"error": str(error).strip().partition("\n")[0][:300] or "it cannot be read"}
+
+
+def _between_tags(asked: dict[str, Any], part: dict[str, Any], tags: Tags, tokens: dict[str, int]) -> dict[str, Any]:
+    """Arguments that tags cannot hold to their schema stay a JSON object, which the parser reads in their place."""
+    if "tool" in asked:
+        with contextlib.suppress(Unenforceable, RecursionError):
+            rules = tagged_arguments(part["json_schema"], asked["strict"], tags, tokens)
+            return {"name": part["name"], "lark_grammar": rules}
+    return part
 
 
 def _tried(parts: list[dict[str, Any]], tokenizer_info: TokenizerInfo) -> dict[str, str]:

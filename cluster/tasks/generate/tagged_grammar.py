@@ -28,7 +28,7 @@ _KEY = r'/[^\s<>"]([^\n<>"]*[^\s<>"])?/'
 
 
 class Unenforceable(Exception):
-    """A strict schema asks for what this spelling cannot be held to."""
+    """The schema asks for what this spelling cannot be held to."""
 
 
 def tagged_arguments(schema: Schema, strict: bool, tags: Tags, tokens: dict[str, int]) -> str:
@@ -59,8 +59,8 @@ class _Arguments(LarkRules):
 
     def arguments(self, shape: _Branch) -> str:
         """In the schema's order, and then any others that it allows."""
-        for keyword in sorted(_NOT_ACROSS_TAGS & {keyword for each in shape for keyword in each}):
-            self._give_up(f"{keyword} cannot be applied to the arguments as a whole")
+        if any(_NOT_ACROSS_TAGS & each.keys() for each in shape):
+            self._give_up()
         required = [key for each in shape for key in each.get("required", ())]
         keys = list(dict.fromkeys([*(key for each in shape for key in each.get("properties", ())), *required]))
         ways = []
@@ -68,9 +68,9 @@ class _Arguments(LarkRules):
             branches = self._value_of(shape, key)
             types = set().union(*map(_types, branches))
             if self._typed.setdefault(key, types) != types and not self._tags.other:
-                self._give_up(f"the type of {key} depends on other arguments")
+                self._give_up()  # its type depends on other arguments, and the parser looks at one at a time
             if key != key.strip() or not key or re.search(r'[\n<>"]', key):
-                self._give_up(f"the key {quoted(key)} cannot be written between tags")
+                self._give_up(always=key in required)
             elif argument := self._argument(quoted(key), branches):
                 ways.append(argument + "?" * (key not in required))
         other_key = self.terminal(f"{_KEY} & ~({' | '.join(map(quoted, keys))})" if keys else _KEY)
@@ -124,7 +124,7 @@ class _Arguments(LarkRules):
                 if keyword in schema and (regex := found(schema[keyword])):
                     limits.append(f"/{regex}/")
                 elif keyword in schema:
-                    self._give_up(f"the {keyword} {schema[keyword]} cannot be applied to a string between tags")
+                    self._give_up()
         return " & ".join(limits) or "TEXT"
 
     def _words(self, branch: _Branch) -> list[str]:
@@ -141,9 +141,9 @@ class _Arguments(LarkRules):
             schema = _moved(schema | {"$defs": {"root": root}})
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': self._root['x-guidance']})}")
 
-    def _give_up(self, reason: str) -> None:
-        if self._strict:
-            raise Unenforceable(f"in this model's spelling of calls, {reason}")
+    def _give_up(self, always: bool = False) -> None:
+        if self._strict or always:
+            raise Unenforceable
 
 
 def _listed(branch: _Branch) -> list[Any] | None:

@@ -162,7 +162,7 @@ class CallParser:
         name = re.sub(r":\d+$", "", name) if index else name
         if not after.strip():  # with no tag to say that it is a name, it must be a known one
             yield from scan.skip(" ")
-            return name if name in self._tools and (yield from scan.peek("\n", "<")) else ""
+            return name if name in self._tools and (yield from scan.peek("\n", "<", "{")) else ""
         if not tags and (yield from self._is_next("{")):
             return name
         first, *rest = re.split(r"\bID\b", after)
