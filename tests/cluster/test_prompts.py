@@ -77,7 +77,7 @@ def test_pictures_beyond_the_context_and_parts_that_a_model_lacks(tiny):
         prompt_for(tiny("idefics"), chat(WIDE, WIDE, WIDE), context=200)
     with pytest.raises(RequestError, match="does not take video parts"):
         prompt_for(tiny("idefics"), chat({"type": "video_url", "video_url": {"url": ""}}))
-    with pytest.raises(RequestError, match="does not take image parts"):
+    with pytest.raises(RequestError, match="does not take image parts, since it is served as a text model"):
         prompt_for(tiny("llama"), chat(WIDE))
 
 

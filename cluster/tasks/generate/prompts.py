@@ -37,7 +37,8 @@ class PromptBuilder:
     def check_kinds(self, media: dict[str, MediaPart]) -> None:
         for param, part in media.items():
             if self._vision is None or part.kind not in self._vision.marks:
-                raise InvalidRequest(f"{self._name} does not take {part.kind} parts. Leave out {param}.", param)
+                why = "" if self._vision else ", since it is served as a text model"
+                raise InvalidRequest(f"{self._name} does not take {part.kind} parts{why}. Leave out {param}.", param)
 
     def plain(self, given: str | list[int], add_special_tokens: bool, most: int) -> Prompt:
         """A text with far over ``most`` tokens is refused before all of it has been looked at."""
