@@ -1,6 +1,6 @@
 """Chat templates for DeepSeek V3.2 and V4, whose checkpoints have a Python program in the place of one.
 
-The instructions in them are word for word those that the models were trained on.
+The instructions in them are DeepSeek's, word for word from its prompt encoders, since the models were trained on them.
 """
 
 # ruff: noqa: RUF001
