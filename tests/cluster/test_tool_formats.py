@@ -225,6 +225,16 @@ def test_what_tags_cannot_be_held_to_is_written_in_json_if_it_is_strict(texts, n
         assert allows(texts[0], forced(texts[0], name, schema, strict=False)[1], tagged)
 
 
+@pytest.mark.parametrize(
+    "own",
+    [{"anyOf": [{"type": "string", "format": "date"}, {"type": "integer", "minimum": 0}]}, {"enum": ["2024-01-02", 3]}],
+)
+def test_a_string_that_must_begin_as_a_number_does_can_still_be_written(texts, own):
+    markup, grammar = forced(texts[0], "QWEN_XML", {"properties": {"x": own}}, strict=False)
+    answers = [in_json(markup, {"x": each}) for each in ("2024-01-02", 3, "a")]
+    assert [allows(texts[0], grammar, each) for each in answers] == [True, True, False]
+
+
 def test_only_such_a_tool_leaves_its_tags_and_what_json_cannot_enforce_is_refused(texts):
     def tools(schema, strict):
         return [*TOOLS, {"function": {"name": "f", "parameters": schema, "strict": strict}}]

@@ -32,7 +32,7 @@ class Unenforceable(Exception):
 
 
 def tagged_arguments(schema: Schema, strict: bool, tags: Tags, tokens: dict[str, int]) -> str:
-    """In Lark, for a ``schema`` that llguidance compiles. Unless it is ``strict``, what cannot be enforced is not."""
+    """In Lark, for a ``schema`` that llguidance compiles. Unless it is ``strict``, a limit may go unenforced."""
     rules = _Arguments(schema, strict, tags, tokens)
     shapes = [each for each in rules.branches([schema]) if "object" in _types(each)]
     return rules.grammar(" | ".join(f"({rules.arguments(each)})" for each in shapes))
@@ -94,8 +94,10 @@ class _Arguments(LarkRules):
             plain = [each for each, _ in in_json if not any(_OF_NUMBERS & schema.keys() for schema in each)]
             words += [_NUMBERS[name] for each in plain for name in sorted(_types(each) & _NUMBERS.keys())]
             in_json = [(each, types - _NUMBERS.keys() if each in plain else types) for each, types in in_json]
-            if starts := sorted({_JSON_STARTS[name] for _, types in in_json for name in types}):
-                strings = [f"{each} & ~(/\\s*({'|'.join(starts)})/ TEXT)" for each in strings]
+            if starts := "|".join(sorted({_JSON_STARTS[name] for _, types in in_json for name in types})):
+                if any(_may_need_start(each, starts) for each in branches if "string" in _types(each)):
+                    self._give_up(always=True)
+                strings = [f"{each} & ~(/\\s*({starts})/ TEXT)" for each in strings]
             strings, words = strings + words, []
             if not all(map(any, branches)):  # one has no keyword, and any text is read as some value
                 strings, in_json = ["TEXT"], []
@@ -142,6 +144,7 @@ class _Arguments(LarkRules):
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': self._root['x-guidance']})}")
 
     def _give_up(self, always: bool = False) -> None:
+        """``always`` is for where going on would forbid a call that the tool needs."""
         if self._strict or always:
             raise Unenforceable
 
@@ -150,6 +153,13 @@ def _listed(branch: _Branch) -> list[Any] | None:
     """The only values that it allows, if it lists them."""
     lists = [each["enum"] for each in branch if "enum" in each] + [[e["const"]] for e in branch if "const" in e]
     return [value for value in lists[0] if all(value in each for each in lists[1:])] if lists else None
+
+
+def _may_need_start(branch: _Branch, starts: str) -> bool:
+    """Whether a string may have to begin as the regex ``starts`` does, as a date does with a digit."""
+    if (listed := _listed(branch)) is not None:
+        return any(isinstance(each, str) and re.match(rf"\s*({starts})", each) for each in listed)
+    return any("pattern" in each or each.get("format") in FORMATS for each in branch)
 
 
 def _types(branch: _Branch) -> set[str]:
