@@ -1,13 +1,17 @@
 """Merging ``--hf-overrides`` into config.json, so that no other spelling of a setting hides the one that is given."""
 
+import difflib
+from collections.abc import Collection
 from typing import Any
 
 from polystage.models.config import LAYER_TYPES, Config
+from polystage.platforms.errors import PolystageError
 
 _ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
 # What those objects say of the model itself, which a change of scaling must not lose.
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _OUTER = ("architectures", "model_type")  # these name a nested model differently from its text model
+_TOKENIZER_KEYS = ("eos_token_id",)  # read with the tokenizer, and by no family
 
 
 def overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +21,7 @@ def overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
     merged = dict(values)
     for key, value in overrides.items():
         text = merged.get("text_config")
-        if key.endswith("_config") and key != "quantization_config":
+        if _is_nested_config(key):
             nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
             merged[key] = overridden(merged[key], value) if nested else value
             continue
@@ -27,6 +31,25 @@ def overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
                 continue
         merged |= _changes(merged, key, value)
     return merged
+
+
+def refuse_unknown_keys(values: dict[str, Any], merged: dict[str, Any], asked: Collection[str], path: str = "") -> None:
+    """Refuse a key that overrides have added to ``values`` and that nothing reads. ``asked`` is as ``Config.asked``."""
+    read = {each.removeprefix(path) for each in asked if each.startswith(path)}
+    known = {*values, *_TOKENIZER_KEYS, *(each for each in read if "." not in each)}
+    for key, value in merged.items():
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, 1, cutoff=0)[0]
+            raise PolystageError(
+                f"--hf-overrides sets {path}{key}, which this model's config.json lacks and polystage does not read. "
+                f"The nearest key is {nearest}."
+            )
+        if _is_nested_config(key) and isinstance(value, dict) and isinstance(values.get(key), dict):
+            refuse_unknown_keys(values[key], value, asked, f"{path}{key}.")
+
+
+def _is_nested_config(key: str) -> bool:
+    return key.endswith("_config") and key != "quantization_config"
 
 
 def _changes(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from polystage.models.checkpoint.modelslim import described_quantization
 from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
+from polystage.models.config_overrides import refuse_unknown_keys
 from polystage.models.decoder import DecoderSpec
 from polystage.models.families import (
     deepseek,
@@ -99,8 +100,12 @@ def open_model(name: str, revision: str | None = None, trusted: bool = False, ov
     family, classes = str(config.get("model_type")), config.items("architectures", str)
     if not all(each.endswith(_GENERATIVE) for each in classes):
         raise Architecture(source, FAMILIES).refuse("it does not generate text")
-    if family not in FAMILIES:
-        return transformers_backend(Architecture(source, FAMILIES), config)
-    model = FAMILIES[family](source, config)
-    config.refuse_unread()
+    if family in FAMILIES:
+        model = FAMILIES[family](source, config)
+        config.refuse_unread()
+    else:
+        model = transformers_backend(architecture := Architecture(source, FAMILIES), config)
+        config.asked |= architecture.config_keys
+    if overrides:
+        refuse_unknown_keys(replace(source, overrides="").json("config.json") or {}, values, config.asked)
     return model

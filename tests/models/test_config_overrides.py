@@ -1,6 +1,7 @@
 """Overrides take effect whichever way a config spells a setting: for us, and for transformers."""
 
 import copy
+import json
 
 import pytest
 import transformers
@@ -8,7 +9,9 @@ import transformers
 from polystage.models.config import Config
 from polystage.models.config_overrides import overridden
 from polystage.models.layers.rotary import read_rotary
+from polystage.models.registry import open_model
 from polystage.platforms.errors import PolystageError
+from tests.support.tiny import edit_json
 
 LINEAR, YARN = {"rope_type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0}
 SPELLINGS = [
@@ -71,3 +74,28 @@ def test_a_nested_config_is_merged_and_gets_the_keys_of_the_text_model():
 def test_a_scaling_that_is_no_object_is_refused():
     with pytest.raises(PolystageError, match='--hf-overrides: rope_scaling is "yarn", but must be an object'):
         overridden({}, {"rope_scaling": "yarn"})
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "nearest"),
+    [
+        ("llama", {"max_position_embedding": 64}, "max_position_embeddings"),
+        ("llama", {"rope_scalling": None}, "rope_scaling"),
+        ("phi3", {"rms_norm_epsilon": 0.5}, "rms_norm_eps"),
+        ("qwen3.5-vl", {"rms_norm_epsilon": 0.5}, "rms_norm_eps"),
+        ("qwen3.5-vl", {"vision_config": {"dept": 1}}, "depth"),
+    ],
+)
+def test_a_misspelt_key_is_refused(tiny, name, overrides, nearest):
+    with pytest.raises(PolystageError, match=rf"--hf-overrides sets .* nearest key is {nearest}\."):
+        open_model(str(tiny(name)), overrides=json.dumps(overrides))
+
+
+@pytest.mark.parametrize("name", ["llama", "cohere"], ids=["native", "transformers backend"])
+def test_a_key_is_accepted_if_the_config_has_it_or_it_is_read(editable, name):
+    path = editable(name) / "config.json"
+    edit_json(path, note=1)
+    values = json.loads(path.read_text())
+    path.write_text(json.dumps({key: values[key] for key in values.keys() - {"max_position_embeddings"}}))
+    overrides = {"max_position_embeddings": 77, "note": 2, "rope_scaling": LINEAR}
+    assert open_model(str(path.parent), overrides=json.dumps(overrides)).language.context == 77

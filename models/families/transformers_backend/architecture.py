@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import difflib
+import inspect
 import math
 import re
 import threading
@@ -87,6 +88,15 @@ class Architecture:
         if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(text, "auto_map", None):
             raise self.refuse("transformers has no class that runs its language model alone")
         return text
+
+    @property
+    def config_keys(self) -> set[str]:
+        """The keys that its config's class declares, as ``Config.asked`` spells them."""
+        kind = type(self.config)
+        keys = {*inspect.signature(kind).parameters, *kind.attribute_map}
+        if keys & {"rope_parameters", "rope_scaling"}:
+            keys |= {"rope_scaling", "rope_theta", "partial_rotary_factor"}
+        return keys | {f"text_config.{each}" for each in keys}
 
     @cached_property
     def skeleton(self) -> Any:
