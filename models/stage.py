@@ -20,7 +20,6 @@ from polystage.models.checkpoint.tensors import StoredTensor, differ
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
-from polystage.models.layers.rotary import LongContext
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -131,20 +130,18 @@ class TokenStage(Stage[TokenModel]):
         """The most positions."""
 
     @property
-    def long_context(self) -> LongContext | None:
-        """Where its rotary frequencies depend on the longest sequence that is allowed."""
+    def short_context(self) -> int | None:
+        """The trained length, if a longer context needs other rotary frequencies."""
         return None
 
     @property
     def default_context(self) -> int:
         """The long frequencies change short prompts' results too, so they must be asked for."""
-        long = self.long_context
-        return long.trained if long else self.context
+        return self.short_context or self.context
 
     def for_length(self, max_model_len: int) -> "TokenStage":
         """The stage to serve with, where sequences may be so long."""
-        long = self.long_context
-        return self._lengthened() if long and max_model_len > long.trained else self
+        return self._lengthened() if self.short_context and max_model_len > self.short_context else self
 
     def _lengthened(self) -> "TokenStage":
         raise NotImplementedError
@@ -246,8 +243,8 @@ class DecoderStage(TokenStage):
         return self.spec.rotary.context
 
     @property
-    def long_context(self) -> LongContext | None:
-        return self.spec.rotary.long
+    def short_context(self) -> int | None:
+        return self.spec.rotary.short_context
 
     def _lengthened(self) -> TokenStage:
         layers = tuple(replace(each, rotary=each.rotary and each.rotary.lengthened()) for each in self.spec.layers)

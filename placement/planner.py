@@ -175,13 +175,13 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
         if limits.kv_cache_dtype == "auto" and cache_traits(stage).quantizable:
             yield "--kv-cache-dtype int8 would make room for a longer one, and lose a little precision."
-    if (long := stage.long_context) and limits.max_model_len > long.trained:
+    if (trained := stage.short_context) and limits.max_model_len > trained:
         yield (
             "Every request uses the rotary frequencies for long contexts, which may cost short ones some quality. "
-            f"--max-model-len {long.trained} keeps those that the model was trained with."
+            f"--max-model-len {trained} keeps those that the model was trained with."
         )
-    elif long and not options.max_model_len:
-        yield f"--max-model-len allows up to {stage.context}, with other rotary frequencies beyond {long.trained}."
+    elif trained and not options.max_model_len:
+        yield f"--max-model-len allows up to {stage.context}, with other rotary frequencies beyond {trained}."
     yield (
         f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
         f"of the full {limits.max_model_len:,}, or up to {limits.max_num_seqs} shorter ones."

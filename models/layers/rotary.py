@@ -12,19 +12,14 @@ from polystage.models.config import LAYER_TYPES, Config
 from polystage.platforms.reference.rowwise import Rotation
 
 
-class LongContext(NamedTuple):
+@dataclass(frozen=True)
+class RotarySpec:
     """``dynamic`` and ``longrope`` have other frequencies for sequences beyond the trained length.
 
     Transformers switches to them when a sequence gets there, which invalidates its cached keys. Here, as in vLLM, a
     deployment that allows such sequences uses them for all, so a key never depends on what follows it.
     """
 
-    trained: int
-    opt_in: bool  # unless the user asks for more, the context ends at the trained length
-
-
-@dataclass(frozen=True)
-class RotarySpec:
     frequencies: tuple[float, ...]  # one per pair of channels
     context: int  # the most positions
     gain: float = 1.0  # multiplies queries and keys
@@ -32,7 +27,7 @@ class RotarySpec:
     sections: tuple[int, ...] = ()  # with several axes, how many pairs each one turns
     interleaved_axes: bool = False  # the axes take turns through the pairs, rather than each taking a run
     score_gain: float = 1.0  # YaRN's ``mscale_all_dim`` factor squared, which DeepSeek multiplies its scores by
-    long: LongContext | None = None
+    short_context: int | None = None  # the trained length, where the positions beyond need ``long_frequencies``
     long_frequencies: tuple[float, ...] = ()
 
     def lengthened(self) -> "RotarySpec":
@@ -124,7 +119,7 @@ def read_rotary(
         sections=sections,
         interleaved_axes=interleaved_axes,
         score_gain=scaled.score_gain,
-        long=scaled.long if scaled.long and scaled.long.trained < scaled.context else None,
+        short_context=scaled.short_context if scaled.short_context != scaled.context else None,
         long_frequencies=() if scaled.long_frequencies is None else tuple(scaled.long_frequencies.tolist()),
     )
 
@@ -165,15 +160,14 @@ class _Scaled(NamedTuple):
     context: int
     gain: float = 1.0
     score_gain: float = 1.0
-    long: LongContext | None = None
+    short_context: int | None = None
     long_frequencies: Tensor | None = None
 
 
 def _dynamic(rope: Config, base: _Unscaled) -> _Scaled:
     factor = max(rope.number("factor"), 1)
     slowed = base.frequencies / dynamic_stretch(factor) ** torch.linspace(0, 1, len(base.frequencies))
-    long = LongContext(base.context, opt_in=False)
-    return _Scaled(base.frequencies, int(base.context * factor), long=long, long_frequencies=slowed)
+    return _Scaled(base.frequencies, int(base.context * factor), short_context=base.context, long_frequencies=slowed)
 
 
 def _llama3(rope: Config, base: _Unscaled) -> _Scaled:
@@ -214,10 +208,9 @@ def _longrope(rope: Config, base: _Unscaled) -> _Scaled:
         return base.frequencies / torch.tensor(factors)
 
     short, slowed = divided_by("short_factor"), divided_by("long_factor")
-    long = LongContext(base.trained, opt_in=True)
     factor = rope.number("factor", base.context / base.trained)
     gain = rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), base.trained)))
-    return _Scaled(short, max(base.context, base.trained), gain, long=long, long_frequencies=slowed)
+    return _Scaled(short, max(base.context, base.trained), gain, short_context=base.trained, long_frequencies=slowed)
 
 
 _SCALINGS: dict[str, Callable[[Config, _Unscaled], _Scaled]] = {

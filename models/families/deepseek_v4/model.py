@@ -122,7 +122,7 @@ def _rotary(config: Config, size: int, share: float, name: str) -> RotarySpec:
         values = gain | scaling | {"rope_theta": thetas[name], "partial_rotary_factor": share}
     context = config.count("max_position_embeddings", 1_048_576)
     spec = read_rotary(Config({"rope_parameters": values}), size, context, thetas[name], share=1)
-    if spec.long:
+    if spec.short_context:
         raise config.refuse("rope_scaling" if older.values else "rope_parameters", "this family takes YaRN")
     return dataclasses.replace(spec, interleaved=True, context=context)
 

@@ -7,14 +7,14 @@ them no choice.
 import copy
 from typing import Any
 
-from polystage.models.layers.rotary import LongContext, dynamic_stretch
+from polystage.models.layers.rotary import dynamic_stretch
 
 
-def long_context(config: Any) -> LongContext | None:
+def short_context(config: Any) -> int | None:
     rope, name = _rope(config), "original_max_position_embeddings"
     if "long_factor" in rope:
-        return LongContext(rope.get(name) or getattr(config, name), opt_in=True)
-    return LongContext(config.max_position_embeddings, opt_in=False) if _dynamic(config) else None
+        return rope.get(name) or getattr(config, name)
+    return config.max_position_embeddings if _dynamic(config) else None
 
 
 def most_positions(config: Any) -> int | None:

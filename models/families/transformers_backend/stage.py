@@ -22,7 +22,6 @@ from polystage.models.families.transformers_backend.sharding import bind_shard
 from polystage.models.families.transformers_backend.tensor_names import renamed
 from polystage.models.families.transformers_backend.verification import TOLERANCE, batching_error
 from polystage.models.layers.feed_forward import ExpertsSpec
-from polystage.models.layers.rotary import LongContext
 from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import ModelContext, WeightBuilder
@@ -83,9 +82,9 @@ class TransformersStage(TokenStage):
         return min(filter(None, limits), default=2048)
 
     @property
-    def long_context(self) -> LongContext | None:
-        long = rotary.long_context(self.architecture.config)
-        return long if long and long.trained < self.context else None
+    def short_context(self) -> int | None:
+        trained = rotary.short_context(self.architecture.config)
+        return trained if trained and trained < self.context else None
 
     def _lengthened(self) -> TokenStage:
         longer = replace(self.architecture)
