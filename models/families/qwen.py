@@ -27,6 +27,7 @@ def _window(config: Config) -> int:
 
 
 def _normalised(config: Config, attention: AttentionSpec) -> AttentionSpec:
+    config.expect("use_qk_norm", True)  # Qwen3-Coder spells it out
     return dataclasses.replace(with_biases(config, attention), qk_norm_eps=config.number("rms_norm_eps", 1e-6))
 
 

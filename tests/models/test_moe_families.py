@@ -80,6 +80,15 @@ def test_minimax_s_published_config_gives_only_rotary_dim(tiny, editable):
     check_logits(folder, "cpu", reference=tiny("minimax-m2"))
 
 
+def test_qwen3_coder_s_published_config_spells_out_what_every_qwen3_does(tiny, editable):
+    folder = editable("qwen3-moe")
+    edit_json(folder / "config.json", use_qk_norm=True, qkv_bias=False, shared_expert_intermediate_size=0)
+    assert open_model(str(folder)).main.spec == open_model(str(tiny("qwen3-moe"))).main.spec
+    edit_json(folder / "config.json", use_qk_norm=False)
+    with pytest.raises(PolystageError, match="use_qk_norm is false"):
+        open_model(str(folder))
+
+
 def test_gpt_oss_windows_every_other_layer_by_default(tiny, editable):
     folder = editable("gpt-oss")
     edit_json(folder / "config.json", ["layer_types", "attention_bias"])
