@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+pytest.importorskip("compressed_tensors", reason="compressed-tensors is not installed; it needs Python 3.11 or later")
+
 from polystage.platforms.collectives import Group, Mesh
 from tests.support.compressed import REAL, divergence, group, package_logits, real_logits, write_compressed
 from tests.support.thread_ranks import PROMPTS, assert_near, load_ranks, logits_of, profile_ranks
