@@ -92,13 +92,14 @@ def modelslim(tensors: MatrixTensors, scheme: Scheme) -> Quantized:
     else:
         codes = PackedCodes(tensors.claim("", (outputs // 2, inputs), (torch.int8,)), 4, down=True, plus=8)
 
-    grouped = tensors.has("_scale_second") or (tensors.has("_scale") and tensors.peek("_scale").shape[1:] > (1,))
-    block = 1, scheme.stored_group if grouped else 0
+    # The description has at most one group size, though modules may differ.
+    groups = _groups(tensors, tensors.find("_scale_second", "_scale"))
+    block = 1, -(-inputs // groups) if groups > 1 else 0
     second = input_scale = None
     if tensors.has("_scale_second"):
         second = Scales(tensors.per_block("_scale_second", block)[0], torch.float32)
     if tensors.has("_scale") or not tensors.has("deq_scale"):
-        first = _per_row(tensors, "_scale") if second or not grouped else tensors.per_block("_scale", block)[0]
+        first = _per_row(tensors, "_scale") if second or groups == 1 else tensors.per_block("_scale", block)[0]
     else:
         first, input_scale = _per_row(tensors, "deq_scale", (torch.float32, torch.int64)), _one(tensors, "input_scale")
     offsets = [
@@ -128,6 +129,11 @@ class FoldedBias(Unquantized):
         sums = torch.cat([self._codes.read(run).sum(1) for run in runs])
         steps = self._folded.read(rows, columns) + sums * self._offset.read(range(1), range(1)).double()
         return steps.float() * _floats(self._scales, columns, range(1)).T
+
+
+def _groups(tensors: MatrixTensors, key: str) -> int:
+    """How many scales each row has there."""
+    return max((1, *tensors.peek(key).shape[1:2])) if tensors.has(key) else 1
 
 
 def _per_row(tensors: MatrixTensors, key: str, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Unquantized:

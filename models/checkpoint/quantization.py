@@ -13,10 +13,11 @@ from polystage.platforms.reference.quantization import BITS, MX_GROUP, QuantSpec
 
 # Activations and the cache are left in the compute type or scaled as they come, so need no calibrated scales.
 _UNUSED = r"[._]((input|output|activation|kv|[qkv]|prob)_(scale|zero_point)|input_scale_ub|weight_shape)$"
-# ModelSlim's too, its terms for integer products, a second copy of each smoothed norm, and a rotation for drafts.
+# ModelSlim's too, its terms for integer products, a second copy of each smoothed norm, a rotation for drafts, and one
+# for an int8 indexer, which turns queries and keys alike and so changes no score.
 _UNUSED_BY_MODELSLIM = (
     r"\.(input_offset|kv_cache_(scale|offset)|fa_[qkv]\.(scale|offset)|deq_scale|quant_bias|scale_bias)$"
-    r"|norm\.module\.(weight|bias)$|^rot\.weight$"
+    r"|norm\.module\.(weight|bias)$|^rot\.weight$|\.indexer\.[qk]_rot$"
 )
 
 _PROJECTIONS = (
@@ -37,7 +38,7 @@ _INERT = re.compile(
     re.VERBOSE,
 )
 _MODELSLIM_TYPES = dict.fromkeys(("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16"), "int8") | {"W4A8_DYNAMIC": "int4"}
-_MODELSLIM_GROUP = 256  # if the description gives none
+_MODELSLIM_GROUP = 256  # to plan with, if the description gives none. Tensors tell by their shapes
 
 
 class Scheme(NamedTuple):
@@ -53,7 +54,6 @@ class Scheme(NamedTuple):
     act_order: bool = False  # a group's columns are scattered
     symmetric: bool = True  # compressed-tensors stores no zeros
     int8_inputs: bool = False  # it was calibrated for activations of 8 bits
-    stored_group: int = 0  # ModelSlim's one group size, for those modules whose tensors turn out to have groups
 
     def form(self, inputs: int, scales: torch.dtype) -> QuantSpec:
         """For a matrix with so many inputs, whose scales are stored as this type."""
@@ -259,7 +259,7 @@ def _modelslim(section: Config) -> Quantization:
         raise described.refuse("metadata", "polystage does not rotate activations. Export it with offline QuaRot")
     group = described.count("group_size", 0, least=0) or _MODELSLIM_GROUP
     kinds = {
-        (kind, grouped): Scheme("modelslim", format, (1, group * grouped), int8_inputs="A8" in kind, stored_group=group)
+        (kind, grouped): Scheme("modelslim", format, (1, group * grouped), int8_inputs="A8" in kind)
         for kind, format in _MODELSLIM_TYPES.items()
         for grouped in (False, True)
     }

@@ -55,9 +55,8 @@ class Matrix:
         self.dtype = dtype
         self.packing = spec.stored if isinstance(spec.stored, QuantSpec) else None
         self.data, self.scales, self.zeros = self._allocate(device)
-        self.bias: Tensor | None = (
-            None  # [rows], or [groups, rows] if routed; added to each product but those of ``only``
-        )
+        # [rows], or [groups, rows] if routed. It is added to each product but those of ``only``.
+        self.bias: Tensor | None = None
 
     def _allocate(self, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Room for the weights or their codes, and for the scales and zeros if there are any."""

@@ -13,7 +13,7 @@ from polystage.models.checkpoint.fingerprint import weights_fingerprint
 from polystage.models.registry import open_model
 from polystage.platforms.collectives import Group, Mesh
 from polystage.platforms.errors import PolystageError
-from tests.support.modelslim import dynamic, mix, static, w4a8, write_export
+from tests.support.modelslim import dynamic, int8_as, mix, static, w4a8, write_export
 from tests.support.thread_ranks import PROMPTS, assert_near, load_ranks, logits_of, profile_ranks
 from tests.support.tiny import edit_json
 
@@ -27,6 +27,16 @@ EXPORTS = {
     "mixed": ("qwen3-moe", {r"experts\.": dynamic, "[qkv]_proj": static, "o_proj": mix, "down_proj": dynamic}, {}),
     "w4a8": ("qwen3-moe", {r"experts\.": w4a8, "_proj": partial(static, as_bits=True)}, {}),
     "latent": ("deepseek-v3", {r"experts\.\d": dynamic, "(?<!kv_b)_proj": static}, {}),
+    # Neither group is the description's, and three ranks cut inside both.
+    "int8-groups": (
+        "qwen3",
+        {
+            "[qkv]_proj": partial(int8_as, "W8A16"),
+            "o_proj": partial(int8_as, "W8A16", group=48),
+            "_proj": partial(int8_as, "W8A8_DYNAMIC", group=24),
+        },
+        {},
+    ),
     "w4a8-groups": ("qwen3", {"_proj": partial(w4a8, grouped=True)}, {"smoothed": True}),
     "w4a8-bytes": ("qwen3", {"_proj": partial(w4a8, grouped=True, packed=False)}, {"old": True}),
     # Qwen2 has biases of its own, which must be added only once.
@@ -89,6 +99,17 @@ def test_shards_spare_tensors_and_the_original_models_settings(exports, copy_of)
     (folder / WEIGHTS).unlink()
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     assert_near(logits_of(load_ranks(folder, "reference", "packed")), exports("mixed")[1])
+
+
+def test_the_rotation_of_an_int8_indexer_is_passed_over(tiny, tmp_path):
+    model = write_export(tiny("deepseek-v3.2"), tmp_path, {r"experts\.\d": dynamic, "o_proj": static})
+    turn = torch.linalg.qr(torch.randn(model.config.index_head_dim, model.config.index_head_dim)).Q.contiguous()
+    turns = {f"model.layers.0.self_attn.indexer.{each}_rot": turn.clone() for each in "qk"}
+    save_file({name: each.clone() for name, each in load_file(tmp_path / WEIGHTS).items()} | turns, tmp_path / WEIGHTS)
+    edit_json(tmp_path / DESCRIPTION, **dict.fromkeys(turns, "FLOAT"), indexer_quant_type="INT8_DYNAMIC")
+    with torch.no_grad():
+        expected = torch.cat([model(torch.tensor([each])).logits[0] for each in PROMPTS])
+    assert_near(logits_of(load_ranks(tmp_path, "reference", "packed")), expected)
 
 
 def test_the_description_is_part_of_the_fingerprint(copy_of):

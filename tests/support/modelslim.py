@@ -26,6 +26,14 @@ def dynamic(weight, bias):
     return "W8A8_DYNAMIC", tensors, codes * scale
 
 
+def int8_as(kind, weight, bias, group=0):
+    """With a scale for each group, or as older exports have it, a vector with one for each row."""
+    codes, scale = _by_row(weight.reshape(-1, group or weight.shape[1]), 127)
+    values, scale = (codes * scale).view(weight.shape), scale.view(len(weight), -1).squeeze(1)
+    tensors = {"weight": codes.view(weight.shape), "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+    return kind, tensors, values
+
+
 def static(weight, bias, as_bits=False):
     """The inputs' scale is so fine that rounding the bias to its steps changes no logit."""
     (codes, scale), step, offset = _by_row(weight, 127), torch.tensor([3e-5]), torch.tensor([-11.0])
