@@ -45,7 +45,7 @@ def gemma3(source: Source, config: Config) -> Model:
     text = config.section("text_config")
     spec = _gemma3(text)
     text.refuse_unread()
-    tied = config.flag("tie_word_embeddings", True)
+    tied = config.flag("tie_word_embeddings", spec.tied)
     return _model(source, config, dataclasses.replace(spec, tied=tied, unused=(_TOWER,)))
 
 

@@ -51,3 +51,8 @@ def test_a_sparse_config_has_the_sizes_of_transformers_and_is_never_float16(tmp_
     (stage,) = plan_on(folder, "1xnvidia-h100").stages
     assert stage.ranks[0].weights == pytest.approx(2 * 3.88e9, rel=0.005)
     assert plan_on(folder, "1xnvidia-v100-32g").stages[0].dtype == "float32"
+
+
+def test_the_text_config_may_untie_the_head(tmp_path):
+    folder = config_only(tmp_path, {"model_type": "gemma3", "text_config": TEXT_4B | {"tie_word_embeddings": False}})
+    assert not open_model(str(folder)).language.spec.tied
