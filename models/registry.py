@@ -38,21 +38,22 @@ from polystage.platforms.errors import PolystageError
 
 Family = Callable[[Source, Config], Model]
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "OmniModel", "LMHeadModel")
+_NOT_FLOAT16 = ("bfloat16", "float32")  # for models whose residual stream overflows it
 
 
-def _text(read: Callable[[Config], DecoderSpec]) -> Family:
+def _text(read: Callable[[Config], DecoderSpec], dtypes: tuple[str, ...] = DecoderStage.dtypes) -> Family:
     """A family whose one stage is a decoder."""
 
     def family(source: Source, config: Config) -> Model:
-        quantization = read_quantization(config)
-        return Model.of(source, DecoderStage("language", source, config.dtype, quantization, read(config)))
+        stage = DecoderStage("language", source, config.dtype, read_quantization(config), read(config), dtypes=dtypes)
+        return Model.of(source, stage)
 
     return family
 
 
 FAMILIES: dict[str, Family] = {
-    "deepseek_v3": _text(deepseek.deepseek_v3),
-    "deepseek_v32": _text(deepseek.deepseek_v32),
+    "deepseek_v3": _text(deepseek.deepseek_v3, _NOT_FLOAT16),
+    "deepseek_v32": _text(deepseek.deepseek_v32, _NOT_FLOAT16),
     "deepseek_v4": deepseek_v4,
     "ernie4_5": _text(ernie.ernie),
     "ernie4_5_moe": _text(ernie.ernie_moe),
@@ -64,7 +65,7 @@ FAMILIES: dict[str, Family] = {
     "glm4v": glm4v,
     "glm4v_moe": glm4v_moe,
     "glm_moe_dsa": _text(deepseek.glm_moe_dsa),
-    "gpt_oss": _text(gpt_oss.gpt_oss),
+    "gpt_oss": _text(gpt_oss.gpt_oss, _NOT_FLOAT16),
     "granitemoe": _text(granite.granite_moe),
     "idefics3": idefics3,
     "kimi_k2": _text(deepseek.deepseek_v3),

@@ -89,6 +89,11 @@ def test_qwen3_coder_s_published_config_spells_out_what_every_qwen3_does(tiny, e
         open_model(str(folder))
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "deepseek-v3.2"])
+def test_models_that_overflow_float16_are_not_planned_in_it(tiny, name):
+    assert plan_on(tiny(name), "1xascend-910b", dtype="float16").stages[0].dtype == "bfloat16"
+
+
 def test_gpt_oss_windows_every_other_layer_by_default(tiny, editable):
     folder = editable("gpt-oss")
     edit_json(folder / "config.json", ["layer_types", "attention_bias"])
