@@ -76,7 +76,7 @@ def _moves(model: Model, fleet: Fleet, options: Options) -> Iterator[_Move]:
         )
     if not quantizable and options.kv_cache_dtype != "auto":
         yield _Move("leave the KV cache as it is", {"kv_cache_dtype": "auto"})
-    if options.quantization in ("auto", "none"):
+    if options.quantization in ("auto", "none", "packed"):
         yield _Move("convert the weights to 8 bits, which loses a little precision", {"quantization": "int8"})
     if options.quantization != "int4":
         yield _Move("convert the weights to 4 bits, which loses noticeable precision", {"quantization": "int4"})

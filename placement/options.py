@@ -50,7 +50,7 @@ class Options:
     hf_overrides: str | None = _option(None, "JSON: keys that replace those in the model's config.json.")
     rope_scaling: str | None = _option(None, "JSON: a rope_scaling, such as YaRN's, in place of the model's own.")
     dtype: str = _option("auto", "The compute type: auto, bfloat16, float16 or float32.")
-    quantization: str = _option("auto", "auto and none lose nothing; int8 and int4 convert the weights as they load.")
+    quantization: str = _option("auto", "auto, none and packed lose nothing; int8 and int4 convert at load.")
     kv_cache_dtype: str = _option("auto", "auto is the compute type; fp8 and int8 hold about twice the tokens.")
     max_model_len: int | None = _option(
         None, "The most tokens in a prompt and its answer. Default: all that fit.", (2, 1 << 30)
@@ -111,10 +111,10 @@ class Options:
         if self.kv_cache_dtype not in _KV_CACHE_DTYPES:
             raise PolystageError(f"--kv-cache-dtype {self.kv_cache_dtype} is unknown. Use auto, fp8 or int8.")
         object.__setattr__(self, "kv_cache_dtype", _KV_CACHE_DTYPES[self.kv_cache_dtype])
-        if self.quantization not in ("auto", "none", "int8", "int4"):
+        if self.quantization not in ("auto", "none", "packed", "int8", "int4"):
             raise PolystageError(
-                f"--quantization {self.quantization} is unknown. Use none, int8 or int4, or auto, which reads a "
-                "quantised checkpoint's format from its files."
+                f"--quantization {self.quantization} is unknown. Use none, packed, int8 or int4, or auto, which "
+                "reads a quantised checkpoint's format from its files."
             )
         if not self.enable_chunked_prefill:
             raise PolystageError("Chunked prefill is always on. Raise --max-num-batched-tokens to take longer chunks.")

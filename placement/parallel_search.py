@@ -104,4 +104,6 @@ def _weight_modes(stage: TokenStage, pool: DevicePool, options: Options, dtype: 
         return [options.online_quantization]
     if options.quantization == "none" or stage.packing is None:
         return ["expanded"]
-    return ["packed"] if has_kernels(stage, pool.card, dtype) else ["expanded", "packed"]
+    if options.quantization == "packed" or has_kernels(stage, pool.card, dtype):
+        return ["packed"]
+    return ["expanded", "packed"]

@@ -175,6 +175,10 @@ def test_the_published_config_alone_gives_the_published_size(name, fleet, publis
     assert planned_weights(name, fleet) == pytest.approx(published, rel=0.03)
 
 
+def test_weights_stay_packed_on_request_where_there_is_no_kernel():
+    assert planned_weights("MiniMax-M2", "8xkunlun-p800", quantization="packed") == pytest.approx(230e9, rel=0.03)
+
+
 @pytest.mark.drill
 @pytest.mark.parametrize(
     ("kind", "settings", "fleet"),
