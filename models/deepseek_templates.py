@@ -1,79 +1,101 @@
 """Chat templates for DeepSeek V3.2 and V4, whose checkpoints have a Python program in the place of one.
 
-The instructions in them are DeepSeek's, word for word from its prompt encoders, since the models were trained on them.
+The layout is here. The models were trained on the wording of that program's instructions, so those are read from it.
 """
 
 # ruff: noqa: RUF001
+import ast
 import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from string import Formatter
+from typing import Any
+
+from polystage.platforms.errors import PolystageError
+
+_ENCODERS = {
+    "deepseek_v32": ("encoding/encoding_dsv32.py", "TOOLS_SYSTEM_TEMPLATE"),
+    "deepseek_v4": ("encoding/encoding_dsv4.py", "TOOLS_TEMPLATE"),
+}
+_SCHEMAS = "{tool_schemas}"
+_PLACEHOLDERS = {
+    None: "",
+    "tool_schemas": _SCHEMAS,
+    "dsml_token": "｜DSML｜",
+    "thinking_start_token": "<think>",
+    "thinking_end_token": "</think>",
+}
 
 
-def _example(section: str, name: str) -> str:
+def shipped_instructions(folder: Path, model_type: str) -> dict[str, str]:
+    """The template's variable ``shipped``. It lacks whatever the checkpoint does."""
+    file, name = _ENCODERS[model_type]
+    constants, found = _constants(folder / file), {}
+    with suppress(KeyError, TypeError, ValueError):  # absent, or with placeholders that only the program can fill
+        text = "".join(words + _PLACEHOLDERS[slot] for words, slot, _, _ in Formatter().parse(constants[name]))
+        found["before_tools"], found["after_tools"] = text.split(_SCHEMAS)
+    if isinstance(efforts := constants.get("REASONING_EFFORT_PROMPTS"), dict):
+        found |= {level: efforts.get(level) for level in ("low", "high", "max")}
+    elif "REASONING_EFFORT_MAX" in constants:  # V4's preview
+        found |= {"high": "", "max": constants["REASONING_EFFORT_MAX"]}
+    return {key: text for key, text in found.items() if isinstance(text, str)}
+
+
+def _constants(path: Path) -> dict[str, Any]:
+    """The literals that a Python file assigns at its top level. It is never run."""
+    try:
+        statements = ast.parse(path.read_bytes()).body if os.path.lexists(path) else []
+    except (OSError, SyntaxError, ValueError) as error:
+        raise PolystageError(
+            f"{path} cannot be read as Python ({error}). Restore it from the model's source."
+        ) from None
+    constants = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                with suppress(TypeError, ValueError):
+                    constants[name] = ast.literal_eval(value)
+    return constants
+
+
+def _how_to_call(section: str) -> str:
     return (
-        f'<｜DSML｜{section}>\n<｜DSML｜invoke name="${name}">\n'
-        '<｜DSML｜parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜parameter>\n...\n'
-        f'</｜DSML｜invoke>\n<｜DSML｜invoke name="${name}2">\n...\n</｜DSML｜invoke>\n</｜DSML｜{section}>'
+        f'## Tools\n\nTo call tools, end your answer in this form:\n\n<｜DSML｜{section}>\n<｜DSML｜invoke name="tool">\n'
+        '<｜DSML｜parameter name="argument" string="true">value</｜DSML｜parameter>\n'
+        f"</｜DSML｜invoke>\n</｜DSML｜{section}>\n\n"
+        "Repeat the invoke element for each call, and the parameter element for each argument. A string goes in "
+        'unquoted. Any other value is JSON, marked string="false". Finish any reasoning before you call.\n\n'
+        "The tools, one schema to a line:\n"
     )
 
 
+# ``own`` stands in for instructions that are not shipped.
 _V32 = {
     "section": "function_calls",
     "thinks_by_default": False,
     "results_are_the_users": False,
     "efforts": {},
-    "before_tools": (
-        "## Tools\n\nYou have access to a set of tools you can use to answer the user's question.\n"
-        'You can invoke functions by writing a "<｜DSML｜function_calls>" block like the following as part of your '
-        f"reply to the user:\n{_example('function_calls', 'FUNCTION_NAME')}\n\n"
-        "String and scalar parameters should be specified as is without any escaping or quotes, while lists and "
-        'objects should use JSON format. The "string" attribute should be set to "true" for string type parameters '
-        'and "false" for other types (numbers, booleans, arrays, objects).\n\n'
-        "If the thinking_mode is enabled, then after function results you should strongly consider outputting a "
-        "thinking block. Here is an example:\n\n<｜DSML｜function_calls>\n...\n</｜DSML｜function_calls>\n\n"
-        "<function_results>\n...\n</function_results>\n\n<think>...thinking about results</think>\n\n"
-        "Here are the functions available in JSONSchema format:\n<functions>\n"
-    ),
-    "after_tools": "</functions>\n",
+    "own": {"before_tools": _how_to_call("function_calls") + "<functions>\n", "after_tools": "\n</functions>\n"},
 }
 _V4 = {
     "section": "tool_calls",
     "thinks_by_default": True,
     "results_are_the_users": True,
-    "efforts": {
-        "minimal": "",
+    "efforts": {"minimal": "low", "low": "low", "max": "max"},
+    "own": {
+        "before_tools": _how_to_call("tool_calls"),
+        "after_tools": "\n",
         "low": "",
-        "high": (
-            "Reasoning Effort: Absolute maximum with no shortcuts permitted.\nYou MUST be very thorough in your "
-            "thinking and comprehensively decompose the problem to resolve the root cause, rigorously stress-testing "
-            "your logic against all potential paths, edge cases, and adversarial scenarios.\nExplicitly write out your "
-            "entire deliberation process, documenting every intermediate step, considered alternative, and rejected "
-            "hypothesis to ensure absolutely no assumption is left unchecked.\n\n"
-        ),
-        "max": (
-            "Reasoning Effort: Beyond maximum — exhaustive, relentless, and uncompromising.\nYou MUST reason with the "
-            "utmost depth and rigor, leaving absolutely nothing to chance: exhaustively decompose the problem into its "
-            "most fundamental components, trace every causal chain to its root, and resolve the underlying cause "
-            "rather than any surface symptom.\nDo not stop reasoning until you have independently verified the "
-            "solution from multiple angles and are certain that no assumption remains unchecked and no error remains "
-            "undiscovered.\n\n"
-        ),
+        "high": "Think the problem through step by step, and check the result before you answer.\n\n",
+        "max": "Think for as long as you need. Try other approaches, and check each step before you answer.\n\n",
     },
-    "before_tools": (
-        "## Tools\n\nYou have access to a set of tools to help answer the user's question. You can invoke tools by "
-        f'writing a "<｜DSML｜tool_calls>" block like the following:\n\n{_example("tool_calls", "TOOL_NAME")}\n\n'
-        'String parameters should be specified as is and set `string="true"`. For all other types (numbers, booleans, '
-        'arrays, objects), pass the value in JSON format and set `string="false"`.\n\n'
-        "If thinking_mode is enabled (triggered by <think>), you MUST output your complete reasoning inside "
-        "<think>...</think> BEFORE any tool calls or final response.\n\n"
-        "Otherwise, output directly after </think> with tool calls or final response.\n\n### Available Tool Schemas\n\n"
-    ),
-    "after_tools": (
-        "\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.\n"
-    ),
 }
 
 # An answer's reasoning is dropped once the user has spoken again, except by V4 where there are tools.
 _BODY = r"""
 {%- set thinks = thinking | default(enable_thinking | default(thinks_by_default)) %}
+{%- set instructions = dict(own, **shipped | default({})) %}
 {%- set turns = messages | rejectattr('role', 'eq', 'system') | list %}
 {%- set users = ['user', 'tool'] if results_are_the_users else ['user'] %}
 {%- set last = namespace(user=-1) %}
@@ -85,12 +107,11 @@ _BODY = r"""
 {%- endmacro %}
 
 {{- '<｜begin▁of▁sentence｜>' }}
-{%- if thinks and efforts %}{{ efforts.get(reasoning_effort | default('high'), efforts.high) }}{% endif %}
+{%- if thinks and efforts %}{{ instructions[efforts.get(reasoning_effort | default('high'), 'high')] }}{% endif %}
 {{- messages | selectattr('role', 'eq', 'system') | map(attribute='content') | select | join('\n\n') }}
 {%- if tools %}
-    {{- '\n\n' + before_tools }}
-    {%- for tool in tools %}{{ tool.function | tojson + '\n' }}{% endfor %}
-    {{- after_tools }}
+    {{- '\n\n' + instructions.before_tools }}
+    {{- tools | map(attribute='function') | map('tojson') | join('\n') + instructions.after_tools }}
 {%- endif %}
 
 {%- for turn in turns %}

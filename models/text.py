@@ -54,8 +54,10 @@ class Text:
         if template := template or (source.json("chat_template.json") or {}).get("chat_template"):
             self.tokenizer.chat_template = template
         config = source.json("config.json") or {}
-        if not self.chats:
-            self.tokenizer.chat_template = deepseek_templates.TEMPLATES.get(str(config.get("model_type")))
+        self._variables: dict[str, Any] = {}  # of the template, which no request can set
+        if not self.chats and (model_type := str(config.get("model_type"))) in deepseek_templates.TEMPLATES:
+            self.tokenizer.chat_template = deepseek_templates.TEMPLATES[model_type]
+            self._variables["shipped"] = deepseek_templates.shipped_instructions(source.folder, model_type)
         added = self.tokenizer.added_tokens_decoder
         self.special_tokens = frozenset(self.tokenizer.all_special_ids) | {i for i in added if added[i].special}
         self.added: dict[str, int] = {each.content: token for token, each in added.items()}
@@ -90,7 +92,7 @@ class Text:
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables)
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | self._variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(str(error)) from None
 
