@@ -36,7 +36,7 @@ def shipped_instructions(folder: Path, model_type: str) -> dict[str, str]:
         text = "".join(words + _PLACEHOLDERS[slot] for words, slot, _, _ in Formatter().parse(constants[name]))
         found["before_tools"], found["after_tools"] = text.split(_SCHEMAS)
     if isinstance(efforts := constants.get("REASONING_EFFORT_PROMPTS"), dict):
-        found |= {level: efforts.get(level) for level in ("low", "high", "max")}
+        found |= {level: text for level, text in efforts.items() if level in ("low", "high", "max")}
     elif "REASONING_EFFORT_MAX" in constants:  # V4's preview
         found |= {"high": "", "max": constants["REASONING_EFFORT_MAX"]}
     return {key: text for key, text in found.items() if isinstance(text, str)}
@@ -61,7 +61,8 @@ def _constants(path: Path) -> dict[str, Any]:
 
 def _how_to_call(section: str) -> str:
     return (
-        f'## Tools\n\nTo call tools, end your answer in this form:\n\n<｜DSML｜{section}>\n<｜DSML｜invoke name="tool">\n'
+        "## Tools\n\nTo call tools, end your answer in this form:\n\n"
+        f'<｜DSML｜{section}>\n<｜DSML｜invoke name="tool">\n'
         '<｜DSML｜parameter name="argument" string="true">value</｜DSML｜parameter>\n'
         f"</｜DSML｜invoke>\n</｜DSML｜{section}>\n\n"
         "Repeat the invoke element for each call, and the parameter element for each argument. A string goes in "
