@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from polystage.cluster.core.errors import InvalidRequest
+from polystage.cluster.tasks.generate.harmony_grammar import harmony_rule
 from polystage.cluster.tasks.generate.inputs import Conversation, GenerateInput, Structure
 from polystage.cluster.tasks.generate.lark_rules import LarkRules, quoted
 from polystage.cluster.tasks.generate.messages import Function, Tool
@@ -38,7 +39,8 @@ def build_grammar(given: GenerateInput, markup: Markup | None, added: dict[str, 
     answer = rules.structure(output_format.structure, output_format.strict) if output_format and not forced else ""
     free = not forced and not output_format
     if markup and markup.tool_format is HARMONY:
-        start = rules.messages(answer, tools, markup, free)
+        call = "" if markup.continues else rules.call(tools, HARMONY)
+        start = harmony_rule(rules, answer, call, markup.continues, free)
     else:
         ways = [answer, rules.calls(tools, markup, after_text=free) if markup and tools else ""]
         start = rules.after_reasoning(f"({' | '.join(filter(None, ways))})", markup, may_call=bool(tools))
@@ -92,7 +94,7 @@ class _Rules(LarkRules):
         """With ``after_text``, free text may come before them or in their place, but never has a marker in it."""
         tool_format, marker = markup.tool_format, markup.tool_format.markers[0]
         between = self.literal(tool_format.between + marker * tool_format.call.startswith(marker))
-        call = self.rule(self._call(tools, tool_format, marker))
+        call = self.rule(self.call(tools, tool_format, marker))
         more = f"({between} {call})*" * markup.several
         opening, closing = self.literal(tool_format.opening.removeprefix(marker)), self.literal(tool_format.closing)
         # A model that ends its last call with a line break must not be made to go on to another.
@@ -120,25 +122,7 @@ class _Rules(LarkRules):
         opened = f"({' | '.join(ways)})"
         return opened if markup.thinks_already else f"GAP? {self.literal(opening)} {opened} | {answer}"
 
-    def messages(self, answer: str, tools: list[Function], markup: Markup, free: bool) -> str:
-        """Harmony's: any reasoning, and then the ``answer`` or one call. ``free`` text may replace or precede that."""
-
-        def aside(channel: str) -> str:
-            header = self.literal(f"<|channel|>{channel}<|message|>")
-            return f"({header} {self.through('<|end|>')} {self.literal('<|start|>assistant')})?"
-
-        answer = "TEXT" if free else answer
-        if markup.continues:
-            if not answer:
-                message = "This model cannot add a call to a message. Leave out continue_final_message."
-                raise InvalidRequest(message, "tool_choice")
-            return answer
-        headers = " | ".join(self.literal(f"<|channel|>final{kind}<|message|>") for kind in ("", " <|constrain|>json"))
-        ways = [f"({headers}) {answer}"] if answer else []
-        ways += [f"{aside('commentary') if free else ''} ({self._call(tools, HARMONY)})"] if tools else []
-        return f"{aside('analysis')} ({' | '.join(ways)})"
-
-    def _call(self, tools: list[Function], tool_format: ToolCallFormat, marker: str = "") -> str:
+    def call(self, tools: list[Function], tool_format: ToolCallFormat, marker: str = "") -> str:
         """One call to any of them, without the ``marker`` that it may begin with."""
 
         def spelled(text: str, name: str) -> str:

@@ -1,19 +1,15 @@
 """Telling apart an answer's reasoning, its text and its tool calls as it arrives, and ending it at a stop string."""
 
 import contextlib
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from polystage.cluster.tasks.generate.argument_types import parsed
 from polystage.cluster.tasks.generate.detokenizer import StopMatcher
-from polystage.cluster.tasks.generate.scanner import SPACE, Reading, Scanner, Sink
+from polystage.cluster.tasks.generate.harmony_parser import HarmonyParser
+from polystage.cluster.tasks.generate.scanner import SPACE, Reading, Scanner
 from polystage.cluster.tasks.generate.tool_formats import HARMONY, HERMES, Thinking, ToolCallFormat
 from polystage.cluster.tasks.generate.tool_parser import CallParser, CallPart, Finished
-
-_HEADERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "to=")  # how one of Harmony's may begin
-_CHANNEL = re.compile(r"<\|channel\|>\s*(\w*)")
-_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
 @dataclass
@@ -95,7 +91,8 @@ class OutputParser:
     def _read(self) -> Reading[None]:
         with contextlib.suppress(Finished):
             if self._markup.tool_format is HARMONY:
-                yield from self._messages()
+                harmony = HarmonyParser(self._scan, self._parser, self._thought, self._text)
+                yield from harmony.messages(self._markup.tools, self._markup.continues, self._markup.constrained)
             else:
                 yield from self._answer((yield from self._reasoning()))
         self._output.text += self._stops.flush()
@@ -156,44 +153,6 @@ class OutputParser:
             return False
         self._reasoning_calls += calls
         return True
-
-    def _messages(self) -> Reading[None]:
-        """Harmony's answer. Those on the analysis channel are reasoning, as are those to tools that we do not have."""
-        scan, tools, begun = self._scan, self._markup.tools, set[bool]()
-        header = "" if self._markup.continues else (yield from self._header())
-        while header is not None:
-            channel, recipient = (found[1] if (found := each.search(header)) else "" for each in (_CHANNEL, _RECIPIENT))
-            name = recipient.removeprefix("functions.")
-            if name in tools or (tools and name and name != recipient):
-                yield from self._parser.named(name)
-                yield from self._message(lambda _: None)
-            else:
-                thinks = channel == "analysis" or recipient not in ("", "assistant")
-                sink = self._thought if thinks else self._text
-                sink("\n" * (thinks in begun))
-                begun.add(thinks)
-                last = self._markup.constrained and (channel == "final" or not header)  # whatever it quotes
-                yield from scan.until((), sink) if last else self._message(sink)
-            header = None if scan.ended and scan.at == len(scan.text) else (yield from self._header())
-
-    def _header(self) -> Reading[str | None]:
-        """Empty if the message has none, and None if the answer ends within it."""
-        start = self._scan.at
-        found = yield from self._scan.after_space(*_HEADERS)
-        self._scan.at = start
-        if not found:
-            return ""
-        header, marker = yield from self._scan.past("<|message|>")
-        return header if marker else None
-
-    def _message(self, sink: Sink) -> Reading[None]:
-        """A message may quote its end, so that counts only before another or at the end of the answer."""
-        scan = self._scan
-        while marker := (yield from scan.until(("<|end|>",), sink)):
-            scan.at += len(marker)
-            if (yield from scan.peek("<|start|>", "<|channel|>")) or scan.at == len(scan.text):
-                return
-            sink(marker)
 
     def _text(self, text: str) -> None:
         self._output.text += self._stops.add(text) if self._may_stop else text
