@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from polystage.models.checkpoint.files import CheckpointFiles
 from polystage.models.checkpoint.modelslim import DESCRIPTIONS
-from polystage.models.checkpoint.source import Source
+from polystage.models.checkpoint.source import PROMPT_ENCODERS, Source
 from polystage.platforms.errors import PolystageError
 
 # By name, since people keep other things beside a model: notes, scores, a trainer's state.
@@ -39,7 +39,7 @@ def fingerprint(
     source: Source,
     checkpoints: Iterable[CheckpointFiles],
     settings: object,
-    patterns: tuple[str, ...] = _CONFIGS + _TOKENIZER,
+    patterns: tuple[str, ...] = (*_CONFIGS, *_TOKENIZER, PROMPT_ENCODERS),
 ) -> str:
     """``settings`` is whatever else decides the results, as JSON. It blocks, and downloads nothing.
 

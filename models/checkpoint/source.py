@@ -16,7 +16,8 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from polystage.platforms.errors import PolystageError
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml"]
+PROMPT_ENCODERS = "encoding/encoding_dsv*.py"  # DeepSeek's, which are read and never run
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml", PROMPT_ENCODERS]
 _WEIGHT_FILES = ["*.safetensors", "*pytorch_model*.bin", "*.pth"]
 _OTHER_RUNTIMES = ["onnx/*", "original/*", "coreml/*", "openvino/*", "runs/*"]
 _TRAINERS = ["optimizer*", "rng_state*", "trainer_state.json"]

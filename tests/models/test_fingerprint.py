@@ -125,3 +125,10 @@ def test_the_digests_that_stored_work_holds_stay_as_they_are(tmp_path):
         {"large": torch.arange(1 << 21, dtype=torch.int32), "small": torch.ones(3)}, tmp_path / "model.safetensors"
     )
     assert of(tmp_path) == "62c66a7a-4b9e703617ddf31cc7227fc3"
+
+
+def test_deepseeks_prompt_encoder_counts(editable):
+    original = of_files(folder := editable())
+    (folder / "encoding").mkdir()
+    (folder / "encoding" / "encoding_dsv4.py").write_text("TOOLS_TEMPLATE = ''")
+    assert of_files(folder) != original

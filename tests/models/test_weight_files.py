@@ -206,3 +206,10 @@ def test_a_tied_head_is_passed_over_only_if_it_is_a_copy(tmp_path, name):
             step()
     edit_json(tmp_path / "config.json", tie_word_embeddings=False)
     assert_runs_as(tmp_path, tmp_path)
+
+
+def test_deepseeks_prompt_encoder_is_the_only_code_fetched_without_trust(hub):
+    (hub.remote / "encoding").mkdir()
+    for name in ("encoding/encoding_dsv32.py", "encoding/test_encoding_dsv32.py", "modeling.py"):
+        (hub.remote / name).touch()
+    assert [each.name for each in Source.open("owner/name").folder.rglob("*.py")] == ["encoding_dsv32.py"]
