@@ -26,6 +26,7 @@ class Target:
         self.server, self._cluster, self._model = server, cluster, model
         self._cores, self._rng, self._stop = cores, rng, stop
         self._ingresses = len(self._actors("ingress"))
+        self._ready: list[Any] = []  # the ranks, as they were when last all were ready
         self._contexts, self._names = itertools.cycle(_CONTEXTS[::-1]), itertools.count(len(cluster.nodes))
 
     def processes(self) -> list[psutil.Process]:
@@ -33,8 +34,10 @@ class Target:
 
     async def prepare(self, kind: str, session: aiohttp.ClientSession) -> Callable[[], Awaitable[None]]:
         """Choose a victim. What this returns does the harm, and ends when the server has made it good."""
-        ranks = await self._ranks(session, kind="any" if kind in _ACTORS else "rank")
-        rank = self._rng.choice(ranks)
+        # Asking waits for the supervisor, which may be away. A stop changes no process, so the last answer holds.
+        if kind not in _ACTORS and not (self._ready and all(psutil.pid_exists(each["pid"]) for each in self._ready)):
+            self._ready = await self._ranks(session)
+        rank = {} if kind in _ACTORS else self._rng.choice(self._ready)
         if kind == "node":  # the replica will need somewhere to go
             await asyncio.to_thread(self._cluster.add_node, f"worker-{next(self._names)}", num_cpus=self._cores)
         victim = self._rng.choice(self._actors(kind)) if kind in _ACTORS else psutil.Process(rank["pid"])
@@ -47,6 +50,7 @@ class Target:
                 await asyncio.sleep(self._stop)
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim.resume()
+                return
             elif kind == "node":  # it falls silent, as one that loses its power does. Nothing tells Ray
                 node = self._cluster.nodes.pop(rank["node"])
                 for each in alive(node.members()):
@@ -60,6 +64,7 @@ class Target:
             else:
                 victim.kill()
                 await asyncio.sleep(0.5)
+            self._ready = self._ready if kind in _ACTORS else []
             wanted = self._ingresses if kind == "ingress" else 1
             await self._ranks(session, lambda _: kind not in _ACTORS or len(self._actors(kind)) >= wanted, kind)
 

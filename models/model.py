@@ -28,6 +28,10 @@ class Model:
         """The stage that is large enough to split. The parallel and batching flags are about this one."""
         return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage | DiffusionStage))
 
+    def needs_long_rotary(self, max_model_len: int | None) -> bool:
+        """Whether that length changes its results at every position."""
+        return isinstance(self.main, TokenStage) and self.main.needs_long_rotary(max_model_len)
+
     @property
     def language(self) -> TokenStage:
         """The main stage of a model that gives text or speech."""

@@ -139,9 +139,12 @@ class TokenStage(Stage[TokenModel]):
         """The long frequencies change short prompts' results too, so they must be asked for."""
         return self.short_context or self.context
 
+    def needs_long_rotary(self, max_model_len: int | None) -> bool:
+        return bool(self.short_context and max_model_len and max_model_len > self.short_context)
+
     def for_length(self, max_model_len: int) -> "TokenStage":
         """The stage to serve with, where sequences may be so long."""
-        return self._lengthened() if self.short_context and max_model_len > self.short_context else self
+        return self._lengthened() if self.needs_long_rotary(max_model_len) else self
 
     def _lengthened(self) -> "TokenStage":
         raise NotImplementedError

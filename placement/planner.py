@@ -118,11 +118,8 @@ def _reasons(stage: TokenStage | DiffusionStage, choice: MainStageChoice, made: 
     notes = [f"Stage {stage.name} computes in {planned.dtype}: {choose_dtype(stage, card, options.dtype)[1]}."]
     if planned.weights == "packed":
         native = isinstance(stage, TokenStage) and has_kernels(stage, card, planned.dtype)
-        why = (
-            "the kernels read them as they are"
-            if native
-            else "there is no room to expand them, so each step decodes them"
-        )
+        cause = "as asked" if options.quantization == "packed" else "there is no room to expand them"
+        why = "the kernels read them as they are" if native else f"{cause}, so each step decodes them"
         notes.append(f"The weights stay in {planned.weight_format}: {why}.")
     elif planned.weights != "expanded":
         notes.append(
@@ -175,12 +172,12 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
         if limits.kv_cache_dtype == "auto" and cache_traits(stage).quantizable:
             yield "--kv-cache-dtype int8 would make room for a longer one, and lose a little precision."
-    if (trained := stage.short_context) and limits.max_model_len > trained:
+    if stage.needs_long_rotary(limits.max_model_len):
         yield (
             "Every request uses the rotary frequencies for long contexts, which may cost short ones some quality. "
-            f"--max-model-len {trained} keeps those that the model was trained with."
+            f"--max-model-len {stage.short_context} keeps those that the model was trained with."
         )
-    elif trained and not options.max_model_len:
+    elif (trained := stage.short_context) and not options.max_model_len:
         yield f"--max-model-len allows up to {stage.context}, with other rotary frequencies beyond {trained}."
     yield (
         f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "

@@ -28,12 +28,11 @@ def files_fingerprint(model: Model) -> str:
 def version_of(plan: Plan, model: Model) -> ModelVersion:
     files = files_fingerprint(model)
     keys = [name for name in FLAGS if name not in (*FRONTEND_OPTIONS, "served_model_name", "revision")]
-    stages = [
-        (name, own.pin.places, [getattr(own, key) for key in keys])
-        for name, own in stage_options(model, plan.options).items()
-    ]
+    asked = stage_options(model, plan.options)
+    stages = [(name, own.pin.places, [getattr(own, key) for key in keys]) for name, own in asked.items()]
     frontend = [getattr(plan.options, name) for name in FRONTEND_OPTIONS]
-    return ModelVersion(plan, files, [plan.model, plan.source, files, stages], frontend)
+    long_rotary = model.needs_long_rotary(asked[model.main.name].max_model_len)
+    return ModelVersion(plan, files, [plan.model, plan.source, files, stages], frontend, long_rotary=long_rotary)
 
 
 def plan_update(

@@ -30,15 +30,18 @@ class ModelVersion:
     ranks: list[Any]  # all that its ranks depend on
     frontend: list[Any]  # the values of the other options
     replicas: list[StagePlan] = field(default_factory=list, compare=False)  # where they are, if it keeps running ones
+    long_rotary: bool = False
 
     @property
     def keys(self) -> dict[str, str]:
         """By stage. Replicas with the same key can take over each other's work.
 
-        Any that has the same files can continue an answer. A job's result must also be the same as it would have been.
+        Any with the same files and rotary frequencies can continue an answer. A job's result must also be the same as
+        it would have been.
         """
         options, keys = self.plan.options, {}
         for stage in self.plan.stages:
             alike = (stage.dtype, stage.weights, stage.tile, stage.limits.max_model_len, options.video_size)
-            keys[stage.name] = repr((self.plan.model, stage.name, self.files, () if stage.kind == "token" else alike))
+            settings = self.long_rotary if stage.kind == "token" else alike
+            keys[stage.name] = repr((self.plan.model, stage.name, self.files, settings))
         return keys

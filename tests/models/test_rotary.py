@@ -1,5 +1,7 @@
 """Rotary settings that the families' own tests do not reach, against transformers."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -7,13 +9,16 @@ from transformers.modeling_rope_utils import yarn_apply_mscale
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
 
 import polystage
+from polystage.cluster.storage.provenance import fingerprint_of
 from polystage.models.config import Config
 from polystage.models.layers.rotary import Rotary, read_rotary
 from polystage.models.registry import open_model
 from polystage.models.weight_builder import ModelContext
+from polystage.placement.update import version_of
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import CPU, prompt
 from tests.support.logits import expected_logits, logits_in_steps
+from tests.support.plans import plan_on
 from tests.support.thread_ranks import assert_near
 from tests.support.tiny import edit_json
 
@@ -63,3 +68,17 @@ def test_a_plan_offers_the_long_context_and_says_what_it_changes(tiny, name, tra
     assert [each["stages"][0]["max_model_len"] for each in (short, long)] == [trained, 2 * trained]
     assert any(f"--max-model-len allows up to {2 * trained}" in note for note in short["notes"])
     assert any(f"--max-model-len {trained}" in note for note in long["notes"])
+
+
+def test_no_stream_or_stored_work_is_continued_under_other_frequencies(tiny):
+    model = open_model(str(folder := tiny("llama")), overrides=json.dumps(DYNAMIC))
+    trained = model.language.short_context
+    plans = [
+        plan_on(folder, "1xascend-910b", hf_overrides=json.dumps(DYNAMIC), max_model_len=each)
+        for each in (trained // 2, trained, 2 * trained)
+    ]
+    for short, whole, long in (
+        [version_of(each, model).keys for each in plans],
+        [fingerprint_of(model, each.options) for each in plans],
+    ):
+        assert short == whole != long
