@@ -22,6 +22,7 @@ from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.parallel_config import ParallelConfig
 
 _Model = TypeVar("_Model")
 # From the inputs of several jobs to the result of each. Inputs are on the host. Both are anything the wire can carry.
@@ -191,9 +192,9 @@ class TokenStage(Stage[TokenModel]):
         """A limitation to note in its plan."""
         return None
 
-    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
-        """Whether this is a possible tensor-parallel degree."""
-        return ranks == 1
+    def splits(self, parallel: ParallelConfig) -> bool:
+        """Whether its layers can be divided so."""
+        return parallel.layer_size == 1
 
     def splits_evenly(self, ranks: int) -> bool:
         return ranks == 1
@@ -211,9 +212,9 @@ class DecoderStage(TokenStage):
     def experts(self) -> ExpertsSpec | None:
         return self.spec.experts
 
-    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
+    def splits(self, parallel: ParallelConfig) -> bool:
         layers = set(self.spec.layers)
-        return all(each.mixer.splits(ranks) and each.feed_forward.splits(ranks, whole_experts) for each in layers)
+        return all(each.mixer.splits(parallel.tensor) and each.feed_forward.splits(parallel) for each in layers)
 
     def splits_evenly(self, ranks: int) -> bool:
         return all(each.mixer.splits_evenly(ranks) for each in set(self.spec.layers))

@@ -62,7 +62,7 @@ def size_batch(stage: BatchStage, slots: list[DeviceSlot], options: Options, til
         ranks=[shares.rank(slot, needs.weights, needs.load_overhead, 0, activations) for slot in slots],
         resource=platform.resource,
         environment=platform.rank_environment(),
-        data_parallel=len(slots),
+        replicas=len(slots),
         tile=bounds.tile,
         video_size=options.video_size,
     )

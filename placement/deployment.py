@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
-from polystage.placement.options import DEGREES, FLAGS, PATHS, PER_STAGE, Options, flag
+from polystage.placement.options import COPIES, DEGREES, FLAGS, PATHS, PER_STAGE, Options, flag
 from polystage.placement.pin import Pin
 from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from polystage.placement.fleet import Fleet
     from polystage.placement.plan import Plan, StagePlan
 
-FORMAT = 1
+FORMAT = 2
 _SERVER_WIDE = ("simulate", "state_dir", "log_file", "api_server_count")
 
 
@@ -30,14 +30,15 @@ def resolve(model: str, options: Options) -> list[ModelSpec]:
     path, options = Path(model).expanduser(), _with_absolute_paths(options, Path.cwd())
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
         return [ModelSpec(model, options)]
-    return read_models(Value.read(path).versioned(FORMAT, "models"), options, path.parent)
+    version, models = Value.read(path).versioned(FORMAT, "models")
+    return read_models(models, options, path.parent, version)
 
 
-def read_models(models: Value, options: Options, folder: Path) -> list[ModelSpec]:
+def read_models(models: Value, options: Options, folder: Path, version: int = FORMAT) -> list[ModelSpec]:
     """Paths in them count from ``folder``."""
     wanted: list[ModelSpec] = []
     for item in models.items():
-        name, own = _read_model(item, options, folder)
+        name, own = _read_model(item, options, folder, version)
         if any(each.options.served_model_name == own.served_model_name for each in wanted):
             raise item.refuse(f"two models are served as {own.served_model_name}. Give each a served_model_name.")
         if wanted and own.simulate != wanted[0].options.simulate:
@@ -64,6 +65,7 @@ def inherit(specs: list[ModelSpec], running: list["Plan"]) -> list[ModelSpec]:
         if not same and len(specs) == 1 and "served_model_name" not in own:
             same = [each for each in running if each.source == name and "served_model_name" in each.options.explicit]
         source = same[0].options if same else first if from_file else Options()
+        own |= COPIES if own & COPIES and not source.enable_expert_parallel else set()
         keys = source.explicit - own - (set() if same and same[0].source == name else {"served_model_name", "revision"})
         for key in (each for each in _SERVER_WIDE if each in own and getattr(options, each) != getattr(first, each)):
             raise PolystageError(
@@ -74,13 +76,13 @@ def inherit(specs: list[ModelSpec], running: list["Plan"]) -> list[ModelSpec]:
     return inherited
 
 
-def _read_model(item: Value, options: Options, folder: Path) -> ModelSpec:
-    keys = item.mapping(["model"], [*FLAGS, "stages"])
+def _read_model(item: Value, options: Options, folder: Path, version: int) -> ModelSpec:
+    keys = _migrated(item.mapping(["model"], [*FLAGS, "stages"]), version)
     name, stages = keys.pop("model").text(), keys.pop("stages", None)
     beside = folder / Path(name).expanduser()
-    settings = _settings(keys) | {key: getattr(options, key) for key in options.explicit}
+    settings = options.respelled(_settings(keys)) | {key: getattr(options, key) for key in options.explicit}
     settings["served_model_name"] = settings.get("served_model_name") or name
-    pins = {stage: _pin(value) for stage, value in stages.mapping((), None).items()} if stages else {}
+    pins = {stage: _pin(value, version) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.explicit})
     options = _with_absolute_paths(dataclasses.replace(options, **settings, pins=pins, pin=origin), folder.absolute())
     return ModelSpec(str(beside) if beside.is_dir() else name, options)
@@ -115,8 +117,15 @@ def _settings(keys: dict[str, Value]) -> dict[str, Any]:
     return settings
 
 
-def _pin(stage: Value) -> Pin:
-    keys = stage.mapping((), ["node", "cards", *PER_STAGE])
+def _migrated(keys: dict[str, Value], version: int) -> dict[str, Value]:
+    """In version 1, ``data_parallel_size`` is the number of replicas even with expert parallelism."""
+    if version > 1 or "replicas" in keys:
+        return keys
+    return {"replicas" if key == "data_parallel_size" else key: value for key, value in keys.items()}
+
+
+def _pin(stage: Value, version: int) -> Pin:
+    keys = _migrated(stage.mapping((), ["node", "cards", *PER_STAGE]), version)
     lines = {"": stage.line} | {key: value.line for key, value in keys.items()}
     node, cards = keys.pop("node", None), keys.pop("cards", None)
     settings, name = _settings(keys), node.text() if node else ""
@@ -164,15 +173,17 @@ def _stage(stage: "StagePlan", options: Options, fleet: "Fleet") -> dict[str, An
         keys["cards"] = cards if len(alike) > 1 else cards.popitem()[1]
     elif len(places) == 1 < len(alike):
         keys["node"] = stage.ranks[0].node
-    keys |= {"dtype": stage.dtype, "data_parallel_size": stage.data_parallel}
+    keys |= {"dtype": stage.dtype, "replicas": stage.replicas}
+    parallel = stage.parallel
     if stage.kind == "token":
-        keys |= {"tensor_parallel_size": stage.tensor_parallel, "pipeline_parallel_size": stage.pipeline_parallel}
-        keys |= {"enable_expert_parallel": stage.expert_parallel > 1, "max_num_seqs": stage.limits.max_num_seqs}
+        keys |= {"data_parallel_size": parallel.data} if parallel.data > 1 else {}
+        keys |= {"tensor_parallel_size": parallel.tensor, "pipeline_parallel_size": parallel.pipeline}
+        keys |= {"enable_expert_parallel": parallel.expert_parallel, "max_num_seqs": stage.limits.max_num_seqs}
     elif stage.kind == "chunk":
-        keys |= {"tensor_parallel_size": stage.tensor_parallel, "sequence_parallel_size": stage.sequence_parallel}
+        keys |= {"tensor_parallel_size": parallel.tensor, "sequence_parallel_size": parallel.sequence}
     if stage.weights not in ("expanded", "packed"):
         keys["quantization"] = stage.weights
-    rest = (key for key in PER_STAGE if key not in keys and getattr(options, key) != FLAGS[key].default)
+    rest = (key for key in PER_STAGE if key not in {*keys, *DEGREES} and getattr(options, key) != FLAGS[key].default)
     return keys | {key: getattr(options, key) for key in rest}
 
 

@@ -13,10 +13,11 @@ from polystage.placement.options import Options
 from polystage.placement.plan import StagePlan
 from polystage.placement.precision import choose_dtype
 from polystage.placement.profile_run import profile_call
-from polystage.placement.rank_layout import DevicePool, MainStageChoice, ParallelSizes, RankBudgets, RankLayout, pools
+from polystage.placement.rank_layout import DevicePool, MainStageChoice, RankBudgets, RankLayout, pools
 from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.registry import get_platform
 
 _WIDEST = 4  # every rank gathers all the keys, so beyond this many another replica is the better use of cards
@@ -35,7 +36,7 @@ def choose_diffusion_split(stage: DiffusionStage, fleet: Fleet, options: Options
     for layout in layouts:
         if _plan(stage, layout, options, profiled=False).fits and (plan := _plan(stage, layout, options)).fits:
             return MainStageChoice(plan, layout, options, fits=True)
-    nearest = max(layouts, key=lambda each: each.degrees.tensor, default=None)
+    nearest = max(layouts, key=lambda each: each.parallel.tensor, default=None)
     return MainStageChoice(_plan(stage, nearest, options), nearest, options, fits=False) if nearest else None
 
 
@@ -44,29 +45,30 @@ def _layouts(stage: DiffusionStage, pool: DevicePool, options: Options) -> list[
     free = DevicePool(pool.card, [slot for slot in pool.slots if not slot.device.taken])
     named = any(options.pin.places.values())
     choices = [free, pool] if 0 < len(free.slots) < len(pool.slots) and not named else [pool]
-    layouts = [layout for each in choices for split in _degrees(stage, each, options) if (layout := each.layout(split))]
-    return sorted(layouts, key=lambda each: (each.crosses_nodes, each.splits_island, each.degrees.tensor))
+    layouts = [layout for each in choices for split in _splits(stage, each, options) if (layout := each.layout(*split))]
+    return sorted(layouts, key=lambda each: (each.crosses_nodes, each.splits_island, each.parallel.tensor))
 
 
-def _degrees(stage: DiffusionStage, pool: DevicePool, options: Options) -> Iterator[ParallelSizes]:
-    if options.degrees is not None:
-        yield ParallelSizes(*options.degrees)
+def _splits(stage: DiffusionStage, pool: DevicePool, options: Options) -> Iterator[tuple[ParallelConfig, int]]:
+    """Each with its number of replicas."""
+    if options.sizes_given:
+        yield options.parallel()
         return
     for tensor in range(1, min(len(pool.slots), stage.heads) + 1):
         groups = 1 if pool.card.host else len(pool.slots) // tensor
         for sequence in range(groups // -(-groups // _WIDEST), 0, -1):
-            yield ParallelSizes(tensor, 1, groups // sequence, sequence)
+            yield ParallelConfig(tensor, sequence=sequence), groups // sequence
 
 
 def _plan(stage: DiffusionStage, layout: RankLayout, options: Options, profiled: bool = True) -> StagePlan:
-    card, degrees, shares = layout.card, layout.degrees, RankBudgets(layout.slots, options)
+    card, parallel, shares = layout.card, layout.parallel, RankBudgets(layout.slots, options)
     dtype, _ = choose_dtype(stage, card, options.dtype)
     weights, bounds = options.online_quantization or "expanded", FrameLimits(*options.video_size)
-    held = [_footprint(stage, card, dtype, weights, rank, degrees.tensor) for rank in range(degrees.tensor)]
-    peak = _peak(stage, card, dtype, weights, degrees.tensor, degrees.sequence, bounds) if profiled else 0
+    held = [_footprint(stage, card, dtype, weights, rank, parallel.tensor) for rank in range(parallel.tensor)]
+    peak = _peak(stage, card, dtype, weights, parallel.tensor, parallel.sequence, bounds) if profiled else 0
     ranks = []
     for number, slot in enumerate(layout.slots):
-        mine = held[number % degrees.tensor]
+        mine = held[parallel.coordinates(number).tensor]
         activations = shares.activations(peak, mine.load_overhead)
         ranks.append(shares.rank(slot, mine.weights, mine.load_overhead, mine.cache, activations))
     platform, tokens = get_platform(card.platform), stage.size(bounds)
@@ -80,9 +82,8 @@ def _plan(stage: DiffusionStage, layout: RankLayout, options: Options, profiled:
         ranks=ranks,
         resource=platform.resource,
         environment=platform.rank_environment(),
-        tensor_parallel=degrees.tensor,
-        data_parallel=degrees.data,
-        sequence_parallel=degrees.sequence,
+        parallel=parallel,
+        replicas=layout.replicas,
         video_size=options.video_size,
     )
 

@@ -1,17 +1,18 @@
 """Checks that a stage can be placed as asked, and the messages for when it cannot."""
 
+from dataclasses import replace
 from typing import Any
 
 from polystage.models.model import Model
 from polystage.models.stage import DiffusionStage, Stage, TokenStage
 from polystage.placement.fleet import Fleet
 from polystage.placement.memory_estimate import cache_traits
-from polystage.placement.options import MAIN_ONLY, Options, flag
-from polystage.placement.parallel_search import whole_experts
+from polystage.placement.options import COPIES, MAIN_ONLY, Options, flag
 from polystage.placement.pin import Pin
 from polystage.placement.plan import StagePlan, size_text
-from polystage.placement.rank_layout import ParallelSizes, pools
+from polystage.placement.rank_layout import pools
 from polystage.placement.yaml_file import nearest
+from polystage.platforms.parallel_config import ParallelConfig
 
 
 def check_pins(model: Model, options: Options) -> None:
@@ -20,9 +21,9 @@ def check_pins(model: Model, options: Options) -> None:
         if name not in model.stages:
             raise pin.refuse("", f"this model has no stage {name}. {nearest(name, model.stages)}")
         for key in MAIN_ONLY if name != model.main.name else ():
-            allowed = key in ("data_parallel_size", "min_replicas", "quantization")
+            allowed = key in (*COPIES, "min_replicas", "quantization")
             if not allowed and pin.settings.get(key) not in (None, 1):
-                raise pin.refuse(key, f"stage {name} runs whole on one device. Replace {key} with data_parallel_size.")
+                raise pin.refuse(key, f"stage {name} runs whole on one device. Replace {key} with replicas.")
 
 
 def config_problems(stage: Stage[Any], fleet: Fleet, options: Options) -> list[str]:
@@ -57,37 +58,46 @@ def _pin_problems(pin: Pin, fleet: Fleet, device: str) -> list[str]:
 
 def _token_problems(stage: TokenStage, options: Options) -> list[str]:
     problems, layers = [], len(stage.cuts) - 1
-    degrees = ParallelSizes(*options.degrees or ())
+    parallel = options.parallel(stage.experts is not None)[0]
     if options.max_model_len and options.max_model_len > stage.context:
         problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
-    if stage.caveat and layers == 1 < degrees.pipeline:
+    if stage.caveat and layers == 1 < parallel.pipeline:
         return [*problems, f"{stage.caveat} Use --tensor-parallel-size."]
-    if not stage.splits(degrees.tensor, whole_experts(stage, options, degrees.tensor)):
-        valid = [n for n in range(1, 129) if stage.splits(n, whole_experts(stage, options, n))]
-        what = "experts" if stage.splits(degrees.tensor) else "attention heads"
-        problems.append(
-            f"--tensor-parallel-size {degrees.tensor} cannot divide this model's {what}. "
-            f"The valid sizes are {', '.join(map(str, valid))}."
-        )
-    if degrees.pipeline > layers:
+    if not stage.splits(parallel):
+        problems.append(_uneven(stage, parallel, options))
+    if parallel.pipeline > layers:
         why = "its layers" if layers == len(stage.layer_kinds) else "since some of its layers must stay together"
         problems.append(
-            f"--pipeline-parallel-size is {degrees.pipeline}, but the valid sizes are 1 to {layers}, {why}."
+            f"--pipeline-parallel-size is {parallel.pipeline}, but the valid sizes are 1 to {layers}, {why}."
         )
     if options.kv_cache_dtype != "auto" and not cache_traits(stage).quantizable:
         problems.append(
             f"--kv-cache-dtype {options.kv_cache_dtype} is not for this model's kind of cache. Leave it out."
         )
-    if degrees.sequence > 1:
+    if parallel.sequence > 1:
         problems.append("--sequence-parallel-size is for video models. Use --tensor-parallel-size.")
     return problems
 
 
+def _uneven(stage: TokenStage, parallel: ParallelConfig, options: Options) -> str:
+    if stage.experts and stage.splits(replace(parallel, data=1)):
+        return (
+            f"--data-parallel-size {parallel.data} spreads {stage.experts.experts} experts over {parallel.expert} "
+            "ranks, which leaves some with none. Lower it, and use --replicas for the other cards."
+        )
+    others = (replace(options, tensor_parallel_size=size).parallel(bool(stage.experts))[0] for size in range(1, 129))
+    what = "experts" if stage.splits(ParallelConfig(parallel.tensor)) else "attention heads"
+    return (
+        f"--tensor-parallel-size {parallel.tensor} cannot divide this model's {what}. "
+        f"The valid sizes are {', '.join(str(each.tensor) for each in others if stage.splits(each))}."
+    )
+
+
 def _diffusion_problems(stage: DiffusionStage, options: Options) -> list[str]:
-    problems, degrees = [], ParallelSizes(*options.degrees or ())
-    if degrees.tensor > stage.heads:
-        problems.append(f"--tensor-parallel-size is {degrees.tensor}, but the valid sizes are 1 to {stage.heads}.")
-    if degrees.pipeline > 1:
+    problems, parallel = [], options.parallel()[0]
+    if parallel.tensor > stage.heads:
+        problems.append(f"--tensor-parallel-size is {parallel.tensor}, but the valid sizes are 1 to {stage.heads}.")
+    if parallel.pipeline > 1:
         problems.append("--pipeline-parallel-size is not for video models. Use --tensor-parallel-size.")
     if options.max_model_len:
         problems.append("--max-model-len is not for video models. Use --max-video-size.")
@@ -97,7 +107,7 @@ def _diffusion_problems(stage: DiffusionStage, options: Options) -> list[str]:
 
 
 def _device_problems(stage: str, fleet: Fleet, options: Options) -> list[str]:
-    found, degrees = list(pools(fleet, options)), ParallelSizes(*options.degrees or ())
+    found, (parallel, replicas) = list(pools(fleet, options)), options.parallel()
     if not found:
         nodes = [node for node in fleet if options.pin.admits(node.name)] or fleet
         kinds = sorted({each.card.name for node in nodes for each in node.cards} | {"cpu"})
@@ -106,9 +116,9 @@ def _device_problems(stage: str, fleet: Fleet, options: Options) -> list[str]:
     named = sum(map(len, options.pin.places.values()))
     if len({pool.card.name for pool in found}) > 1 and named:
         return [str(options.pin.refuse("cards", "these cards are of different kinds. Give a stage one kind."))]
-    if any(pool.layout(degrees) and len(pool.slots) >= named for pool in found):
+    if any(pool.layout(parallel, replicas) and len(pool.slots) >= named for pool in found):
         return []
-    free, count = {pool.card.name: len(pool.slots) for pool in found}, max(degrees.ranks, named)
+    free, count = {pool.card.name: len(pool.slots) for pool in found}, max(parallel.world_size * replicas, named)
     available, busy = " and ".join(f"{n} {card}" for card, n in free.items()), sum(node.busy for node in fleet)
     return [
         f"Stage {stage} needs {count} card{'s of one kind' if count > 1 else ''}; "

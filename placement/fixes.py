@@ -10,7 +10,7 @@ from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet
 from polystage.placement.memory_estimate import cache_traits
-from polystage.placement.options import DEGREES, Options, flag
+from polystage.placement.options import DEGREES, Options, flag, parallel_flags
 from polystage.placement.plan import Fix
 from polystage.placement.rank_layout import MainStageChoice
 
@@ -54,7 +54,7 @@ def _moves(model: Model, fleet: Fleet, options: Options) -> Iterator[_Move]:
     """Those that cost the user least come first."""
     if options.gpu_memory_utilization not in (None, 1):
         yield _Move("use all of the memory", {"gpu_memory_utilization": 1.0})
-    if options.degrees is not None:
+    if options.sizes_given:
         yield _Move("split the model differently", _ANY_SPLIT)
     if options.device != "auto":
         yield _Move("let the planner choose the device", {"device": "auto"})
@@ -91,8 +91,9 @@ def _verified(fleet: Fleet, options: Options, changes: dict[str, Any], solve: So
     if choice is None:
         return None
     plan = choice.plan
-    chosen: dict[str, Any] = dict(zip(DEGREES, choice.layout.degrees, strict=True))
-    chosen |= {"enable_expert_parallel": plan.expert_parallel > 1, "max_model_len": plan.limits.max_model_len}
+    chosen = parallel_flags(plan.parallel, plan.replicas) | {"max_model_len": plan.limits.max_model_len}
+    if options.data_parallel_size and not options.replicas and not plan.parallel.expert_parallel:
+        chosen |= {"data_parallel_size": plan.replicas, "replicas": 1}  # as the user spelled it
     changes = {key: chosen[key] if value is None else value for key, value in changes.items()}
     changes = {key: value for key, value in changes.items() if value != _now(options, key, value)}
     return [word for each in changes.items() for word in _words(*each)] if solve(fleet, changes) else None
@@ -115,7 +116,7 @@ def _more_cards(options: Options, fleet_flag: tuple[str, str] | None, solve: Sol
     for count in (count for count in (2, 3, 4, 6, 8, 16, 24, 32) if count > int(match[1])):
         fleet = read_fleet(f"{count}x{match[2]}")
         fleet = on_this_machine(fleet) if fleet_flag[0] == "--simulate" else fleet
-        for changes in ({}, _ANY_SPLIT) if options.degrees else ({},):
+        for changes in ({}, _ANY_SPLIT) if options.sizes_given else ({},):
             if (args := _verified(fleet, options, changes, solve)) is not None:
                 yield Fix(f"use {count} of them", [fleet_flag[0], f"{count}x{match[2]}", *args])
                 return

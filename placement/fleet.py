@@ -95,7 +95,7 @@ def _card(name: str, refuse: Callable[[str], PolystageError]) -> Card:
 
 def _read_file(path: Path) -> Fleet:
     fleet: Fleet = []
-    for item in Value.read(path).versioned(FORMAT, "nodes").items():
+    for item in Value.read(path).versioned(FORMAT, "nodes")[1].items():
         keys = item.mapping([], ["card", "cards", "card_memory", "name", "count", "cores", "memory"])
         host = Device(CPU, "0", keys["memory"].size() if "memory" in keys else _MEMORY)
         node = Node("", keys["cores"].count() if "cores" in keys else _CORES, host, _read_cards(item, keys))

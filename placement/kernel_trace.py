@@ -14,8 +14,9 @@ from polystage.models.weight_builder import ModelContext
 from polystage.placement.plan import StagePlan
 from polystage.placement.profile_run import profile_call, profile_run
 from polystage.platforms.cards import Card
-from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.collectives import Mesh
 from polystage.platforms.kernels import Kernels
+from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.reference.matrix import Matrix
 from polystage.platforms.registry import get_platform
 from polystage.platforms.selfcheck import CheckConfig
@@ -36,26 +37,24 @@ class Shard(NamedTuple):
     card: Card
     dtype: str
     weights: str
-    tensor: tuple[int, int]  # its rank, and how many there are
-    sequence: tuple[int, int]
-    whole_experts: bool
+    parallel: ParallelConfig
+    rank: int  # among those that have the same layers
     layers: range | None  # None is all of them
     limits: EngineConfig
     frames: FrameLimits
 
     @classmethod
     def of(cls, plan: StagePlan, number: int) -> "Shard":
-        rank, width, sequence = plan.ranks[number], plan.tensor_parallel, plan.sequence_parallel
-        places = (number % width, width), (number // width % sequence, sequence)
+        rank, place = plan.ranks[number], (plan.parallel, number % plan.parallel.layer_size)
         layers, frames = range(*rank.layers) if rank.layers else None, FrameLimits(*plan.video_size, plan.tile)
-        return cls(rank.card, plan.dtype, plan.weights, *places, plan.expert_parallel > 1, layers, plan.limits, frames)
+        return cls(rank.card, plan.dtype, plan.weights, *place, layers, plan.limits, frames)
 
     @property
     def kernels(self) -> Kernels:
         return get_platform(self.card.platform).kernels(self.card)
 
     def context(self, kernels: Kernels, layers: Sequence[int] | None, first: bool = True) -> ModelContext:
-        mesh = Mesh(Group(*self.tensor), self.whole_experts, layers, first, sequence=Group(*self.sequence))
+        mesh = Mesh.unconnected(self.parallel, self.rank, layers, first)
         dtype = getattr(torch, self.dtype)
         return ModelContext(torch.device("meta"), dtype, kernels, mesh, self.weights, self.frames.tile)
 

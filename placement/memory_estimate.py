@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,9 @@ from polystage.models.weight_builder import LOADERS, ModelContext, WeightBuilder
 from polystage.placement.profile_run import profile_graphs, profile_run
 from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
-from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.collectives import Mesh
 from polystage.platforms.kernels import Kernels
+from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.reference.latent_attention import LatentCacheSpec
 from polystage.platforms.reference.paged_attention import KVCacheSpec
 from polystage.platforms.registry import get_platform
@@ -50,7 +51,7 @@ class Footprint(NamedTuple):
         return paged + (limits.max_num_seqs + limits.snapshots) * self.slot
 
 
-_Settings = tuple[Card, str, str, int, bool, str, bool]  # an estimate's fields after its stage
+_Settings = tuple[Card, str, str, ParallelConfig, str, bool]  # an estimate's fields after its stage
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,7 @@ class MemoryEstimate:
     card: Card
     dtype: str
     weights: str  # as ``ModelContext.weights``
-    tensor_parallel: int
-    whole_experts: bool
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     kv_cache_dtype: str = "auto"
     enforce_eager: bool = False
 
@@ -106,7 +106,7 @@ class MemoryEstimate:
     def build(
         self, rank: int, layers: tuple[int, ...], ends: bool, fast: bool = True
     ) -> tuple[TokenModel, WeightBuilder]:
-        mesh = Mesh(Group(rank, self.tensor_parallel), self.whole_experts, layers, first=ends)
+        mesh = Mesh.unconnected(self.parallel, rank, layers, first=ends)
         kernels = get_platform(self.card.platform).kernels(self.card) if fast else Kernels()
         return self.stage.build(
             ModelContext(torch.device("meta"), getattr(torch, self.dtype), kernels, mesh, self.weights)
@@ -114,8 +114,7 @@ class MemoryEstimate:
 
     @property
     def _settings(self) -> _Settings:
-        split = self.tensor_parallel, self.whole_experts
-        return self.card, self.dtype, self.weights, *split, self.kv_cache_dtype, self.enforce_eager
+        return self.card, self.dtype, self.weights, self.parallel, self.kv_cache_dtype, self.enforce_eager
 
     def _part(self, rank: int, layers: tuple[int, ...]) -> Footprint:
         return _part(self.stage, self._settings, rank, layers)

@@ -78,7 +78,7 @@ def _smallest_share(request: PlanRequest, fleet: Fleet, taken: Counter[Place]) -
         if stage.limits.max_model_len < min(context, getattr(request.model.main, "context", 0)) and count < len(cards):
             continue
         needs = sum((_needs(each, context) for each in made.stages.values()), Counter[Place]())
-        grows = wanted[main].degrees is None and not pinned and not stage.ranks[0].card.host
+        grows = not wanted[main].sizes_given and not pinned and not stage.ranks[0].card.host
         return _Share(needs, len(stage.replica(0).ranks) * grows, stage.ranks[0].card.name)
     return None
 

@@ -9,8 +9,12 @@ from typing import Any
 
 from polystage.placement.pin import Pin
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.parallel_config import ParallelConfig
 
-DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "sequence_parallel_size")
+AXIS_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "sequence_parallel_size")
+DEGREES = (*AXIS_SIZES, "replicas")  # their product is the number of ranks
+# Without expert parallelism, data-parallel groups share nothing, so these two are the same setting.
+COPIES = frozenset({"data_parallel_size", "replicas"})
 # As flags these are about a model's main stage only. A deployment file can give any stage its own.
 MAIN_ONLY = (
     *DEGREES,
@@ -74,11 +78,14 @@ class Options:
         None, "Ranks that split each layer. Give no size, and all are chosen.", _RANKS
     )
     pipeline_parallel_size: int | None = _option(None, "Pipeline stages that the layers are divided into.", _RANKS)
-    data_parallel_size: int | None = _option(None, "Replicas of the whole model.", _RANKS)
+    data_parallel_size: int | None = _option(
+        None, "Attention groups that share experts, with --enable-expert-parallel. Otherwise, replicas.", _RANKS
+    )
+    replicas: int | None = _option(None, "Independent copies of the whole model.", _RANKS)
     min_replicas: int | None = _option(None, "Autoscale with the queue, from so many replicas to all that are planned.")
     scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it is drained.")
     sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens among them.", _RANKS)
-    enable_expert_parallel: bool | None = _option(None, "Shard MoE layers by expert among tensor-parallel ranks.")
+    enable_expert_parallel: bool | None = _option(None, "Spread whole experts over tensor- and data-parallel ranks.")
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
     simulate: str | None = _option(None, "Run on the CPU under the rules of this fleet, such as 2xascend-910b.")
@@ -141,10 +148,16 @@ class Options:
                 raise PolystageError(f"{flag(each.name)} must be a whole number from {least} to {most}, not {value!r}.")
 
     @property
-    def degrees(self) -> tuple[int, ...] | None:
-        """In the order of ``DEGREES``. Once one is given, the others are 1."""
-        given = [getattr(self, name) for name in DEGREES]
-        return tuple(each or 1 for each in given) if any(given) else None
+    def sizes_given(self) -> bool:
+        """Once one parallel size is given, the others are 1."""
+        return any(getattr(self, name) for name in DEGREES)
+
+    def parallel(self, experts: bool = False) -> tuple[ParallelConfig, int]:
+        """The layout that was asked for and its replicas, for a stage with or without ``experts``."""
+        tensor, pipeline, data, sequence, replicas = (getattr(self, name) or 1 for name in DEGREES)
+        if experts and self.enable_expert_parallel and tensor * data > 1:
+            return ParallelConfig(tensor, pipeline, data, sequence, expert_parallel=True), replicas
+        return ParallelConfig(tensor, pipeline, 1, sequence), data * replicas
 
     @property
     def online_quantization(self) -> str | None:
@@ -181,10 +194,21 @@ class Options:
         if bulky:
             del unasked["quantization"]
         beaten = self.explicit - unasked.keys()
-        settings = {key: value for key, value in pin.settings.items() if key not in beaten}
-        moved = any(getattr(self, key) != pin.settings.get(key) for key in beaten & {"device", *DEGREES})
+        pinned = self.respelled(pin.settings) if main else pin.settings
+        settings = {key: value for key, value in pinned.items() if key not in beaten}
+        moved = any(getattr(self, key) != pinned.get(key) for key in beaten & {"device", *DEGREES})
         lines = {key: line for key, line in (self.pin.lines | pin.lines).items() if key not in beaten}
         return replace(self, **unasked | settings, pin=Pin(settings, {} if moved else pin.places, lines))
+
+    def respelled(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A file's settings, with its number of replicas under the name of the flag that beats it, if one does."""
+        flags, keys = self.explicit & COPIES, settings.keys() & COPIES
+        spread = self.enable_expert_parallel
+        if "enable_expert_parallel" not in self.explicit:
+            spread = settings.get("enable_expert_parallel", spread)
+        if spread or len(flags) != 1 or len(keys) != 1:
+            return settings
+        return {next(iter(flags)) if key in keys else key: value for key, value in settings.items()}
 
     def picture_settings(self) -> dict[str, Any]:
         return _json_object("mm_processor_kwargs", self.mm_processor_kwargs, '{"max_pixels": 1000000}')
@@ -200,6 +224,12 @@ class Options:
 
 
 FLAGS = {each.name: each for each in fields(Options) if each.metadata}
+
+
+def parallel_flags(parallel: ParallelConfig, replicas: int) -> dict[str, Any]:
+    """The options that ask for exactly this layout."""
+    sizes = parallel.tensor, parallel.pipeline, parallel.data, parallel.sequence, replicas
+    return dict(zip(DEGREES, sizes, strict=True)) | {"enable_expert_parallel": parallel.expert_parallel}
 
 
 def _json_object(name: str, text: str | None, example: str) -> dict[str, Any]:

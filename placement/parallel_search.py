@@ -1,14 +1,16 @@
 """Choosing how to run a token stage: its devices, parallel sizes, weight format and context length."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from polystage.models.stage import TokenStage
 from polystage.placement.fleet import Fleet
 from polystage.placement.memory_estimate import MemoryEstimate
 from polystage.placement.options import Options
 from polystage.placement.precision import automatic_weights, choose_dtype
-from polystage.placement.rank_layout import DevicePool, MainStageChoice, ParallelSizes, pools
+from polystage.placement.rank_layout import DevicePool, MainStageChoice, pools
 from polystage.placement.token_sizing import TokenSizing
+from polystage.platforms.parallel_config import ParallelConfig
 
 _AMPLE = 1 << 16  # tokens of cache that a replica should have before cards go to another replica instead
 _SHORTEST = 256  # the context is never shortened below this unless the user does it
@@ -40,8 +42,7 @@ def _choice(sizing: TokenSizing, length: int) -> MainStageChoice:
 
 def _closeness(sizing: TokenSizing) -> tuple[int, int, bool]:
     """Orders candidates that do not fit, even in their weights alone, by how near they come."""
-    degrees = sizing.layout.degrees
-    return sizing.most_tokens(profiled=False), degrees.tensor * degrees.pipeline, sizing.estimate.weights == "packed"
+    return sizing.most_tokens(profiled=False), sizing.layout.parallel.world_size, sizing.estimate.weights == "packed"
 
 
 def _with_margin(sizing: TokenSizing, tokens: int) -> int:
@@ -53,51 +54,53 @@ def _with_margin(sizing: TokenSizing, tokens: int) -> int:
 def _candidates(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[TokenSizing]:
     """Best first."""
     dtype, _ = choose_dtype(stage, pool.card, options.dtype)
-    layouts = [layout for degrees in _degrees(stage, pool, options) if (layout := pool.layout(degrees))]
+    layouts = [layout for each in _splits(stage, pool, options) if (layout := pool.layout(*each))]
     if pool.card.host:
-        layouts.sort(key=lambda each: each.degrees.ranks)
+        layouts.sort(key=lambda each: len(each.slots))
     else:
         layouts.sort(
             key=lambda each: (
                 each.crosses_nodes,
                 each.splits_island,
-                -each.degrees.data,
-                each.degrees.pipeline,
-                not stage.splits_evenly(each.degrees.tensor),
-                -each.degrees.ranks,
+                -each.replicas,
+                each.parallel.pipeline,
+                not stage.splits_evenly(each.parallel.tensor),
+                -len(each.slots),
             )
         )
     for weights in _weight_modes(stage, pool, options, dtype):
         for layout in layouts:
-            ranks = layout.degrees.tensor
-            whole = whole_experts(stage, options, ranks, choosing=not pool.card.host)
-            if stage.splits(ranks, whole):
+            if stage.splits(layout.parallel):
+                # A layer is the same size in any part of a pipeline.
+                split = replace(layout.parallel, pipeline=1)
                 estimate = MemoryEstimate(
-                    stage, pool.card, dtype, weights, ranks, whole, options.kv_cache_dtype, options.enforce_eager
+                    stage, pool.card, dtype, weights, split, options.kv_cache_dtype, options.enforce_eager
                 )
                 yield TokenSizing(estimate, layout, options)
 
 
-def whole_experts(stage: TokenStage, options: Options, ranks: int, choosing: bool = False) -> bool:
+def _splits(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[tuple[ParallelConfig, int]]:
+    """Each with its number of replicas."""
+    layers, count = len(stage.cuts) - 1, len(pool.slots)
+    if options.sizes_given:
+        if (options.pipeline_parallel_size or 1) <= layers:
+            yield options.parallel(stage.experts is not None)
+    elif pool.card.host:
+        yield from ((ParallelConfig(pipeline=parts), 1) for parts in range(1, min(count, layers) + 1))
+    else:
+        for tensor in range(1, count + 1):
+            spread = _spreads_experts(stage, options, tensor)
+            for parts in range(1, min(count // tensor, layers) + 1):
+                yield ParallelConfig(tensor, parts, expert_parallel=spread), count // (tensor * parts)
+
+
+def _spreads_experts(stage: TokenStage, options: Options, ranks: int) -> bool:
     experts = stage.experts
     if ranks == 1 or experts is None:
         return False
     if options.enable_expert_parallel is not None:
         return options.enable_expert_parallel
-    return choosing and options.degrees is None and ranks <= experts.experts and experts.width < _NARROW * ranks
-
-
-def _degrees(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[ParallelSizes]:
-    layers, count = len(stage.cuts) - 1, len(pool.slots)
-    if options.degrees is not None:
-        if options.degrees[1] <= layers:
-            yield ParallelSizes(*options.degrees)
-    elif pool.card.host:
-        yield from (ParallelSizes(pipeline=parts) for parts in range(1, min(count, layers) + 1))
-    else:
-        for tensor in range(1, count + 1):
-            for parts in range(1, min(count // tensor, layers) + 1):
-                yield ParallelSizes(tensor, parts, count // (tensor * parts))
+    return ranks <= experts.experts and experts.width < _NARROW * ranks
 
 
 def _weight_modes(stage: TokenStage, pool: DevicePool, options: Options, dtype: str) -> list[str]:

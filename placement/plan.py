@@ -6,6 +6,7 @@ from typing import Any
 from polystage.engine.request import EngineConfig
 from polystage.placement.options import Options
 from polystage.platforms.cards import GIB, Card, Device
+from polystage.platforms.parallel_config import ParallelConfig
 
 Cards = frozenset[tuple[str, str]]  # nodes and ids
 
@@ -61,19 +62,16 @@ class StagePlan:
     weights: str  # what the loader does with them: "expanded", "packed", or one of the conversions of --quantization
     weight_format: str  # how most of them are then held
     limits: EngineConfig
-    ranks: list[RankPlan]  # by replica, then pipeline or sequence rank, then tensor rank
+    ranks: list[RankPlan]  # by replica, then as ``parallel`` numbers them
     resource: str | None  # Ray's name for its cards
     environment: dict[str, str]  # what a rank's process starts with
-    tensor_parallel: int = 1
-    expert_parallel: int = 1
-    pipeline_parallel: int = 1
-    data_parallel: int = 1
-    sequence_parallel: int = 1
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)  # of each replica
+    replicas: int = 1
     tile: int = 0  # as ``FrameLimits.tile``
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
     turns: str | None = None  # names a lock, with which stages on one CPU take turns to use all of its cores
     model: str = ""  # whose it is, by the name that clients ask for
-    least_replicas: int | None = None  # if it scales. ``data_parallel`` is then the most
+    least_replicas: int | None = None  # if it scales. ``replicas`` is then the most
     fixed_threads: bool = False  # the user has said how many
     enforce_eager: bool = False
     video_size: tuple[int, int] = (0, 0)  # the largest frames that it is sized for
@@ -87,16 +85,21 @@ class StagePlan:
 
     @property
     def first_replicas(self) -> int:
-        return self.least_replicas or self.data_parallel
+        return self.least_replicas or self.replicas
+
+    @property
+    def engines(self) -> int:
+        """Each has its own queue and cache: a replica has one for each of its data-parallel groups."""
+        return self.replicas * self.parallel.data
 
     @property
     def queue_depth(self) -> int:
-        """The work that fills a replica. A batch stage has one step's jobs running, and the next step's at hand."""
+        """The work that fills an engine. A batch stage has one step's jobs running, and the next step's at hand."""
         return {"batch": 2 * self.limits.max_num_seqs, "chunk": 1}.get(self.kind, self.limits.max_num_seqs)
 
     @property
     def cache_tokens(self) -> int:
-        """In each replica."""
+        """In each engine."""
         return self.limits.blocks * self.limits.block_size
 
     @property
@@ -109,16 +112,18 @@ class StagePlan:
 
     def replica(self, number: int) -> "StagePlan":
         """One replica, as a stage of its own."""
-        size = len(self.ranks) // self.data_parallel
+        size = self.parallel.world_size
         ranks = [replace(rank) for rank in self.ranks[number * size : (number + 1) * size]]
-        return replace(self, ranks=ranks, data_parallel=1)
+        return replace(self, ranks=ranks, replicas=1)
 
     def as_json(self) -> dict[str, Any]:
-        degrees = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "sequence_parallel", "data_parallel")
+        axes = ("tensor", "expert", "pipeline", "sequence")
+        degrees = {f"{axis}_parallel": getattr(self.parallel, axis) for axis in axes}
+        degrees |= {"data_parallel": self.engines, "replicas": self.replicas}
         sizes = ("capacity", "weights", "load_peak", "cache", "activations", "claim", "headroom", "shares_with")
         ranks = [
             {"node": rank.node, "device": rank.device_name, "card": rank.card.name, "layers": list(rank.layers)}
-            | {"replica": number * self.data_parallel // len(self.ranks), "reserve": rank.card.reserve}
+            | {"replica": number // self.parallel.world_size, "reserve": rank.card.reserve}
             | _pick(rank, *sizes)
             for number, rank in enumerate(self.ranks)
         ]
@@ -127,7 +132,7 @@ class StagePlan:
         context |= {"min_replicas": self.least_replicas} if self.least_replicas else {}
         context |= {"tile": self.tile} if self.tile else {}
         context |= {"unfused": list(self.unfused), "graphs": not self.why_eager} if self.unfused is not None else {}
-        return _pick(self, "name", "kind", "dtype", "weight_format", *degrees) | context | {"ranks": ranks}
+        return _pick(self, "name", "kind", "dtype", "weight_format") | degrees | context | {"ranks": ranks}
 
 
 @dataclass

@@ -57,15 +57,10 @@ def _show(plan: Plan, console: Console) -> None:
 
 
 def headline(stage: StagePlan) -> str:
-    degrees = {
-        "tensor": stage.tensor_parallel,
-        "expert": stage.expert_parallel,
-        "pipeline": stage.pipeline_parallel,
-        "sequence": stage.sequence_parallel,
-        "data": stage.data_parallel,
-    }
+    degrees = {axis: getattr(stage.parallel, axis) for axis in ("tensor", "expert", "pipeline", "sequence", "data")}
     parts = [f"{len(stage.ranks)} x {stage.ranks[0].card.name}", f"{stage.dtype} from {stage.weight_format} weights"]
     parts += [f"{name} parallel {degree}" for name, degree in degrees.items() if degree > 1]
+    parts += [f"{stage.replicas} replicas"] * (stage.replicas > 1)
     parts += [f"context {stage.limits.max_model_len:,}"] * (stage.kind == "token")
     return f"Stage {stage.name}: {', '.join(parts)}."
 

@@ -58,7 +58,7 @@ def make_plan(
     for each in plan.stages:
         each.model, each.fixed_threads = plan.model, bool(asked[each.name].threads_per_rank)
         if least := asked[each.name].min_replicas:
-            each.least_replicas = min(least, each.data_parallel)
+            each.least_replicas = min(least, each.replicas)
             plan.notes.append(_scaling(each, least))
         if made.choice and each.name == model.main.name:
             plan.notes += _reasons(model.main, made.choice, made, fleet)
@@ -83,7 +83,7 @@ def share_cores(stages: list[StagePlan]) -> list[str]:
             hosts[rank.node][stage.called_by(stages[0])] = stage
     notes = []
     for node, here in hosts.items():
-        whole = all(each.data_parallel == 1 and each.ranks[0].node == node for each in here.values())
+        whole = all(each.replicas == 1 and each.ranks[0].node == node for each in here.values())
         if len(here) > 1:
             notes.append(f"Stages {' and '.join(here)} {'take turns on' if whole else 'divide'} the cores of {node}.")
         lock = uuid.uuid4().hex  # a stage that is alone has one too, since an update may bring another
@@ -95,9 +95,9 @@ def share_cores(stages: list[StagePlan]) -> list[str]:
 
 
 def _scaling(stage: StagePlan, least: int) -> str:
-    if least >= stage.data_parallel:
-        return f"Stage {stage.name} does not scale: it has {stage.data_parallel} at most. Raise --data-parallel-size."
-    return f"Stage {stage.name} scales with its queue, from {least} to the {stage.data_parallel} replicas planned here."
+    if least >= stage.replicas:
+        return f"Stage {stage.name} does not scale: it has {stage.replicas} at most. Raise --replicas."
+    return f"Stage {stage.name} scales with its queue, from {least} to the {stage.replicas} replicas planned here."
 
 
 def _reason_for_small(stage: Stage[Any], planned: StagePlan, options: Options, fleet: Fleet) -> str:
@@ -146,7 +146,7 @@ def _reasons(stage: TokenStage | DiffusionStage, choice: MainStageChoice, made: 
         return notes
 
     cards = sum(each.card.name == card.name and not each.barred for node in fleet for each in node.cards)
-    chosen = options.degrees is None and (cards > 1 or layout.degrees.ranks > 1)
+    chosen = not options.sizes_given and (cards > 1 or len(layout.slots) > 1)
     notes += (
         _token_notes(stage, choice, chosen)
         if isinstance(stage, TokenStage)
@@ -163,21 +163,21 @@ def _reasons(stage: TokenStage | DiffusionStage, choice: MainStageChoice, made: 
 
 
 def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> Iterator[str]:
-    planned, options, degrees, limits = choice.plan, choice.options, choice.layout.degrees, choice.plan.limits
+    planned, options, parallel, limits = choice.plan, choice.options, choice.plan.parallel, choice.plan.limits
     if stage.caveat:
         yield stage.caveat
     if chosen:
         yield (
-            f"The parallel sizes give the most replicas that fit, {degrees.data}, each on "
-            f"{degrees.tensor * degrees.pipeline} {choice.layout.card.name}, "
+            f"The parallel sizes give the most replicas that fit, {planned.replicas}, each on "
+            f"{parallel.world_size} {choice.layout.card.name}, "
             "with tensor parallel preferred to pipeline parallel."
         )
-    if planned.expert_parallel > 1 and options.enable_expert_parallel is None:
+    if parallel.expert_parallel and options.enable_expert_parallel is None:
         yield "Expert parallelism is used, since tensor parallelism would cut each expert too thin to be fast."
-    if options.enable_expert_parallel and planned.expert_parallel == 1:
-        yield "--enable-expert-parallel has no effect without both experts and tensor parallel."
-    if not stage.splits_evenly(degrees.tensor):
-        yield f"The KV heads do not divide by {degrees.tensor}, so some ranks do more than others."
+    if options.enable_expert_parallel and not parallel.expert_parallel:
+        yield "--enable-expert-parallel has no effect without experts, and a tensor- or data-parallel size."
+    if not stage.splits_evenly(parallel.tensor):
+        yield f"The KV heads do not divide by {parallel.tensor}, so some ranks do more than others."
     if limits.max_model_len < (options.max_model_len or stage.default_context):
         yield f"The context is {limits.max_model_len} tokens, not the model's {stage.context}: no more fits."
         if limits.kv_cache_dtype == "auto" and cache_traits(stage).quantizable:
@@ -208,6 +208,6 @@ def _diffusion_notes(stage: DiffusionStage, choice: MainStageChoice, chosen: boo
     width, height = choice.options.video_size
     if chosen:
         yield f"Stage {stage.name} uses the least tensor parallelism that fits, then sequence parallelism for speed."
-    if stage.heads % choice.plan.tensor_parallel:
-        yield f"The heads do not divide by {choice.plan.tensor_parallel}, so some ranks do more than others."
+    if stage.heads % choice.plan.parallel.tensor:
+        yield f"The heads do not divide by {choice.plan.parallel.tensor}, so some ranks do more than others."
     yield f"Videos may be up to {width}x{height}, and of any length. --max-video-size changes that."

@@ -67,7 +67,7 @@ def _float32_is_assumed(stage: Stage[Any]) -> bool:
 @cached_per_stage
 def has_kernels(stage: TokenStage, card: Card, dtype: str, weights: str = "packed") -> bool:
     """Whether the card computes on a quantised checkpoint's weights as this mode holds them."""
-    estimate = MemoryEstimate(stage, card, dtype, weights, 1, False)
+    estimate = MemoryEstimate(stage, card, dtype, weights)
     return estimate.build(0, estimate.kinds, ends=False)[1].native
 
 

@@ -9,6 +9,7 @@ from polystage.placement.fleet import Fleet, Node
 from polystage.placement.options import Options
 from polystage.placement.plan import RankPlan, StagePlan
 from polystage.platforms.cards import Card, Device
+from polystage.platforms.parallel_config import ParallelConfig
 
 _SPARE_CORE = 8  # a host with so many cores leaves one to Ray and HTTP
 
@@ -22,34 +23,24 @@ class DeviceSlot(NamedTuple):
         return self.node.name, "cpu" if self.device.card.host else self.device.id
 
 
-class ParallelSizes(NamedTuple):
-    tensor: int = 1
-    pipeline: int = 1
-    data: int = 1
-    sequence: int = 1
-
-    @property
-    def width(self) -> int:
-        """The ranks that wait for each other in every layer."""
-        return self.tensor * self.sequence
-
-    @property
-    def ranks(self) -> int:
-        return self.width * self.pipeline * self.data
-
-
 @dataclass(frozen=True)
 class RankLayout:
     card: Card
-    degrees: ParallelSizes
-    slots: list[DeviceSlot]  # by replica, then pipeline or sequence rank, then tensor rank
+    parallel: ParallelConfig
+    replicas: int
+    slots: list[DeviceSlot]  # by replica, then as ``parallel`` numbers them
     splits_island: bool = False
 
     @property
     def crosses_nodes(self) -> bool:
         """Whether some tensor-parallel or sequence-parallel group spans nodes."""
-        size = self.degrees.width
+        size = _group_size(self.parallel)
         return any(slot.node is not self.slots[at - at % size].node for at, slot in enumerate(self.slots))
+
+
+def _group_size(parallel: ParallelConfig) -> int:
+    """The ranks that split each row's work, and so need the fastest links."""
+    return parallel.layer_size // parallel.data
 
 
 class MainStageChoice(NamedTuple):
@@ -113,18 +104,19 @@ class DevicePool:
     card: Card
     slots: list[DeviceSlot]
 
-    def layout(self, degrees: ParallelSizes) -> RankLayout | None:
+    def layout(self, parallel: ParallelConfig, replicas: int) -> RankLayout | None:
         """None if there are too few cards."""
+        ranks, size = parallel.world_size * replicas, _group_size(parallel)
         if self.card.host:
-            return RankLayout(self.card, degrees, self._share_hosts(degrees))
-        if degrees.ranks > len(self.slots):
+            return RankLayout(self.card, parallel, replicas, self._share_hosts(ranks, size))
+        if ranks > len(self.slots):
             return None
         # Tensor-parallel groups are cut from the closest sets of cards that can still supply one.
-        size, free, splits_island = degrees.width, list(self.slots), False
+        free, splits_island = list(self.slots), False
         groups: list[list[DeviceSlot]] = []
         for reach in ("island", "node", "fleet"):
             for near in self._neighbourhoods(free, reach):
-                while len(near) >= size and len(groups) * size < degrees.ranks:
+                while len(near) >= size and len(groups) * size < ranks:
                     group, near = near[:size], near[size:]
                     groups.append(group)
                     free = [slot for slot in free if slot not in group]
@@ -132,7 +124,7 @@ class DevicePool:
                     splits_island |= (
                         bool(self.card.island) and len(islands) > 1 and min(islands.values()) < self.card.island
                     )
-        return RankLayout(self.card, degrees, [slot for group in groups for slot in group], splits_island)
+        return RankLayout(self.card, parallel, replicas, [slot for group in groups for slot in group], splits_island)
 
     def _island(self, slot: DeviceSlot) -> tuple[str, int]:
         number = int(slot.device.id) if slot.device.id.isdigit() else 0
@@ -144,7 +136,7 @@ class DevicePool:
             found.setdefault({"island": self._island(slot), "node": slot.node.name}.get(reach), []).append(slot)
         return list(found.values())
 
-    def _share_hosts(self, degrees: ParallelSizes) -> list[DeviceSlot]:
+    def _share_hosts(self, ranks: int, size: int) -> list[DeviceSlot]:
         """Each tensor-parallel group goes to the emptiest node, and spills over only onto idle cores."""
         used: Counter[str] = Counter()
         slots: list[DeviceSlot] = []
@@ -152,11 +144,9 @@ class DevicePool:
         def idle(slot: DeviceSlot) -> int:
             return slot.node.cores - used[slot.node.name]
 
-        for rank in range(degrees.ranks):
-            emptiest = min(
-                self.slots, key=lambda slot: (used[slot.node.name] / slot.node.cores, idle(slot) < degrees.width)
-            )
-            stays = rank % degrees.width and (idle(slots[-1]) > 0 or idle(emptiest) <= 0)
+        for rank in range(ranks):
+            emptiest = min(self.slots, key=lambda slot: (used[slot.node.name] / slot.node.cores, idle(slot) < size))
+            stays = rank % size and (idle(slots[-1]) > 0 or idle(emptiest) <= 0)
             slots.append(slots[-1] if stays else emptiest)
             used[slots[-1].node.name] += 1
         return slots
@@ -181,7 +171,7 @@ def pools(fleet: Fleet, options: Options) -> Iterator[DevicePool]:
         most = max((slot.device.capacity for slot in slots), default=0)
         roomy = [slot for slot in slots if slot.device.capacity >= 0.9 * most]
         # Where the number of cards is settled, so is one that has another stage.
-        roomy = [slot for slot in roomy if not (slot.device.taken and options.degrees)]
+        roomy = [slot for slot in roomy if not (slot.device.taken and options.sizes_given)]
         if 0 < len(roomy) < len(slots) and not any(pin.places.values()):
             yield DevicePool(cards[name], roomy)
         yield DevicePool(cards[name], slots)

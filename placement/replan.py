@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from polystage.models.registry import open_model
 from polystage.placement.fleet import Fleet, Node
-from polystage.placement.options import DEGREES, Options
+from polystage.placement.options import COPIES, DEGREES, Options, parallel_flags
 from polystage.placement.pin import Pin
 from polystage.placement.plan import Cards, Plan, StagePlan
 from polystage.placement.stage_placement import place_stages, with_ranks_placed
 from polystage.platforms.errors import PolystageError
+
+_ONE_COPY: dict[str, Any] = dict.fromkeys(COPIES, 1)
 
 
 class Occupancy(NamedTuple):
@@ -35,7 +37,7 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> S
         before = plan.options.for_stage(name, name == plan.main.name, model.stages[name].bulky)
         return dataclasses.replace(before, pin=Pin(before.pin.settings), **changes)
 
-    company = {name: options(name, data_parallel_size=1) for name in standing.displaced if stage.name == plan.main.name}
+    company = {name: options(name, **_ONE_COPY) for name in standing.displaced if stage.name == plan.main.name}
     for changes in _ways(stage):
         made = place_stages(model, free, company | {stage.name: options(stage.name, **changes)})
         if not made.problems and made.choice and made.stages[stage.name].dtype != stage.dtype:
@@ -51,16 +53,14 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> S
 
 def _ways(stage: StagePlan) -> Iterator[dict[str, Any]]:
     """The same split if it fits, and otherwise any. A small stage may also change its kind of device."""
-    same = {"device": stage.ranks[0].card.platform, "dtype": stage.dtype, "data_parallel_size": 1}
+    same = {"device": stage.ranks[0].card.platform, "dtype": stage.dtype} | _ONE_COPY
     if stage.kind == "batch":
         yield from (same, same | {"device": "auto"}, same | {"device": "cpu"})
         return
     # What clients see stays.
     if stage.kind == "token":
         same |= {"max_model_len": stage.limits.max_model_len, "max_num_seqs": stage.limits.max_num_seqs}
-    split = {"tensor_parallel_size": stage.tensor_parallel, "pipeline_parallel_size": stage.pipeline_parallel}
-    split |= {"sequence_parallel_size": stage.sequence_parallel}
-    yield same | split | {"enable_expert_parallel": stage.expert_parallel > 1}
+    yield same | parallel_flags(stage.parallel, replicas=1)
     yield same | dict.fromkeys(DEGREES)
 
 

@@ -106,11 +106,11 @@ def _attempt(
 def _slot_sets(fleet: Fleet, options: Options, main: MainStageChoice | None, apart: bool) -> Iterator[list[DeviceSlot]]:
     """Sets of slots for a small stage's replicas, best first: idle cards, then the last of each main replica's."""
     busy = [slot.place for slot in main.layout.slots] if main else []
-    replicas = main.layout.degrees.data if main else 1
+    replicas = main.layout.replicas if main else 1
     size = max(1, len(busy) // replicas)
     found = list(pools(fleet, options))
     named = sum(map(len, options.pin.places.values()))
-    asked = options.data_parallel_size or named
+    asked = options.parallel()[1] if options.data_parallel_size or options.replicas else named
 
     def order(slot: DeviceSlot) -> tuple[bool, int, int]:
         shared = slot.place in busy

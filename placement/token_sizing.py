@@ -50,7 +50,7 @@ class TokenSizing:
 
     def plan(self, length: int) -> StagePlan:
         """The plan for a context of ``length``, which overfills a card if ``holds`` says so."""
-        card, degrees, estimate = self.layout.card, self.layout.degrees, self.estimate
+        card, parallel, estimate = self.layout.card, self.layout.parallel, self.estimate
         cache = replace(self._cache, limits=self._limits(length))
         most = self._most_blocks(cache.sized, self._activations)
         if card.cache_values:
@@ -60,12 +60,12 @@ class TokenSizing:
         limits = cache.final(self._most_blocks(cache.twice, self._activations) if halved else most)
         fixed = replace(cache.sized(cache.least), blocks=0)  # what does not grow with the cache's tokens
         cuts = estimate.stage.cuts
-        even = [cuts[(len(cuts) - 1) * part // degrees.pipeline] for part in range(degrees.pipeline + 1)]
+        even = [cuts[(len(cuts) - 1) * part // parallel.pipeline] for part in range(parallel.pipeline + 1)]
         bounds = even if self._fits(even, limits) else self._split(cache.sized(most), self._activations) or even
 
         ranks = []
         for number, slot in enumerate(self.layout.slots):
-            part, rank = number // degrees.tensor % degrees.pipeline, number % degrees.tensor
+            part, rank = parallel.coordinates(number).pipeline, number % parallel.layer_size
             held = self._held(part, bounds[part], bounds[part + 1], rank)
             size = held.cache(limits)
             ranks.append(self._shares.rank(slot, held.weights, estimate.load_overhead, size, self._activations))
@@ -81,17 +81,15 @@ class TokenSizing:
             ranks=ranks,
             resource=platform.resource,
             environment=platform.rank_environment(),
-            tensor_parallel=degrees.tensor,
-            expert_parallel=degrees.tensor if estimate.whole_experts else 1,
-            pipeline_parallel=degrees.pipeline,
-            data_parallel=degrees.data,
+            parallel=parallel,
+            replicas=self.layout.replicas,
             stream_interval=_PACED_INTERVAL if self._shares.crowded else 0.0,
             enforce_eager=estimate.enforce_eager,
         )
 
     def _limits(self, length: int) -> EngineConfig:
         """All but the cache's sizes."""
-        card, parts = self.layout.card, self.layout.degrees.pipeline
+        card, parts = self.layout.card, self.layout.parallel.pipeline
         asked = self.options.max_draft_tokens
         drafts = _CPU_DRAFT_TOKENS * card.host if asked is None else min(asked, EngineConfig.spare_rows - 1)
         return EngineConfig(
@@ -129,9 +127,9 @@ class TokenSizing:
     @functools.cached_property
     def _budgets(self) -> list[int]:
         """For each part of the pipeline, the smallest budget of its ranks in any replica."""
-        degrees, budgets = self.layout.degrees, [self._shares.budget(slot) for slot in self.layout.slots]
-        parts = [number // degrees.tensor % degrees.pipeline for number in range(len(budgets))]
-        return [min(b for b, p in zip(budgets, parts, strict=True) if p == part) for part in range(degrees.pipeline)]
+        parallel, budgets = self.layout.parallel, [self._shares.budget(slot) for slot in self.layout.slots]
+        parts = [parallel.coordinates(number).pipeline for number in range(len(budgets))]
+        return [min(b for b, p in zip(budgets, parts, strict=True) if p == part) for part in range(parallel.pipeline)]
 
     def _held(self, part: int, start: int, stop: int, rank: int = 0) -> Footprint:
         ends = self.estimate.ends(rank) if part == 0 else Footprint()

@@ -71,7 +71,7 @@ def _plan(
         if kept and all(plan.fits for plan in plan_together(requests, empty)):
             names = " and ".join(each.plan.model for each in kept)
             problems = [problem for plan in plans for problem in plan.problems]
-            remedy = "Lower its max_model_len, gpu_memory_utilization or data_parallel_size in the same change."
+            remedy = "Lower its max_model_len, gpu_memory_utilization or replicas in the same change."
             raise PolystageError("\n".join([f"There is no room beside {names}. {remedy}", *problems]))
         raise PolystageError(refusals(plans, named=True))
     # Where the same would fit beside the versions that it replaces, nothing has to stop before it has started.

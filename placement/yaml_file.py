@@ -67,12 +67,13 @@ class Value:
     def refuse(self, why: str) -> PolystageError:
         return PolystageError(f"{self.line}: {why}")
 
-    def versioned(self, version: int, key: str) -> "Value":
-        """The one key that a file has beside its version."""
+    def versioned(self, latest: int, key: str) -> tuple[int, "Value"]:
+        """A file's version, and the one key that it has beside that."""
         top = self.mapping(["version", key])
-        if top["version"].count() != version:
-            raise top["version"].refuse(f"this release reads version {version} only. Upgrade polystage.")
-        return top[key]
+        if (version := top["version"].count()) > latest:
+            known = " or ".join(str(each) for each in range(1, latest + 1))
+            raise top["version"].refuse(f"this release reads version {known} only. Upgrade polystage.")
+        return version, top[key]
 
     def mapping(self, required: Iterable[str], optional: Iterable[str] | None = ()) -> dict[str, "Value"]:
         """With no list of ``optional`` keys, any is allowed."""

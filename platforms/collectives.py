@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from polystage.platforms.parallel_config import ParallelConfig
+
 
 class Group:
     """Ranks that split the same layers. Tensors must be contiguous.
@@ -120,7 +122,7 @@ class Mesh:
     """
 
     tensor: Group = field(default_factory=Group)
-    whole_experts: bool = False  # expert parallelism: each tensor-parallel rank holds some experts whole
+    whole_experts: bool = False  # expert parallelism: each rank holds some experts whole
     layers: Sequence[int] | None = None  # its part of a pipeline; None is all of them
     first: bool = True
     last: bool = True
@@ -128,6 +130,24 @@ class Mesh:
     downstream: Link | None = None
     sequence: Group = field(default_factory=Group)  # ranks with the same weights, each of which takes some tokens
     capacity: int | None = None  # steps that the stages after the first can hold; None if the links buffer any number
+    data: Group = field(default_factory=Group)  # its counterparts in the other attention groups
+    experts: Group = field(default_factory=Group)  # the ranks that a layer's whole experts are spread over
+
+    @classmethod
+    def unconnected(
+        cls, parallel: ParallelConfig, rank: int = 0, layers: Sequence[int] | None = None, first: bool = True
+    ) -> "Mesh":
+        """A rank's place without its peers, which gives a profile run the right shapes."""
+        at = parallel.coordinates(rank)
+        return cls(
+            Group(at.tensor, parallel.tensor),
+            parallel.expert_parallel,
+            layers,
+            first,
+            sequence=Group(at.sequence, parallel.sequence),
+            data=Group(at.data, parallel.data),
+            experts=Group(rank % parallel.expert, parallel.expert),
+        )
 
 
 class Pipeline:

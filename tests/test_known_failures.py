@@ -43,7 +43,7 @@ def test_helios_tiles_to_allow_1024_squared_and_splits_by_tensor_to_fit_smaller_
     plan, stages = helios_on(real, "1xascend-910b", max_video_size="1024x1024")
     assert plan.fits and stages["decoder"].tile == 512 and any("in tiles" in note for note in plan.notes)
     plan, stages = helios_on(real, "2xascend-910b-32g")
-    assert plan.fits and plan.main.tensor_parallel == 2 and not stages["decoder"].ranks[0].card.host
+    assert plan.fits and plan.main.parallel.tensor == 2 and not stages["decoder"].ranks[0].card.host
 
 
 def test_helios_is_refused_on_one_small_card_with_a_fix_that_rounds_the_text_encoder_too(real):
@@ -73,7 +73,7 @@ def test_ernie_is_refused_expanded_on_four_with_fixes_that_lose_nothing(real):
 def test_ernie_spans_two_nodes_of_910bs(real):
     plan = plan_on(real(ERNIE), "16xascend-910b")
     (stage,) = plan.stages
-    assert plan.fits and (stage.tensor_parallel, stage.pipeline_parallel, stage.weight_format) == (8, 2, "bfloat16")
+    assert plan.fits and (stage.parallel.tensor, stage.parallel.pipeline, stage.weight_format) == (8, 2, "bfloat16")
     assert [rank.node for rank in stage.ranks] == ["node-0"] * 8 + ["node-1"] * 8
     assert sum(rank.weights for rank in stage.ranks) == pytest.approx(599.0e9, rel=0.002)
 
@@ -101,7 +101,7 @@ def test_spark_runs_in_float32_on_a_t4_and_says_so(real, asked):
 def test_drama_splits_over_two_910bs_with_the_codec_on_the_second(real):
     plan = plan_on(real("drama-3"), "2xascend-910b")
     main = plan.main
-    assert plan.fits and (main.tensor_parallel, main.expert_parallel, main.weight_format) == (2, 2, "bfloat16")
+    assert plan.fits and (main.parallel.tensor, main.parallel.expert, main.weight_format) == (2, 2, "bfloat16")
     assert [[rank.device for rank in stage.ranks] for stage in plan.stages] == [["1"], ["0", "1"], ["1"]]
     assert all(rank.headroom >= 0 for stage in plan.stages for rank in stage.ranks)
 

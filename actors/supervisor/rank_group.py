@@ -50,7 +50,7 @@ class RankGroup:
         self._heard = asyncio.Event()
         self._late: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        replicated = any(each.name == self.stage.name and each.data_parallel > 1 for each in plan.stages)
+        replicated = any(each.name == self.stage.name and each.replicas > 1 for each in plan.stages)
         self._heartbeat = _QUICK_HEARTBEAT if replicated else _HEARTBEAT
 
     @property
@@ -115,7 +115,7 @@ class RankGroup:
         if self._failure.done():
             return
         self.ranks[number].state, rank = "failed", self.stage.ranks[number]
-        replica = f" of replica {self._replica}" * any(stage.data_parallel > 1 for stage in self._plan.stages)
+        replica = f" of replica {self._replica}" * any(stage.replicas > 1 for stage in self._plan.stages)
         card = f"{'simulated ' * self._plan.simulated}card {rank.device} ({rank.card.name})"
         card = "its CPU" if rank.card.host else card
         where = f"Stage {self.stage.name}, rank {number}{replica}, failed on node {rank.node}, {card}."

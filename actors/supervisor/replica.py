@@ -53,7 +53,7 @@ class Replica:
         self.group: RankGroup | None = None
         self.allocation: Allocation | None = None
         self._plan, self._placer, self._owner = plan, placer, owner
-        self._name = f"Stage {self.stage.name}" + f", replica {number}," * (stage.data_parallel > 1)
+        self._name = f"Stage {self.stage.name}" + f", replica {number}," * (stage.replicas > 1)
         self._backoff, self._steps = Backoff(), StepBackoff()
         self._false_starts = 0
         self._load_error: str | None = None

@@ -27,13 +27,13 @@ class Stage:
         self.weights: str | None = None
         self.active = False  # it has been rolled out, and is not being replaced. Otherwise the rollout says what runs
         self.answered = False  # a first request has gone through it
-        self.autoscaler = Autoscaler(stage.first_replicas, stage.data_parallel, plan.options.scale_down_delay)
+        self.autoscaler = Autoscaler(stage.first_replicas, stage.replicas, plan.options.scale_down_delay)
         self._ingresses, self._changed = ingresses, changed
-        self.replicas = [Replica(plan, stage, number, placer, self) for number in range(stage.data_parallel)]
+        self.replicas = [Replica(plan, stage, number, placer, self) for number in range(stage.replicas)]
 
     @property
     def scales(self) -> bool:
-        return self.plan.first_replicas < self.plan.data_parallel
+        return self.plan.first_replicas < self.plan.replicas
 
     @property
     def catching_up(self) -> bool:

@@ -36,6 +36,7 @@ class Peers:
         self._stage, self._platform, self._device = assignment.stage, platform, device
         self.rank = assignment.rank
         self._connections: list[Connection] = []
+        self._groups: dict[tuple[int, ...], Group] = {(self.rank,): Group()}  # by their ranks
         self._sends_block = False
 
     def join(self, address: str, announce: Callable[[Rendezvous], None], discover: Callable[[], Rendezvous]) -> Mesh:
@@ -85,35 +86,42 @@ class Peers:
 
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""
-        stage, size = self._stage, len(self._stage.ranks)
-        width, ranks, upstream, downstream = stage.tensor_parallel, stage.ranks, None, None
-        tensor = self._group([range(first, first + width) for first in range(0, size, width)])
+        stage, parallel = self._stage, self._stage.parallel
+        tensor = self._group(parallel.groups("tensor"))
         if stage.kind == "chunk":
-            return Mesh(tensor, sequence=self._group([range(first, size, width) for first in range(width)]))
-        self._sends_block = width < size and self._platform.backend != "gloo"
-        kind, capacity = (Link, size // width - 1) if self._sends_block else (BufferedLink, None)
-        for sender in range(size if width < size else 0):
-            receiver = (sender + width) % size
-            link = kind(dist.new_group([sender, receiver], _TIMEOUT), sender)
-            upstream = link if self.rank == receiver else upstream
-            downstream = link if self.rank == sender else downstream
-        layers, whole = range(*ranks[self.rank].layers), stage.expert_parallel > 1
-        first, last = self.rank < width, self.rank >= size - width
-        return Mesh(tensor, whole, layers, first, last, upstream, downstream, capacity=capacity)
+            return Mesh(tensor, sequence=self._group(parallel.groups("sequence")))
+        data, experts = self._group(parallel.groups("data")), Group()
+        if parallel.expert_parallel:
+            experts = self._group(parallel.groups("data", "tensor"))
+        self._sends_block = parallel.pipeline > 1 and self._platform.backend != "gloo"
+        kind, capacity = (Link, parallel.pipeline - 1) if self._sends_block else (BufferedLink, None)
+        upstream = downstream = None
+        for ring in parallel.groups("pipeline") if parallel.pipeline > 1 else []:
+            for sender, receiver in zip(ring, ring[1:] + ring[:1], strict=True):
+                link = kind(dist.new_group([sender, receiver], _TIMEOUT), sender)
+                upstream = link if self.rank == receiver else upstream
+                downstream = link if self.rank == sender else downstream
+        layers, part = range(*stage.ranks[self.rank].layers), parallel.coordinates(self.rank).pipeline
+        ends = part == 0, part == parallel.pipeline - 1
+        return Mesh(
+            tensor, parallel.expert_parallel, layers, *ends, upstream, downstream, Group(), capacity, data, experts
+        )
 
-    def _group(self, sets: list[range]) -> Group:
-        """A group for each of these sets of ranks. Returns this rank's."""
-        ranks, mine = self._stage.ranks, Group()
-        for members in sets if len(sets[0]) > 1 else []:
-            handle = dist.group.WORLD if len(sets) == 1 else dist.new_group(list(members), _TIMEOUT)
-            if self.rank in members:
-                mine = self._platform.group(handle, one_host=len({ranks[each].node for each in members}) == 1)
-        return mine
+    def _group(self, sets: list[list[int]]) -> Group:
+        """A group for each of these sets of ranks, unless they have one already. Returns this rank's."""
+        mine = tuple(next(members for members in sets if self.rank in members))
+        if mine not in self._groups:
+            for members in sets:
+                handle = dist.group.WORLD if len(sets) == 1 else dist.new_group(members, _TIMEOUT)
+                if self.rank in members:
+                    one_host = len({self._stage.ranks[each].node for each in members}) == 1
+                    self._groups[mine] = self._platform.group(handle, one_host=one_host)
+        return self._groups[mine]
 
     def _probe(self, mesh: Mesh) -> None:
         """Use every path once, before any weight is loaded."""
         group, dtype = mesh.tensor, getattr(torch, self._stage.dtype)
-        sound = all(each.probe(dtype, self._device) for each in (group, mesh.sequence))
+        sound = all(each.probe(dtype, self._device) for each in self._groups.values())
         mine = torch.full((8,), group.rank + 1.0).to(dtype).to(self._device)
         if mesh.upstream and mesh.downstream:
             if mesh.first:

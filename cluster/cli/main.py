@@ -18,7 +18,7 @@ from polystage.actors.ray_env.gc_freeze import long_lived
 from polystage.cluster.cli.bench import bench
 from polystage.cluster.cli.vllm_flags import translate
 from polystage.cluster.http.access import key_from_environment
-from polystage.placement.options import DEGREES, FLAGS, Options, flag
+from polystage.placement.options import AXIS_SIZES, FLAGS, Options, flag
 from polystage.platforms.errors import PolystageError
 
 app = typer.Typer(
@@ -35,7 +35,7 @@ Address = Annotated[
     str | None, typer.Option(help="A Ray head's host:port, or auto. Default: RAY_ADDRESS, or else an embedded Ray.")
 ]
 _REPORT = Path("polystage-doctor.md")
-_SHORT = {name: (flag(name), f"-{name[0]}p") for name in DEGREES}
+_SHORT = {name: (flag(name), f"-{name[0]}p") for name in AXIS_SIZES}
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

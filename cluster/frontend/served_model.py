@@ -29,7 +29,7 @@ class ServedModel:
         plan, stage = info.plan, info.plan.main
         self.name, self.task, self.created = plan.model, plan.task, info.created
         self.max_model_len = stage.limits.max_model_len if stage.kind == "token" else None
-        self.at_once = stage.limits.max_num_seqs * stage.data_parallel
+        self.at_once = stage.limits.max_num_seqs * stage.engines
         self.pipeline = Pipeline(info, deployment)
         self.admission = Admission(self.at_once + plan.options.max_queued_requests)
         self.opening = self._open()

@@ -6,11 +6,11 @@ models:
     reference:
       device: ascend-910b
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
     language:
       device: ascend-910b
       dtype: bfloat16
-      data_parallel_size: 1
+      replicas: 1
       tensor_parallel_size: 2
       pipeline_parallel_size: 1
       enable_expert_parallel: true
@@ -18,7 +18,7 @@ models:
     codec:
       device: ascend-910b
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
 workers:
   ascend-910b-x2:
     vendor: ascend

@@ -7,7 +7,7 @@ models:
     language:
       device: kunlun-p800
       dtype: bfloat16
-      data_parallel_size: 2
+      replicas: 2
       tensor_parallel_size: 4
       pipeline_parallel_size: 1
       enable_expert_parallel: false

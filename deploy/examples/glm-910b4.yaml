@@ -6,11 +6,11 @@ models:
     vision:
       device: ascend-910b-32g
       dtype: bfloat16
-      data_parallel_size: 1
+      replicas: 1
     language:
       device: ascend-910b-32g
       dtype: bfloat16
-      data_parallel_size: 1
+      replicas: 1
       tensor_parallel_size: 1
       pipeline_parallel_size: 1
       enable_expert_parallel: false

@@ -6,21 +6,21 @@ models:
     text:
       device: cpu
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
     encoder:
       device: ascend-910b
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
     denoiser:
       device: ascend-910b
       dtype: bfloat16
-      data_parallel_size: 1
+      replicas: 1
       tensor_parallel_size: 1
       sequence_parallel_size: 1
     decoder:
       device: ascend-910b
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
 workers:
   ascend-910b-x1:
     vendor: ascend

@@ -4,7 +4,7 @@ models:
   served_model_name: glm
   stages:
     vision: {device: nvidia-t4}
-    language: {device: ascend-910b, data_parallel_size: 4, min_replicas: 1}
+    language: {device: ascend-910b, replicas: 4, min_replicas: 1}
 - model: SparkAudio/Spark-TTS-0.5B
   served_model_name: spark
   device: nvidia-t4

@@ -6,11 +6,11 @@ models:
     reference:
       device: nvidia-t4
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
     language:
       device: nvidia-t4
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
       tensor_parallel_size: 1
       pipeline_parallel_size: 1
       enable_expert_parallel: false
@@ -18,7 +18,7 @@ models:
     codec:
       device: nvidia-t4
       dtype: float32
-      data_parallel_size: 1
+      replicas: 1
 workers:
   nvidia-t4-x1:
     vendor: nvidia

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from polystage.models.checkpoint.weights import Weight
 from polystage.models.weight_builder import WeightBuilder
+from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.rowwise import SOFTMAX, Scoring
 
@@ -25,8 +26,8 @@ class DenseSpec:
     def build(self, builder: WeightBuilder, hidden: int) -> "Dense":
         return Dense(self, builder, hidden)
 
-    def splits(self, ranks: int, whole_experts: bool) -> bool:
-        return ranks <= self.width
+    def splits(self, parallel: ParallelConfig) -> bool:
+        return parallel.tensor <= self.width
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class ExpertsSpec:
     def build(self, builder: WeightBuilder, hidden: int) -> "Experts":
         return Experts(self, builder, hidden)
 
-    def splits(self, ranks: int, whole_experts: bool) -> bool:
-        return ranks <= min(self.experts if whole_experts else self.width, self.shared_width or ranks)
+    def splits(self, parallel: ParallelConfig) -> bool:
+        routed = parallel.expert <= self.experts if parallel.expert_parallel else parallel.tensor <= self.width
+        return routed and not 0 < self.shared_width < parallel.tensor
 
 
 def _projections(builder: WeightBuilder, hidden: int, width: int, names: tuple[str, str, str] = _NAMES) -> list[Weight]:

@@ -15,6 +15,7 @@ import torch
 
 from polystage.actors.worker.rendezvous import Peers
 from polystage.platforms.network import connect_store
+from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.registry import get_platform
 
 PATIENCE = 45  # less than rank 0 gives a silent caller
@@ -23,7 +24,7 @@ JUNK = [b"", b"\0", b"\0\0\0\x20half", b"\xff" * 12, b"GET / HTTP/1.1\r\n\r\n", 
 
 def join(rank, pipe):
     ranks = [SimpleNamespace(node=f"host-{each}", layers=(0, 1)) for each in range(2)]
-    stage = SimpleNamespace(ranks=ranks, kind="token", dtype="float32", tensor_parallel=2, expert_parallel=1)
+    stage = SimpleNamespace(ranks=ranks, kind="token", dtype="float32", parallel=ParallelConfig(tensor=2))
     peers = Peers(SimpleNamespace(stage=stage, rank=rank), get_platform("cpu"), torch.device("cpu"))
     pipe.send("up")
     mesh = peers.join("127.0.0.1", pipe.send, pipe.recv)

@@ -97,7 +97,7 @@ def test_a_replica_is_split_anew_only_if_it_must_be(tmp_path):
     plan = plan_on(config_only(tmp_path, LLAMA_8B), "8xnvidia-t4", tensor_parallel_size=4, max_model_len=4096)
     stage, (_, second) = plan.stages[0].replica(0), read_fleet("8xnvidia-t4")
     moved = replan(plan, stage, [second], Occupancy())
-    assert (moved.tensor_parallel, {rank.node for rank in moved.ranks}) == (4, {"node-1"})
+    assert (moved.parallel.tensor, {rank.node for rank in moved.ranks}) == (4, {"node-1"})
     other = dataclasses.replace(moved, ranks=moved.ranks[:1])
     shrunk = replan(plan, stage, [second], Occupancy(placed=(other,), faulty={("node-1", "2")}))
     assert [rank.device for rank in shrunk.ranks] == ["1", "3"] and shrunk.limits.max_model_len == 4096

@@ -89,7 +89,7 @@ class Stage:
 
 class Server:
     def __init__(self, folder, stage, key="weights", context=CONTEXT):
-        main = SimpleNamespace(name="language", limits=small_limits(max_model_len=context), data_parallel=1)
+        main = SimpleNamespace(name="language", limits=small_limits(max_model_len=context), engines=1)
         pipeline = SimpleNamespace(
             plan=SimpleNamespace(model="tiny", main=main, options=Options()),
             info=SimpleNamespace(stages={"language": SimpleNamespace(key=key)}),

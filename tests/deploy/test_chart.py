@@ -11,6 +11,7 @@ from polystage.actors.ray_env.runtime import job_environment
 from polystage.placement.deployment import read_models
 from polystage.placement.options import Options
 from polystage.placement.yaml_file import Value
+from polystage.platforms.parallel_config import ParallelConfig
 from tests.support.charts import DEPLOY, helm, render
 from tests.support.plans import LLAMA_70B, SHARED, command, config_only, real_config
 
@@ -97,7 +98,11 @@ def test_a_plan_becomes_worker_groups_whose_cards_both_kubernetes_and_ray_know_o
     assert container(group)["resources"]["limits"]["huawei.com/Ascend910"] == "8"
     assert "/etc/hccn.conf" in [each["mountPath"] for each in container(group)["volumeMounts"]]
     ((_, options),) = read_models(Value.of(arguments(objects)["models"], "models"), Options(), Path.cwd())
-    assert options.max_model_len == 1 << 20 and options.for_stage("language", True).degrees == (8, 2, 1, 1)
+    assert options.max_model_len == 1 << 20
+    assert options.for_stage("language", True).parallel() == (
+        ParallelConfig(8, 2),
+        1,
+    )
 
 
 def test_with_redis_the_ingress_and_its_state_leave_the_head():

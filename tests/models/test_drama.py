@@ -207,7 +207,7 @@ def test_the_real_config_alone_gives_the_real_sizes():
     assert choose_dtype(stage, catalogue()["nvidia-t4"], "float16")[0] == "float32"
     stored = sum(math.prod(each.shape) * each.dtype.itemsize for each in real_tensors().values())
     never_drawn = (252_288 - (252_195 - 248_046) + 9 * (4096 - 1024)) * 2048 * 2
-    estimate = MemoryEstimate(stage, card, "bfloat16", "packed", 1, False)
+    estimate = MemoryEstimate(stage, card, "bfloat16", "packed")
     held = Footprint.total([estimate.ends(), *estimate.layers()])
     assert round(stored / GIB, 1) == 36.9 and estimate.weight_format == "fp8"
     assert held.weights == pytest.approx(stored - never_drawn, rel=1e-4)

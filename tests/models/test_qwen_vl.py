@@ -253,7 +253,7 @@ def test_the_real_qwen3_vl_32b_is_planned_from_its_config():
     plan = plan_on(folder := real_config("Qwen3-VL-32B-Instruct"), "4xascend-910b")
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
-    tower, decoder = (sum(rank.weights for rank in stage.ranks) / stage.data_parallel for stage in plan.stages)
+    tower, decoder = (sum(rank.weights for rank in stage.ranks) / stage.replicas for stage in plan.stages)
     assert plan.fits and plan.main.limits.max_model_len == 262_144 and plan.stages[0].limits.max_model_len == 16_384
     assert tower == pytest.approx(2 * model.model.visual.num_parameters(), rel=0.01)
     assert tower + decoder == pytest.approx(2 * model.num_parameters(), rel=0.001)

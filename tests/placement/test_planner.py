@@ -31,7 +31,7 @@ def large(tmp_path_factory):
 def degrees(plan):
     assert plan.fits, plan.problems
     stage = plan.stages[0]
-    return stage.tensor_parallel, stage.pipeline_parallel, stage.data_parallel
+    return stage.parallel.tensor, stage.parallel.pipeline, stage.replicas
 
 
 def test_sizes_are_those_of_the_published_model(small):
@@ -137,12 +137,12 @@ def test_hosts_form_a_pipeline_only_if_one_is_too_small(small):
         (
             "12xnvidia-h100 -tp 12",
             "valid sizes are 1, 2, 3, 4, 5, 6, 7, 8, 16, 32.",
-            "--tensor-parallel-size 1 --data-parallel-size 12",
+            "--tensor-parallel-size 1 --replicas 12",
         ),
         (
             "2xascend-910b -tp 4",
             "needs 4 cards of one kind; available: 2 ascend-910b",
-            "--tensor-parallel-size 1 --data-parallel-size 2",
+            "--tensor-parallel-size 1 --replicas 2",
         ),
         (
             "2xnvidia-t4 -dp 2 --max-model-len 4096",
@@ -237,5 +237,5 @@ def test_no_accepted_plan_overfills_a_card_and_every_fix_fits(mixture, fleet, op
         assert (
             stage.limits.max_model_len <= stage.cache_tokens <= stage.limits.max_model_len * stage.limits.max_num_seqs
         )
-        parts = stage.ranks[: len(stage.ranks) // stage.data_parallel : stage.tensor_parallel]
+        parts = stage.ranks[: stage.parallel.world_size : stage.parallel.layer_size]
         assert [layer for rank in parts for layer in range(*rank.layers)] == list(range(13))

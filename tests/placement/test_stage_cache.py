@@ -34,7 +34,5 @@ def test_a_stage_is_measured_once_for_each_way_of_holding_it(tiny, monkeypatch):
     built, build = [], Stage.build
     monkeypatch.setattr(Stage, "build", lambda stage, ctx: built.append(stage) or build(stage, ctx))
     stage, card = open_model(str(tiny("llama"))).main, catalogue()["ascend-910b"]
-    sizes = [
-        MemoryEstimate(stage, card, each, "expanded", 1, False).ends() for each in ("float16", "float32", "float16")
-    ]
+    sizes = [MemoryEstimate(stage, card, each, "expanded").ends() for each in ("float16", "float32", "float16")]
     assert [each.weights for each in sizes] == [size * (2 * 263 + 1) * 64 for size in (2, 4, 2)] and len(built) == 2

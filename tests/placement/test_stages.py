@@ -165,5 +165,5 @@ def test_mistakes_and_conflicts_come_with_their_line(folder, tmp_path, stages, l
 
 
 def test_a_later_version_is_refused(folder, tmp_path):
-    (problem,) = plan_on(written(folder, tmp_path, flags="version: 2\nmodels: [{model: a}]"), "cpu").problems
-    assert "line 1: this release reads version 1 only" in problem
+    (problem,) = plan_on(written(folder, tmp_path, flags="version: 3\nmodels: [{model: a}]"), "cpu").problems
+    assert "line 1: this release reads version 1 or 2 only" in problem

@@ -10,7 +10,7 @@ from tests.support.plans import command, plan_on
 @pytest.mark.parametrize(("cards", "sequence", "replicas"), [(1, 1, 1), (4, 3, 1), (8, 3, 2)])
 def test_cards_that_the_small_stages_leave_go_to_the_sequence_and_then_to_replicas(tiny, cards, sequence, replicas):
     plan = plan_on(tiny("helios"), f"{cards}xascend-910b", max_video_size="128x128")
-    split = plan.main.tensor_parallel, plan.main.sequence_parallel, plan.main.data_parallel
+    split = plan.main.parallel.tensor, plan.main.parallel.sequence, plan.main.replicas
     assert plan.fits and split == (1, sequence, replicas)
 
 

@@ -69,7 +69,7 @@ def test_a_plan_needs_no_triton_and_has_room_for_graphs_and_for_the_references(t
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(launch, "program", None)
     stage, limits = open_model(str(config_only(tmp_path, LLAMA_8B))).language, EngineConfig(4096, 64, 64, 16, 1)
-    sizes = memory_estimate.MemoryEstimate(stage, H100, "bfloat16", "expanded", 1, False)
+    sizes = memory_estimate.MemoryEstimate(stage, H100, "bfloat16", "expanded")
     planned = memory_estimate._activations.__wrapped__(stage, sizes._settings, limits)
     monkeypatch.setattr(platform, "triton_kernels", lambda card: replace(triton_kernels(card), capture=None))
     eager = memory_estimate._activations.__wrapped__(stage, sizes._settings, limits)

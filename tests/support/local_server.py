@@ -34,7 +34,7 @@ class FakeServedModel:
         self._model, ready = open_model(str(folder)), SimpleNamespace(stages_state="ready", detail=None)
         stages = self._model.stages.values()
         self.task = self._model.task
-        plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", data_parallel=1)])
+        plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", replicas=1)])
         self.pipeline = SimpleNamespace(
             plan=plan,
             deployment=SimpleNamespace(jobs_changed=lambda: None),  # until a server has it

@@ -53,7 +53,7 @@ class InputProcessor:
         self._vocab_size = model.language.vocab_size
         self.text = Text(model.source, plan.options.chat_template)
         self._request_builder = RequestBuilder(self.text, self._vocab_size, self._context, pipeline.seeds)
-        self._at_once = stage.limits.max_num_seqs * stage.data_parallel
+        self._at_once = stage.limits.max_num_seqs * stage.engines
         self._grammar_validator = GrammarValidator(functools.partial(_tokenizer_info, self.text, self._vocab_size))
         vision = model.vision and model.vision.with_settings(Config(plan.options.picture_settings()))
         self._prompts = PromptBuilder(plan.model, self.text, vision, self._context)
@@ -63,7 +63,7 @@ class InputProcessor:
         if vision:
             assert isinstance(model.language, DecoderStage)
             width = (1 + model.language.spec.deepstack) * model.language.spec.hidden_size
-            tokens = min(stage.cache_tokens * stage.data_parallel, HELD // (4 * width))
+            tokens = min(stage.cache_tokens * stage.engines, HELD // (4 * width))
             self._encoder_cache = encoder_cache = EncoderCache(pipeline.stages[VISION].run, tokens, 2 * self._at_once)
             self._media = MediaReader(vision, self._context, Fetcher(plan.options), lambda: encoder_cache.pixel_bytes)
 

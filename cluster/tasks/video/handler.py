@@ -97,7 +97,7 @@ class VideoHandler(Handler[VideoInput]):
                 warnings += await asyncio.to_thread(self._check_reference, data, params)
             files[REFERENCE] = data
         params = dataclasses.replace(params, warnings=params.warnings + warnings)
-        most = self.pipeline.plan.main.data_parallel + self._options.max_queued_requests
+        most = self.pipeline.plan.main.replicas + self._options.max_queued_requests
         return await self.jobs.add(params.as_json(), files, most, current_request(), name, owner)
 
     async def wait(self, job: Job) -> Job:

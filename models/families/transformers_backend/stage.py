@@ -25,6 +25,7 @@ from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.model import Model
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import ModelContext, WeightBuilder
+from polystage.platforms.parallel_config import ParallelConfig
 
 
 @dataclass(eq=False)
@@ -47,9 +48,9 @@ class TransformersStage(TokenStage):
             raise self.architecture.failure("its experts are not plain gated feed-forward layers")
         return min(map(experts_spec, found.values()), key=lambda each: (each.experts, each.width), default=None)
 
-    def splits(self, ranks: int, whole_experts: bool = False) -> bool:
-        heads = all(each.splits(ranks) for each in self._outline.calls)
-        return heads and (self.experts is None or self.experts.splits(ranks, whole_experts))
+    def splits(self, parallel: ParallelConfig) -> bool:
+        heads = all(each.splits(parallel.tensor) for each in self._outline.calls)
+        return heads and (self.experts is None or self.experts.splits(parallel))
 
     def splits_evenly(self, ranks: int) -> bool:
         return all(each.splits_evenly(ranks) for each in self._outline.calls)
