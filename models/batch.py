@@ -58,6 +58,7 @@ class Batch:
     following: Tensor | None = None  # [rows, 1 + code_width]: the next row's token and codes; zeros if it is sampled
     delta_index: Any = None  # the index of the gated-delta kernel. The first such layer fills it in
     selected: Tensor | None = None  # the positions that the latest sparse indexer chose, for layers that have none
+    previous: Tensor | None = None  # for a drafter: the hidden state of the position before each row's token
 
     @property
     def index_fields(self) -> list[Any]:
@@ -78,6 +79,10 @@ class TokenModel(ABC):
     shares_prefixes = True  # false if what it keeps for a position depends on a later one
     code_width = 0  # codes that accompany each token
     code_values = 0  # each is below this
+    capturable = False  # ``forward`` reads only the positions, the indices and the states, so a graph may replay it
+    drafted = False  # it has a drafter, on this rank or another
+    feeds_drafter = False  # which takes the last layer's output, for every row
+    drafter: "Drafter | None" = None  # only on the first pipeline stage, which has the embedding and the LM head
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor:
@@ -96,4 +101,20 @@ class TokenModel(ABC):
 
         It is given every row's ``hidden``, on every step. If no row is sampled, it must not ``draw``.
         """
+        raise NotImplementedError
+
+
+class Drafter(TokenModel):
+    """One rank's part of a small model that guesses the next tokens of another, the target.
+
+    Its layers' caches are further ones of the target's, and none is recurrent. Its logits are for the target's tokens.
+    If the target ``feeds_drafter``, ``embed`` joins each token with ``Batch.previous``. For the first draft token that
+    is the ``condition`` of the target's output, and for each further one it is what ``forward`` gave.
+    """
+
+    context: int  # the positions that it was trained for. Beyond them it still runs, and guesses badly
+    has_experts = False
+
+    def condition(self, hidden: Tensor) -> Tensor:
+        """From rows of the target's output, which it leaves as they are, to [rows, hidden_size]."""
         raise NotImplementedError

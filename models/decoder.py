@@ -114,6 +114,7 @@ class Decoder(TokenModel):
         self.hidden_size, self.vocab_size, self.answers = spec.hidden_size, spec.vocab_size, spec.answers
         self.deepstack = spec.deepstack
         self.recurrent = any(isinstance(each.mixer, DeltaSpec) for each in spec.layers)
+        self.capturable = not self.recurrent
         body, mesh = builder / spec.prefix, builder.ctx.mesh
         mine = range(len(spec.layers)) if mesh.layers is None else mesh.layers
         if mesh.first:
