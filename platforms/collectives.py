@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from polystage.platforms.forward_rows import ForwardRows
 from polystage.platforms.parallel_config import ParallelConfig
 
 
@@ -48,6 +49,14 @@ class Group:
         """Rank 0's ``x``. May overwrite the others'."""
         return x
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum of every rank's ``x[self.rank]``. The first axis has an entry for each rank."""
+        return x[self.rank].clone()
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Rank r gets the r-th run of ``sent[r]`` rows. Returns ``received[r]`` rows from each rank r, end to end."""
+        return x if self.size == 1 else x.new_empty((sum(received), *x.shape[1:]))
+
     def probe(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether each collective gives the right result. Back ends connect, and fail, only on first use."""
         mine = torch.full((8,), self.rank + 1.0).to(dtype).to(device)
@@ -79,6 +88,16 @@ class TorchGroup(Group):
     def broadcast(self, x: Tensor) -> Tensor:
         dist.broadcast(x, self._leader, group=self._handle)
         return x
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        mine = x.new_empty(x.shape[1:])
+        dist.reduce_scatter_tensor(mine, x.flatten(0, 1), group=self._handle)
+        return mine
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        arrived = x.new_empty((sum(received), *x.shape[1:]))
+        dist.all_to_all_single(arrived, x, list(received), list(sent), group=self._handle)
+        return arrived
 
 
 class Link:
@@ -132,6 +151,12 @@ class Mesh:
     capacity: int | None = None  # steps that the stages after the first can hold; None if the links buffer any number
     data: Group = field(default_factory=Group)  # its counterparts in the other attention groups
     experts: Group = field(default_factory=Group)  # the ranks that a layer's whole experts are spread over
+    rows: ForwardRows = field(default_factory=ForwardRows, compare=False)
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a ``Replayer`` may repeat a pass. It cannot know what other attention groups will send."""
+        return self.tensor.replayable and self.data.size == 1
 
     @classmethod
     def unconnected(

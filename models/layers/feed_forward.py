@@ -91,15 +91,16 @@ class RoutedExperts:
 
     def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
         mesh = builder.ctx.mesh
-        experts = mesh.tensor.share(spec.experts) if mesh.whole_experts else range(spec.experts)
-        mine = range(spec.width) if mesh.whole_experts else mesh.tensor.share(spec.width, _UNIT)
+        spread = mesh.tensor if mesh.whole_experts and mesh.experts.size == 1 else mesh.experts
+        experts = spread.share(spec.experts)
+        mine = range(spec.width) if spread.size > 1 else mesh.tensor.share(spec.width, _UNIT)
         self._first = experts.start
         weights = _expert_weights(builder, spec, hidden, experts)
         inward, outward = _expert_biases(builder, spec, hidden, experts, mine) if spec.bias else ([], [])
         gates_and_ups = [[gate.narrow(rows=mine), up.narrow(rows=mine)] for gate, up, _ in weights]
         self.gate_up_proj = builder.stack(gates_and_ups, gated=True, activation=spec.activation, biases=inward)
         downs = [[down.narrow(columns=mine)] for _, _, down in weights]
-        self.down_proj = builder.stack(downs, biases=outward if mesh.whole_experts or mesh.tensor.rank == 0 else [])
+        self.down_proj = builder.stack(downs, biases=outward if spread.size > 1 or mesh.tensor.rank == 0 else [])
 
     def share(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """This rank's term of the weighted sum of each row's experts."""
