@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from polystage.models.speculative_config import SpeculativeConfig
 from polystage.placement.pin import Pin
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.parallel_config import ParallelConfig
@@ -70,8 +71,11 @@ class Options:
     seed: int | None = _option(
         None, "Gives repeatable seeds, in order of arrival, to requests that have none.", (0, 2**63 - 1)
     )
+    speculative_config: str | None = _option(
+        None, "JSON: speculative decoding's method (mtp, eagle3, draft_model, ngram), model and num_speculative_tokens."
+    )
     max_draft_tokens: int | None = _option(
-        None, "Draft tokens a step, for n-gram speculative decoding. Default: 5 on the CPU.", _ZERO_OR_MORE
+        None, "Short for the method ngram with so many tokens; 0 is off. Default: 5 on the CPU.", _ZERO_OR_MORE
     )
     enforce_eager: bool = _option(False, "Capture no graphs on cards. Decoding is slower, and starting is quicker.")
     tensor_parallel_size: int | None = _option(
@@ -140,7 +144,9 @@ class Options:
         for name in ("job_expiry_hours", "job_disk_gib"):
             if not 0 < getattr(self, name) < math.inf:
                 raise PolystageError(f"{flag(name)} must be a number above 0, not {getattr(self, name)}.")
-        self.picture_settings(), self.media_networks(), self.video_size, self.config_overrides
+        if isinstance(self.speculative_config, dict):  # from the Python API
+            object.__setattr__(self, "speculative_config", json.dumps(self.speculative_config, default=str))
+        self.picture_settings(), self.media_networks(), self.video_size, self.config_overrides, self.speculative
         for each in FLAGS.values():
             value, (least, most) = getattr(self, each.name), each.metadata["bounds"]
             counted = each.type in (int, int | None) and value is not None
@@ -182,6 +188,22 @@ class Options:
                 raise PolystageError("--rope-scaling and --hf-overrides both set the rotary scaling. Leave one out.")
             overrides["rope_scaling"] = scaling
         return json.dumps(overrides, sort_keys=True) if overrides else ""
+
+    @property
+    def speculative(self) -> SpeculativeConfig | None:
+        """None leaves speculative decoding to the device's default."""
+        if self.speculative_config is None:
+            return None if self.max_draft_tokens is None else SpeculativeConfig("ngram", self.max_draft_tokens)
+        if self.max_draft_tokens is not None:
+            raise PolystageError("--speculative-config and --max-draft-tokens are both given. Leave one out.")
+        example = '{"method": "mtp", "num_speculative_tokens": 2}'
+        return SpeculativeConfig.parse(_json_object("speculative_config", self.speculative_config, example))
+
+    @property
+    def drafter(self) -> tuple[str, str | None, str | None] | None:
+        """The method, model and revision of a drafter that has weights."""
+        config = self.speculative
+        return (config.method, config.model, config.revision) if config and config.method != "ngram" else None
 
     def with_flags(self, **flags: Any) -> "Options":
         """As if these were added to the command line."""

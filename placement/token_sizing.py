@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from polystage.engine.request import EngineConfig
+from polystage.models.speculative_config import SpeculativeConfig
 from polystage.placement.cache_sizing import CacheSizing
 from polystage.placement.memory_estimate import Footprint, MemoryEstimate, cache_traits
 from polystage.placement.options import Options
@@ -90,8 +91,8 @@ class TokenSizing:
     def _limits(self, length: int) -> EngineConfig:
         """All but the cache's sizes."""
         card, parts = self.layout.card, self.layout.parallel.pipeline
-        asked = self.options.max_draft_tokens
-        drafts = _CPU_DRAFT_TOKENS * card.host if asked is None else min(asked, EngineConfig.spare_rows - 1)
+        asked = self.options.speculative or SpeculativeConfig("ngram", _CPU_DRAFT_TOKENS * card.host)
+        drafts = min(asked.num_speculative_tokens, EngineConfig.spare_rows - 1)
         return EngineConfig(
             max_model_len=length,
             max_num_seqs=self.sequences,
