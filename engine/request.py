@@ -62,6 +62,29 @@ class Grammar:
     step_budget: float = 0.05  # the seconds that it may add to a step, on average
 
 
+@dataclass(frozen=True)
+class KVEndpoint:
+    """Where a rank listens for KV transfers. That of a prefill engine's driver stands for the whole engine."""
+
+    address: str
+    port: int
+    secret: bytes = field(repr=False)  # a caller must prove that it knows this. Each start of a rank has a new one
+    block_size: int
+
+
+@dataclass(frozen=True)
+class KVTransfer:
+    """Joins a request on a decode engine to its copy on a prefill engine. They may arrive in either order.
+
+    The copy waits, holding nothing, until the decode engine has room and asks for what it lacks of the KV cache of all
+    tokens but the last. It ends without a token. The decode engine computes the last position, and whatever did not
+    arrive. It may never ask, so the copy should be aborted once the request has given any output.
+    """
+
+    key: str  # the same in both, and new for each attempt
+    source: KVEndpoint | None = None  # the prefill engine. None in the copy
+
+
 @dataclass
 class Request:
     """A request is resumed by sending it again with ``answer`` holding what was already emitted."""
@@ -85,6 +108,7 @@ class Request:
     salt: str = ""  # only requests with the same one share cached prefixes
     group: str = ""  # the same for the n choices of one API request, which are scheduled fairly as one
     transcript: str = ""  # if given, rank 0 keeps the answer under this key, for its stream to be resumed
+    kv_transfer: KVTransfer | None = None
 
 
 @dataclass
@@ -116,6 +140,7 @@ class Output:
     cached: int = 0  # prompt tokens that came from the prefix cache
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # all of them, with the answer's first token
+    transferred: int = 0  # positions whose KV cache came from a prefill engine
 
     def prepend(self, earlier: "Output") -> None:
         """Merge the output before this one into it, so that both are sent as one."""
