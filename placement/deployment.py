@@ -158,7 +158,8 @@ def described(plan: "Plan", fleet: "Fleet") -> dict[str, Any]:
     context = {"max_model_len": plan.main.limits.max_model_len} if plan.main.kind == "token" else {}
     flags = {"served_model_name": plan.model} | context | flags
     stages = {
-        stage.name: _stage(stage, options.for_stage(stage.name, stage is plan.main), fleet) for stage in plan.stages
+        stage.name: _stage(stage, options.for_stage(stage.name, stage is plan.main, stage is plan.prefill), fleet)
+        for stage in plan.stages
     }
     return {"model": plan.source, **flags, "stages": stages}
 

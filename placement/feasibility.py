@@ -9,7 +9,7 @@ from polystage.placement.fleet import Fleet
 from polystage.placement.memory_estimate import cache_traits
 from polystage.placement.options import COPIES, MAIN_ONLY, Options, flag
 from polystage.placement.pin import Pin
-from polystage.placement.plan import StagePlan, size_text
+from polystage.placement.plan import PREFILL, StagePlan, size_text
 from polystage.placement.rank_layout import pools
 from polystage.placement.yaml_file import nearest
 from polystage.platforms.parallel_config import ParallelConfig
@@ -18,15 +18,17 @@ from polystage.platforms.parallel_config import ParallelConfig
 def check_pins(model: Model, options: Options) -> None:
     """Refuse what a deployment file says of stages that this model does not have, or that cannot do it."""
     for name, pin in options.pins.items():
-        if name not in model.stages:
-            raise pin.refuse("", f"this model has no stage {name}. {nearest(name, model.stages)}")
-        for key in MAIN_ONLY if name != model.main.name else ():
+        if name == PREFILL and model.task != "text":
+            raise pin.refuse("", f"a model that gives {model.task} cannot have a stage {PREFILL}. Remove it.")
+        if name not in (known := [*model.stages, *[PREFILL] * (model.task == "text")]):
+            raise pin.refuse("", f"this model has no stage {name}. {nearest(name, known)}")
+        for key in MAIN_ONLY if name not in (model.main.name, PREFILL) else ():
             allowed = key in (*COPIES, "min_replicas", "quantization")
             if not allowed and pin.settings.get(key) not in (None, 1):
                 raise pin.refuse(key, f"stage {name} runs whole on one device. Replace {key} with replicas.")
 
 
-def config_problems(stage: Stage[Any], fleet: Fleet, options: Options) -> list[str]:
+def config_problems(stage: Stage[Any], fleet: Fleet, options: Options, name: str = "") -> list[str]:
     """Problems that more memory would not fix. A setting that came from a file is given with its line."""
     problems = list(_pin_problems(options.pin, fleet, options.device))
     if isinstance(stage, TokenStage):
@@ -34,7 +36,7 @@ def config_problems(stage: Stage[Any], fleet: Fleet, options: Options) -> list[s
     if isinstance(stage, DiffusionStage):
         problems += _diffusion_problems(stage, options)
     if not problems:
-        problems += _device_problems(stage.name, fleet, options)
+        problems += _device_problems(name or stage.name, fleet, options)
     lines = {flag(key): line for key, line in options.pin.lines.items()}
     return [f"{lines[first]}: {each}" if (first := each.split()[0]) in lines else each for each in problems]
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 from polystage.models.model import Model
 from polystage.placement.fleet import Fleet
 from polystage.placement.options import Options
-from polystage.placement.plan import Plan, StagePlan
-from polystage.placement.planner import make_plan, share_cores, stage_options
-from polystage.placement.stage_placement import note_colocated_stages, place_stages, with_memory_taken
+from polystage.placement.plan import Place, Plan, StagePlan
+from polystage.placement.planner import make_plan, share_cores
+from polystage.placement.stage_placement import note_colocated_stages, place_stages, stage_options, with_memory_taken
 from polystage.platforms.cards import Card
 
-Place = tuple[str, str]  # a node, and a card's id or "cpu"
 _FAIR_CONTEXT = 8192  # what a model is sure of before the rest of a device is divided, unless it asks for more
 
 

@@ -1,14 +1,20 @@
 """A plan: which ranks go on which devices, and with how much memory. Serving executes it and decides nothing else."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from polystage.engine.request import EngineConfig
 from polystage.placement.options import Options
 from polystage.platforms.cards import GIB, Card, Device
 from polystage.platforms.parallel_config import ParallelConfig
 
-Cards = frozenset[tuple[str, str]]  # nodes and ids
+if TYPE_CHECKING:
+    from polystage.models.model import Model
+    from polystage.models.stage import Stage
+
+Place = tuple[str, str]  # a node, and a card's id or "cpu"
+Cards = frozenset[Place]
+PREFILL = "prefill"  # the stage that computes prompts for the main one, if a deployment file asks for it
 
 
 @dataclass
@@ -67,6 +73,7 @@ class StagePlan:
     environment: dict[str, str]  # what a rank's process starts with
     parallel: ParallelConfig = field(default_factory=ParallelConfig)  # of each replica
     replicas: int = 1
+    role: str = ""  # "prefill" or "decode", if the model's main stage is planned once for each
     tile: int = 0  # as ``FrameLimits.tile``
     stream_interval: float = 0.0  # the least seconds between deliveries of a request's tokens, its first and last aside
     turns: str | None = None  # names a lock, with which stages on one CPU take turns to use all of its cores
@@ -82,6 +89,11 @@ class StagePlan:
     @property
     def fits(self) -> bool:
         return all(rank.peak <= rank.budget for rank in self.ranks)
+
+    @property
+    def required(self) -> bool:
+        """Whether the model needs it in order to answer. Decode engines can compute their own prompts."""
+        return self.role != "prefill"
 
     @property
     def first_replicas(self) -> int:
@@ -105,6 +117,10 @@ class StagePlan:
     @property
     def cards(self) -> Cards:
         return frozenset(rank.place for rank in self.ranks if not rank.card.host)
+
+    def stage_of(self, model: "Model") -> "Stage[Any]":
+        """What its ranks load."""
+        return model.main if self.role else model.stages[self.name]
 
     def called_by(self, other: "StagePlan") -> str:
         """Its name, as another stage knows it."""
@@ -130,6 +146,7 @@ class StagePlan:
         limits = _pick(self.limits, "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype")
         context = {"cache_tokens": self.cache_tokens} | limits if self.kind == "token" else {}
         context |= {"min_replicas": self.least_replicas} if self.least_replicas else {}
+        context |= {"role": self.role} if self.role else {}
         context |= {"tile": self.tile} if self.tile else {}
         context |= {"unfused": list(self.unfused), "graphs": not self.why_eager} if self.unfused is not None else {}
         return _pick(self, "name", "kind", "dtype", "weight_format") | degrees | context | {"ranks": ranks}
@@ -155,7 +172,11 @@ class Plan:
 
     @property
     def main(self) -> StagePlan:
-        return next(stage for stage in self.stages if stage.kind != "batch")
+        return next(stage for stage in self.stages if stage.kind != "batch" and stage.role != "prefill")
+
+    @property
+    def prefill(self) -> StagePlan | None:
+        return next((stage for stage in self.stages if stage.role == "prefill"), None)
 
     @property
     def origin(self) -> tuple[str, str | None, bool, str]:

@@ -15,10 +15,11 @@ from polystage.placement.fleet import Fleet
 from polystage.placement.kernel_report import kernel_notes, with_kernel_report
 from polystage.placement.memory_estimate import cache_traits
 from polystage.placement.options import Options
-from polystage.placement.plan import Plan, StagePlan
+from polystage.placement.plan import PREFILL, Plan, StagePlan
 from polystage.placement.precision import check_recoding, choose_dtype, has_kernels, recoding_note, recoding_offer
+from polystage.placement.prefill_placement import prefill_notes
 from polystage.placement.rank_layout import MainStageChoice
-from polystage.placement.stage_placement import Placement, place_stages
+from polystage.placement.stage_placement import Placement, place_stages, stage_options
 
 
 def make_plan(
@@ -50,11 +51,12 @@ def make_plan(
         return None if tried.problems else tried.choice
 
     asked = stage_options(model, options)
-    check_recoding(model.main, asked[model.main.name].quantization)
+    for name in asked.keys() & {model.main.name, PREFILL}:
+        check_recoding(model.main, asked[name].quantization)
     made = place_stages(model, fleet, asked)
     plan.stages, plan.problems = list(made.stages.values()), made.problems
     if plan.fits:
-        plan.stages = [with_kernel_report(model.stages[each.name], each) for each in plan.stages]
+        plan.stages = [with_kernel_report(each.stage_of(model), each) for each in plan.stages]
     for each in plan.stages:
         each.model, each.fixed_threads = plan.model, bool(asked[each.name].threads_per_rank)
         if least := asked[each.name].min_replicas:
@@ -62,6 +64,8 @@ def make_plan(
             plan.notes.append(_scaling(each, least))
         if made.choice and each.name == model.main.name:
             plan.notes += _reasons(model.main, made.choice, made, fleet)
+        elif each.role == "prefill":
+            plan.notes += prefill_notes(each, plan.main) if plan.fits else []
         else:
             plan.notes.append(_reason_for_small(model.stages[each.name], each, asked[each.name], fleet))
         plan.notes += kernel_notes(each)
@@ -69,10 +73,6 @@ def make_plan(
     if plan.problems:
         plan.fixes = find_fixes(model, fleet, asked[model.main.name], fleet_flag, solve)
     return plan
-
-
-def stage_options(model: Model, options: Options) -> dict[str, Options]:
-    return {name: options.for_stage(name, stage is model.main, stage.bulky) for name, stage in model.stages.items()}
 
 
 def share_cores(stages: list[StagePlan]) -> list[str]:
@@ -84,6 +84,7 @@ def share_cores(stages: list[StagePlan]) -> list[str]:
     notes = []
     for node, here in hosts.items():
         whole = all(each.replicas == 1 and each.ranks[0].node == node for each in here.values())
+        whole &= sum(bool(each.role) for each in here.values()) < 2  # or a prompt would hold up decoding again
         if len(here) > 1:
             notes.append(f"Stages {' and '.join(here)} {'take turns on' if whole else 'divide'} the cores of {node}.")
         lock = uuid.uuid4().hex  # a stage that is alone has one too, since an update may bring another

@@ -9,7 +9,7 @@ from polystage.placement.fleet import Fleet, Node
 from polystage.placement.options import COPIES, DEGREES, Options, parallel_flags
 from polystage.placement.pin import Pin
 from polystage.placement.plan import Cards, Plan, StagePlan
-from polystage.placement.stage_placement import place_stages, with_ranks_placed
+from polystage.placement.stage_placement import place_stages, stage_options, with_ranks_placed
 from polystage.platforms.errors import PolystageError
 
 _ONE_COPY: dict[str, Any] = dict.fromkeys(COPIES, 1)
@@ -27,28 +27,37 @@ class Occupancy(NamedTuple):
 def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> StagePlan:
     """Where a deployment file put a stage no longer counts, since that place is what was lost."""
     model, first = open_model(*plan.origin), stage.ranks[0]
-    own = frozenset(card for each in standing.placed if each.called_by(stage) == stage.name for card in each.cards)
+    own = frozenset(card for each in standing.placed if _kept_apart(each, stage) for card in each.cards)
     neighbours = [rank for each in standing.placed for rank in each.ranks if rank.place in each.cards - own]
     # What is free on a card now leaves out a neighbour's weights but not its activations, so its plan is used instead.
     capacities = {rank.place: rank.capacity for rank in neighbours} | dict.fromkeys(own | standing.faulty, 0)
     free = with_ranks_placed([as_left(node, capacities, standing.reserved) for node in fleet], neighbours)
 
+    asked = stage_options(model, plan.options)
+
     def options(name: str, **changes: Any) -> Options:
-        before = plan.options.for_stage(name, name == plan.main.name, model.stages[name].bulky)
-        return dataclasses.replace(before, pin=Pin(before.pin.settings), **changes)
+        return dataclasses.replace(asked[name], pin=Pin(asked[name].pin.settings), **changes)
 
     company = {name: options(name, **_ONE_COPY) for name in standing.displaced if stage.name == plan.main.name}
     for changes in _ways(stage):
         made = place_stages(model, free, company | {stage.name: options(stage.name, **changes)})
-        if not made.problems and made.choice and made.stages[stage.name].dtype != stage.dtype:
+        if not made.problems and stage.kind != "batch" and made.stages[stage.name].dtype != stage.dtype:
             made.problems.append(f"Stage {stage.name} needs cards that compute in {stage.dtype}.")
         if not made.problems:
             found = made.stages[stage.name].replica(0)
             for rank in found.ranks:
                 rank.threads = min(rank.threads, first.threads)  # the others still have their share of cores
             turns = stage.turns if found.ranks[0].card.host else None
-            return dataclasses.replace(found, turns=turns, model=stage.model)
+            return dataclasses.replace(found, turns=turns, model=stage.model, role=stage.role)
     raise PolystageError(" ".join(made.problems))
+
+
+def _kept_apart(placed: StagePlan, stage: StagePlan) -> bool:
+    """A stage's replicas never share a card. Prefill and decode do only if they were planned to."""
+    name, together = placed.called_by(stage), {each for rank in stage.ranks for each in rank.shares_with}
+    return name == stage.name or bool(
+        placed.model == stage.model and placed.role and stage.role and name not in together
+    )
 
 
 def _ways(stage: StagePlan) -> Iterator[dict[str, Any]]:

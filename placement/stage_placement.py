@@ -15,7 +15,8 @@ from polystage.placement.feasibility import config_problems, describe_shortfall
 from polystage.placement.fleet import Fleet
 from polystage.placement.options import Options
 from polystage.placement.parallel_search import choose_token_split
-from polystage.placement.plan import RankPlan, StagePlan
+from polystage.placement.plan import PREFILL, RankPlan, StagePlan
+from polystage.placement.prefill_placement import choose_prefill_split, decode_shares, mismatches, prefill_shares
 from polystage.placement.rank_layout import DeviceSlot, MainStageChoice, pools
 from polystage.platforms.cards import Device
 
@@ -25,6 +26,7 @@ class Placement:
     stages: dict[str, StagePlan] = field(default_factory=dict)
     choice: MainStageChoice | None = None  # the main stage's
     problems: list[str] = field(default_factory=list)
+    prefill: MainStageChoice | None = None
 
 
 class _Fallback(NamedTuple):
@@ -35,8 +37,20 @@ class _Fallback(NamedTuple):
     apart: bool  # they go beside different ranks of the main stage, rather than all beside its last
 
 
+def stage_options(model: Model, options: Options) -> dict[str, Options]:
+    """For each stage that is to be planned, in the order that a request goes through them."""
+    found = {}
+    for name, stage in model.stages.items():
+        if stage is model.main and PREFILL in options.pins:
+            found[PREFILL] = options.for_stage(PREFILL, main=False, bulky=True)
+        found[name] = options.for_stage(name, stage is model.main, stage.bulky)
+    return found
+
+
 def place_stages(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Placement:
     """For the stages in ``wanted``, each with its own options. With problems, it shows the nearest miss."""
+    if PREFILL in wanted:
+        return _place_both_roles(model, fleet, wanted)
     if problems := [each for name in wanted for each in config_problems(model.stages[name], fleet, wanted[name])]:
         return Placement(problems=problems)
     small = [stage for name in wanted if isinstance(stage := model.stages[name], BatchStage)]
@@ -45,9 +59,59 @@ def place_stages(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Plac
     alone = _choose(model, fleet, main) if main and small else None
     movable = [each for each in small if wanted[each.name].device == "auto" and not wanted[each.name].pin.places]
     fallbacks = _fallbacks(small, movable if any(node.cards for node in fleet) else [], alone)
-    attempts = (_attempt(model, small, fleet, wanted, alone, fallback) for fallback in fallbacks)
+    return _first_that_fits(_attempt(model, small, fleet, wanted, alone, fallback) for fallback in fallbacks)
+
+
+def _first_that_fits(attempts: Iterator[Placement]) -> Placement:
     first = next(attempts)
     return next((each for each in attempts if not each.problems), first) if first.problems else first
+
+
+def _place_both_roles(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Placement:
+    """Prefill takes its share of the fleet, and the other stages are placed in the rest. Both get one context."""
+    stage, main = model.language, model.main.name
+    if main not in wanted:
+        return _place_prefill(stage, fleet, wanted[PREFILL], single=False)
+    problems = config_problems(stage, fleet, wanted[PREFILL], PREFILL) + config_problems(stage, fleet, wanted[main])
+    if problems:
+        return Placement(problems=list(dict.fromkeys(problems)))
+    made = _first_that_fits(_role_attempts(model, fleet, wanted))
+    if made.problems or not (made.choice and made.prefill):
+        return made
+    if len(contexts := {made.stages[name].limits.max_model_len for name in (PREFILL, main)}) > 1:
+        shorter = {name: dataclasses.replace(wanted[name], max_model_len=min(contexts)) for name in (PREFILL, main)}
+        made = _first_that_fits(_role_attempts(model, fleet, wanted | shorter))
+        made.choice = made.choice and made.choice._replace(options=wanted[main])  # for the note that says why
+    made.problems = made.problems or mismatches(made.stages[PREFILL], made.stages[main])
+    return made
+
+
+def _role_attempts(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> Iterator[Placement]:
+    stage, main = model.language, model.main.name
+    others = {name: own for name, own in wanted.items() if name != PREFILL}
+    for share, single in prefill_shares(stage, fleet, wanted[PREFILL], wanted[main]):
+        first = _place_prefill(stage, share, wanted[PREFILL], single)
+        if first.problems:
+            yield first
+            continue
+        prefill = first.stages[PREFILL]
+        for left in decode_shares(with_ranks_placed(fleet, prefill.ranks), prefill, wanted[main]):
+            made = place_stages(model, left, others)
+            if made.choice:
+                made.choice.plan.role = "decode"
+            elif made.problems:
+                made.problems.append(f"Stage {PREFILL} has {len(prefill.ranks)} x {prefill.ranks[0].card.name}.")
+            stages = made.stages | first.stages
+            made.stages, made.prefill = {name: stages[name] for name in wanted if name in stages}, first.prefill
+            note_colocated_stages(list(made.stages.values()))
+            yield made
+
+
+def _place_prefill(stage: TokenStage, fleet: Fleet, options: Options, single: bool) -> Placement:
+    problems = config_problems(stage, fleet, options, PREFILL)
+    if problems or not (choice := choose_prefill_split(stage, fleet, options, single)):
+        return Placement(problems=problems or [f"No device is left for stage {PREFILL}."])
+    return Placement({PREFILL: choice.plan}, None, [] if choice.fits else [describe_shortfall(choice.plan)], choice)
 
 
 def _choose(model: Model, fleet: Fleet, options: Options) -> MainStageChoice | None:

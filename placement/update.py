@@ -13,9 +13,8 @@ from polystage.placement.multi_model import PlanRequest, plan_together
 from polystage.placement.options import FLAGS, Options
 from polystage.placement.plan import Cards, Plan, StagePlan
 from polystage.placement.plan_text import refusals
-from polystage.placement.planner import stage_options
 from polystage.placement.replan import as_left
-from polystage.placement.stage_placement import with_memory_taken
+from polystage.placement.stage_placement import stage_options, with_memory_taken
 from polystage.placement.version import FRONTEND_OPTIONS, ModelVersion
 from polystage.platforms.errors import PolystageError
 

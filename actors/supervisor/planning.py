@@ -46,7 +46,7 @@ async def replan(
 
 async def fetch_weights(plan: Plan, stage: StagePlan, variables: dict[str, str]) -> None:
     selectors = {rank.node: rank.selector for rank in stage.ranks}.values()
-    await asyncio.gather(*(in_task(each, variables, _fetch, plan, stage.name) for each in selectors))
+    await asyncio.gather(*(in_task(each, variables, _fetch, plan, stage) for each in selectors))
 
 
 async def in_task(
@@ -121,7 +121,7 @@ def _replan(
     )
 
 
-def _fetch(plan: Plan, stage: str) -> None:
+def _fetch(plan: Plan, stage: StagePlan) -> None:
     from polystage.models.registry import open_model
 
-    open_model(*plan.origin).stages[stage].fetch()
+    stage.stage_of(open_model(*plan.origin)).fetch()

@@ -106,7 +106,7 @@ class _Rollout:
         if replica.state != "ready" or waited > models[0].plan.options.drain_timeout:
             return False
         # An open request may yet come to this stage, and have no other replica to go to.
-        last = not any(each.wanted for each in stage.replicas) and not self._succeeded(stage)
+        last = stage.plan.required and not any(each.wanted for each in stage.replicas) and not self._succeeded(stage)
         open_requests = sum(ingresses.count("open_requests", each.id) for each in models)
         return bool(ingresses.count("in_flight", replica.id) or (last and open_requests))
 
@@ -181,6 +181,5 @@ class _Rollout:
 
 def _is_down(model: Model) -> bool:
     """For reasons older than the update, which must not wait for those to pass."""
-    return any(
-        stage.active and all(each.state != "ready" for each in stage.replicas) for stage in model.stages.values()
-    )
+    stages = (each for each in model.stages.values() if each.active and each.plan.required)
+    return any(all(each.state != "ready" for each in stage.replicas) for stage in stages)
