@@ -133,7 +133,7 @@ def launched(
         for plan, model in zip(plans, models, strict=True):
             for stage in (each for each in plan.stages if any(rank.node in here for rank in each.ranks)):
                 terminal.done()  # the download draws its own bars
-                model.stages[stage.name].fetch()
+                stage.stage_of(model).fetch()
             terminal.notes([f"{plan.model}:"] * (len(plans) > 1) + [*map(headline, plan.stages), *plan.notes])
         if not shared:
             terminal.doing("starting Ray")
