@@ -73,6 +73,10 @@ class ModelInfo:
         return [replica for stage in self.stages.values() for replica in stage.replicas]
 
     @property
+    def required(self) -> dict[str, StageInfo]:
+        return {name: stage for name, stage in self.stages.items() if stage.plan.required}
+
+    @property
     def notes(self) -> list[str]:
         found = (note for each in self.replicas for rank in each.ranks if rank.loaded for note in rank.loaded.notes)
         return [*self.plan.notes, *dict.fromkeys(found)]
@@ -142,8 +146,8 @@ class DeploymentState:
         return list({replica.id: replica for stage in stages for replica in stage.replicas}.values())
 
     def status(self, model: ModelInfo, stages: Iterable[str] = ()) -> Status:
-        """By the best replica of the stage that is furthest from answering, among these or else all."""
-        groups = [self.replicas(model.stages[name].key) for name in stages or model.stages]
+        """By the best replica of the stage that is furthest from answering, among these or else all that it needs."""
+        groups = [self.replicas(model.stages[name].key) for name in stages or model.required]
         if not all(groups):
             return Status(model, "failed", "It has been replaced or removed.", None, "failed")
         weakest = max((min(each, key=_rank) for each in groups), key=_rank)
@@ -179,7 +183,7 @@ class DeploymentState:
         def ready(stage: StageInfo) -> bool:
             return any(each.shown_state == "ready" for each in self.replicas(stage.key))
 
-        return bool(model.first_request) and all(map(ready, model.stages.values()))
+        return bool(model.first_request) and all(map(ready, model.required.values()))
 
 
 def _rank(replica: ReplicaInfo) -> int:

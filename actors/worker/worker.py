@@ -105,7 +105,7 @@ class Worker:
         device, dtype = self._activate(), getattr(torch, plan.dtype)
         emit(FETCHING)
         whole = open_model(*self._assignment.origin)
-        stage = whole.stages[plan.name]
+        stage = plan.stage_of(whole)
         if isinstance(stage, TokenStage):
             stage = stage.for_length(plan.limits.max_model_len)
         stage.fetch()

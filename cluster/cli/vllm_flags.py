@@ -53,7 +53,13 @@ _REFUSED = {
     "enable-force-include-usage": 'Send "stream_options": {"include_usage": true} in each request.',
     "enable-lora": _MERGE,
     "headless": _STAGES,
-    "kv-transfer-config": "Leave it out.",
+    "kv-transfer-config": """One server runs both roles. Write this to deployment.yaml, and give that as MODEL:
+version: 2
+models:
+  - model: MODEL
+    stages:
+      prefill: {tensor_parallel_size: 8, replicas: 1}   # kv_producer
+      language: {tensor_parallel_size: 4, replicas: 2}  # kv_consumer""",
     "lora-modules": _MERGE,
     "middleware": _PROXY,
     "override-generation-config": "Edit a copy of the model's generation_config.json.",
@@ -65,10 +71,9 @@ _REFUSED = {
     "tokenizer": "Put the tokenizer in the model's folder.",
 }
 # Their values are JSON objects, which may also be given a key at a time: --speculative-config.method ngram
-_OWN_OBJECTS = ("hf-overrides", "rope-scaling")
-_OBJECTS = ("speculative-config", "structured-outputs-config", *_OWN_OBJECTS)
+_OWN_OBJECTS = ("hf-overrides", "rope-scaling", "speculative-config")
+_OBJECTS = ("structured-outputs-config", *_OWN_OBJECTS)
 _HARMLESS_IN_STRUCTURED = ("backend", "disable_any_whitespace", "disable_fallback")
-_NGRAM = ("ngram", "ngram_gpu", "[ngram]")
 _READ_FROM_FILES = re.compile(r"(awq|gptq)(_marlin)?|compressed-tensors|ascend|modelslim|mxfp4")
 _SIZES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 
@@ -100,10 +105,6 @@ def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[st
         if attached is None and name.removeprefix("no-") not in _HARMLESS_SWITCHES:
             del rest[:1]
     kept += (word for name in _OWN_OBJECTS if name in objects for word in (f"--{name}", json.dumps(objects[name])))
-    if "speculative-config" in objects:
-        if any(word.partition("=")[0] == "--max-draft-tokens" for word in kept):
-            raise PolystageError("--speculative-config and --max-draft-tokens are both given. Leave out the first.")
-        kept += ["--max-draft-tokens", _draft_tokens(objects["speculative-config"])]
     if "structured-outputs-config" in objects:
         _check_structured_outputs(objects["structured-outputs-config"])
         dropped.append("--structured-outputs-config")
@@ -125,18 +126,6 @@ def _update(found: dict[str, Any], name: str, path: str | None, value: str) -> N
     if not isinstance(parsed, dict):
         raise PolystageError(f"--{name} is not a JSON object. Check its quotes.")
     found |= parsed
-
-
-def _draft_tokens(config: dict[str, Any]) -> str:
-    """Its other keys only tune the drafts, and no draft token is accepted that sampling would not have drawn."""
-    if (method := config.get("method") or config.get("model")) not in _NGRAM:
-        raise PolystageError(
-            f"--speculative-config with {method or 'no method'} is not supported. Leave it out, or give the method "
-            "ngram or --max-draft-tokens, which propose draft tokens from the text so far."
-        )
-    if type(count := config.get("num_speculative_tokens")) is not int or count < 1:
-        raise PolystageError("--speculative-config needs num_speculative_tokens. Give a whole number from 1 up.")
-    return str(count)
 
 
 def _check_structured_outputs(config: dict[str, Any]) -> None:

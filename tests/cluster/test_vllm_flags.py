@@ -3,9 +3,16 @@
 import pytest
 
 from polystage.cluster.cli.vllm_flags import translate
+from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 
 OWN = {"--max-draft-tokens"}
+
+
+def options_of(typed):
+    (model, *flags), dropped = translate(typed.split(), OWN)
+    assert (model, dropped) == ("m", [])
+    return Options(**{flag[2:].replace("-", "_"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)})
 
 
 @pytest.mark.parametrize(
@@ -17,17 +24,16 @@ OWN = {"--max-draft-tokens"}
     ],
 )
 def test_ngram_speculation_is_our_own(typed):
-    assert translate(typed.split(), OWN) == (["m", "--max-draft-tokens", "3"], [])
+    assert options_of(typed).speculative == Options(max_draft_tokens=3).speculative
 
 
 @pytest.mark.parametrize(
     ("typed", "words"),
     [
-        ('--speculative-config {"method":"eagle3","model":"e","num_speculative_tokens":3}', "eagle3.*--max-draft-t"),
-        ('--speculative-config {"model":"small/model","num_speculative_tokens":3}', "small/model is not supported"),
+        ('--speculative-config {"method":"suffix","num_speculative_tokens":3}', "suffix is not supported. Use mtp"),
         ("--speculative-config.method ngram", "needs num_speculative_tokens"),
         ("--speculative-config {method:ngram}", "not a JSON object"),
-        ("--speculative-config.method ngram --max-draft-tokens=2", "both given"),
+        ("--speculative-config.method ngram --max-draft-tokens 2", "both given"),
         ("--enable-force-include-usage", "include_usage"),
         ("--chat-template-content-format openai", "openai is not supported"),
         ("--reasoning-parser granite", "granite is not supported"),
@@ -37,7 +43,7 @@ def test_ngram_speculation_is_our_own(typed):
 )
 def test_what_would_change_answers_is_refused_with_a_remedy(typed, words):
     with pytest.raises(PolystageError, match=words):
-        translate(typed.split(), OWN)
+        options_of(f"m {typed}")
 
 
 def test_overrides_may_be_given_a_key_at_a_time():
