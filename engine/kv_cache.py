@@ -1,7 +1,7 @@
 """The KV cache's memory on one rank: each layer's pages or recurrent state, and the indices that address the pages."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,7 +32,10 @@ def _stored_as(spec: Any, dtype: str) -> Any:
 class KVCache:
     """Where a method takes ``layouts``, there is one for each group."""
 
-    def __init__(self, specs: Sequence[PagedSpec | SlotSpec], ctx: ModelContext, limits: EngineConfig) -> None:
+    def __init__(
+        self, specs: Sequence[PagedSpec | SlotSpec], ctx: ModelContext, limits: EngineConfig, whole: Container[int] = ()
+    ) -> None:
+        """The states numbered in ``whole`` keep their whole context even if they read only a window of it."""
         self._block_size, self._device = limits.block_size, ctx.device
         # Like states are stacked, so that one call copies a sequence's for all layers.
         rows = limits.max_num_seqs + limits.snapshots
@@ -45,11 +48,12 @@ class KVCache:
         blocks = [limits.blocks, *(each.blocks for each in limits.windows)]
         self.states: list[Any] = []
         self._backends: list[_Backend | None] = []
-        for spec in specs:
+        for number, spec in enumerate(specs):
             if isinstance(spec, SlotSpec):
                 backend, state = None, next(layers[spec])
             else:
-                backend = _Backend(getattr(ctx.kernels, spec.kernel), groups.get(spec.window, 0))
+                group = 0 if number in whole else groups.get(spec.window, 0)
+                backend = _Backend(getattr(ctx.kernels, spec.kernel), group)
                 state = backend.pages(
                     _stored_as(spec, limits.kv_cache_dtype),
                     blocks[backend.group],

@@ -170,6 +170,10 @@ class EngineConfig:
     steps_in_flight: int = 1
     max_draft_tokens: int = 0  # for each sequence in a step
     spare_rows: int = 32  # so many rows cost little more than one, and draft tokens may fill a step up to them
+    adaptive_drafts: bool = True  # a drafter's model makes only as many tokens as pay
+    drafter_graphs: bool = True
+    max_drafting_seqs: int | None = None  # nothing is drafted while more than so many run
+    lookahead: int = 0  # a position's cache depends on so many later tokens, as an MTP layer's does on the next
     windows: tuple[WindowPool, ...] = ()  # a layer whose window is not here holds its whole context
     snapshots: int = 0  # copies of a sequence's recurrent state, for the prefix cache and for rolling drafts back
     kv_cache_dtype: str = "auto"  # or "fp8" or "int8"

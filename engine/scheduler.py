@@ -10,6 +10,7 @@ group's oldest, so every request finishes.
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
@@ -66,20 +67,21 @@ class Scheduler:
         self.cache = KVCacheManager(limits, recurrent)
         self.waiting: list[Sequence] = []  # both in order of precedence
         self.running: list[Sequence] = []
-        self.preemptions = self.num_draft_tokens = self.num_accepted_tokens = 0
+        self.preemptions = self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
+        self.num_accepted_per_position = Counter[int]()
         self._by_id: dict[str, Sequence] = {}
         self._groups: dict[str, SequenceGroup] = {}
         self._shrunk: set[str] = set()  # groups that lost a member, and need renumbering
         self._turns, self._steps = itertools.count(), 0
         self._budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._async_scheduling = async_scheduling
-        self._proposer = proposer
+        self.proposer = proposer  # it may be changed between steps
 
     def __len__(self) -> int:
         return len(self._by_id)
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, self.limits.block_size)
+        sequence = Sequence(request, self.limits.block_size, self.limits.lookahead)
         if request.id in self._by_id:
             raise ValueError(f"the request id {request.id} is in use")
         if not request.prompt or not len(sequence.tokens) < sequence.limit <= self.limits.max_model_len:
@@ -243,14 +245,18 @@ class Scheduler:
         return tokens + drafts, 1 + len(drafts)
 
     def _may_draft(self) -> bool:
-        """Drafts use only rows and blocks that no other sequence wants."""
-        return bool(self._proposer) and not self.waiting and 2 * len(self.running) <= self.limits.spare_rows
+        """Drafts use only rows and blocks that no other sequence wants. One that waits for a slot wants neither."""
+        if not self.proposer:
+            return False
+        limits, running = self.limits, len(self.running)
+        wanted = self.waiting and running < limits.max_num_seqs
+        return not wanted and running <= min(limits.spare_rows // 2, limits.max_drafting_seqs or running)
 
     def _draft_tokens(self, sequence: Sequence, known: int, most: int) -> list[int]:
-        if not self._proposer or not self._may_draft() or sequence.request.phases or sequence.request.matcher:
+        if not self.proposer or not self._may_draft() or sequence.request.phases or sequence.request.matcher:
             return []
         most = min(most, self.cache.draft_room(sequence, known, self.limits.spare_rows // len(self.running)))
-        return self._proposer(sequence)[:most] if most > 0 else []
+        return self.proposer(sequence)[:most] if most > 0 else []
 
     def _admit(self) -> bool:
         """Start the first waiting sequence, if there is room for it."""
@@ -279,7 +285,7 @@ class Scheduler:
     def _suspend(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.cache.free(sequence)
-        sequence.drafting, sequence.counted = False, 0
+        sequence.drafting, sequence.counted, sequence.drafted = False, 0, None
         sequence.epoch += 1
 
     def _extend(self, entry: ScheduledSequence, result: SampledTokens, output: Output) -> None:
@@ -300,7 +306,7 @@ class Scheduler:
             sequence.codes += result.codes
         if drafts:
             sequence.proposer.update(len(drafts), accepted := len(output.tokens) - 1)
-            self.num_draft_tokens, self.num_accepted_tokens = (
-                self.num_draft_tokens + len(drafts),
-                self.num_accepted_tokens + accepted,
-            )
+            self.num_drafts += 1
+            self.num_draft_tokens += len(drafts)
+            self.num_accepted_tokens += accepted
+            self.num_accepted_per_position.update(range(accepted))

@@ -57,7 +57,7 @@ class BlockTable:
 
 
 class Sequence:
-    def __init__(self, request: Request, block_size: int) -> None:
+    def __init__(self, request: Request, block_size: int, lookahead: int = 0) -> None:
         self.request = request
         self.group = request.group or request.id
         self.precedence = Precedence(request.priority, 0, 0)
@@ -83,6 +83,7 @@ class Sequence:
         self.scheduled = 0  # positions that steps have covered, finished or not
         self.drafting = False  # a step in flight will add an unknown number of tokens
         self.counted = 0  # positions that its slot's ``TokenCounts`` cover
+        self.drafted: int | None = None  # positions that the drafter has been given, once it has met the sequence
         self.epoch = 0  # rises each time it stops running, which voids its steps in flight
 
         # The same, but the ``KVCacheManager``'s:
@@ -97,7 +98,7 @@ class Sequence:
         self.snapshots: deque[tuple[int | None, int | None]] = deque()
         self.latest_snapshot: bytes | None = None  # its key, unless it is at a checkpoint
 
-        self._block_size = block_size
+        self._block_size, self._lookahead = block_size, lookahead
         self._keys: list[bytes] = []
         # What is added to a place in the answer to give its rotary position.
         self.shift = 0 if request.positions is None else max(map(max, request.positions)) + 1 - len(request.prompt)
@@ -144,7 +145,7 @@ class Sequence:
             digest = hashlib.sha256(
                 self._keys[-1] if self._keys else hashlib.sha256(self.request.salt.encode()).digest()
             )
-            digest.update(array("q", self.tokens[start:stop]))
+            digest.update(array("q", self.tokens[start : stop + self._lookahead]))
             for each in self.request.embeddings:
                 if each.start < stop and start < each.start + len(each.values):
                     digest.update(repr((each.start, each.digest)).encode())
