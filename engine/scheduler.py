@@ -73,7 +73,7 @@ class Scheduler:
         self._groups: dict[str, SequenceGroup] = {}
         self._shrunk: set[str] = set()  # groups that lost a member, and need renumbering
         self._turns, self._steps = itertools.count(), 0
-        self._budget, self._since_restart = limits.max_num_batched_tokens, 0
+        self.budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._async_scheduling = async_scheduling
         self.proposer = proposer  # it may be changed between steps
 
@@ -113,7 +113,7 @@ class Scheduler:
 
     def restart(self, budget: int) -> None:
         """Void the steps in flight, and recompute what they were part of in steps of at most ``budget`` rows."""
-        self._budget, self._since_restart = budget, 0
+        self.budget, self._since_restart = budget, 0
         while self.running:
             self._preempt()
 
@@ -123,10 +123,10 @@ class Scheduler:
         self._steps += 1
         self._since_restart += 1
         if self._since_restart % _REGROW == 0:
-            self._budget = min(2 * self._budget, self.limits.max_num_batched_tokens)
+            self.budget = min(2 * self.budget, self.limits.max_num_batched_tokens)
         self._move_up()
         self._displace()
-        budget, preemptions = self._budget, self.preemptions
+        budget, preemptions = self.budget, self.preemptions
         # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
         most = (
             len(self)
@@ -135,7 +135,7 @@ class Scheduler:
         )
         index = 0
         while budget and len(step) < most:
-            if not self._may_draft() and (decodes := self._decodes(index, min(budget, most - len(step)))):
+            if not self.may_draft() and (decodes := self._decodes(index, min(budget, most - len(step)))):
                 step += decodes
                 index, budget = index + len(decodes), budget - len(decodes)
                 continue
@@ -244,7 +244,7 @@ class Scheduler:
         drafts = self._draft_tokens(sequence, len(tokens), min(budget - len(tokens), sequence.limit - known - 1))
         return tokens + drafts, 1 + len(drafts)
 
-    def _may_draft(self) -> bool:
+    def may_draft(self) -> bool:
         """Drafts use only rows and blocks that no other sequence wants. One that waits for a slot wants neither."""
         if not self.proposer:
             return False
@@ -253,7 +253,7 @@ class Scheduler:
         return not wanted and running <= min(limits.spare_rows // 2, limits.max_drafting_seqs or running)
 
     def _draft_tokens(self, sequence: Sequence, known: int, most: int) -> list[int]:
-        if not self.proposer or not self._may_draft() or sequence.request.phases or sequence.request.matcher:
+        if not self.proposer or not self.may_draft() or sequence.request.phases or sequence.request.matcher:
             return []
         most = min(most, self.cache.draft_room(sequence, known, self.limits.spare_rows // len(self.running)))
         return self.proposer(sequence)[:most] if most > 0 else []

@@ -94,7 +94,7 @@ def test_on_the_cpu_snapshots_and_rollback_change_no_bit(tiny):
 def test_every_rank_of_a_pipeline_follows(tiny, name):
     limits = small_windows(11, rows=25, spare=6) if name == "qwen2" else {"snapshots": 4}
     with engine_on_ranks(open_model(str(tiny(name))).main, bounds=(0, 1, 3), **limits) as engine:
-        engine.scheduler._proposer = half_right(expected(tiny(name)))
+        engine.scheduler.proposer = half_right(expected(tiny(name)))
         assert answers(engine, REQUESTS[0]) == expected(tiny(name))[:1]
         outputs = drain(engine, *REQUESTS[1:])
     assert [[token for each in one for token in each.tokens] for one in outputs.values()] == expected(tiny(name))[1:]
