@@ -87,6 +87,7 @@ class Options:
     )
     replicas: int | None = _option(None, "Independent copies of the whole model.", _RANKS)
     min_replicas: int | None = _option(None, "Autoscale with the queue, from so many replicas to all that are planned.")
+    min_prefill_tokens: int = _option(256, "With a prefill stage: the fewest uncached prompt tokens that go there.")
     scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it is drained.")
     sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens among them.", _RANKS)
     enable_expert_parallel: bool | None = _option(None, "Spread whole experts over tensor- and data-parallel ranks.")
