@@ -11,8 +11,8 @@ from polystage.engine.input_batch import PackedStep
 from polystage.engine.kv_cache import KVCache
 from polystage.engine.request import EngineConfig
 from polystage.models.batch import Batch, TokenModel
-from polystage.models.decoder import Decoder
 from polystage.models.weight_builder import ModelContext
+from polystage.platforms.collectives import Mesh
 from polystage.platforms.kernels import Replay
 from polystage.platforms.reference.paged_attention import AttentionMetadata
 from polystage.platforms.transfer import copy_to_device
@@ -23,11 +23,22 @@ _TOLERANCE = 1e-2  # of the largest value
 
 
 def capture_sizes(model: TokenModel, ctx: ModelContext, limits: EngineConfig) -> list[int]:
-    """The batch sizes that get a graph. Only the plain decoder is known to read nothing but the refilled inputs."""
-    if not ctx.kernels.capture or not isinstance(model, Decoder) or model.recurrent or model.code_width:
+    """The batch sizes that get a graph."""
+    if not ctx.kernels.capture or not model.capturable or model.code_width:
         return []
     most = min(limits.max_num_seqs * (1 + limits.max_draft_tokens), limits.max_num_batched_tokens, CAPTURE_SIZES[-1])
     return [size for size in CAPTURE_SIZES if size < most] + [most]
+
+
+def on_any_rank(flag: bool, mesh: Mesh, device: torch.device) -> bool:
+    """Whether it is set on any of the ranks that share these layers. All of them must ask."""
+    group = mesh.experts if mesh.data.size > 1 else mesh.tensor
+    return bool(group.all_reduce(torch.tensor([float(flag)]).to(device)).item())
+
+
+def regular(step: PackedStep, model: TokenModel) -> bool:
+    """Whether a graph that has enough rows can run it."""
+    return int(step.counts.max()) <= _MOST_RUN and not (model.deepstack and step.embedded_rows is not None)
 
 
 class GraphRunner:
@@ -36,6 +47,8 @@ class GraphRunner:
     Each row passes as a sequence of its own, so the same graphs verify draft tokens. A step is padded to the next
     size with copies of the row that has the least context. A copy stores the same key and value in the same place, and
     goes to the same experts, so padding needs no room in the cache and no mask in a kernel.
+
+    Attention groups exchange rows inside their graphs, so all capture together, and all replay the same size or none.
     """
 
     def __init__(
@@ -51,15 +64,17 @@ class GraphRunner:
         self._replays: dict[int, Replay] = {}
 
     def covers(self, step: PackedStep) -> bool:
-        if self._model.deepstack and step.embedded_rows is not None:
-            return False
-        return len(step.tokens) <= self._sizes[-1] and int(step.counts.max()) <= _MOST_RUN
+        if step.groups:
+            return max(step.groups.rows) <= self._sizes[-1] and not step.groups.irregular
+        return len(step.tokens) <= self._sizes[-1] and regular(step, self._model)
 
     def __call__(self, layouts: list[AttentionMetadata], positions: np.ndarray, hidden: Tensor) -> Tensor:
         """What the model's ``forward`` gives for a step that is covered."""
-        size = self._sizes[bisect.bisect_left(self._sizes, len(hidden))]
+        rows = self._ctx.mesh.rows
+        size = self._sizes[bisect.bisect_left(self._sizes, rows.most(len(hidden)))]
         self._fill(size, layouts, positions, hidden)
-        self._replays[size](*self._indices[size])
+        with rows.agreed([size], rows.real(len(hidden))):
+            self._replays[size](*self._indices[size])
         return self._stream[: len(hidden)].clone()  # the next step may start while this is still being sent
 
     def record(self) -> str | None:
@@ -97,8 +112,8 @@ class GraphRunner:
             attempt(size)
         except Exception as error:
             fault = str(error).strip().partition("\n")[0] or type(error).__name__
-        faults = self._ctx.mesh.tensor.all_reduce(torch.tensor([float(bool(fault))]).to(self._ctx.device))
-        return fault or ("another rank failed" if faults.item() else None)
+        failed = on_any_rank(bool(fault), self._ctx.mesh, self._ctx.device)
+        return fault or ("another rank failed" if failed else None)
 
     def _work(self, size: int) -> Callable[[], None]:
         stream, unread = self._stream[:size], self._positions[:0, 0]

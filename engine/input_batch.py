@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from polystage.engine.dp_coordinator import GroupSizes
 from polystage.engine.kv_cache_manager import NO_COPIES
 from polystage.engine.request import EngineConfig
 from polystage.engine.scheduler import ScheduledSequence
@@ -44,6 +45,8 @@ class PackedStep:
     # Rows of the recurrent state, as pairs of a source and a target.
     copies_before: list[tuple[int, int]] = field(default_factory=list)
     copies_after: list[tuple[int, int]] = field(default_factory=list)
+    groups: GroupSizes | None = None  # with data-parallel attention
+    dummy: bool = False  # its one row is no request's, and only keeps this group in step with the others
 
     @cached_property
     def sampled(self) -> Ints:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polystage.engine.data_parallel import allocated, dummy_layouts
 from polystage.engine.graph_runner import GraphRunner, capture_sizes
 from polystage.engine.input_batch import PackedStep, PersistentBatch, SamplingGroup
 from polystage.engine.kv_cache import KVCache
@@ -33,7 +34,7 @@ class ModelRunner:
         self.model = model
         self.ctx = ctx = builder.ctx
         self._limits = limits
-        self.cache = KVCache(builder.states, ctx, limits)
+        self.cache = KVCache(builder.states, ctx, allocated(limits, ctx.mesh.data.size))
         self.pipelined = ctx.mesh.downstream is not None
         self._pipeline = Pipeline(ctx.mesh, model.hidden_size, ctx.dtype, ctx.device)
         # Steps in flight overlap pipeline stages, or else the device with the host, which is async scheduling.
@@ -66,13 +67,14 @@ class ModelRunner:
     def start(self, step: PackedStep) -> Tensor | None:
         """Run this rank's layers. Returns the rows that ``finish`` needs, unless they go round a pipeline."""
         graphs = self._graphs if self._graphs and self._graphs.covers(step) else None
-        layouts = self._persistent.update(step)
+        layouts = dummy_layouts(self._limits) if step.dummy else self._persistent.update(step)
         if self.model.code_width and self.pipelined:  # later steps will have written the tables before this finishes
             layouts = [each._replace(tables=np.asarray(each.tables)) for each in layouts]
         mesh, batch = self.ctx.mesh, self._batch(step, layouts, indexed=not graphs)
         hidden = self.model.embed(batch) if mesh.first else self._pipeline.receive(len(step.tokens))
         self.cache.copy_states(step.copies_before)
-        hidden = graphs(layouts, step.positions, hidden) if graphs else self.model.forward(batch, hidden)
+        with mesh.rows.agreed(step.groups.rows if step.groups else (), 0 if step.dummy else None):
+            hidden = graphs(layouts, step.positions, hidden) if graphs else self.model.forward(batch, hidden)
         self.cache.copy_states(step.copies_after)
         if self.model.code_width and mesh.first:
             self._unfinished.append(batch)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polystage.engine.data_parallel import agree
+from polystage.engine.dp_coordinator import Coordinator
 from polystage.engine.grammar_matcher import GrammarMatcher
 from polystage.engine.input_batch import PackedStep, pack
 from polystage.engine.model_runner import ModelRunner
@@ -37,6 +39,7 @@ class TokenEngine:
         limits: EngineConfig,
         proposer: Proposer | None = None,
         tell_peers: Callable[[StepCommand], None] = lambda command: None,
+        coordinator: Coordinator | None = None,
     ) -> None:
         if not runner.model.shares_prefixes:
             limits = dataclasses.replace(limits, prefix_caching=False)
@@ -49,13 +52,14 @@ class TokenEngine:
         self.scheduler = Scheduler(limits, runner.async_scheduling, proposer, runner.model.recurrent)
         self._runner = runner
         self._tell_peers = tell_peers
+        self._coordinator = coordinator
         self._depth = limits.steps_in_flight
         self._rows = 0  # in the latest step
         self._pending: deque[_PendingStep] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(len(self.scheduler) or self._pending)
+        return bool(len(self.scheduler) or self._pending or (self._coordinator and self._coordinator.due))
 
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that cannot be run."""
@@ -73,24 +77,30 @@ class TokenEngine:
     @torch.inference_mode()
     def step(self) -> list[Output]:
         """Start as many steps as may be in flight, and commit the oldest."""
-        while self._sample_newest() and len(self._pending) < self._depth and (step := self.scheduler.schedule()):
-            self._start(step)
+        while self._sample_newest() and len(self._pending) < self._depth and self._start():
+            pass
         if not self._pending:
             return []
         oldest = self._pending.popleft()
         if self._runner.pipelined:
             self._tell_peers(None)
             self._finish(oldest)
-        return self.scheduler.commit(oldest.step, self._read(oldest))
+        return self.scheduler.commit(oldest.step, self._read(oldest)) if oldest.step else []
 
-    def _start(self, step: list[ScheduledSequence]) -> None:
-        runner = self._runner
-        packed = pack(step, runner.model.axes)
+    def _start(self) -> bool:
+        """The next step, if there is one. Where another attention group has one, it may be a dummy."""
+        runner, step = self._runner, self.scheduler.schedule()
+        packed = pack(step, runner.model.axes) if step else None
+        if self._coordinator and (step or self.busy):
+            packed = agree(self._coordinator, packed, runner.model, self.scheduler.limits)
+        if packed is None:
+            return False
         self._rows = len(packed.tokens)
         self._tell_peers(packed)
         hidden = runner.start(packed)
         sampler = Sampler(step, packed, runner.ctx.kernels, runner.token_counts)
         self._pending.append(_PendingStep(step, packed, sampler, hidden))
+        return True
 
     def _sample_newest(self) -> bool:
         """Unless that is done. False if a grammar must first be given the tokens of the step before.

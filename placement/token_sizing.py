@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from polystage.engine.data_parallel import allocated
 from polystage.engine.request import EngineConfig
 from polystage.models.speculative_config import SpeculativeConfig
 from polystage.placement.cache_sizing import CacheSizing
@@ -55,7 +56,7 @@ class TokenSizing:
         cache = replace(self._cache, limits=self._limits(length))
         most = self._most_blocks(cache.sized, self._activations)
         if card.cache_values:
-            most = min(most, card.cache_values // (card.block_size * estimate.key_width))
+            most = min(most, card.cache_values // (card.block_size * estimate.key_width) - (parallel.data > 1))
         # A host's memory is everybody's, so the cache leaves half unless the user has set a share.
         halved = card.host and self.options.gpu_memory_utilization is None
         limits = cache.final(self._most_blocks(cache.twice, self._activations) if halved else most)
@@ -68,9 +69,9 @@ class TokenSizing:
         for number, slot in enumerate(self.layout.slots):
             part, rank = parallel.coordinates(number).pipeline, number % parallel.layer_size
             held = self._held(part, bounds[part], bounds[part + 1], rank)
-            size = held.cache(limits)
+            size = self._bytes(held, limits)
             ranks.append(self._shares.rank(slot, held.weights, estimate.load_overhead, size, self._activations))
-            ranks[-1].layers, ranks[-1].paged = (bounds[part], bounds[part + 1]), size - held.cache(fixed)
+            ranks[-1].layers, ranks[-1].paged = (bounds[part], bounds[part + 1]), size - self._bytes(held, fixed)
         platform = get_platform(card.platform)
         return StagePlan(
             name=estimate.stage.name,
@@ -136,15 +137,19 @@ class TokenSizing:
         ends = self.estimate.ends(rank) if part == 0 else Footprint()
         return Footprint.total([ends, *self.estimate.layers(rank)[start:stop]])
 
+    def _bytes(self, held: Footprint, limits: EngineConfig) -> int:
+        return held.cache(allocated(limits, self.layout.parallel.data))
+
     def _fits(self, bounds: list[int], limits: EngineConfig) -> bool:
         held = (self._held(part, bounds[part], bounds[part + 1]) for part in range(len(self._budgets)))
         return all(
-            h.weights + h.cache(limits) + self._activations <= b for h, b in zip(held, self._budgets, strict=True)
+            h.weights + self._bytes(h, limits) + self._activations <= b
+            for h, b in zip(held, self._budgets, strict=True)
         )
 
     def _split(self, limits: EngineConfig, activations: int) -> list[int] | None:
         """Where each part of the pipeline begins and the last ends, filling each in turn. None if layers are left."""
-        sizes = {layer: layer.weights + layer.cache(limits) for layer in set(self._layers)}
+        sizes = {layer: layer.weights + self._bytes(layer, limits) for layer in set(self._layers)}
         before = list(itertools.accumulate(map(sizes.__getitem__, self._layers), initial=0))
         cuts, at, bounds = self.estimate.stage.cuts, 0, [0]
         for part, budget in enumerate(self._budgets):
