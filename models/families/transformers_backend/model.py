@@ -67,6 +67,7 @@ class TransformersModel(TokenModel):
         self.pages = [KVCacheSpec(len(each.share(mesh.tensor)[1]), each.head_size, each.window) for each in self._calls]
         for kernel in {kernel for each in self._calls for kernel in each.kernels}:
             builder.uses(kernel)
+        self._first_state = len(builder.states)  # a drafter's follow its target's
         bind_shard(module, builder, self._calls)
         self.experts = [each for each in module.modules() if isinstance(each, Experts)]
 
@@ -75,7 +76,8 @@ class TransformersModel(TokenModel):
         return batch.tokens
 
     def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
-        layers = zip(self._calls, batch.states, batch.indices, strict=True)
+        mine = slice(self._first_state, self._first_state + len(self._calls))
+        layers = zip(self._calls, batch.states[mine], batch.indices[mine], strict=True)
 
         def attend(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, __: Any, settings: dict[str, Any]) -> Tensor:
             return _attend(*next(layers), self._ctx.mesh.tensor, q, k, v, settings)
