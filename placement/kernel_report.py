@@ -48,7 +48,7 @@ def kernel_notes(plan: StagePlan) -> Iterator[str]:
     card = plan.ranks[0].card.name
     if plan.unfused:
         yield f"In stage {plan.name}, these are not fused on {card}, and run in plain torch: {', '.join(plan.unfused)}."
-    if plan.unfused is not None and plan.kind == "token":
+    if plan.unfused is not None and plan.kind == "token" and plan.role != "prefill":
         eager = f"Decode steps run eagerly, without graphs: {plan.why_eager}."
         yield eager if plan.why_eager else "Decode steps are replayed as graphs."
 
