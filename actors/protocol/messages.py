@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from polystage.engine.request import KVEndpoint
 from polystage.placement.plan import StagePlan
 
 NAMESPACE = "polystage"  # of the supervisors' and ranks' actor names
@@ -61,6 +62,11 @@ class Load:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    # Of KV cache that a decode engine has pulled from prefill engines.
+    kv_transfers: int = 0  # that have ended
+    kv_failures: int = 0  # those whose rest was recomputed
+    kv_tokens: int = 0
+    kv_bytes: int = 0
 
 
 @dataclass
@@ -88,6 +94,7 @@ class RankStatus:
     failed: Failed | None = None
     load: Load = field(default_factory=Load)
     memory: int = 0  # bytes in use
+    kv_endpoint: KVEndpoint | None = None  # a prefill engine's driver has one
 
 
 # The rest pass between an ingress and rank 0. Each id is the ingress's session, a slash, and a number.

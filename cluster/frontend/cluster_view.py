@@ -14,6 +14,10 @@ _ENGINE_TOTALS = {
     "vllm:num_preemptions_total": "preemptions",
     "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
     "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
+    "polystage_kv_transfers_total": "kv_transfers",
+    "polystage_kv_transfer_failures_total": "kv_failures",
+    "polystage_kv_transfer_tokens_total": "kv_tokens",
+    "polystage_kv_transfer_bytes_total": "kv_bytes",
 }
 _READINGS: dict[str, tuple[tuple[str, ...], str]] = {
     "vllm:num_requests_running": (MODEL, "Requests in the engines' batches."),
@@ -22,6 +26,10 @@ _READINGS: dict[str, tuple[tuple[str, ...], str]] = {
     "vllm:num_preemptions_total": (MODEL, "Times that a running request gave up its cache."),
     "vllm:spec_decode_num_draft_tokens_total": (MODEL, "Draft tokens that were proposed."),
     "vllm:spec_decode_num_accepted_tokens_total": (MODEL, "Draft tokens that were accepted."),
+    "polystage_kv_transfers_total": (MODEL, "Transfers of KV cache from a prefill engine that have ended."),
+    "polystage_kv_transfer_failures_total": (MODEL, "Transfers that ended early, and whose rest was recomputed."),
+    "polystage_kv_transfer_tokens_total": (MODEL, "Prompt tokens whose KV cache arrived from a prefill engine."),
+    "polystage_kv_transfer_bytes_total": (MODEL, "Bytes of KV cache that arrived from a prefill engine."),
     "polystage_model_ready": (MODEL, "1 while every stage of the model can answer."),
     "polystage_stage_queued": (STAGE, "Work that has not begun."),
     "polystage_stage_in_flight": (STAGE, "Work that replicas have been given."),
