@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.matrix import Matrix, MatrixSpec, MatrixVariant
+from polystage.platforms.reference.quantization import QuantizedRows
 
 LOADERS = 4  # threads that read and convert weights
 
@@ -56,11 +58,10 @@ class WeightBuilder:
     parameters: list[Parameter] = field(default_factory=list)
     states: list[PagedSpec | SlotSpec] = field(default_factory=list)
     optional_kernels: set[str] = field(default_factory=set)
+    expert_maps: list[Any] = field(default_factory=list)  # the ``ExpertMap`` of each layer whose experts are spread
 
     def __truediv__(self, name: str | int) -> "WeightBuilder":
-        return WeightBuilder(
-            self.checkpoint, self.ctx, f"{self.prefix}{name}.", self.parameters, self.states, self.optional_kernels
-        )
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     @property
     def unquantized(self) -> "WeightBuilder":
@@ -211,10 +212,7 @@ class WeightBuilder:
 
         def load() -> None:
             for group, parts in enumerate(groups):
-                row = 0
-                for block in (block for part in parts for block in conversion.blocks(part)):
-                    value.write(group, row, block)
-                    row += len(block)
+                write_blocks(value, group, conversion.all_blocks(parts))
 
         self.parameters.append(Parameter(value, load, conversion.overhead))
         return value
@@ -233,11 +231,7 @@ class WeightBuilder:
             if self.checkpoint.declares_bias(parts[0].module):
                 matrix.bias = None
                 return
-            read = [
-                bias.narrow(columns=part.rows).read()[0] if bias else torch.zeros(len(part.rows))
-                for part, bias in zip(parts, biases, strict=True)
-            ]
-            value.copy_(torch.cat([each.to(value.dtype) for each in read]))
+            value.copy_(read_biases(parts, biases, value.dtype))
 
         self.parameters.append(Parameter(value, load, 16 * len(value)))
 
@@ -293,6 +287,23 @@ class WeightBuilder:
                 progress(done / total)
             for each in self.checkpoint.state_dicts:
                 each.close()
+
+
+def write_blocks(matrix: Matrix, group: int, blocks: Iterable[Tensor | QuantizedRows]) -> None:
+    """All the rows of a group."""
+    row = 0
+    for block in blocks:
+        matrix.write(group, row, block)
+        row += len(block)
+
+
+def read_biases(parts: Sequence[Weight], biases: Sequence[Weight | None], dtype: torch.dtype) -> Tensor:
+    """For the rows of ``parts``, end to end, from the bias of each one's module. Those without any get zeros."""
+    read = [
+        bias.narrow(columns=part.rows).read()[0] if bias else torch.zeros(len(part.rows))
+        for part, bias in zip(parts, biases, strict=True)
+    ]
+    return torch.cat([each.to(dtype) for each in read])
 
 
 @contextmanager

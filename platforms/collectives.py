@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from polystage.platforms.eplb_config import EplbConfig
 from polystage.platforms.forward_rows import ForwardRows
 from polystage.platforms.parallel_config import ParallelConfig
 
@@ -151,6 +152,7 @@ class Mesh:
     capacity: int | None = None  # steps that the stages after the first can hold; None if the links buffer any number
     data: Group = field(default_factory=Group)  # its counterparts in the other attention groups
     experts: Group = field(default_factory=Group)  # the ranks that a layer's whole experts are spread over
+    eplb: EplbConfig | None = None
     rows: ForwardRows = field(default_factory=ForwardRows, compare=False)
 
     @property
@@ -172,6 +174,7 @@ class Mesh:
             sequence=Group(at.sequence, parallel.sequence),
             data=Group(at.data, parallel.data),
             experts=Group(rank % parallel.expert, parallel.expert),
+            eplb=parallel.eplb,
         )
 
 

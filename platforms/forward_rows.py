@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _ALL = torch.iinfo(torch.int32).max
+_MOST_REPLAYED = 256  # rows of a graph
 
 
 class ForwardRows:
@@ -18,7 +19,7 @@ class ForwardRows:
     def __init__(self) -> None:
         self._counts: Sequence[int] = ()
         self._real = _ALL
-        self._real_on_device: Tensor | None = None  # a graph reads it anew in each replay
+        self._flags: dict[int, Tensor] = {}  # by top k: 1 for each choice of a real row. Each replay reads them anew
 
     @contextlib.contextmanager
     def agreed(self, counts: Sequence[int], real: int | None = None) -> Iterator[None]:
@@ -37,17 +38,29 @@ class ForwardRows:
         return max((own, *self._counts))
 
     def real(self, own: int) -> int:
-        """How many of this group's rows are real. A graph would freeze it, and must use ``are_real``."""
+        """How many of this group's rows are real. A graph would freeze it."""
         return min(own, self._real)
 
-    def are_real(self, x: Tensor) -> Tensor:
-        """A flag for each of this group's rows."""
-        if self._real_on_device is None:
+    def count(self, counts: Tensor, ids: Tensor) -> None:
+        """Add one to ``counts``, of float32, for each of the real rows' ``ids``. It is one kernel in a graph."""
+        rows, top_k = ids.shape
+        if rows > _MOST_REPLAYED:
+            chosen = ids[: self.real(rows)].flatten()
+            counts.scatter_add_(0, chosen, counts.new_ones(len(chosen)))
+            return
+        if top_k not in self._flags:
             with torch.inference_mode(False):
-                self._real_on_device = torch.full((1,), self._real, dtype=torch.int32, device=x.device)
-        return torch.arange(len(x), dtype=torch.int32, device=x.device) < self._real_on_device
+                self._flags[top_k] = counts.new_empty(_MOST_REPLAYED * top_k)
+            self._fill_flags()
+        counts.scatter_add_(0, ids.flatten(), self._flags[top_k].narrow(0, 0, rows * top_k))
 
     def _set(self, counts: Sequence[int], real: int) -> None:
-        if self._real_on_device is not None and real != self._real:
-            self._real_on_device.fill_(real)
-        self._counts, self._real = counts, real
+        changed, self._counts, self._real = real != self._real, counts, real
+        if changed:
+            self._fill_flags()
+
+    def _fill_flags(self) -> None:
+        for top_k, flags in self._flags.items():
+            flags.fill_(1)
+            if self._real < _MOST_REPLAYED:
+                flags[self._real * top_k :].zero_()

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from polystage.platforms.eplb_config import EplbConfig
+
 Axis = Literal["pipeline", "data", "sequence", "tensor"]
 
 
@@ -27,6 +29,7 @@ class ParallelConfig:
     data: int = 1  # attention groups, each with its own requests and KV cache, which share the experts
     sequence: int = 1
     expert_parallel: bool = False  # experts are held whole, and spread over the data and tensor axes
+    eplb: EplbConfig | None = None  # with that: they are moved, and hot ones copied, to even out the ranks' load
 
     @property
     def world_size(self) -> int:
@@ -36,6 +39,10 @@ class ParallelConfig:
     def expert(self) -> int:
         """The ranks that one layer's experts are spread over."""
         return self.data * self.tensor if self.expert_parallel else 1
+
+    @property
+    def redundant_experts(self) -> int:
+        return self.eplb.num_redundant_experts if self.eplb else 0
 
     @property
     def layer_size(self) -> int:

@@ -54,6 +54,9 @@ class Conversion:
             for start in range(0, len(read), step):
                 yield self._convert(read[start : start + step], part.columns)
 
+    def all_blocks(self, parts: list[Weight]) -> Iterator[Tensor | QuantizedRows]:
+        return (block for part in parts for block in self.blocks(part))
+
     def _overhead(self, part: Weight, rows: int) -> int:
         form, columns = part.format.form, self._columns(part)
         read, block = (min(height, rows) * len(columns) for height in self._heights(part))

@@ -25,6 +25,10 @@ class AscendMatrix(Matrix):
     def native(self) -> bool:
         return self.packing is None or self._packed is not None
 
+    @property
+    def rewrite_bytes(self) -> int:
+        return self._packed.rewrite_bytes if self._packed else 0
+
     def write(self, group: int, row: int, block: Tensor | QuantizedRows) -> None:
         if self._packed is None:
             super().write(group, row, block)

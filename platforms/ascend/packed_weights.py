@@ -58,6 +58,11 @@ class PackedWeights(ABC):
     def takes(spec: MatrixSpec) -> bool:
         return True
 
+    @property
+    def rewrite_bytes(self) -> int:
+        """As ``Matrix.rewrite_bytes``: one expert is transposed."""
+        return self.codes.nbytes // self.spec.groups
+
     @abstractmethod
     def write(self, expert: int, row: int, block: QuantizedRows) -> None:
         """As ``Matrix.write``."""
@@ -129,15 +134,26 @@ class W8A8Weights(PackedWeights):
         super().__init__(spec, dtype, device, group)
         self.codes = self._empty(torch.int8, spec.columns, spec.rows)
         self.scales = self._empty(dtype if spec.routed and dtype == torch.bfloat16 else torch.float32, spec.rows)
+        self._tiled = spec.columns % _NZ_TILE[0] == spec.rows % _NZ_TILE[1] == 0 and spec.rows <= LONGEST_AXIS
         self._nz = False
+        self._rewritten: Tensor | None = None  # all the codes in ND, while an expert of an NZ tensor is replaced
+
+    @property
+    def rewrite_bytes(self) -> int:
+        return 2 * self.codes.nbytes if self._tiled else super().rewrite_bytes
 
     def write(self, expert: int, row: int, block: QuantizedRows) -> None:
         spec, end = self.spec, row + len(block)
-        self._store_transposed(self.codes, expert, row, block.codes.view(torch.int8))
+        if self._nz and not row:
+            self._rewritten = self._in_nd()
+        codes = self.codes if self._rewritten is None else self._rewritten
+        self._store_transposed(codes, expert, row, block.codes.view(torch.int8))
         self._own(self.scales, expert)[row:end].copy_(block.scales[:, 0].to(self.scales.dtype))
-        tiled = spec.columns % _NZ_TILE[0] == spec.rows % _NZ_TILE[1] == 0 and spec.rows <= LONGEST_AXIS
-        if tiled and (expert + 1, end) == (spec.groups, spec.rows):
-            self.codes, self._nz = matmul_operators.to_nz(self.codes), True
+        if self._nz and end == spec.rows:
+            self.codes.copy_(matmul_operators.to_nz(codes))  # between whole NZ tensors, it copies the bytes
+            self._rewritten = None
+        elif self._tiled and (expert + 1, end) == (spec.groups, spec.rows):
+            self.codes, self._nz = matmul_operators.to_nz(codes), True
 
     def lookup(self, ids: Tensor) -> Tensor:
         return (self._in_nd().index_select(1, ids) * self.scales.index_select(0, ids)).T.to(self.dtype).contiguous()
@@ -155,7 +171,7 @@ class W8A8Weights(PackedWeights):
         return y.add_(bias.index_select(0, (torch.arange(len(y), device=y.device)[:, None] >= ends).sum(1)))
 
     def _in_nd(self) -> Tensor:
-        """An NZ tensor cannot be sliced, so this copies it all. Only embeddings and heads need it, and few are W8A8."""
+        """An NZ tensor cannot be sliced, so this copies it all. In a step, only W8A8 embeddings and heads need it."""
         return matmul_operators.to_nd(self.codes) if self._nz else self.codes
 
 

@@ -5,6 +5,7 @@ few inputs, so they are recorded once, with their intermediate tensors in memory
 The kernels are the same, and so are the bits.
 """
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +20,8 @@ from polystage.platforms.cpu import jit
 
 _MOST_ROWS = 32  # beyond this, the kernels take nearly all of the time
 _QUESTIONS = frozenset({"__get__", "__len__", "data_ptr", "numel", "stride"})
-_VIEWS = frozenset({"flatten", "float", "split_with_sizes", "view"})
+_VIEWS = frozenset({"contiguous", "flatten", "float", "long", "narrow", "split_with_sizes", "view"})
+_WRITES = frozenset({"add_", "scatter_add_"})
 _ALLOCATIONS = frozenset({"empty_like", "new_empty"})
 
 
@@ -61,8 +63,10 @@ class _Recording(TorchFunctionMode):
             return result
         if any(id(each) in self._inputs for each in args):
             self.replayable = False
-        elif name == "add_" and not kwargs:
+        elif name in _WRITES and not kwargs:
             self._calls.append((call, list(args)))
+        elif name == "gather" and "out" in (kwargs or ()):
+            self._calls.append((functools.partial(call, **kwargs), list(args)))
         else:
             first = result[0] if isinstance(result, tuple | list) and result else result
             self.replayable &= name in _VIEWS and first.data_ptr() == args[0].data_ptr()

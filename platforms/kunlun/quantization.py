@@ -34,7 +34,8 @@ class QuantMethod(ABC):
         self._spec, self._packing, self._dtype, self._device = spec, spec.stored, dtype, device
         self._width = min(spec.stored.width, spec.columns)
         self._groups = spec.columns // self._width
-        self._has_offsets = False  # most checkpoints leave them all zero
+        # Most checkpoints leave them all zero. A graph that found them so would miss those of a later expert.
+        self._has_offsets = spec.movable and not spec.stored.symmetric
         self._allocate()
 
     @abstractmethod
@@ -75,7 +76,7 @@ class QuantMethod(ABC):
         """``zeros`` are the operator's, which are whole numbers where the block's need not be."""
         assert block.zeros is not None
         offsets = (zeros - block.zeros / ZERO_STEPS) * block.scales.float() * self._width
-        if offsets.any():
+        if self._has_offsets or offsets.any():
             assert self.offsets is not None
             self.offsets[expert, row : row + len(block), : self._groups].copy_(offsets.to(self._dtype))
             self._has_offsets = True

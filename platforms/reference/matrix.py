@@ -35,6 +35,7 @@ class MatrixSpec:
     gated: bool = False  # rows are [gate; up], and a product is ``activation(gate, up)``
     routed: bool = False  # it is used through ``experts``
     activation: Activation = SILU
+    movable: bool = False  # once it is complete, any group may be written again
 
     @property
     def outputs(self) -> int:
@@ -75,6 +76,11 @@ class Matrix:
         return sum(each.nbytes for each in (self.data, self.scales, self.zeros) if each is not None)
 
     @property
+    def rewrite_bytes(self) -> int:
+        """The further memory that it takes on its device while a group is written again."""
+        return 0
+
+    @property
     def format(self) -> str:
         """How the weights are held, as the plan names it."""
         return self.packing.format if self.packing else str(self.data.dtype).removeprefix("torch.")
@@ -88,7 +94,8 @@ class Matrix:
         """Store ``block``, [n, columns] on the host, from ``row`` on. It never spans gate and up rows.
 
         It is packed if this matrix is, and then the rows that share a scale here have the same one in it. Each row is
-        written once, and in order of group and row, since a platform may rearrange what is complete.
+        written once, and in order of group and row, since a platform may rearrange what is complete. If
+        it is ``movable``, a whole group may then be written again in the same order, and no address changes.
         """
         if isinstance(block, QuantizedRows):
             assert self.packing
