@@ -1,14 +1,28 @@
 """What the supervisor publishes of a deployment, and what each ingress reports back. Neither holds a request."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from polystage.actors.protocol.messages import Progress, RankStatus
+from polystage.actors.protocol.messages import Load, Progress, RankStatus
 from polystage.placement.plan import Plan, StagePlan
 
 BEST_FIRST = ("ready", "starting", "restarting", "unplaced", "asleep", "failed")  # a replica's states
 Counters = dict[tuple[str, tuple[tuple[str, str], ...]], float]  # by a Prometheus sample's name and labels
+
+
+def driver_ranks(stage: StagePlan) -> range:
+    """In one replica, the rank that runs each engine: the first of each attention group."""
+    size = stage.parallel.layer_size
+    return range(0, size, size // stage.parallel.data)
+
+
+def total_load(ranks: Iterable[RankStatus]) -> Load:
+    total = Counter[str]()
+    for rank in ranks:
+        total.update(vars(rank.load))
+    return Load(**total)
 
 
 class FirstRequest(NamedTuple):
@@ -36,9 +50,19 @@ class ReplicaInfo:
     restarts: int
     ranks: list[RankStatus]
     epoch: str | None  # names its group of ranks, while that is ready
-    actor: Any  # rank 0 of that group
+    actors: list[Any]  # that group's drivers, one for each engine
     responsive: bool  # every rank has answered its latest heartbeat in time
     crash: Crash | None  # the latest
+
+    @property
+    def drivers(self) -> list[RankStatus]:
+        """By engine."""
+        return [self.ranks[number] for number in driver_ranks(self.stage)]
+
+    @property
+    def load(self) -> Load:
+        """Of all its engines."""
+        return total_load(self.drivers)
 
     @property
     def shown_state(self) -> str:

@@ -9,6 +9,7 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import FETCHING, JOINING, Assignment, Failed, Load, RankStatus
+from polystage.actors.protocol.state import driver_ranks, total_load
 from polystage.actors.supervisor.allocation import Allocation
 from polystage.actors.supervisor.node_monitor import NodeMonitor
 from polystage.actors.supervisor.resources import RankProcess
@@ -57,6 +58,15 @@ class RankGroup:
     def responsive(self) -> bool:
         return not self._late
 
+    @property
+    def drivers(self) -> list[Any]:
+        """The actors that run its engines."""
+        return [self.processes[number].actor for number in driver_ranks(self.stage)]
+
+    @property
+    def load(self) -> Load:
+        return total_load(self.ranks[number] for number in driver_ranks(self.stage))
+
     def alive(self) -> bool:
         """Whether Ray still knows of all its ranks."""
         try:
@@ -78,16 +88,18 @@ class RankGroup:
         await self._until(lambda: all(each.loaded for each in self.ranks))
 
     async def warm_up(self) -> None:
-        """Take a request through every rank. Other kinds of stage run a job as they load."""
+        """Take a request through every engine. Other kinds of stage run a job as they load."""
         if self.stage.kind == "token":
-            self.processes[0].actor.warm_up.remote(min(2, self.stage.limits.max_model_len - 1))
-            await self._until(lambda: self.ranks[0].warmed_up)
+            for driver in self.drivers:
+                driver.warm_up.remote(min(2, self.stage.limits.max_model_len - 1))
+            await self._until(lambda: all(self.ranks[number].warmed_up for number in driver_ranks(self.stage)))
 
     async def refresh(self) -> None:
-        """Read rank 0's load now, rather than at its next heartbeat."""
-        if not self.stopped and self.ranks[0].loaded and self.responsive:
-            status = await self.processes[0].actor.status.remote()
-            self.ranks[0].load = Load() if self.stopped else status.load
+        """Read each engine's load now, rather than at its next heartbeat."""
+        if not self.stopped and all(each.loaded for each in self.ranks) and self.responsive:
+            statuses = await asyncio.gather(*(driver.status.remote() for driver in self.drivers))
+            for number, status in zip(driver_ranks(self.stage), statuses, strict=True):
+                self.ranks[number].load = Load() if self.stopped else status.load
 
     async def unless_failed(self, work: Awaitable[_T]) -> _T:
         """The result of ``work``. Raises ``GroupFailure`` as soon as the group fails."""

@@ -72,7 +72,7 @@ class Replica:
 
     def info(self, outgoing: bool, scales: bool) -> ReplicaInfo:
         group, unborn = self.group, RankStatus(state="asleep" if self.state == "asleep" else "starting")
-        actor = group.processes[0].actor if group and self.state == "ready" else None
+        actors = group.drivers if group and self.state == "ready" else []
         ranks = [dataclasses.replace(each, rendezvous=None) for each in group.ranks] if group else None
         return ReplicaInfo(
             id=self.id,
@@ -85,8 +85,8 @@ class Replica:
             startup_error=self.startup_error,
             restarts=self.restarts,
             ranks=ranks or [unborn] * len(self.stage.ranks),
-            epoch=group.epoch if group and actor else None,
-            actor=actor,
+            epoch=group.epoch if group and actors else None,
+            actors=actors,
             responsive=not group or group.responsive,
             crash=self._crash,
         )
@@ -127,7 +127,7 @@ class Replica:
 
     @property
     def _load(self) -> Counter[str]:
-        return Counter(dataclasses.asdict(self.group.ranks[0].load) if self.group else {})
+        return Counter(dataclasses.asdict(self.group.load) if self.group else {})
 
     def _release(self) -> None:
         """Ray may be out of reach. That must not end the caller, which keeps this replica or its stage going."""
@@ -192,7 +192,8 @@ class Replica:
             await asyncio.sleep(self._steps.wait)
             self._steps.grow()
             self.stage.limits = self._steps.limits(self.planned.limits)
-            group.processes[0].actor.limit_steps.remote(self.stage.limits.max_num_batched_tokens)
+            for driver in group.drivers:
+                driver.limit_steps.remote(self.stage.limits.max_num_batched_tokens)
 
     async def _keep_spares(self, allocation: Allocation) -> None:
         """Starting them takes seconds of processor time, which requests that are waiting should have first."""
@@ -237,7 +238,7 @@ class Replica:
 
     def _handle_failure(self, group: RankGroup, failure: GroupFailure) -> float:
         failed, rank = failure.failed, self.stage.ranks[failure.rank]
-        if group.ranks[0].served:
+        if any(each.served for each in group.ranks):
             self._backoff.progress()
         if self._ready_since is None:
             self._false_starts += 1

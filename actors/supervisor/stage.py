@@ -56,8 +56,9 @@ class Stage:
             if not replica.wanted and replica.state not in ("asleep", "failed") and not self._in_flight(replica):
                 replica.sleep("is not needed, and has stopped.")
         unsent = sum(self._ingresses.count(field, self.key) for field in ("waiting", "backlog"))
-        need = math.ceil((unsent + sum(map(self._in_flight, self.replicas))) / self.plan.queue_depth)
-        queued = unsent or any(each.group.ranks[0].load.waiting for each in self.replicas if each.group)
+        depth = self.plan.queue_depth * self.plan.parallel.data
+        need = math.ceil((unsent + sum(map(self._in_flight, self.replicas))) / depth)
+        queued = unsent or any(each.group.load.waiting for each in self.replicas if each.group)
         if queued and self.plan.kind == "token":  # a cache may be full before a batch is
             need = max(need, 1 + sum(bool(self._in_flight(each)) for each in self.replicas))
         before, count = self.autoscaler.count, self.autoscaler.see(need, time.time())

@@ -59,7 +59,8 @@ class StageClient:
             replica.number = number
             replica.update(info)
         if replicas:
-            self._router.resize(replicas[0].stage.cache_tokens * replicas[0].stage.limits.prefix_caching)
+            stage = replicas[0].stage
+            self._router.resize(stage.cache_tokens * stage.engines * stage.limits.prefix_caching)
         self._rebalance()
         self._give_up()
 
@@ -96,9 +97,10 @@ class StageClient:
                 return wire.decode(await (await self.run(inputs, watch=watch)).reference)
 
     async def transcripts(self, keys: list[str]) -> list[list[Transcript]]:
-        """For each key, what the replicas have kept under it. A request that was moved is on more than one."""
+        """For each key, what the engines have kept under it. A request that was moved is on more than one."""
         connections = (each.connection for each in self.replicas if each.connection and each.info.responsive)
-        asked = (asyncio.wait_for(each.transcripts(keys), _TRANSCRIPT_TIMEOUT) for each in connections)
+        calls = (each.transcripts(keys, engine) for each in connections for engine in range(len(each.loads)))
+        asked = (asyncio.wait_for(each, _TRANSCRIPT_TIMEOUT) for each in calls)
         answers = [each for each in await asyncio.gather(*asked, return_exceptions=True) if isinstance(each, list)]
         return [[found for each in answers if (found := each[at])] for at in range(len(keys))]
 
@@ -157,7 +159,7 @@ class StageClient:
         """A replica with room for it, and if possible one where it would start at once."""
         roomy = [each for each in able if _is_among_first(self._depth(each), each, entry)]
         if len(roomy) > 1:
-            roomy = [r for r in roomy if _is_among_first(r.info.stage.limits.max_num_seqs, r, entry)] or roomy
+            roomy = [r for r in roomy if _is_among_first(_places(r), r, entry)] or roomy
         if not roomy or len(self.replicas) == 1:
             return next(iter(roomy), None)
         chosen = self._router.choose(entry.prefix, {each.info.id: len(each.entries) + each.others for each in roomy})
@@ -170,7 +172,7 @@ class StageClient:
         """
         if replica.info.stage.kind == "token" and not replica.info.scales:
             return math.inf
-        depth = replica.info.stage.queue_depth
+        depth = replica.info.stage.queue_depth * replica.info.stage.engines
         return max(depth - replica.others, math.ceil(depth / self.ingresses))
 
     def _rebalance(self) -> None:
@@ -239,6 +241,10 @@ def _is_among_first(count: float, replica: ReplicaClient, entry: JournalEntry) -
     share = peers[entry.group] + 1
     urgent = sum(each.precedence < entry.precedence for each in given)
     return urgent + sum(min(size, share) for size in peers.values()) < count
+
+
+def _places(replica: ReplicaClient) -> int:
+    return replica.info.stage.limits.max_num_seqs * replica.info.stage.engines
 
 
 def _isolating(replica: ReplicaClient) -> bool:

@@ -10,6 +10,7 @@ from polystage.cluster.client.metrics import FINISHED, MODEL, RESUMED, STAGE
 
 _RANK = (*STAGE, "replica", "rank", "node", "device")
 _STATES = ("ready", "starting", "restarting", "draining", "asleep", "unplaced", "failed")
+_WORK = ("running", "waiting", "blocks_used", "preemptions")
 _ENGINE_TOTALS = {
     "vllm:num_preemptions_total": "preemptions",
     "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
@@ -106,9 +107,10 @@ class ClusterView:
         shown |= {"queued": self._totals.waiting.get(stage.key, 0), "finished": self._count(FINISHED, stage)}
         shown["resumed_requests"], replicas = self._count(RESUMED, stage), self._replicas(stage)
         for number, replica in enumerate(replicas):
-            now, load = replica.stage.as_json(), replica.ranks[0].load
+            now, load = replica.stage.as_json(), replica.load
             split = {f"{key}_parallel": now[f"{key}_parallel"] for key in ("tensor", "expert", "pipeline", "sequence")}
-            work = {key: getattr(load, key) for key in ("running", "waiting", "blocks_used", "preemptions")}
+            work = {key: getattr(load, key) for key in _WORK}
+            work["engines"] = [{key: getattr(each.load, key) for key in _WORK} for each in replica.drivers]
             work |= {"guessed": load.draft_tokens, "kept": load.accepted_tokens}
             in_flight = self._totals.in_flight.get(replica.id, 0)
             shown["replicas"].append({"state": replica.shown_state, "in_flight": in_flight, **split, **work})
@@ -123,13 +125,13 @@ class ClusterView:
         for name, stage in status.model.stages.items():
             replicas, totals = self._replicas(stage), self._totals
             queued = totals.waiting.get(stage.key, 0) + totals.backlog.get(stage.key, 0)
-            queued += sum(each.ranks[0].load.waiting for each in replicas)
+            queued += sum(each.load.waiting for each in replicas)
             if stage.plan.kind == "token":
                 live = [each for each in replicas if each.state == "ready"]
-                blocks = max(1, sum(each.stage.limits.blocks for each in live))
-                yield "vllm:num_requests_running", (), sum(each.ranks[0].load.running for each in live)
+                blocks = max(1, sum(each.stage.limits.blocks * each.stage.engines for each in live))
+                yield "vllm:num_requests_running", (), sum(each.load.running for each in live)
                 yield "vllm:num_requests_waiting", (), queued
-                yield "vllm:kv_cache_usage_perc", (), sum(each.ranks[0].load.blocks_used for each in live) / blocks
+                yield "vllm:kv_cache_usage_perc", (), sum(each.load.blocks_used for each in live) / blocks
                 for metric, field in _ENGINE_TOTALS.items():
                     yield metric, (), stage.totals.get(field, 0)
             yield "polystage_stage_queued", (name,), queued

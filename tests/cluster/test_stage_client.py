@@ -22,14 +22,14 @@ from polystage.placement.plan import StagePlan
 
 
 class Connection:
-    def __init__(self, actor, epoch, deliver, changed):
+    def __init__(self, actors, epoch, deliver, changed):
         self.epoch, self.deliver, self.state, self.opened_at = epoch, deliver, "open", 0
-        self.load, self.sent, self._ids = Load(), [], itertools.count()
+        self.loads, self.sent, self._ids = [Load()], [], itertools.count()
 
     def new_id(self):
         return f"{self.epoch}/{next(self._ids)}"
 
-    def send(self, message):
+    def send(self, message, engine):
         self.sent.append(wire.decode(wire.encode(message)))
 
     def close(self):
@@ -54,7 +54,7 @@ class Stage(contextlib.ExitStack):
         super().__init__()
         plan = StagePlan("stage", kind, "", "", "", EngineConfig(99, places, 99, 1, 99), [], None, {})
         facts = {"state": "ready", "outgoing": False, "scales": first < most, "responsive": True}
-        unused = dict.fromkeys(("detail", "startup_error", "restarts", "ranks", "actor", "crash"))
+        unused = dict.fromkeys(("detail", "startup_error", "restarts", "ranks", "actors", "crash"))
         self._infos = [
             ReplicaInfo(str(n), plan, wanted=n < first, epoch=str(n), **facts, **unused) for n in range(most)
         ]
@@ -136,7 +136,7 @@ async def test_a_small_requests_job_passes_those_that_wait_and_those_at_the_repl
 @on_a_loop
 async def test_work_goes_where_other_ingresses_have_less():
     with Stage("chunk", places=1, first=2, most=2, ingresses=2) as stage:
-        stage.replicas[0].connection.load = Load(running=1)
+        stage.replicas[0].connection.loads = [Load(running=1)]
         job = asyncio.create_task(stage.stage_client.run("inputs"))
         await asyncio.sleep(0)
         assert [len(each.entries) for each in stage.replicas] == [0, 1] and not job.done()
@@ -146,7 +146,7 @@ async def test_work_goes_where_other_ingresses_have_less():
 def test_a_stage_that_may_grow_is_given_what_other_ingresses_leave_and_at_least_an_even_share(others, given):
     async def test():
         with Stage("token", places=8, most=2, ingresses=2) as stage:
-            stage.replicas[0].connection.load = Load(running=others)
+            stage.replicas[0].connection.loads = [Load(running=others)]
             stage.ask("many", 16)
             assert groups(stage.replicas[0]) == {"many": given}
 

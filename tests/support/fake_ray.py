@@ -19,6 +19,7 @@ from ray.exceptions import RayActorError
 
 from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import NAMESPACE, Abort, Failed, Load, Loaded, RankStatus, Rendezvous
+from polystage.actors.protocol.state import driver_ranks
 from polystage.actors.ray_env import internals, nodes
 from polystage.actors.supervisor import node_monitor, placer, planning, reservation, resources
 from polystage.actors.supervisor.actor import Lifetime, Supervisor
@@ -150,7 +151,7 @@ class _Rank:
         outcome = self._cluster.loading(self) or Loaded([], "the first weights")
         self._update(**{"failed": outcome} if isinstance(outcome, Failed) else {"loaded": outcome, "state": "ready"})
         second = 0
-        while self.alive and self.assignment.rank == 0:
+        while self.alive and self.assignment.rank in driver_ranks(self.assignment.stage):
             await (asyncio.sleep(_STEP) if self.running else self._until_changed(1))
             if self.alive and not any(each.frozen for each in self._cluster.ranks if each.group is self.group):
                 self._step()
