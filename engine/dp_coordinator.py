@@ -24,8 +24,9 @@ class GroupSizes:
     extra: np.ndarray  # [groups, any]: whatever else the engines must agree on, such as their drafters' passes
 
 
-def parent_of(group: int) -> int | None:
-    return (group - 1) // _FAN_OUT if group else None
+def parent_of(group: int) -> int:
+    """The first group has none."""
+    return (group - 1) // _FAN_OUT
 
 
 def children_of(group: int, groups: int) -> range:

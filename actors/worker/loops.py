@@ -1,6 +1,7 @@
-"""What rank 0 does for as long as it lives: take in messages, run a step, and hand out what came of it."""
+"""What a driver does for as long as it lives: take in messages, run a step, and hand out what came of it."""
 
 import dataclasses
+import functools
 import gc
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from polystage.actors.worker.output_batcher import OutputBatcher
 from polystage.actors.worker.watchdog import Watchdog, step_cost
 from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.diffusion_engine import DiffusionEngine
+from polystage.engine.dp_coordinator import Coordinator
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import EngineConfig, Output
 from polystage.engine.token_engine import StepCommand, TokenEngine
@@ -36,10 +38,12 @@ class Loop(ABC):
         cores: CoreLock,
         recoverable: Callable[[BaseException], bool],
     ) -> None:
+        sleep = self._sleeper(inbox)
         while True:
-            messages = inbox.take(0 if self.engine.busy else None)
+            messages = [] if self.engine.busy else sleep()
             cores.acquire()
-            for message in messages + inbox.take(0):
+            messages += inbox.take(0)
+            for message in messages:
                 self._take(message, emit)
             self._watchdog.begin()
             try:
@@ -50,9 +54,13 @@ class Loop(ABC):
                 due = []
             finally:
                 self._watchdog.end()
-            if due or not self.engine.busy:
+            if due or messages or not self.engine.busy:
                 emit(self._load(), *due)
             cores.maybe_release(self.engine.busy)
+
+    def _sleeper(self, inbox: MessageQueue) -> Callable[[], list[Any]]:
+        """A function that waits until there may be work, and gives any messages."""
+        return functools.partial(inbox.take, None)
 
     def _take(self, message: Any, emit: Callable[..., None]) -> None:
         if isinstance(message, Abort):
@@ -81,6 +89,7 @@ class TokenLoop(Loop):
         limits: EngineConfig,
         interval: float,
         tell_peers: Callable[[StepCommand], None],
+        coordinator: Coordinator | None = None,
     ) -> None:
         super().__init__(watchdog)
 
@@ -89,9 +98,21 @@ class TokenLoop(Loop):
                 watchdog.expect(step_cost(order))
             tell_peers(order)
 
-        self.engine, self._batcher = TokenEngine(runner, limits, tell_peers=tell), OutputBatcher(interval)
+        self.engine = TokenEngine(runner, limits, tell_peers=tell, coordinator=coordinator)
+        self._batcher, self._coordinator = OutputBatcher(interval), coordinator
         # These would set off several collections in each step, and in time full ones, which visit every token held.
         gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_IN_FLIGHT * limits.max_num_seqs))
+
+    def _sleeper(self, inbox: MessageQueue) -> Callable[[], list[Any]]:
+        if not self._coordinator:
+            return super()._sleeper(inbox)
+        set_alarm = self._coordinator.alarm(wake=inbox.put)
+
+        def sleep() -> list[Any]:
+            set_alarm()
+            return inbox.take(None)
+
+        return sleep
 
     def _take(self, message: Any, emit: Callable[..., None]) -> None:
         if isinstance(message, StepLimit):

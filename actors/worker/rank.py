@@ -95,7 +95,7 @@ class Rank:
             self._update(failed=Failed(cause, "If steps really take so long, raise --hang-timeout."))
         return dataclasses.replace(self._status, memory=self._worker.used_memory() if self._worker else 0)
 
-    # An ingress's calls, which only rank 0 gets.
+    # An ingress's calls, which only a driver gets.
 
     def connect(self, session: str) -> None:
         self._sessions.open(session)

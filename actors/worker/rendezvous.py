@@ -1,4 +1,4 @@
-"""Joining the ranks of one replica: process groups for tensors, and sockets on which rank 0 sends each step."""
+"""Joining the ranks of one replica: process groups for tensors, and sockets on which its drivers send each step."""
 
 import contextlib
 import datetime
@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -18,15 +18,17 @@ import torch.distributed as dist
 
 from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import Assignment, Rendezvous
+from polystage.actors.protocol.state import driver_ranks
+from polystage.actors.worker import handshake
+from polystage.engine.dp_coordinator import Coordinator, children_of, parent_of
 from polystage.platforms.base import Platform
 from polystage.platforms.collectives import BufferedLink, Group, Link, Mesh
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.network import connect_store, host_store, interface_of, time_out_reads
+from polystage.platforms.network import connect_store, host_store, interface_of
 from polystage.platforms.ports import listen
 
 # The supervisor notices a dead or stuck rank long before this. HCCL needs it to exceed its own time-outs.
 _TIMEOUT = datetime.timedelta(hours=2, minutes=5)
-_HANDSHAKE = 60  # seconds of silence, after which a caller that has yet to prove itself is dropped
 
 
 class Peers:
@@ -35,7 +37,10 @@ class Peers:
     def __init__(self, assignment: Assignment, platform: Platform, device: torch.device) -> None:
         self._stage, self._platform, self._device = assignment.stage, platform, device
         self.rank = assignment.rank
-        self._connections: list[Connection] = []
+        self.drives = self.rank in driver_ranks(self._stage)  # it runs an engine, whose other ranks follow it
+        self.coordinator: Coordinator | None = None  # a driver's, if the replica has others
+        self._data_rank = self._stage.parallel.coordinates(self.rank).data
+        self._connections: list[Connection] = []  # to a driver's followers, or to a follower's driver
         self._groups: dict[tuple[int, ...], Group] = {(self.rank,): Group()}  # by their ranks
         self._sends_block = False
 
@@ -46,7 +51,7 @@ class Peers:
             return Mesh()
         for name, value in self._platform.collective_environment(address, interface_of(address)).items():
             os.environ.setdefault(name, value)
-        store = self._host(address, announce) if self.rank == 0 else self._connect(discover())
+        store = self._host(address, announce) if self.rank == 0 else self._connect(address, discover())
         dist.init_process_group(self._platform.backend, store=store, rank=self.rank, world_size=size, timeout=_TIMEOUT)
         mesh = self._mesh()
         self._probe(mesh)
@@ -60,7 +65,7 @@ class Peers:
 
     def commands(self) -> Iterator[Any]:
         read: Callable[[], bytes] = self._connections[0].recv_bytes
-        # A stage that is blocked in a send waits for rank 0, which must then not be waiting to write it a large step.
+        # A stage that is blocked in a send waits for its driver, which must not be waiting to write it a large step.
         read = _read_ahead(read) if self._sends_block else read
         while True:
             yield wire.decode(read())
@@ -70,19 +75,32 @@ class Peers:
         store, key = host_store(address, 0, _TIMEOUT), secrets.token_bytes(32)
         with listen(address) as listener:
             announce(Rendezvous(address, store.port, listener.getsockname()[1], key))
-            self._connections = _admit(listener, key, len(self._stage.ranks) - 1)
+            self._admit(listener, key, parent=None)
         return _private(store, key)
 
-    def _connect(self, where: Rendezvous) -> dist.Store:
-        try:
-            dialled = socket.create_connection((where.address, where.step_port))
-        except OSError as error:
-            raise PolystageError(
-                f"It cannot reach rank 0 at {where.address}:{where.step_port} ({error.strerror}). "
-                "Ranks need every port open between their nodes."
-            ) from None
-        self._connections = [_authenticated(dialled, where.key, answer_challenge, deliver_challenge)]
-        return _private(connect_store(where.address, where.store_port, _TIMEOUT), where.key)
+    def _connect(self, address: str, where: Rendezvous) -> dist.Store:
+        """A follower calls its driver. A driver calls its parent among the drivers, and then says where it listens."""
+        _reach(0, where.address, where.store_port).close()  # the store's own client would try for hours
+        store = _private(connect_store(where.address, where.store_port, _TIMEOUT), where.key)
+        called = driver_ranks(self._stage)[parent_of(self._data_rank) if self.drives else self._data_rank]
+        host, port = wire.decode(store.get(f"listener/{called}")) if called else (where.address, where.step_port)
+        connection = handshake.dial(_reach(called, host, port), where.key)
+        connection.send_bytes(wire.encode(self.drives))
+        if not self.drives:
+            self._connections = [connection]
+            return store
+        with listen(address) as listener:
+            store.set(f"listener/{self.rank}", wire.encode([address, listener.getsockname()[1]]))
+            self._admit(listener, where.key, parent=connection)
+        return store
+
+    def _admit(self, listener: socket.socket, key: bytes, parent: Connection | None) -> None:
+        parallel, children = self._stage.parallel, list[Connection]()
+        followers = parallel.world_size // parallel.data - 1
+        for caller in _callers(listener, key, followers + len(children_of(self._data_rank, parallel.data))):
+            (children if wire.decode(caller.recv_bytes()) else self._connections).append(caller)
+        if parallel.data > 1:
+            self.coordinator = Coordinator(self._data_rank, parent, children)
 
     def _mesh(self) -> Mesh:
         """Every rank must create every group, in the same order."""
@@ -102,9 +120,17 @@ class Peers:
                 upstream = link if self.rank == receiver else upstream
                 downstream = link if self.rank == sender else downstream
         layers, part = range(*stage.ranks[self.rank].layers), parallel.coordinates(self.rank).pipeline
-        ends = part == 0, part == parallel.pipeline - 1
         return Mesh(
-            tensor, parallel.expert_parallel, layers, *ends, upstream, downstream, Group(), capacity, data, experts
+            tensor=tensor,
+            layers=layers,
+            first=part == 0,
+            last=part == parallel.pipeline - 1,
+            upstream=upstream,
+            downstream=downstream,
+            capacity=capacity,
+            data=data,
+            experts=experts,
+            eplb=parallel.eplb,
         )
 
     def _group(self, sets: list[list[int]]) -> Group:
@@ -156,30 +182,29 @@ def _read_ahead(read: Callable[[], bytes]) -> Callable[[], bytes]:
     return take
 
 
-def _admit(listener: socket.socket, key: bytes, count: int) -> list[Connection]:
+def _reach(rank: int, address: str, port: int) -> socket.socket:
+    try:
+        return socket.create_connection((address, port))
+    except OSError as error:
+        raise PolystageError(
+            f"It cannot reach rank {rank} at {address}:{port} ({error.strerror}). "
+            "Ranks need every port open between their nodes."
+        ) from None
+
+
+def _callers(listener: socket.socket, key: bytes, count: int) -> list[Connection]:
     """The first ``count`` callers that know the key. Each is challenged on its own thread, so none holds up another."""
     peers: list[Connection] = []
 
     def challenge(caller: socket.socket) -> None:
         with contextlib.suppress(AuthenticationError, EOFError, OSError):  # a stranger, or a port scan
-            peers.append(_authenticated(caller, key, deliver_challenge, answer_challenge))
+            peers.append(handshake.accept(caller, key))
 
     listener.settimeout(0.02)
     while len(peers) < count:
         with contextlib.suppress(TimeoutError, ConnectionError):
             threading.Thread(target=challenge, args=(listener.accept()[0],), daemon=True).start()
     return peers
-
-
-def _authenticated(raw: socket.socket, key: bytes, *proofs: Callable[[Connection, bytes], None]) -> Connection:
-    with raw:
-        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = Connection(os.dup(raw.fileno()))
-        time_out_reads(raw, _HANDSHAKE)
-        for warm_up in proofs:
-            warm_up(connection, key)
-        time_out_reads(raw, 0)
-    return connection
 
 
 def _private(store: dist.Store, key: bytes) -> dist.Store:

@@ -1,4 +1,4 @@
-"""Sharing one engine among several ingresses. Each has a session with rank 0, and hears only of its own requests."""
+"""Sharing one engine among several ingresses. Each has a session with its driver, and hears only of its own work."""
 
 import threading
 import time

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 import time
@@ -21,6 +22,7 @@ from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.rendezvous import Peers
 from polystage.actors.worker.watchdog import Watchdog
 from polystage.engine.diffusion_engine import follow_denoise_steps
+from polystage.engine.graph_runner import on_any_rank
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.token_engine import follow_driver
 from polystage.models.checkpoint.fingerprint import weights_fingerprint
@@ -31,7 +33,7 @@ from polystage.placement.kernel_trace import Shard, check_config
 from polystage.placement.plan import size_text
 from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
-from polystage.platforms.collectives import Group
+from polystage.platforms.collectives import Mesh
 from polystage.platforms.cpu.mkl import warm_up_mkl
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import cache_folder
@@ -70,7 +72,9 @@ class Worker:
         self._inbox = inbox
         self._emit = emit
         self._platform = get_platform(self._rank.card.platform)
-        self.watchdog = Watchdog(assignment.hang_timeout, self._stage.limits.steps_in_flight)
+        # Rank 0 takes the replica's turns with the cores. Any other driver's step includes the wait for them.
+        least = math.inf if self._stage.turns and assignment.rank else assignment.hang_timeout
+        self.watchdog = Watchdog(least, self._stage.limits.steps_in_flight)
         self._loaded_on: torch.device | None = None
         self._memory, self._metered = 0, 0.0
 
@@ -114,7 +118,7 @@ class Worker:
             emit(JOINING)
         mesh = peers.join(self._address, announce=emit, discover=lambda: self._inbox.take(None)[0])
         emit(Progress("preparing kernels"))
-        kernels, notes = self._checked_kernels(stage, device, mesh.tensor)
+        kernels, notes = self._checked_kernels(stage, device, mesh)
         model, builder = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
         builder.load(lambda fraction: emit(Progress("loading weights", fraction)))
         stage.verify(model, builder)
@@ -123,14 +127,14 @@ class Worker:
         emit(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
         return work
 
-    def _checked_kernels(self, stage: Stage[Any], device: torch.device, group: Group) -> tuple[Kernels, list[str]]:
+    def _checked_kernels(self, stage: Stage[Any], device: torch.device, mesh: Mesh) -> tuple[Kernels, list[str]]:
         shard = Shard.of(self._stage, self._assignment.rank)
         fast = dataclasses.replace(shard.kernels, capture=None) if self._stage.enforce_eager else shard.kernels
         kernels, notes = verified_kernels(fast, check_config(stage, shard, device))
         if not shard.card.host:
             self._platform.free_memory(device)  # the weights must not be scattered over what the probes left cached
         # Ranks that split a layer capture together or not at all, since capturing runs their collectives.
-        if fast.capture and group.all_reduce(torch.tensor([float(not kernels.capture)]).to(device)).item():
+        if fast.capture and on_any_rank(not kernels.capture, mesh, device):
             kernels = dataclasses.replace(kernels, capture=None)
         return kernels, notes
 
@@ -174,9 +178,11 @@ class Worker:
         else:
             runner = ModelRunner(model, builder, plan.limits)
             notes += runner.record()
-            if peers.rank:
+            if not peers.drives:
                 return functools.partial(follow_driver, runner, peers.commands())
-            loop = TokenLoop(self.watchdog, runner, plan.limits, plan.stream_interval, peers.broadcast)
+            loop = TokenLoop(
+                self.watchdog, runner, plan.limits, plan.stream_interval, peers.broadcast, peers.coordinator
+            )
         return functools.partial(loop.run, self._inbox, self._emit, cores, self._recoverable)
 
     def _recoverable(self, error: BaseException) -> bool:
