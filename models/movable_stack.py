@@ -9,6 +9,7 @@ from torch import Tensor
 from polystage.models.checkpoint.conversion import Conversion
 from polystage.models.checkpoint.weights import Weight
 from polystage.models.weight_builder import Parameter, WeightBuilder, read_biases, write_blocks
+from polystage.platforms.eplb_config import MOST_MOVES
 from polystage.platforms.reference.activation import Activation
 from polystage.platforms.reference.matrix import MatrixSpec
 from polystage.platforms.reference.quantization import QuantizedRows, QuantSpec
@@ -46,17 +47,12 @@ class MovableStack:
             for slot, expert in enumerate(held):
                 write_blocks(matrix, slot, conversion.all_blocks(groups[expert]))
 
-        builder.parameters.append(Parameter(matrix, load, conversion.overhead))
+        # Before a switch, the host holds the new experts. A code takes a byte there, and each row has its own scales.
+        each = 1 + 5 / spec.stored.width if isinstance(spec.stored, QuantSpec) else 4
+        waiting = int(min(MOST_MOVES, len(held)) * rows * (columns + 8) * each)
+        builder.parameters.append(Parameter(matrix, load, conversion.overhead + waiting))
         if biases or any(map(self._folded_bias, parts)):
             matrix.bias = builder.derived((len(held), rows), lambda: self._read_biases(held))
-
-    @property
-    def host_bytes(self) -> int:
-        """The most that a result of ``read`` holds."""
-        spec = self.matrix.spec
-        # A code takes a whole byte until it is written, and each row has scales and zeros of its own.
-        each = 1 + 5 / spec.stored.width if isinstance(spec.stored, QuantSpec) else 4
-        return int(each * spec.rows * (spec.columns + 8))
 
     def read(self, expert: int) -> HostExpert:
         """It does not use the device, so any thread may call it."""

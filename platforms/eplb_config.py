@@ -5,6 +5,7 @@ from typing import Any
 
 from polystage.platforms.errors import PolystageError
 
+MOST_MOVES = 4  # slots that one rank rewrites in one layer at a time, which bounds both the pause and the memory
 _MOST = 1 << 30
 _IGNORED = ("use_async", "communicator")  # weights are always read from the checkpoint, beside the steps
 

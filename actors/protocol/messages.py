@@ -97,6 +97,20 @@ class RankStatus:
     kv_endpoint: KVEndpoint | None = None  # a prefill engine's driver has one
 
 
+@dataclass
+class StageExpertLoad:
+    """The ``ExpertLoad`` of all of a stage's replicas, past and present, which an ingress asks the supervisor for."""
+
+    model: str
+    stage: str
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    moves: int = 0
+    failures: int = 0
+    # By the number of a replica, and the first rank of one of its pipeline stages.
+    shares: dict[tuple[int, int], list[float]] = field(default_factory=dict)
+    balancedness: dict[tuple[int, int], float] = field(default_factory=dict)
+
+
 # The rest pass between an ingress and rank 0. Each id is the ingress's session, a slash, and a number.
 
 

@@ -3,6 +3,8 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -99,6 +101,14 @@ class Checkpoint:
     def state_dicts(self) -> set[StateDictFile]:
         """The files that stay open from the first read of one of their tensors until they are closed."""
         return {each.pickle for each in (self._table or {}).values() if isinstance(each, StateDictTensor)}
+
+    def file_stamps(self) -> dict[Path, tuple[int, int]]:
+        """Each file's size and time of writing, which tell a later reader whether it is still the one that loaded."""
+        return {path: (found.st_size, found.st_mtime_ns) for path in self._paths for found in [path.stat()]}
+
+    @cached_property
+    def _paths(self) -> set[Path]:
+        return {each.path for each in (self._table or {}).values()}
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._table[name].shape if self._table and name in self._table else None

@@ -24,8 +24,9 @@ class ExpertMap:
     """One layer's. Without EPLB, each expert has one slot, of its own number."""
 
     def __init__(self, builder: WeightBuilder, experts: int) -> None:
-        self._builder, self._mesh = builder, builder.ctx.mesh
-        group, eplb = self._mesh.experts, self._mesh.eplb
+        self._builder, self._mesh, self.checkpoint = builder, builder.ctx.mesh, builder.checkpoint
+        group = self._mesh.experts
+        eplb = self._mesh.eplb if group.size > 1 else None
         self.layer = int([0, *re.findall(r"(?<![^.])\d+(?=\.)", builder.prefix)][-1])  # its number in the checkpoint
         self.experts, self.movable = experts, eplb is not None
         self.slots = experts + (eplb.num_redundant_experts if eplb else 0)
