@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from polystage.engine.expert_load import ExpertLoad, LoadWindow
-from polystage.engine.expert_placement import MOST_MOVES, rank_loads, rebalance
+from polystage.engine.expert_placement import rank_loads, rebalance
 from polystage.models.layers.expert_map import ExpertMap
 from polystage.models.movable_stack import HostExpert
 from polystage.models.weight_builder import WeightBuilder
@@ -39,7 +39,7 @@ class _Switch(NamedTuple):
 class ExpertBalancer:
     def __init__(self, builder: WeightBuilder) -> None:
         self._maps: list[ExpertMap] = builder.expert_maps
-        self._ctx, self._checkpoint, mesh = builder.ctx, builder.checkpoint, builder.ctx.mesh
+        self._ctx, mesh = builder.ctx, builder.ctx.mesh
         self._config = mesh.eplb or EplbConfig()
         # One attention group's first rank sees all rows, and need tell nobody unless experts move.
         self._group = mesh.experts if mesh.eplb or mesh.data.size > 1 else Group()
@@ -59,7 +59,8 @@ class ExpertBalancer:
         self._reader = ThreadPoolExecutor(1, "eplb")
         self._switch: Future[_Switch | None] | None = None  # the next, during a rebalancing
         self._load = self._window.read()[1]  # that it is for
-        self._files = self._checkpoint.file_stamps() if mesh.eplb and not self._counts.is_meta else {}
+        read_again = {each.checkpoint for each in self._maps if each.movable and not self._counts.is_meta}
+        self._files = {each: each.file_stamps() for each in read_again}
 
     @classmethod
     def of(cls, builder: WeightBuilder) -> "ExpertBalancer | None":
@@ -70,9 +71,8 @@ class ExpertBalancer:
 
     @property
     def nbytes(self) -> int:
-        """What it may hold on the device during a step. A CPU's memory also has the weights that wait for a switch."""
-        staged = max(min(MOST_MOVES, len(m.mine)) * sum(each.host_bytes for each in m.stacks) for m in self._maps)
-        return 2 * self._counts.nbytes + (staged if self._ctx.kernels.matrix.exact else 0)
+        """What it holds on the device during a step."""
+        return 2 * self._counts.nbytes
 
     @property
     def switch_bytes(self) -> int:
@@ -81,6 +81,8 @@ class ExpertBalancer:
 
     def before_step(self, warm_up: bool) -> None:
         """It waits for the device only when it rewrites slots."""
+        if self._counts.is_meta:
+            return
         if self._warming_up:  # or capturing graphs, before the first step
             self._counts.zero_()
         self._warming_up = warm_up
@@ -93,10 +95,14 @@ class ExpertBalancer:
     def report(self) -> ExpertLoad:
         """Any thread may ask."""
         total, recent = self._window.read()
-        layers = list(zip(self._maps, self._firsts, total, recent, strict=True))
-        loads = np.array([rank_loads(load[: m.experts], m.placement, firsts) for m, firsts, _, load in layers])
+        layers = zip(self._maps, self._firsts, recent, strict=True)
+        loads = np.array([rank_loads(load[: each.experts], each.placement, firsts) for each, firsts, load in layers])
         balancedness = float(loads.mean(1).sum() / loads.max(1).sum()) if loads.any() else 1.0
-        rows = {each.layer: counts[: each.experts] for each, _, counts, _ in layers}
+        rows: dict[str, list[int]] = {}
+        for number, each in enumerate(self._maps):
+            # A drafter's layers come last, and some checkpoints number them afresh.
+            drafts = any(other.layer >= each.layer for other in self._maps[:number])
+            rows[f"{'draft-' * drafts}{each.layer}"] = total[number, : each.experts].tolist()
         return ExpertLoad(rows, (loads.sum(0) / (loads.sum() or 1)).tolist(), balancedness, self._moves, self._failures)
 
     def _add_up(self) -> None:
@@ -139,7 +145,7 @@ class ExpertBalancer:
             weights = {
                 slot - each.mine.start: [stack.read(int(placement[slot])) for stack in each.stacks] for slot in moved
             }
-            if weights and self._checkpoint.file_stamps() != self._files:
+            if weights and each.checkpoint.file_stamps() != self._files[each.checkpoint]:
                 raise PolystageError("The checkpoint's files have changed since they were loaded.")
             return _Switch(layer, placement, weights)
         return None
