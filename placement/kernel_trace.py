@@ -89,7 +89,9 @@ def trace(stage: Stage[Any], shard: Shard, decoding: bool = False) -> Trace:
         if running and "empty" not in operator.__name__ and (function := _reference_caller()):
             running[0].add(function)
 
+    # Fused dispatch would run the experts without a call that can be seen.
     kernels, limits = intercepted(shard.kernels, around), shard.limits
+    kernels = replace(kernels, dispatch=replace(kernels.dispatch, fused=None))
     if isinstance(stage, TokenStage):
         kinds = stage.layer_kinds
         layers = sorted({kinds[each] for each in shard.layers or range(len(kinds))})

@@ -51,7 +51,7 @@ class Group:
         return x
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum of every rank's ``x[self.rank]``. The first axis has an entry for each rank."""
+        """The sum of every rank's ``x[self.rank]``. The first axis has an entry for each rank. May overwrite ``x``."""
         return x[self.rank].clone()
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:

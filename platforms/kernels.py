@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.reference import convolution, rowwise, sampling
 from polystage.platforms.reference.compressed_attention import EntryCache
 from polystage.platforms.reference.gated_delta import DeltaRule
@@ -15,7 +16,9 @@ from polystage.platforms.reference.paged_attention import PagedKVCache
 
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 # The last is ``route`` with sigmoid scores, for which vendors have another operator.
-OPTIONAL = frozenset({"convolve", "delta", "entries", "gate", "indexer", "latents", "per_head", "sigmoid_route"})
+OPTIONAL = frozenset(
+    {"convolve", "delta", "dispatch", "entries", "gate", "indexer", "latents", "per_head", "sigmoid_route"}
+)
 # Likewise the ways of scoring that ``pages`` has beyond the plain one.
 SCORING = frozenset({"sinks", "softcap", "window"})
 
@@ -26,6 +29,8 @@ Replayer = Callable[[Callable[[], Tensor], object, Sequence[Any]], Tensor]
 # Does the recorded work again, on the same tensors. Its arguments are the fixed indices that the work attends with,
 # one for each group of layers and newly refilled, for a device whose operators take their lengths from the host.
 Replay = Callable[..., None]
+
+_ALL_GATHER = DispatchConfig()
 
 
 def read_late(results: Tensor) -> Callable[[], Tensor]:
@@ -53,6 +58,7 @@ class Kernels:
     delta: type[DeltaRule] = DeltaRule
     gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate
     convolve: Callable[[Tensor, Tensor, Tensor | None, Sequence[int]], Tensor] = convolution.convolve
+    dispatch: DispatchConfig = _ALL_GATHER
     # Records what a function does on the device, or raises and leaves the device usable. The function has been run
     # before, and keeps nothing that it allocates. Replays never overlap, so they should all share one pool of memory.
     capture: Callable[[Callable[[], None]], Replay] | None = None

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from polystage.models.checkpoint.weights import Weight
+from polystage.models.layers.expert_map import ExpertMap
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.reference.activation import SILU, Activation
 from polystage.platforms.reference.rowwise import SOFTMAX, Scoring
+from polystage.platforms.token_dispatcher import Shared, TokenDispatcher
 
 _UNIT = 32  # ranks cut the width at multiples of this, which suits vector kernels
 _NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -50,7 +52,8 @@ class ExpertsSpec:
         return Experts(self, builder, hidden)
 
     def splits(self, parallel: ParallelConfig) -> bool:
-        routed = parallel.expert <= self.experts if parallel.expert_parallel else parallel.tensor <= self.width
+        slots = self.experts + parallel.redundant_experts
+        routed = parallel.expert <= slots if parallel.expert_parallel else parallel.tensor <= self.width
         return routed and not 0 < self.shared_width < parallel.tensor
 
 
@@ -90,28 +93,31 @@ class RoutedExperts:
     """A rank holds a slice of each expert or, with expert parallelism, some whole."""
 
     def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
-        mesh = builder.ctx.mesh
-        spread = mesh.tensor if mesh.whole_experts and mesh.experts.size == 1 else mesh.experts
-        experts = spread.share(spec.experts)
-        mine = range(spec.width) if spread.size > 1 else mesh.tensor.share(spec.width, _UNIT)
-        self._first = experts.start
-        weights = _expert_weights(builder, spec, hidden, experts)
-        inward, outward = _expert_biases(builder, spec, hidden, experts, mine) if spec.bias else ([], [])
+        ctx, mesh = builder.ctx, builder.ctx.mesh
+        slots = self.map = ExpertMap(builder, spec.experts)
+        whole = mesh.experts.size > 1
+        mine = range(spec.width) if whole else mesh.tensor.share(spec.width, _UNIT)
+        weights = _expert_weights(builder, spec, hidden, slots.readable)
+        inward, outward = _expert_biases(builder, spec, hidden, slots.readable, mine) if spec.bias else ([], [])
         gates_and_ups = [[gate.narrow(rows=mine), up.narrow(rows=mine)] for gate, up, _ in weights]
-        self.gate_up_proj = builder.stack(gates_and_ups, gated=True, activation=spec.activation, biases=inward)
+        self.gate_up_proj = slots.stack(gates_and_ups, gated=True, activation=spec.activation, biases=inward)
         downs = [[down.narrow(columns=mine)] for _, _, down in weights]
-        self.down_proj = builder.stack(downs, biases=outward if spread.size > 1 or mesh.tensor.rank == 0 else [])
+        self.down_proj = slots.stack(downs, biases=outward if whole or mesh.tensor.rank == 0 else [])
+        matrices = self.gate_up_proj, self.down_proj
+        self.dispatcher = TokenDispatcher(ctx.kernels.dispatch, mesh, slots.slots, *matrices, slots.movable)
+        if mesh.data.size > 1:
+            builder.uses("dispatch")
 
-    def share(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """This rank's term of the weighted sum of each row's experts."""
-        return self.gate_up_proj.experts(self.down_proj, x, ids - self._first if self._first else ids, weights)
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Shared | None = None) -> Tensor:
+        """The weighted sum of each row's experts, wherever they are, and of all ranks' ``shared`` terms."""
+        return self.dispatcher(x, self.map(ids), weights, shared)
 
 
 class Experts:
-    """A router, its experts and any shared ones. Every rank routes every row."""
+    """A router, its experts and any shared ones. Every rank routes every row of its attention group."""
 
     def __init__(self, spec: ExpertsSpec, builder: WeightBuilder, hidden: int) -> None:
-        self._spec, self._kernels, self._group = spec, builder.ctx.kernels, builder.ctx.mesh.tensor
+        self._spec, self._kernels = spec, builder.ctx.kernels
         router = builder.find("router.layer", "router") or "gate"
         # A small error in a router changes which experts run, so it is never packed.
         dtype = torch.float32 if spec.float32_router else None
@@ -141,11 +147,12 @@ class Experts:
 
     def mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of these experts' results for each row, and the shared expert's."""
-        mixed = self.experts.share(x, ids, weights)
-        if self.shared_experts:
-            shared = self.shared_experts.share(x)
-            mixed += self._kernels.gate(shared, self.shared_expert_gate(x)) if self.shared_expert_gate else shared
-        return self._group.all_reduce(mixed)
+        return self.experts(x, ids, weights, self._shared if self.shared_experts else None)
+
+    def _shared(self, x: Tensor) -> Tensor:
+        assert self.shared_experts
+        shared = self.shared_experts.share(x)
+        return self._kernels.gate(shared, self.shared_expert_gate(x)) if self.shared_expert_gate else shared
 
 
 def _choice_bias(builder: WeightBuilder, experts: int) -> Weight:

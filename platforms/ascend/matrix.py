@@ -70,6 +70,12 @@ class AscendMatrix(Matrix):
         rows.masked_fill_((from_the_end <= counts[groups:])[:, None], 0)
         return matmul_operators.unpermute(rows, places, weights.to(x.dtype))
 
+    def sorted_experts(self, down: Matrix, rows: Tensor, counts: Tensor) -> Tensor | None:
+        """Each expert's run of ``rows`` through it and ``down``, if the grouped matmul takes both."""
+        if not (self._grouped and isinstance(down, AscendMatrix) and down._grouped):
+            return None
+        return down._grouped_product(self._grouped_product(rows, counts), counts)
+
     @property
     def _grouped(self) -> bool:
         """Whether the grouped matmul takes these experts."""

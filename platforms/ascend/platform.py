@@ -2,11 +2,13 @@
 
 import os
 import re
+from dataclasses import replace
 
 import torch
 
 from polystage.platforms.accelerator import LESS_MEMORY, MIB, Accelerator, CardInfo, ErrorPattern, unless_set
 from polystage.platforms.ascend.kernels import KERNELS
+from polystage.platforms.ascend.mc2 import BUFFER_SIZE, dispatch_config
 from polystage.platforms.ascend.releases import pairing_fault
 from polystage.platforms.base import Severity
 from polystage.platforms.cards import Card
@@ -82,7 +84,8 @@ class AscendPlatform(Accelerator):
     def rank_environment(self) -> dict[str, str]:
         # With fixed ports, two stages could not share a card.
         ports = unless_set(HCCL_HOST_SOCKET_PORT_RANGE="auto", HCCL_NPU_SOCKET_PORT_RANGE="auto")
-        return super().rank_environment() | ports
+        planned = {BUFFER_SIZE: os.environ[BUFFER_SIZE]} if BUFFER_SIZE in os.environ else {}
+        return super().rank_environment() | ports | planned
 
     def collective_environment(self, address: str, interface: str) -> dict[str, str]:
         own = unless_set(HCCL_SOCKET_IFNAME=f"={interface}")  # a bare name is a prefix
@@ -106,7 +109,9 @@ class AscendPlatform(Accelerator):
 
     def kernels(self, card: Card) -> Kernels:
         # The fused operators came with bfloat16, in the 910B. The 310P has others, on another layout of the cache.
-        return KERNELS if "bfloat16" in card.dtypes else Kernels()
+        if "bfloat16" not in card.dtypes:
+            return Kernels()
+        return replace(KERNELS, dispatch=dispatch_config(a3=card.name == "ascend-910c"))
 
     def versions(self) -> dict[str, str]:
         found = {

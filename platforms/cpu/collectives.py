@@ -1,7 +1,9 @@
 """Collectives for ranks on the CPU. Both kinds sum in rank order, so a row's bits do not depend on its batch."""
 
+import functools
 import mmap
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,10 @@ class OrderedGroup(TorchGroup):
             x += part
         return x
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        ones = [1] * self.size
+        return functools.reduce(Tensor.add_, self.all_to_all(x, ones, ones))
+
 
 class SharedMemoryGroup(Group):
     """On one host, where a call takes microseconds rather than gloo's milliseconds.
@@ -41,6 +47,7 @@ class SharedMemoryGroup(Group):
 
     def __init__(self, handle: Any) -> None:
         super().__init__(dist.get_rank(handle), dist.get_world_size(handle))
+        self._gloo = TorchGroup(handle)
         size = self.size * (8 * _LINE + 2 * 4 * _WORDS)
         # The file has a name only until all have opened it, so nothing is left behind if they are killed.
         with tempfile.NamedTemporaryFile(
@@ -50,7 +57,7 @@ class SharedMemoryGroup(Group):
                 own.write(bytes(size))
                 own.flush()
             name = torch.tensor(list(own.name.encode().ljust(1024)), dtype=torch.uint8)
-            with Path(bytes(TorchGroup(handle).broadcast(name).tolist()).decode().rstrip()).open("r+b") as shared:
+            with Path(bytes(self._gloo.broadcast(name).tolist()).decode().rstrip()).open("r+b") as shared:
                 self._memory = torch.frombuffer(mmap.mmap(shared.fileno(), size), dtype=torch.uint8)
             dist.barrier(handle)
         self._shape = (self._memory.data_ptr(), self.rank, self.size)
@@ -67,6 +74,13 @@ class SharedMemoryGroup(Group):
 
     def broadcast(self, x: Tensor) -> Tensor:
         return self.all_gather(x)[0]
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x)[self.rank]
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Only large steps use it, and beside their work gloo's delay is small."""
+        return self._gloo.all_to_all(x, sent, received)
 
 
 @kernel

@@ -6,6 +6,7 @@ from polystage.platforms.cpu.latent_attention import PanelLatentCache, per_head
 from polystage.platforms.cpu.matrix import PanelMatrix
 from polystage.platforms.cpu.paged_attention import PanelKVCache
 from polystage.platforms.cpu.replay import KernelReplayer
+from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.kernels import Kernels
 
 KERNELS = Kernels(
@@ -21,5 +22,6 @@ KERNELS = Kernels(
     delta=PanelDeltaRule,
     gate=rowwise.gate,
     convolve=convolution.convolve,
+    dispatch=DispatchConfig(all_to_all=True, small_step=16, ordered=True),  # it has no graphs
     replayer=KernelReplayer,
 )

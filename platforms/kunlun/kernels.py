@@ -1,5 +1,6 @@
 """The P800's kernels. Each leaves a call to the reference if its operator is not known to take it."""
 
+from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun import rowwise
 from polystage.platforms.kunlun.gated_delta import KunlunDeltaRule
@@ -18,6 +19,7 @@ KERNELS = Kernels(
     rotate=rowwise.rotate,
     route=rowwise.route,
     delta=KunlunDeltaRule,
+    dispatch=DispatchConfig(all_to_all=True),
     capture=PiecewiseCapture(),
     read=read_early,
 )

@@ -1,6 +1,7 @@
 """The kernels for each generation of card."""
 
 from polystage.platforms.cards import Card
+from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import flash_attention, rowwise
 from polystage.platforms.nvidia.gated_delta import TritonDeltaRule
@@ -25,6 +26,7 @@ def triton_kernels(card: Card) -> Kernels:
         add_rms_norm=rowwise.add_rms_norm,
         rotate=rowwise.rotate,
         delta=TritonDeltaRule,
+        dispatch=DispatchConfig(all_to_all=True),
         capture=GraphCapture(),
         read=read_early,
     )

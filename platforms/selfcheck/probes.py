@@ -19,6 +19,7 @@ from polystage.platforms.reference.paged_attention import AttentionMetadata, KVC
 from polystage.platforms.reference.quantization import QuantSpec
 from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 from polystage.platforms.reference.sampling import SamplingMetadata
+from polystage.platforms.selfcheck import dispatch
 from polystage.platforms.selfcheck.inputs import Inputs
 from polystage.platforms.slot_mapping import rows_of
 
@@ -283,6 +284,7 @@ PROBES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     "delta": _delta,
     "gate": _gate,
     "convolve": _convolve,
+    "dispatch": dispatch.probe,
     "capture": _capture,
     "replayer": _replayer,
     "read": _read,

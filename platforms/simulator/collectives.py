@@ -4,6 +4,7 @@ import datetime
 import functools
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from polystage.platforms.collectives import TorchGroup
 from polystage.platforms.simulator.node import SimulatedNode
+from polystage.platforms.simulator.npu_dispatch import COMMUNICATORS, Communicator
 
 _ASYNCHRONOUS = ("all_gather", "all_reduce", "all_to_all_single", "broadcast", "irecv", "isend", "reduce_scatter")
 
@@ -32,6 +35,7 @@ class Collectives:
             call = inspect.signature(make).bind(*args, **kwargs)
             name = call.arguments["group_name"]
             self._groups.discard(name)  # names are used again once their groups are destroyed
+            COMMUNICATORS.pop(name, None)
             if call.arguments["backend"] != backend:
                 return make(*args, **kwargs)
             call.arguments.update(backend=c10d.Backend("gloo"), backend_options=None, device_id=None)
@@ -46,6 +50,23 @@ class Collectives:
         vars(c10d).update(default_pg_nccl_timeout=datetime.timedelta(minutes=10))
         vars(torch.cuda.nccl).update(version=lambda: (0, 0, 0))
         self._track_pending_work()
+        if backend == "hccl":
+            self._name_communicators()
+
+    def _name_communicators(self) -> None:
+        """The fused operators that talk to other ranks are given a communicator by its name."""
+
+        def name(group: Any, rank: int) -> str:
+            a3 = self._node.slot(self._node.current()).card.name == "ascend-910c"
+            COMMUNICATORS[group.group_name] = Communicator(TorchGroup(group), a3)
+            return group.group_name
+
+        def backend_of(group: Any, device: torch.device, _find: Any = dist.ProcessGroup._get_backend) -> Any:
+            if device.type == "npu" and group.group_name in self._groups:
+                return SimpleNamespace(get_hccl_comm_name=functools.partial(name, group))
+            return _find(group, device)
+
+        dist.ProcessGroup._get_backend = backend_of  # type: ignore[method-assign, assignment]
 
     def _track_pending_work(self) -> None:
         def tracked(collective: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,6 +91,8 @@ class Collectives:
             return
         group = c10d.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
         node, vendors = self._node, group.group_name in self._groups
+        if vendors and node.recorder and "alltoall" in func.__name__:
+            raise RuntimeError("An all-to-all takes its splits from the host, which a capture would freeze")
         if on_cards != (len(tensors) if vendors else 0):
             kind = "cpu" if vendors else node.platform.device_type
             raise RuntimeError(f"No backend type associated with device type {kind}")
@@ -77,6 +100,10 @@ class Collectives:
         # The rule is that of torch.distributed.new_group for NCCL. A card would not report it, but hang now and then.
         if vendors and any(name != group.group_name for name in self._pending.values()):
             raise RuntimeError("This may deadlock: wait for the work pending on one process group before using another")
+        if vendors and group.group_name in COMMUNICATORS:
+            raise RuntimeError("A communicator that the fused dispatch and combine use must carry nothing else")
+        if vendors and not all(each.is_contiguous() for each in tensors):
+            raise RuntimeError("Tensors must be contiguous")
         allowed = node.rules.reduces if "reduce" in func.__name__ else node.rules.moves
         for each in tensors:
             if vendors and each.dtype not in allowed:

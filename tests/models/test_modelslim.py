@@ -15,7 +15,7 @@ from polystage.models.registry import open_model
 from polystage.platforms.collectives import Group, Mesh
 from polystage.platforms.errors import PolystageError
 from tests.support.modelslim import dynamic, int8_as, mix, static, w4a8, write_export
-from tests.support.thread_ranks import PROMPTS, assert_near, load_ranks, logits_of, profile_ranks
+from tests.support.thread_ranks import PROMPTS, assert_near, in_thread, load_ranks, logits_of, profile_ranks, results
 from tests.support.tiny import edit_json
 
 DESCRIPTION, WEIGHTS = "quant_model_description.json", "quant_model_weights.safetensors"
@@ -188,8 +188,8 @@ def test_routed_experts_add_the_biases_that_are_folded_into_theirs(tiny, tmp_pat
     write_export(tiny("qwen3-moe", **SIZES["qwen3-moe"]), tmp_path, {r"experts\.": recorded}, True, stores_bias=False)
     tensors, x = load_file(tmp_path / WEIGHTS), torch.randn(3, 96, generator=torch.Generator().manual_seed(0))
     expected = [linear(n, "down", F.silu(linear(n, "gate", x[n])) * linear(n, "up", x[n])) for n in range(3)]
-    shares = [
-        model.layers[0].mlp.experts.share(x, torch.arange(3)[:, None], torch.ones(3, 1))
+    sums = [
+        in_thread(model.layers[0].mlp.experts, x, torch.arange(3)[:, None], torch.ones(3, 1))
         for model, _ in load_ranks(tmp_path, "reference", "packed", ranks, whole_experts)
     ]
-    assert_near(sum(shares), torch.stack(expected).float())
+    assert_near(results(sums)[0], torch.stack(expected).float())

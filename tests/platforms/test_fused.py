@@ -382,14 +382,28 @@ def test_deepseek_v4_runs_with_the_vendors_other_operators(on, tiny, name):
     assert check_on_card(on(name), tiny("deepseek-v4"))
 
 
-@pytest.mark.parametrize("name", [ASCEND, KUNLUN])
-def test_two_ranks_replay_their_collectives(on, folders, tmp_path, name):
+def on_two_ranks(on, name, folder, source):
+    """Each rank's value of a snippet, to which ``mesh`` makes them two attention groups."""
     ranks = [on(name), on(name, "1")]
     for number, rank in enumerate(ranks):
-        join = "import datetime, torch.distributed as dist\n"
-        join += f"store, timeout = dist.FileStore({str(tmp_path / 'store')!r}, 2), datetime.timedelta(seconds=60)\n"
-        join += f"dist.init_process_group(platform.backend, store=store, rank={number}, world_size=2, timeout=timeout)"
-        mesh = "Mesh(platform.group(dist.group.WORLD, False), whole_experts=True)"
-        # Recording compares each graph's replay with an eager step.
-        rank.send(join + _ENGINE.format(folder=str(folders["qwen3-moe"]), dtype="float16", mesh=mesh) + "notes")
-    assert [rank.receive() for rank in ranks] == [[], []]
+        join = "from tests.support.dispatch import Layer, join, on_a_card\n"
+        rank.send(f"{join}mesh = join(platform, {str(folder / 'store')!r}, {number}, 2)\n{source}")
+    return [rank.receive() for rank in ranks]
+
+
+@pytest.mark.parametrize("name", [ASCEND, KUNLUN])
+@pytest.mark.parametrize(
+    ("model", "mesh"), [("qwen3-moe", "Mesh(mesh.experts, experts=mesh.experts)"), ("deepseek-v3", "mesh")]
+)
+def test_two_ranks_replay_their_collectives(on, folders, tmp_path, name, model, mesh):
+    """Recording compares each graph's replay with an eager step."""
+    source = _ENGINE.format(folder=str(folders[model]), dtype="float16", mesh=mesh) + "notes"
+    assert on_two_ranks(on, name, tmp_path, source) == [[], []]
+
+
+@pytest.mark.parametrize(("name", "reads"), [(ASCEND, [0, 0]), (KUNLUN, [0, 2])])
+def test_two_attention_groups_share_experts(on, tmp_path, name, reads):
+    """Only all-to-all reads from the card, and the 910B has none."""
+    steps = "[on_a_card(Layer(dtype=float16), fast, mesh, node, device, [1, rows]) for rows in (256, 257)]"
+    for small, large in on_two_ranks(on, name, tmp_path, steps):
+        assert small[0] < 4e-3 and large[0] < 4e-3 and [small[1], large[1]] == reads

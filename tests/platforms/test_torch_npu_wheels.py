@@ -26,6 +26,8 @@ def test_each_supported_release_takes_every_call_of_the_self_check(npu):
             with cann.installed({release}):
                 config = CheckConfig(device, bfloat16, bfloat16, card.block_size, EVERY_FORM)
                 notes = verified_kernels(fast, config)[1]
+                from tests.support.dispatch import among_sixteen
+                assert among_sixteen(fast, device) < 4e-3  # the check of MC2 needs peers
             notes, list(node.fused_calls)
         """)
         assert not [note for note in notes if "failed" in note or "differs" in note], release

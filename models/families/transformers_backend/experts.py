@@ -65,5 +65,4 @@ class Experts(nn.Module):
         routing = self.forced or (top_k_index.long().contiguous(), top_k_weights.float().contiguous())
         if self.recorded is not None:
             self.recorded.append(routing)
-        mixed = self._routed.share(hidden_states.to(self._ctx.dtype).contiguous(), *routing)
-        return self._ctx.mesh.tensor.all_reduce(mixed).to(hidden_states.dtype)
+        return self._routed(hidden_states.to(self._ctx.dtype).contiguous(), *routing).to(hidden_states.dtype)
