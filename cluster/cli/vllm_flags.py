@@ -11,17 +11,20 @@ from typing import Any
 from polystage.platforms.errors import PolystageError
 
 _HARMLESS_SWITCHES = """
-    async-scheduling calculate-kv-scales disable-cascade-attn disable-custom-all-reduce disable-fastapi-docs
-    disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats disable-mm-preprocessor-cache
-    disable-uvicorn-access-log enable-auto-tool-choice enable-eplb enable-log-requests enable-prompt-tokens-details
-    enable-reasoning enable-request-id-headers enable-sleep-mode omni
+    async-scheduling calculate-kv-scales data-parallel-external-lb data-parallel-hybrid-lb disable-cascade-attn
+    disable-custom-all-reduce disable-fastapi-docs disable-hybrid-kv-cache-manager disable-log-requests
+    disable-log-stats disable-mm-preprocessor-cache disable-nccl-for-dp-synchronization disable-uvicorn-access-log
+    enable-auto-tool-choice enable-dbo enable-eplb enable-log-requests enable-prompt-tokens-details enable-reasoning
+    enable-request-id-headers enable-sleep-mode omni
 """.split()  # noqa: SIM905
 _HARMLESS = """
     additional-config all2all-backend api-key attention-backend block-size compilation-config cpu-offload-gb
-    cuda-graph-sizes cudagraph-capture-sizes data-parallel-backend distributed-executor-backend guided-decoding-backend
-    limit-mm-per-prompt long-prefill-token-threshold mamba-block-size mamba-cache-mode max-log-len max-logprobs
-    max-parallel-loading-workers max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type
-    num-scheduler-steps scheduling-policy stage-init-timeout swap-space uvicorn-log-level
+    cuda-graph-sizes cudagraph-capture-sizes data-parallel-address data-parallel-backend data-parallel-rpc-port
+    data-parallel-size-local dbo-decode-token-threshold dbo-prefill-token-threshold distributed-executor-backend
+    expert-placement-strategy guided-decoding-backend limit-mm-per-prompt long-prefill-token-threshold mamba-block-size
+    mamba-cache-mode max-log-len max-logprobs max-parallel-loading-workers max-seq-len-to-capture mm-encoder-tp-mode
+    mm-processor-cache-gb mm-processor-cache-type model-loader-extra-config num-scheduler-steps
+    safetensors-load-strategy scheduling-policy stage-init-timeout swap-space uvicorn-log-level
 """.split()  # noqa: SIM905
 _PARSERS = """
     hermes qwen3 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json ernie45 deepseek_r1 deepseek_v3 deepseek_v4
@@ -43,16 +46,27 @@ _HARMLESS_IF = {
 _MERGE = "Merge the adapter into the checkpoint."
 _PROXY = "Put a proxy in front for that."
 _STAGES = "Give a deployment YAML as MODEL."
+_ONE_COMMAND = (
+    "One command starts the ranks of every node. Join the nodes in a Ray cluster, and run only the first node's "
+    "command, with --address."
+)
+_FIRST_NODE_ONLY = ("data-parallel-rank", "data-parallel-start-rank")  # harmless if they are 0
+_SHORT = {
+    "-dpa": "--data-parallel-address",
+    "-dpb": "--data-parallel-backend",
+    "-dpl": "--data-parallel-size-local",
+    "-dpn": "--data-parallel-rank",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpr": "--data-parallel-start-rank",
+}
 _REFUSED = {
     "config": "Give its settings as flags, or a deployment YAML as MODEL.",
-    "data-parallel-address": "Join the nodes in a Ray cluster, and give --address.",
-    "data-parallel-size-local": "Join the nodes in a Ray cluster, and give --address.",
     "default-chat-template-kwargs": "Send chat_template_kwargs in each request.",
     "deploy-config": _STAGES,
     "download-dir": "Set HF_HOME.",
     "enable-force-include-usage": 'Send "stream_options": {"include_usage": true} in each request.',
     "enable-lora": _MERGE,
-    "headless": _STAGES,
+    "headless": _ONE_COMMAND,
     "kv-transfer-config": """One server runs both roles. Write this to deployment.yaml, and give that as MODEL:
 version: 2
 models:
@@ -85,7 +99,8 @@ def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[st
     objects: dict[str, dict[str, Any]] = {}
     rest = list(words)
     while rest and rest[0] != "--":
-        word = rest.pop(0)
+        word = _SHORT.get(rest[0], rest[0])
+        del rest[0]
         if not (match := re.fullmatch(r"--([a-z][\w-]*)(\.[^=]*)?(?:=(.*))?", word, re.DOTALL)):
             kept.append(word)
             continue
@@ -151,6 +166,10 @@ def _respelled(name: str, value: str) -> list[str] | None:
 def _drops(name: str, value: str) -> bool:
     if name in _REFUSED:
         raise PolystageError(f"--{name} is not supported. {_REFUSED[name]}")
+    if name in _FIRST_NODE_ONLY:
+        if value != "0":
+            raise PolystageError(f"--{name} {value} is not supported. {_ONE_COMMAND}")
+        return True
     if name in _HARMLESS_IF and value not in (allowed := _HARMLESS_IF[name].split()):
         raise PolystageError(f"--{name} {value} is not supported. Leave it out, or give one of {', '.join(allowed)}.")
     return name in _HARMLESS or name in _HARMLESS_IF or name.removeprefix("no-") in _HARMLESS_SWITCHES

@@ -27,7 +27,7 @@ def test_replicas_on_two_nodes_use_exactly_the_planned_cards(tiny, tmp_path):
         "float32",
         "-tp",
         2,
-        "-dp",
+        "--replicas",
         3,
         "--enable-expert-parallel",
     ]
