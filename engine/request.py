@@ -9,6 +9,7 @@ from polystage.models.phases import Phase
 # then the id and the log-probability of each of the likeliest tokens in turn.
 Logprob = list[float]
 MAX_LOGPROBS = 20
+WARM_UP = "warm-up"  # the id of the request that an engine runs before any client's
 
 
 @dataclass(frozen=True)
