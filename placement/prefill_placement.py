@@ -91,12 +91,11 @@ def _half(fleet: Fleet, shared: set[Place], options: Options) -> Fleet:
         for each in (each for each in node.cards if (node.name, each.id) in shared):
             kinds[each.card.name].append((node.name, each.id))
     barred = [place for places in kinds.values() for place in places[max(1, len(places) // 2) :]]
-    return [
-        dataclasses.replace(
-            node, host=dataclasses.replace(node.host, taken=(node.host.capacity + node.host.taken) // 2)
-        )
-        for node in without(fleet, barred, options)
-    ]
+
+    def halved(host: Device) -> Device:
+        return dataclasses.replace(host, taken=(host.capacity + host.taken) // 2)
+
+    return [dataclasses.replace(node, host=halved(node.host)) for node in without(fleet, barred, options)]
 
 
 def _cards(fleet: Fleet, options: Options) -> set[Place]:

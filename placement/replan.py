@@ -55,9 +55,8 @@ def replan(plan: Plan, stage: StagePlan, fleet: Fleet, standing: Occupancy) -> S
 def _kept_apart(placed: StagePlan, stage: StagePlan) -> bool:
     """A stage's replicas never share a card. Prefill and decode do only if they were planned to."""
     name, together = placed.called_by(stage), {each for rank in stage.ranks for each in rank.shares_with}
-    return name == stage.name or bool(
-        placed.model == stage.model and placed.role and stage.role and name not in together
-    )
+    other_role = placed.model == stage.model and {placed.role, stage.role} == {"prefill", "decode"}
+    return name == stage.name or (other_role and name not in together)
 
 
 def _ways(stage: StagePlan) -> Iterator[dict[str, Any]]:

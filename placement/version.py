@@ -14,6 +14,7 @@ FRONTEND_OPTIONS = (
         "recovery_timeout",
         "drain_timeout",
         "scale_down_delay",
+        "min_prefill_tokens",
         "api_server_count",
     ),
     *("allowed_media_networks", "allowed_local_media_path", "voices_dir"),

@@ -12,8 +12,10 @@ from ray.exceptions import ActorDiedError, RayError
 
 from polystage.actors.protocol.state import DeploymentState, IngressInfo, IngressReport, Totals
 from polystage.cluster.client.metrics import Metrics
+from polystage.cluster.client.prefill_client import PrefillClient
 from polystage.cluster.client.stage_client import StageClient
 from polystage.cluster.core.errors import Unavailable
+from polystage.placement.plan import PREFILL
 
 _TICK = 0.5  # seconds
 _GATHER_TIMEOUT = 8  # within Prometheus's time-out for a scrape
@@ -107,15 +109,31 @@ class DeploymentClient:
         self.state, gone, self.stages = state, self.stages, {}
         for model in state.models:
             for stage in (each for each in model.stages.values() if each.key not in self.stages):
-                client = gone.pop(stage.key, None) or StageClient(
+                kind = PrefillClient if stage.plan.role == "prefill" else StageClient
+                client = gone.pop(stage.key, None) or kind(
                     stage.plan, self.metrics, self.supervisor.reset_backoff.remote
                 )
                 client.update(state.replicas(stage.key), model.plan.options, state.clients)
                 self.stages[stage.key] = client
+        self._pair_roles()
         for client in gone.values():
             client.update([], state.models[0].plan.options, ingresses=1)
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _pair_roles(self) -> None:
+        """Only replicas of one version work together. Another's may hold other weights, or another kind of cache."""
+        for client in self.stages.values():
+            client.prefill = None
+            if isinstance(client, PrefillClient):
+                client.partners = {}
+                client.keep_caches({each.epoch for model in self.state.models for each in model.replicas})
+        for model in (each for each in self.state.models if each.plan.prefill):
+            ours, theirs = model.stages[PREFILL], model.stages[model.plan.main.name]
+            prefill, decode = self.stages[ours.key], self.stages[theirs.key]
+            assert isinstance(prefill, PrefillClient)
+            prefill.partners |= {each.id: {replica.id for replica in ours.replicas} for each in theirs.replicas}
+            decode.prefill, prefill.dispatch_decode = prefill, decode.dispatch
 
     async def _tick(self) -> None:
         while True:

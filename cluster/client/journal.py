@@ -11,7 +11,7 @@ from polystage.actors.protocol.wire import PayloadRef
 from polystage.cluster.client.connection import Result
 from polystage.cluster.core.errors import InternalError, InvalidRequest, RequestError, Unavailable
 from polystage.cluster.core.request_context import current_priority, current_request
-from polystage.engine.request import Logprob, Output, Request, StageJob
+from polystage.engine.request import KVTransfer, Logprob, Output, Request, StageJob
 from polystage.placement.plan import StagePlan
 
 Watcher = Callable[[float], None]  # hears what part of a job is done
@@ -109,7 +109,9 @@ class TokenEntry(JournalEntry):
         request.priority = current_priority() or request.priority
         self.precedence, self.group = (request.priority, 0.0), request.group or request.id
         self.token_times: tuple[float, float] | None = None  # its first tokens, and its latest
-        self.cached = 0
+        self.cached = self.transferred = 0  # as in ``Output``
+        self.kv_transfer: KVTransfer | None = None  # while a prefill engine has a copy of this attempt
+        self.prefill_failures: list[str] = []  # the replicas on which such copies have failed
         self.scores: list[Logprob] = []  # of the tokens that this entry has added
         self.prompt_scores: list[Logprob] = []
 
@@ -135,13 +137,15 @@ class TokenEntry(JournalEntry):
         """A suspect asks for one token only, so that it has the replica only that long."""
         request = self.request
         most = len(request.answer) + 1 if self.suspect else request.max_tokens
-        return dataclasses.replace(request, max_tokens=min(most, stage.limits.max_model_len - len(request.prompt)))
+        most = min(most, stage.limits.max_model_len - len(request.prompt))
+        return dataclasses.replace(request, max_tokens=most, kv_transfer=self.kv_transfer)
 
     def _advance(self, delivery: Output | Result) -> str | None:
         assert isinstance(delivery, Output)
         request = self.request
         if not request.answer:
             self.cached, self.prompt_scores = delivery.cached, delivery.prompt_logprobs
+        self.transferred = delivery.transferred
         request.answer += delivery.tokens
         self.scores += delivery.logprobs
         if request.codes is not None:

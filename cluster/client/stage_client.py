@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ray.exceptions import ObjectLostError
 
@@ -28,6 +28,14 @@ _Entry = TypeVar("_Entry", bound=JournalEntry)
 _TRANSCRIPT_TIMEOUT = 2.0  # seconds
 
 
+class Prefill(Protocol):
+    """As ``PrefillClient``."""
+
+    def start(self, entry: TokenEntry, replica: ReplicaClient, engine: int) -> None: ...
+
+    def stop(self, entry: TokenEntry, answered: bool) -> None: ...
+
+
 class StageClient:
     """During an update it has the replicas of every version that can take over each other's work."""
 
@@ -35,6 +43,7 @@ class StageClient:
         self.replicas: list[ReplicaClient] = []
         self.waiting: dict[str, JournalEntry] = {}  # on no replica
         self.backlog: Callable[[], int] = lambda: 0  # work for it that waits somewhere else
+        self.prefill: Prefill | None = None  # the stage that computes its long prompts
         self.ingresses, self.hang_timeout, self._recovery_timeout = 1, 0, 0
         self._stage, self._metrics, self._reset_backoff = stage, metrics, reset_backoff
         self._router = Router(0)
@@ -79,6 +88,7 @@ class StageClient:
         try:
             yield entry
         finally:
+            self._stop_prefill(entry)
             self._account(entry)
             self.waiting.pop(entry.id, None)
             for replica in self.replicas:
@@ -105,11 +115,15 @@ class StageClient:
         return [[found for each in answers if (found := each[at])] for at in range(len(keys))]
 
     def resume(self, entries: list[JournalEntry], interrupted: bool) -> None:
+        for entry in entries:
+            self._stop_prefill(entry)
         if entries:
             self.waiting = {entry.id: entry for entry in entries} | self.waiting
             self._metrics.resumed(self._stage, len(entries) * interrupted)
 
     def record_tokens(self, entry: TokenEntry, count: int) -> None:
+        if entry.kv_transfer:
+            self._stop_prefill(entry, answered=not entry.error)
         self._metrics.record_tokens(self._stage.model, entry, count)
 
     def reset_backoff(self, replica: str, request: str) -> None:
@@ -139,7 +153,7 @@ class StageClient:
             if entry.group in full or not (able := self._able(entry, ready)):
                 continue
             if replica := self._route(entry, able):
-                replica.run(self.waiting.pop(entry.id))
+                self._run(replica, self.waiting.pop(entry.id))
                 served.add(entry.group)
             elif any(each.group == entry.group for replica in ready for each in replica.entries.values()):
                 full.add(entry.group)
@@ -147,6 +161,16 @@ class StageClient:
                 break  # it has nothing yet, so nothing after it has a better claim
         for entry in [each for each in self.waiting.values() if each.group in served]:
             self.waiting[entry.id] = self.waiting.pop(entry.id)  # to the back, so that groups take turns
+
+    def _run(self, replica: ReplicaClient, entry: JournalEntry) -> None:
+        engine = replica.choose_engine(entry)
+        if self.prefill and isinstance(entry, TokenEntry):
+            self.prefill.start(entry, replica, engine)
+        replica.run(entry, engine)
+
+    def _stop_prefill(self, entry: JournalEntry, answered: bool = False) -> None:
+        if self.prefill and isinstance(entry, TokenEntry):
+            self.prefill.stop(entry, answered)
 
     def _able(self, entry: JournalEntry, ready: list[ReplicaClient]) -> list[ReplicaClient]:
         """Those that may be given it. One that is late with its heartbeat, or being replaced, is a last resort."""

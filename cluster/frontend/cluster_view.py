@@ -31,7 +31,7 @@ _READINGS: dict[str, tuple[tuple[str, ...], str]] = {
     "polystage_kv_transfer_failures_total": (MODEL, "Transfers that ended early, and whose rest was recomputed."),
     "polystage_kv_transfer_tokens_total": (MODEL, "Prompt tokens whose KV cache arrived from a prefill engine."),
     "polystage_kv_transfer_bytes_total": (MODEL, "Bytes of KV cache that arrived from a prefill engine."),
-    "polystage_model_ready": (MODEL, "1 while every stage of the model can answer."),
+    "polystage_model_ready": (MODEL, "1 while every stage that the model needs can answer."),
     "polystage_stage_queued": (STAGE, "Work that has not begun."),
     "polystage_stage_in_flight": (STAGE, "Work that replicas have been given."),
     "polystage_stage_replicas": ((*STAGE, "state"), "Replicas in each state."),
@@ -126,7 +126,7 @@ class ClusterView:
             replicas, totals = self._replicas(stage), self._totals
             queued = totals.waiting.get(stage.key, 0) + totals.backlog.get(stage.key, 0)
             queued += sum(each.load.waiting for each in replicas)
-            if stage.plan.kind == "token":
+            if stage.plan.kind == "token" and stage.plan.role != "prefill":  # which has only copies of requests
                 live = [each for each in replicas if each.state == "ready"]
                 blocks = max(1, sum(each.stage.limits.blocks * each.stage.engines for each in live))
                 yield "vllm:num_requests_running", (), sum(each.load.running for each in live)
