@@ -113,7 +113,7 @@ class Drafter(TokenModel):
     """
 
     context: int  # the positions that it was trained for. Beyond them it still runs, and guesses badly
-    has_experts = False
+    has_experts = False  # of the kind that attention groups share, so that they must make its passes together
 
     def condition(self, hidden: Tensor) -> Tensor:
         """From rows of the target's output, which it leaves as they are, to [rows, hidden_size]."""

@@ -9,6 +9,10 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.config import Config
 from polystage.models.config_overrides import refuse_unknown_keys
 from polystage.models.decoder import DecoderSpec
+from polystage.models.drafters.draft_model import DraftModel
+from polystage.models.drafters.eagle3 import is_eagle3, open_eagle3
+from polystage.models.drafters.mtp import open_mtp
+from polystage.models.drafters.spec import DrafterOrigin
 from polystage.models.families import (
     deepseek,
     ernie,
@@ -33,7 +37,7 @@ from polystage.models.families.spark.model import spark
 from polystage.models.families.transformers_backend.architecture import Architecture
 from polystage.models.families.transformers_backend.stage import transformers_backend
 from polystage.models.model import Model
-from polystage.models.stage import DecoderStage
+from polystage.models.stage import DecoderStage, TokenStage
 from polystage.platforms.errors import PolystageError
 
 Family = Callable[[Source, Config], Model]
@@ -87,10 +91,47 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def open_model(name: str, revision: str | None = None, trusted: bool = False, overrides: str = "") -> Model:
-    """Read a model's configs. Its weights are not touched. ``overrides`` are as ``Source.overrides``."""
-    source = replace(Source.open(name, revision, trusted), overrides=overrides)
-    values = source.json("config.json")
+def open_model(
+    name: str,
+    revision: str | None = None,
+    trusted: bool = False,
+    overrides: str = "",
+    drafter: DrafterOrigin | None = None,
+) -> Model:
+    """Read a model's configs. Its weights are not touched. ``overrides`` are as ``Source.overrides``.
+
+    The ``drafter``'s method may be auto, where its config.json is to tell.
+    """
+    model = _open(replace(Source.open(name, revision, trusted), overrides=overrides), name)
+    if drafter:
+        if model.task != "text":
+            raise PolystageError(f"{name} gives {model.task}, which nothing can draft. Leave out --speculative-config.")
+        _add_drafter(model.language, *drafter)
+    return model
+
+
+def _add_drafter(stage: TokenStage, method: str, name: str | None, revision: str | None) -> None:
+    source = Source.open(name, revision, stage.source.trusted) if name else None
+    if method == "mtp":
+        stage.drafter = open_mtp(stage, source)
+        return
+    assert name and source
+    config = Config(source.json("config.json") or {}, file=f"The config.json of {name}")
+    if method == "eagle3" or (method == "auto" and is_eagle3(config)):
+        stage.drafter = head = open_eagle3(stage, source, config)
+        assert isinstance(stage, DecoderStage)
+        stage.spec = replace(stage.spec, aux_layers=head.aux_layers)
+        return
+    if is_eagle3(config):
+        raise PolystageError(f"{name} is an EAGLE-3 head. Give --speculative-config the method eagle3.")
+    draft = _open(source, name)
+    if draft.task != "text":
+        raise PolystageError(f"{name} gives {draft.task}. Give --speculative-config a text model.")
+    stage.drafter = DraftModel(draft.language)
+
+
+def _open(source: Source, name: str) -> Model:
+    values, overrides = source.json("config.json"), source.overrides
     if values is None and overrides:
         raise PolystageError(f"{name} has no config.json to override. Leave out --hf-overrides and --rope-scaling.")
     if values is None and (model := spark(source) or helios(source)):

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -19,8 +19,10 @@ from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import StoredTensor, differ
 from polystage.models.checkpoint.weights import Checkpoint
 from polystage.models.decoder import Decoder, DecoderSpec
+from polystage.models.drafters.spec import DrafterSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
 from polystage.models.weight_builder import ModelContext, WeightBuilder
+from polystage.platforms.collectives import Mesh
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.parallel_config import ParallelConfig
 
@@ -97,9 +99,13 @@ class Stage(ABC, Generic[_Model]):
         # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
         self.table = self._join([each.fetch() for each in self.files])
 
+    def checkpoint(self) -> Checkpoint:
+        """With no tensor claimed yet."""
+        return Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed)
+
     def build(self, ctx: ModelContext) -> tuple[_Model, WeightBuilder]:
         """One rank's modules, with their parameters allocated and not yet loaded."""
-        builder = WeightBuilder(Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed), ctx)
+        builder = WeightBuilder(self.checkpoint(), ctx)
         return self.assemble(builder), builder
 
     def check(self) -> None:
@@ -120,6 +126,8 @@ class TokenStage(Stage[TokenModel]):
     """It predicts the next token. The engine batches its requests continuously."""
 
     kind: ClassVar[str] = "token"
+
+    drafter: DrafterSpec | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -172,10 +180,22 @@ class TokenStage(Stage[TokenModel]):
     def fetch(self) -> None:
         super().fetch()
         self._refuse_untied_head()
+        if self.drafter:
+            self.drafter.fetch()
+
+    def build(self, ctx: ModelContext) -> tuple[TokenModel, WeightBuilder]:
+        model, builder = super().build(ctx)
+        if self.drafter:
+            model.drafted, model.feeds_drafter = True, self.drafter.takes_hidden_states
+            model.drafter = self.drafter.build(self, model, builder) if ctx.mesh.first else None
+        return model, builder
 
     def check(self) -> None:
         super().check()
         self._refuse_untied_head()
+        if self.drafter:
+            ends = ModelContext(torch.device("meta"), torch.float32, mesh=Mesh(layers=()))
+            self.drafter.check(self, *super().build(ends))
 
     def _refuse_untied_head(self) -> None:
         """A tied head's own tensor is passed over, which is right only if it is a copy."""
@@ -213,14 +233,14 @@ class DecoderStage(TokenStage):
         return self.spec.experts
 
     def splits(self, parallel: ParallelConfig) -> bool:
-        layers = set(self.spec.layers)
-        return all(each.mixer.splits(parallel.tensor) and each.feed_forward.splits(parallel) for each in layers)
+        mtp = self.spec.mtp if self.drafter and self.drafter.method == "mtp" else None
+        return self.spec.splits(parallel) and (mtp is None or mtp.layer.splits(parallel))
 
     def splits_evenly(self, ranks: int) -> bool:
         return all(each.mixer.splits_evenly(ranks) for each in set(self.spec.layers))
 
     def assemble(self, builder: WeightBuilder) -> TokenModel:
-        return Decoder(replace(self.spec, prefix=self._prefix), builder)
+        return Decoder(replace(self.spec, prefix=self.prefix), builder)
 
     @property
     def unused(self) -> tuple[str, ...]:
@@ -229,14 +249,14 @@ class DecoderStage(TokenStage):
     @property
     def tied_embedding(self) -> str | None:
         # Paddle's head is transposed, so it cannot be compared by rows.
-        return f"{self._prefix}.embed_tokens.weight" if self.spec.tied and not self.transposed else None
+        return f"{self.prefix}.embed_tokens.weight" if self.spec.tied and not self.transposed else None
 
     @property
     def transposed(self) -> bool:
-        return self._prefix == self.spec.paddle_prefix
+        return self.prefix == self.spec.paddle_prefix
 
     @cached_property
-    def _prefix(self) -> str:
+    def prefix(self) -> str:
         """Only its names tell a Paddle checkpoint, or one cut out of a larger model. Its config would not say so."""
         others = (each for each in (self.spec.paddle_prefix, f"{self.spec.prefix}.language_model") if each)
         found = (each for each in others if any(name.startswith(f"{each}.") for name in self.table or ()))
@@ -263,7 +283,7 @@ class DecoderStage(TokenStage):
     @cached_property
     def layer_kinds(self) -> list[int]:
         """Layers are the same if they have the same spec, and tensors of the same types."""
-        tensors, in_layer = defaultdict(set), re.compile(rf"{re.escape(self._prefix)}\.?layers\.(\d+)\.(.*)").match
+        tensors, in_layer = defaultdict(set), re.compile(rf"{re.escape(self.prefix)}\.?layers\.(\d+)\.(.*)").match
         for name, stored in (self.table or {}).items():
             if match := in_layer(name):
                 tensors[int(match[1])].add((match[2], stored.dtype, stored.shape))

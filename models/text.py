@@ -39,9 +39,13 @@ def _load(source: Source) -> Any:
     return loader.from_pretrained(source.folder, trust_remote_code=source.trusted)
 
 
+def has_tokenizer(source: Source) -> bool:
+    return any((source.folder / name).exists() for name in _VOCABULARIES)
+
+
 class Text:
     def __init__(self, source: Source, template: str | None = None) -> None:
-        if not any((source.folder / name).exists() for name in _VOCABULARIES):
+        if not has_tokenizer(source):
             raise PolystageError(f"{source.name} has no tokenizer. Add tokenizer.json from the model's source.")
         try:
             self.tokenizer: Any = _load(source)

@@ -76,7 +76,7 @@ class MemoryEstimate:
         return [Footprint.total([first, self._part(rank, ())._replace(weights=0)]), *rest]
 
     def ends(self, rank: int = 0) -> Footprint:
-        """The weights outside the layers: the embedding, the LM head and any code predictor."""
+        """The weights outside the layers: the embedding, the LM head, and any code predictor or drafter."""
         return Footprint(self._part(rank, ()).weights)
 
     def activations(self, limits: EngineConfig) -> int:
@@ -94,7 +94,7 @@ class MemoryEstimate:
     @property
     def key_width(self) -> int:
         """The values in one position's keys, or its latent, in the layer that has most."""
-        specs = self.build(0, self.kinds, ends=False)[1].states
+        specs = self.build(0, self.kinds, ends=bool(self.stage.drafter))[1].states
         keys = [each.kv_heads * each.head_size for each in specs if isinstance(each, KVCacheSpec)]
         return max(keys + [each.rank for each in specs if isinstance(each, LatentCacheSpec)], default=1)
 

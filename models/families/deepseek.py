@@ -4,7 +4,7 @@ import dataclasses
 
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
-from polystage.models.families.deepseek_moe import mtp_layers, read_feed_forwards
+from polystage.models.families.deepseek_moe import mtp_layers, read_feed_forwards, read_mtp
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
 from polystage.models.layers.latent_attention import IndexerSpec, LatentSpec
 from polystage.models.layers.rotary import read_rotary
@@ -46,6 +46,7 @@ def _decoder(
         rotary=dataclasses.replace(rotary, interleaved=config.flag("rope_interleave", True)),
         layers=tuple(LayerSpec(mixer, each) for each in feed_forwards),
         unused=mtp_layers(config),
+        mtp=read_mtp(config, LayerSpec(mixer, feed_forwards[-1])),
     )
 
 
@@ -67,7 +68,8 @@ def _sparse(config: Config, spec: DecoderSpec, heads: int, interleaved: bool) ->
     mixers = {True: dataclasses.replace(mixer, indexer=indexer), False: dataclasses.replace(mixer, follows=True)}
     layers = (dataclasses.replace(layer, mixer=mixers[each]) for layer, each in zip(spec.layers, own, strict=True))
     idle = (rf"\.layers\.{number}\.self_attn\.indexer\." for number, each in enumerate(own) if not each)
-    return dataclasses.replace(spec, layers=tuple(layers), unused=(*spec.unused, *idle))
+    mtp = read_mtp(config, dataclasses.replace(spec.layers[-1], mixer=mixers[True]))  # it always has an indexer
+    return dataclasses.replace(spec, layers=tuple(layers), unused=(*spec.unused, *idle), mtp=mtp)
 
 
 def _own_indexers(config: Config, count: int) -> list[bool]:

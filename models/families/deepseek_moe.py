@@ -3,6 +3,7 @@
 import dataclasses
 
 from polystage.models.config import Config
+from polystage.models.decoder import LayerSpec, MtpSpec
 from polystage.models.families.llama import read_experts
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
 from polystage.platforms.reference.rowwise import Scoring
@@ -36,6 +37,15 @@ def mtp_layers(config: Config, key: str = "num_nextn_predict_layers") -> tuple[s
     """Patterns for the tensors of multi-token prediction, whose layers are numbered on from the decoder's."""
     count, more = config.count("num_hidden_layers"), config.count(key, 1, least=0)
     return tuple(rf"\.layers\.{number}\." for number in range(count, count + more))
+
+
+def read_mtp(config: Config, layer: LayerSpec) -> MtpSpec | None:
+    """The first of those layers."""
+    if not config.count("num_nextn_predict_layers", 1, least=0):
+        return None
+    block = f"{{}}.layers.{config.count('num_hidden_layers')}"
+    parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm", "embed_tokens", "shared_head.head")
+    return MtpSpec(layer, block, *(f"{block}.{each}" for each in parts))
 
 
 def _scoring(config: Config, spec: ExpertsSpec, groups: int, top_groups: int, scale: float) -> Scoring:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from polystage.models.config import Config
-from polystage.models.decoder import DecoderSpec, LayerSpec
+from polystage.models.decoder import DecoderSpec, LayerSpec, MtpSpec
 from polystage.models.families.llama import per_layer, read_attention, read_decoder, read_experts
 from polystage.models.layers.feed_forward import DenseSpec
 
@@ -22,11 +22,15 @@ def _decoder(config: Config, layers: list[LayerSpec]) -> DecoderSpec:
     for key, value in _FIXED.items():
         config.expect(key, value)
     spec = read_decoder(config, layers, context=131_072, theta=500_000, eps=1e-5, tied=True)
+    # Its feed-forward is dense in any model, and its output goes through the decoder's last norm.
+    drafting = LayerSpec(layers[0].mixer, DenseSpec(config.count("intermediate_size"), config.flag("use_bias")))
+    mtp = MtpSpec(drafting, *(f"{{}}.mtp_{each}.0" for each in ("block", "emb_norm", "hidden_norm", "linear_proj")))
     return dataclasses.replace(
         spec,
         rotary=dataclasses.replace(spec.rotary, interleaved=True),
         paddle_prefix="ernie",
         unused=(r"(^|\.)mtp_(block|emb_norm|hidden_norm|linear_proj)\.",),  # multi-token prediction
+        mtp=mtp if config.count("num_nextn_predict_layers", 0, least=0) else None,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from polystage.models.config import Config
 from polystage.models.decoder import DecoderSpec, LayerSpec
-from polystage.models.families.deepseek_moe import mtp_layers, read_feed_forwards
+from polystage.models.families.deepseek_moe import mtp_layers, read_feed_forwards, read_mtp
 from polystage.models.families.llama import per_layer, read_attention, read_decoder
 
 
@@ -19,4 +19,4 @@ def glm4_moe(config: Config, qkv_bias: bool = False, **rotary: Any) -> DecoderSp
     )
     layers = list(map(LayerSpec, per_layer(config, attention), read_feed_forwards(config)))
     spec = read_decoder(config, layers, context=131_072, eps=eps, share=0.5, **rotary)
-    return dataclasses.replace(spec, unused=mtp_layers(config))
+    return dataclasses.replace(spec, unused=mtp_layers(config), mtp=read_mtp(config, layers[-1]))

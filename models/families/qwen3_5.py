@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from polystage.models.config import Config
-from polystage.models.decoder import DecoderSpec, LayerSpec
+from polystage.models.decoder import DecoderSpec, LayerSpec, MtpSpec
 from polystage.models.families.llama import read_attention, read_experts, with_biases
 from polystage.models.layers.attention import AttentionSpec
 from polystage.models.layers.feed_forward import DenseSpec, ExpertsSpec
@@ -12,6 +12,7 @@ from polystage.models.layers.gated_delta import DeltaSpec
 from polystage.models.layers.rotary import read_rotary
 
 NESTED = "model.language_model"
+_MTP_PARTS = ("layers.0", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 # Settings of other implementations, with the values that the published models have.
 _FIXED = {
     "attn_output_gate": True,
@@ -57,6 +58,7 @@ def _decoder(config: Config, feed_forward: DenseSpec | ExpertsSpec, axes: int, k
     eps = config.number("rms_norm_eps", 1e-6)
     attention = with_biases(config, read_attention(config, kv_heads, head_size=256))
     attention = dataclasses.replace(attention, qk_norm_eps=eps, centered_norms=True, gated=True)
+    mtp = MtpSpec(LayerSpec(attention, feed_forward), *(f"mtp.{each}" for each in _MTP_PARTS))
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
@@ -75,6 +77,7 @@ def _decoder(config: Config, feed_forward: DenseSpec | ExpertsSpec, axes: int, k
         layers=tuple(LayerSpec(mixer, feed_forward) for mixer in _mixers(config, attention, _delta(config, eps))),
         centered_norms=True,
         unused=(r"^mtp\.", r"^model\.visual\."),  # multi-token prediction, and a vision tower that is not served
+        mtp=mtp if config.count("mtp_num_hidden_layers", 1, least=0) else None,
     )
 
 

@@ -14,6 +14,7 @@ class VocabParallelEmbedding:
     ) -> None:
         """A ``head`` is stored as the checkpoint stores its linear layers. Only the tokens in ``held`` are loaded."""
         group = self._group = builder.ctx.mesh.tensor
+        self.name = f"{builder.prefix}weight"  # of its tensor
         held = held or range(size)
         runs = (group.share(len(held), rank=rank) for rank in range(group.size))
         self._shares = [held[run.start : run.stop] for run in runs]

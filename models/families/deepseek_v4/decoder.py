@@ -40,7 +40,7 @@ class _Experts(Experts):
         return self.mix(x, ids, weights / (weights.sum(1, keepdim=True) + 1e-20) * self._spec.scoring.scale)
 
 
-class _Layer:
+class V4Layer:
     def __init__(self, spec: V4Spec, layer: LayerSpec, builder: WeightBuilder) -> None:
         assert isinstance(layer.feed_forward, ExpertsSpec)
         hidden, self.rotary = spec.hidden_size, layer.rotary or spec.rotary
@@ -61,15 +61,15 @@ class V4Decoder(TokenModel):
 
     def __init__(self, spec: V4Spec, builder: WeightBuilder) -> None:
         mesh, hidden = builder.ctx.mesh, spec.hidden_size
-        self._shape = spec.streams.count, hidden
+        self.spec, self._shape = spec, (spec.streams.count, hidden)
         self.hidden_size, self.vocab_size = spec.streams.count * hidden, spec.vocab_size
         if mesh.first:
             self.embed_tokens = VocabParallelEmbedding(builder / "embed", spec.vocab_size, hidden)
             self.hc_head = StreamReader(spec.streams, builder, "hc_head", hidden)
             self.norm = spec.norm(builder / "norm")
-            self.head = VocabParallelEmbedding(builder / "head", spec.vocab_size, hidden, head=True)
+            self.lm_head = VocabParallelEmbedding(builder / "head", spec.vocab_size, hidden, head=True)
         mine = range(len(spec.layers)) if mesh.layers is None else mesh.layers
-        self.layers = [_Layer(spec, spec.layers[number], builder / "layers" / number) for number in mine]
+        self.layers = [V4Layer(spec, spec.layers[number], builder / "layers" / number) for number in mine]
         self._rotaries = {each.rotary: Rotary(each.rotary, builder.ctx.device) for each in self.layers}
 
     def embed(self, batch: Batch) -> Tensor:
@@ -83,4 +83,4 @@ class V4Decoder(TokenModel):
         return streams.flatten(1)
 
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
-        return self.head.logits(self.norm(self.hc_head.read(hidden.unflatten(1, self._shape))[0]), spans)
+        return self.lm_head.logits(self.norm(self.hc_head.read(hidden.unflatten(1, self._shape))[0]), spans)

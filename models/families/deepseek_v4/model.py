@@ -8,7 +8,7 @@ from polystage.models.checkpoint.quantization import read_quantization
 from polystage.models.checkpoint.source import Source
 from polystage.models.checkpoint.tensors import StoredTensor
 from polystage.models.config import Config
-from polystage.models.decoder import LayerSpec
+from polystage.models.decoder import LayerSpec, MtpSpec
 from polystage.models.families.deepseek_v4.decoder import V4Decoder, V4Spec
 from polystage.models.families.llama import read_experts
 from polystage.models.layers.compressed_attention import CompressedSpec
@@ -51,7 +51,9 @@ def deepseek_v4(source: Source, config: Config) -> Model:
     config.choice("hidden_act", "silu", "swish")
     config.expect("tie_word_embeddings", False)
     count, eps = config.count("num_hidden_layers"), config.number("rms_norm_eps", 1e-6)
-    mixers, experts = _mixers(config, count, eps), _experts(config, count)
+    (*mixers, drafting), experts = _mixers(config, count, eps), _experts(config, count)
+    layer = LayerSpec(drafting, dataclasses.replace(experts[0], choice_bias=True), drafting.rotary)
+    mtp = MtpSpec(layer, "mtp.0", "mtp.0.enorm", "mtp.0.hnorm", embedding="mtp.0.emb.tok_emb", head="mtp.0.head")
     spec = V4Spec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
@@ -61,6 +63,7 @@ def deepseek_v4(source: Source, config: Config) -> Model:
         layers=tuple(LayerSpec(mixer, each, mixer.rotary) for mixer, each in zip(mixers, experts, strict=True)),
         prefix="",
         unused=(r"^mtp\.",),
+        mtp=mtp if config.count("num_nextn_predict_layers", 1, least=0) else None,
         streams=StreamsSpec(
             config.count("hc_mult", 4), config.count("hc_sinkhorn_iters", 20), config.number("hc_eps", 1e-6), eps
         ),
@@ -69,6 +72,7 @@ def deepseek_v4(source: Source, config: Config) -> Model:
 
 
 def _mixers(config: Config, count: int, eps: float) -> list[CompressedSpec]:
+    """Each layer's, and then the MTP layer's."""
     config.expect("num_key_value_heads", 1)
     heads, groups, size = (
         config.count("num_attention_heads"),
@@ -106,7 +110,7 @@ def _mixers(config: Config, count: int, eps: float) -> list[CompressedSpec]:
     if len(kinds) < count or set(kinds) - set(mixers):
         allowed = ", ".join(mixers if key == "layer_types" else map(str, _KINDS))
         raise config.refuse(key, f"must say one of {allowed} for each of {count} layers")
-    return [mixers[each] for each in kinds[:count]]
+    return [mixers[each] for each in [*kinds, _SLIDING][: count + 1]]
 
 
 def _rotary(config: Config, size: int, share: float, name: str) -> RotarySpec:
