@@ -112,9 +112,14 @@ class Drafter(TokenModel):
     is the ``condition`` of the target's output, and for each further one it is what ``forward`` gave.
     """
 
+    states: range  # its places in ``Batch.states``. They keep the whole context, even where a layer has a window
     context: int  # the positions that it was trained for. Beyond them it still runs, and guesses badly
     has_experts = False  # of the kind that attention groups share, so that they must make its passes together
 
     def condition(self, hidden: Tensor) -> Tensor:
         """From rows of the target's output, which it leaves as they are, to [rows, hidden_size]."""
+        raise NotImplementedError
+
+    def fill(self, batch: Batch) -> None:
+        """Store in its cache what a whole pass would. It leaves out the last feed-forward, and so any experts."""
         raise NotImplementedError

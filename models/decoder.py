@@ -96,7 +96,7 @@ class DecoderSpec:
     paddle_prefix: str | None = None  # replaces the prefix in Paddle's checkpoints, whose linear layers are transposed
     unused: tuple[str, ...] = ()  # patterns for tensors that may be there and are not needed
     mtp: MtpSpec | None = None  # it is built only for speculative decoding
-    # For an EAGLE-3 head: the layers whose inputs are kept, beside the stream in each row. Their count means the output.
+    # For an EAGLE-3 head: the layers whose inputs each row keeps beside its stream. One past the last is the output.
     aux_layers: tuple[int, ...] = ()
 
     @property

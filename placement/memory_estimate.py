@@ -135,12 +135,15 @@ def cache_traits(stage: TokenStage) -> CacheTraits:
 @cached_per_stage
 def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, ...]) -> Footprint:
     estimate = MemoryEstimate(stage, *settings)
-    _, builder = estimate.build(rank, layers, ends=not layers)
+    model, builder = estimate.build(rank, layers, ends=not layers)
     limits = EngineConfig(2, 1, 1, estimate.card.block_size, 1, kv_cache_dtype=estimate.kv_cache_dtype)
     states = zip(builder.states, KVCache(builder.states, builder.ctx, limits).states, strict=True)
+    whole = model.drafter.states if model.drafter else ()
     parts = (
-        Footprint(slot=state.nbytes) if isinstance(spec, SlotSpec) else Footprint(paged=((spec.window, state.nbytes),))
-        for spec, state in states
+        Footprint(slot=state.nbytes)
+        if isinstance(spec, SlotSpec)
+        else Footprint(paged=((0 if number in whole else spec.window, state.nbytes),))
+        for number, (spec, state) in enumerate(states)
     )
     return Footprint.total([Footprint(builder.nbytes), *parts])
 

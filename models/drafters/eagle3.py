@@ -104,7 +104,8 @@ class Eagle3Drafter(Drafter):
         )
         mapped = head.draft_vocab_size != spec.vocab_size or builder.find("d2t")
         self.target_ids = _target_ids(builder, head.draft_vocab_size, spec.vocab_size) if mapped else None
-        self._rotary, self._replay = Rotary(spec.rotary, builder.ctx.device), new_replayer(builder.ctx)
+        self._rotary = Rotary(spec.rotary, builder.ctx.device)
+        self._replay, self._replay_fill = new_replayer(builder.ctx), new_replayer(builder.ctx)
 
     def condition(self, hidden: Tensor) -> Tensor:
         states = hidden[:, self._width :].contiguous()
@@ -125,10 +126,7 @@ class Eagle3Drafter(Drafter):
         return torch.cat([embedded, batch.previous.chunk(2, 1)[1]], 1)
 
     def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
-        embedded, state = (each.contiguous() for each in hidden.chunk(2, 1))
-        normed, rotation = self.hidden_norm(state), self._rotary(batch.positions[:1])
-        joined = torch.cat([self.input_layernorm(embedded), normed], 1)
-        stream = normed if self._head.norm_before_residual else state
+        (stream, joined), rotation = self._inputs(hidden), self._rotary(batch.positions[:1])
 
         def run() -> Tensor:
             update = self.self_attn(joined, batch, rotation)
@@ -139,6 +137,20 @@ class Eagle3Drafter(Drafter):
 
         output = run_layers(self._replay, run, batch, [rotation], stream, joined)
         return torch.cat([output, output if self._head.norm_output else stream], 1)
+
+    def fill(self, batch: Batch) -> None:
+        if self.layers:  # their keys depend on the first feed-forward
+            self.forward(batch, self.embed(batch))
+            return
+        (_, joined), rotation = self._inputs(self.embed(batch)), self._rotary(batch.positions[:1])
+        run_layers(self._replay_fill, lambda: self.self_attn(joined, batch, rotation), batch, [rotation], joined)
+
+    def _inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """What the first layer adds to, and what its attention takes."""
+        embedded, state = (each.contiguous() for each in hidden.chunk(2, 1))
+        normed = self.hidden_norm(state)
+        joined = torch.cat([self.input_layernorm(embedded), normed], 1)
+        return normed if self._head.norm_before_residual else state, joined
 
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
         assert not spans

@@ -48,12 +48,8 @@ class MtpDrafter(Drafter):
         builder: WeightBuilder,
     ) -> None:
         spec, hidden = target.spec, target.spec.hidden_size
-        self.hidden_size, self.vocab_size, self.axes, self.context = (
-            hidden,
-            spec.vocab_size,
-            target.axes,
-            spec.rotary.context,
-        )
+        self.hidden_size, self.vocab_size = hidden, spec.vocab_size
+        self.axes, self.context = target.axes, spec.rotary.context
         self.has_experts = isinstance(names.layer.feed_forward, ExpertsSpec)
         self.embed_tokens, self.head, self._target_norm = embedding, head, target.norm
         # QuaRot folds the target's last norm into its head. ModelSlim's ``rot`` puts it back for this layer.
@@ -62,7 +58,8 @@ class MtpDrafter(Drafter):
         self.eh_proj = RowParallelLinear(builder / names.eh_proj, hidden, 2 * hidden)
         self.layer = DecoderLayer(spec, names.layer, builder / names.block)
         self.norm = spec.norm(builder / names.norm) if names.norm else target.norm
-        self._rotary, self._replay = Rotary(spec.rotary, builder.ctx.device), new_replayer(builder.ctx)
+        self._rotary = Rotary(spec.rotary, builder.ctx.device)
+        self._replay, self._replay_fill = new_replayer(builder.ctx), new_replayer(builder.ctx)
 
     def condition(self, hidden: Tensor) -> Tensor:
         return self._target_norm(hidden)
@@ -79,6 +76,10 @@ class MtpDrafter(Drafter):
             return self.norm.after_adding(hidden, self.layer(hidden, None, batch, rotation), 1.0)
 
         return hidden.copy_(run_layers(self._replay, run, batch, [rotation], hidden))
+
+    def fill(self, batch: Batch) -> None:
+        x, rotation = self.layer.input_layernorm(self.embed(batch)), self._rotary(batch.positions)
+        run_layers(self._replay_fill, lambda: self.layer.mixer(x, batch, rotation), batch, [rotation], x)
 
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
         return self.head.logits(hidden, spans)

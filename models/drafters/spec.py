@@ -47,7 +47,10 @@ class DrafterSpec(ABC):
 
     def build(self, stage: "TokenStage", target: TokenModel, builder: WeightBuilder) -> Drafter:
         """It adds to the declarations of the target's ``builder``."""
-        return self.assemble(stage, target, self._reading(builder))
+        first = len(builder.states)
+        drafter = self.assemble(stage, target, self._reading(builder))
+        drafter.states = range(first, len(builder.states))
+        return drafter
 
     def check(self, stage: "TokenStage", target: TokenModel, builder: WeightBuilder) -> None:
         """Refuse a missing, misshapen or unexpected tensor."""

@@ -46,5 +46,9 @@ class V4Mtp(Drafter):
     def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
         return self.layer(hidden.unflatten(1, self._shape), batch, self._rotary(batch.positions)).flatten(1)
 
+    def fill(self, batch: Batch) -> None:
+        x, _ = self.layer.hc_attn.read(self.embed(batch).unflatten(1, self._shape))
+        self.layer.attn(self.layer.attn_norm(x), batch, self._rotary(batch.positions))
+
     def logits(self, hidden: Tensor, spans: Spans = ()) -> Tensor:
         return self.head.logits(self.norm(self.hc_head.read(hidden.unflatten(1, self._shape))[0]), spans)
