@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polystage.models.checkpoint.source import Source
+from polystage.models.drafters.spec import DrafterSpec
 from polystage.models.speech import Speech
 from polystage.models.stage import DiffusionStage, Stage, TokenStage
 from polystage.models.video import VideoPipeline
@@ -27,6 +28,10 @@ class Model:
     def main(self) -> TokenStage | DiffusionStage:
         """The stage that is large enough to split. The parallel and batching flags are about this one."""
         return next(stage for stage in self.stages.values() if isinstance(stage, TokenStage | DiffusionStage))
+
+    @property
+    def drafter(self) -> DrafterSpec | None:
+        return self.main.drafter if isinstance(self.main, TokenStage) else None
 
     def needs_long_rotary(self, max_model_len: int | None) -> bool:
         """Whether that length changes its results at every position."""

@@ -169,6 +169,9 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
+    drafter: tuple[str, str | None, str | None] | None = (
+        None  # as ``Options.drafter``, with its method and commit found
+    )
 
     @property
     def main(self) -> StagePlan:
@@ -179,9 +182,9 @@ class Plan:
         return next((stage for stage in self.stages if stage.role == "prefill"), None)
 
     @property
-    def origin(self) -> tuple[str, str | None, bool, str]:
+    def origin(self) -> tuple[str, str | None, bool, str, Any]:
         """What opens the same model on any node."""
-        return self.source, self.revision, self.options.trust_remote_code, self.options.config_overrides
+        return self.source, self.revision, self.options.trust_remote_code, self.options.config_overrides, self.drafter
 
     @property
     def stored_name(self) -> str:

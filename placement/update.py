@@ -31,7 +31,8 @@ def version_of(plan: Plan, model: Model) -> ModelVersion:
     stages = [(name, own.pin.places, [getattr(own, key) for key in keys]) for name, own in asked.items()]
     frontend = [getattr(plan.options, name) for name in FRONTEND_OPTIONS]
     long_rotary = model.needs_long_rotary(asked[model.main.name].max_model_len)
-    return ModelVersion(plan, files, [plan.model, plan.source, files, stages], frontend, long_rotary=long_rotary)
+    ranks = [plan.model, plan.source, files, stages, *([model.drafter.fingerprint] if model.drafter else [])]
+    return ModelVersion(plan, files, ranks, frontend, long_rotary=long_rotary)
 
 
 def plan_update(
@@ -84,12 +85,14 @@ def _plan(
 
 
 def _open(name: str, options: Options, running: list[ModelVersion]) -> Model:
-    """A hub model stays at the commit that is running, whatever is pushed later, until its revision is changed."""
+    """A hub model or drafter stays at the running commit, whatever is pushed later, until its revision is changed."""
     plans = (
         each.plan for each in running if (each.plan.source, each.plan.options.revision) == (name, options.revision)
     )
     revision = next((each.revision for each in plans), options.revision)
-    return open_model(name, revision, options.trust_remote_code, options.config_overrides)
+    asked = options.drafter
+    drafter = next((each.plan.drafter for each in running if each.plan.options.drafter == asked), asked)
+    return open_model(name, revision, options.trust_remote_code, options.config_overrides, drafter)
 
 
 def _fit_together(versions: list[ModelVersion]) -> bool:

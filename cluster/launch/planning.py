@@ -82,7 +82,9 @@ def planned(wanted: list[ModelSpec], address: str | None, described: str | None 
         else:
             fleet = [this_node()]
         members = [
-            PlanRequest(name, open_model(name, own.revision, own.trust_remote_code, own.config_overrides), own)
+            PlanRequest(
+                name, open_model(name, own.revision, own.trust_remote_code, own.config_overrides, own.drafter), own
+            )
             for name, own in wanted
         ]
         plans = plan_together(members, fleet, flag)

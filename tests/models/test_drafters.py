@@ -24,7 +24,6 @@ from tests.support.drafters import HIDDEN, MTP, write_draft_model, write_eagle3,
 from tests.support.engines import CPU, kernels_of, prompt, small_limits
 from tests.support.logits import expected_logits
 from tests.support.modelslim import dynamic
-from tests.support.plans import LLAMA_8B, config_only, plan_on, real_config
 from tests.support.quantized import fp8
 from tests.support.thread_ranks import assert_near, thread_groups
 from tests.support.tiny import VOCAB, edit_json, edit_tensors, reference, write_model, write_tokenizer

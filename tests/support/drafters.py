@@ -47,12 +47,19 @@ def _named(tensors, pattern):
     return name
 
 
+def _centre_norms(tensors, name):
+    """Qwen3.5's scale by one plus their weight, which would make its layers' updates several times as large."""
+    if name.startswith(("qwen3.5", "qwen3-next")):
+        tensors.update({key: each - 1 for key, each in tensors.items() if re.search(r"(layer|[qk]_)norm", key)})
+
+
 def write_target(folder, name="llama", **overrides):
     """A model that can be drafted for."""
 
     def louden(tensors):
         table = tensors[_named(tensors, r"embed(_tokens)?\.weight$")]
         table *= _LOUDNESS / table.float().std()
+        _centre_norms(tensors, name)
 
     edit_tensors(write_model(folder, name, **{"tie_word_embeddings": False} | overrides), louden)
     return folder
@@ -76,6 +83,7 @@ def write_with_mtp(folder, name="deepseek-v3", **overrides):
 
     def graft(tensors):
         tensors.update({key: each.flip(-1) for key, each in tensors.items()})  # unlike the target's first layer
+        _centre_norms(tensors, name)
         tensors[_named(tensors, last)] = added["norm"].bfloat16()
         for key, each in tensors.items():
             if found := re.fullmatch(r"(?:model\.)?layers\.0\.(.*)", key):

@@ -51,7 +51,8 @@ def hosts(*cores, memory=16 * GIB):
 def plan_on(folder, fleet, **options):
     """``fleet`` is a description, a list of nodes, or None with ``simulate``."""
     if isinstance(fleet, list):
-        return make_plan(str(folder), open_model(str(folder)), fleet, Options(**options))
+        given = Options(**options)
+        return make_plan(str(folder), open_model(str(folder), drafter=given.drafter), fleet, given)
     return plan_or_problem(str(folder), Options().with_flags(**options), None, fleet and str(fleet)).plans[0]
 
 
