@@ -69,7 +69,7 @@ def _report(stage: Stage[Any], shard: Shard) -> tuple[tuple[str, ...], str | Non
     if not capture_sizes(model, builder.ctx, shard.limits):
         return names, "polystage has none for this kind of model"
     slow = [name for name, kernel in decode.items() if kernel in _CACHES and name != _CACHE_WRITES]
-    return names, f"{slow[0]} is not fused" if slow else None
+    return names, f"{slow[0]} is not fused" if slow and not getattr(shard.kernels.capture, "piecewise", False) else None
 
 
 def _unfused(stage: Stage[Any], shard: Shard, decoding: bool) -> dict[str, str]:

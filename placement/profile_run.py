@@ -119,7 +119,6 @@ def profile_run(
     # Every row may be an image token, whose features stay on the device for the whole step.
     features = (1 + model.deepstack) * len(packed.tokens) * model.hidden_size * ctx.dtype.itemsize
     peak = runner.persistent_bytes + _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, tracking)
-    peak += ctx.kernels.dispatch.buffer_bytes(ctx.mesh.data.size, ctx.mesh.tensor.size)
     return peak + features if model.deepstack else peak
 
 

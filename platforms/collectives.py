@@ -142,7 +142,6 @@ class Mesh:
     """
 
     tensor: Group = field(default_factory=Group)
-    whole_experts: bool = False  # expert parallelism: each rank holds some experts whole
     layers: Sequence[int] | None = None  # its part of a pipeline; None is all of them
     first: bool = True
     last: bool = True
@@ -168,7 +167,6 @@ class Mesh:
         at = parallel.coordinates(rank)
         return cls(
             Group(at.tensor, parallel.tensor),
-            parallel.expert_parallel,
             layers,
             first,
             sequence=Group(at.sequence, parallel.sequence),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.reference.matrix import Matrix
 
 
@@ -62,7 +63,8 @@ class DispatchConfig:
     small_step: int = 256  # up to so many rows in a group, shapes are fixed and the host reads nothing, as graphs need
     fused: FusedDispatch | None = None
     ordered: bool = False  # a row's results are added in the router's order, whichever ranks they come from
-    group_bytes: int = 0  # what a process group keeps on the device, where the card's reserve allows for only one
+    group_bytes: int = 0  # what each process group keeps on the device, if that is known
+    reserved_bytes: int = 0  # what the card's reserve allows for them all
 
     def method(self, rows: int, tensor: int, shape: ExpertsShape | None) -> Method:
         """For a step whose largest group has so many rows, and ``tensor`` ranks. No ``shape`` is ever fused."""
@@ -71,6 +73,7 @@ class DispatchConfig:
         fused = self.fused and shape and rows <= tensor * self.fused.most_rows(shape)
         return Method.FUSED if fused else Method.ALL_GATHER
 
-    def buffer_bytes(self, data: int, tensor: int) -> int:
-        """What attention groups add: the process groups across them, of all the ranks, and of the fused operators."""
-        return self.group_bytes * (data > 1) * (2 * (tensor > 1) + bool(self.fused))
+    def buffer_bytes(self, parallel: ParallelConfig) -> int:
+        """What a rank's process groups take beyond the card's reserve, once attention groups add theirs."""
+        groups = (3 if parallel.tensor > 1 else 1) + bool(self.fused) + 2 * (parallel.pipeline > 1)
+        return max(0, groups * self.group_bytes - self.reserved_bytes) if parallel.data > 1 else 0

@@ -53,7 +53,8 @@ class ExpertsSpec:
 
     def splits(self, parallel: ParallelConfig) -> bool:
         slots = self.experts + parallel.redundant_experts
-        routed = parallel.expert <= slots if parallel.expert_parallel else parallel.tensor <= self.width
+        spread = parallel.expert <= slots <= self.experts * parallel.expert  # no rank holds an expert twice
+        routed = spread if parallel.expert_parallel else parallel.tensor <= self.width
         return routed and not 0 < self.shared_width < parallel.tensor
 
 

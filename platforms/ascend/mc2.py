@@ -23,7 +23,9 @@ def dispatch_config(a3: bool) -> DispatchConfig:
     """As in vllm-ascend, only the A3 takes large steps by all-to-all. A communicator holds two buffers."""
     setting = os.environ.get(BUFFER_SIZE, "")
     buffer = (int(setting) if setting.isdigit() else _DEFAULT_MIB) * _MIB
-    return DispatchConfig(all_to_all=a3, fused=MC2(a3, buffer), group_bytes=2 * buffer)
+    return DispatchConfig(
+        all_to_all=a3, fused=MC2(a3, buffer), group_bytes=2 * buffer, reserved_bytes=2 * _DEFAULT_MIB * _MIB
+    )
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ def uncaptured(launch: Callable[..., None], out: Tensor, *inputs: Tensor) -> Ten
 class PiecewiseCapture:
     """Its graphs share one pool of memory."""
 
+    piecewise = True  # attention stays outside them, so it need not be fused
+
     def __init__(self) -> None:
         self._stream: Any = None
         self._first: Any = None  # a graph that keeps the pool alive

@@ -112,7 +112,8 @@ def _round_trip(
         for each in (inward, outward)
     )
     for local, slot in enumerate(mesh.experts.share(slots)):
-        up.write(local, 0, inward)
+        for row in (0, _WIDTH):
+            up.write(local, row, inward[row : row + _WIDTH])
         down.write(local, 0, outward * int(factors[slot]))
 
     generator.manual_seed(1 + mesh.data.rank)

@@ -78,6 +78,11 @@ def test_the_cpu_has_no_such_list(tiny):
     assert "unfused" not in plan_on(tiny("llama"), hosts(2)).as_json()["stages"][0]
 
 
+def test_piecewise_graphs_need_no_fused_attention(tiny):
+    stage = plan_on(tiny("gemma2"), "1xkunlun-p800", **SMALL).main
+    assert "attention with a soft-cap" in stage.unfused and stage.why_eager is None
+
+
 def test_enforce_eager_plans_no_graphs_and_is_kept_in_a_deployment_file(tmp_path):
     arguments = config_only(tmp_path, LLAMA_8B), "--fleet", "1xascend-910b", "--json", *FLAGS
     file = tmp_path / "deployment.yaml"

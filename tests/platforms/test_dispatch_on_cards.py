@@ -152,7 +152,7 @@ def test_gloo_and_shared_memory_give_the_same_bits_by_either_method(everywhere):
     [
         (False, {}, None, 28),  # (200 / 2 - 2) MiB / (32 ranks * 8 experts * 14,336 bytes)
         (False, {}, "4096", 256),
-        (True, {}, "1024", 137),  # 512 MiB / (256 * 14,848 + 9 * 14,336)
+        (True, {}, "1024", 136),  # 512 MiB / (256 * 14,848 + 9 * 14,336)
         (False, {"ranks": 8}, None, 0),
         (False, {"ranks": 48}, None, 0),
         (False, {"ranks": 16, "per_rank": 25}, None, 0),
