@@ -81,6 +81,8 @@ class StagePlan:
     least_replicas: int | None = None  # if it scales. ``replicas`` is then the most
     fixed_threads: bool = False  # the user has said how many
     enforce_eager: bool = False
+    all2all_backend: str = "auto"  # as the flag
+    dispatch: str | None = None  # with attention groups: how rows reach their experts in steps of each size, in words
     video_size: tuple[int, int] = (0, 0)  # the largest frames that it is sized for
     # These two are found once it is known to fit on cards.
     unfused: list[str] | None = None  # the operations that run as plain torch
