@@ -1,6 +1,7 @@
 """What a rank hears from and says to the supervisor and the ingresses, besides the engine's requests and outputs."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from polystage.engine.request import KVEndpoint
 from polystage.placement.plan import StagePlan
@@ -12,7 +13,7 @@ NAMESPACE = "polystage"  # of the supervisors' and ranks' actor names
 class Assignment:
     """A rank's first message: what it is to load."""
 
-    origin: tuple[str, str | None, bool, str]  # as ``Plan.origin``
+    origin: tuple[str, str | None, bool, str, Any]  # as ``Plan.origin``
     stage: StagePlan  # one replica
     rank: int
     simulated: bool

@@ -90,6 +90,7 @@ class Checkpoint:
         self._claimed: set[str] = set()
         self._added: set[str] = set()  # biases that were taken only as ``added_bias``
         self._quantized: set[str] = set()  # modules
+        self.others: list[Checkpoint] = []  # a drafter's, whose weights are loaded with these
 
     def __contains__(self, name: str) -> bool:
         """Whether there is such a tensor, or such a module with a matrix."""
@@ -100,7 +101,8 @@ class Checkpoint:
     @property
     def state_dicts(self) -> set[StateDictFile]:
         """The files that stay open from the first read of one of their tensors until they are closed."""
-        return {each.pickle for each in (self._table or {}).values() if isinstance(each, StateDictTensor)}
+        own = {each.pickle for each in (self._table or {}).values() if isinstance(each, StateDictTensor)}
+        return own.union(*(each.state_dicts for each in self.others))
 
     def file_stamps(self) -> dict[Path, tuple[int, int]]:
         """Each file's size and time of writing, which tell a later reader whether it is still the one that loaded."""
