@@ -33,7 +33,7 @@ def prefill_shares(stage: TokenStage, fleet: Fleet, prefill: Options, decode: Op
         yield without(fleet, other, prefill), False
     if _settled(prefill) or other - own or not own & other:
         yield fleet, False
-    yield _half(fleet, own & other, prefill), not _settled(prefill)
+    yield _half(fleet, own & other, prefill), not (_settled(prefill) or prefill.min_replicas)
 
 
 def decode_shares(fleet: Fleet, prefill: StagePlan, decode: Options) -> Iterator[Fleet]:
@@ -50,8 +50,8 @@ def mismatches(prefill: StagePlan, decode: StagePlan) -> list[str]:
         return []
     common = next(each for each in decode.ranks[0].card.dtypes if each in prefill.ranks[0].card.dtypes)
     return [
-        f"Stage {PREFILL} computes in {prefill.dtype} and stage {decode.name} in {decode.dtype}, so one cannot use the "
-        f"other's KV cache. Give both the same dtype, such as {common}."
+        f"Stage {PREFILL} computes in {prefill.dtype} and stage {decode.name} in {decode.dtype}, which may not hold "
+        f"the other's KV cache. Give both the same dtype, such as {common}."
     ]
 
 

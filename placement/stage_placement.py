@@ -26,7 +26,6 @@ class Placement:
     stages: dict[str, StagePlan] = field(default_factory=dict)
     choice: MainStageChoice | None = None  # the main stage's
     problems: list[str] = field(default_factory=list)
-    prefill: MainStageChoice | None = None
 
 
 class _Fallback(NamedTuple):
@@ -76,7 +75,7 @@ def _place_both_roles(model: Model, fleet: Fleet, wanted: dict[str, Options]) ->
     if problems:
         return Placement(problems=list(dict.fromkeys(problems)))
     made = _first_that_fits(_role_attempts(model, fleet, wanted))
-    if made.problems or not (made.choice and made.prefill):
+    if made.problems:
         return made
     if len(contexts := {made.stages[name].limits.max_model_len for name in (PREFILL, main)}) > 1:
         shorter = {name: dataclasses.replace(wanted[name], max_model_len=min(contexts)) for name in (PREFILL, main)}
@@ -102,7 +101,7 @@ def _role_attempts(model: Model, fleet: Fleet, wanted: dict[str, Options]) -> It
             elif made.problems:
                 made.problems.append(f"Stage {PREFILL} has {len(prefill.ranks)} x {prefill.ranks[0].card.name}.")
             stages = made.stages | first.stages
-            made.stages, made.prefill = {name: stages[name] for name in wanted if name in stages}, first.prefill
+            made.stages = {name: stages[name] for name in wanted if name in stages}
             note_colocated_stages(list(made.stages.values()))
             yield made
 
@@ -111,7 +110,8 @@ def _place_prefill(stage: TokenStage, fleet: Fleet, options: Options, single: bo
     problems = config_problems(stage, fleet, options, PREFILL)
     if problems or not (choice := choose_prefill_split(stage, fleet, options, single)):
         return Placement(problems=problems or [f"No device is left for stage {PREFILL}."])
-    return Placement({PREFILL: choice.plan}, None, [] if choice.fits else [describe_shortfall(choice.plan)], choice)
+    remedy = "The parallel and batching flags do not apply to it: give it more cards or smaller steps in the file."
+    return Placement({PREFILL: choice.plan}, problems=[] if choice.fits else [describe_shortfall(choice.plan), remedy])
 
 
 def _choose(model: Model, fleet: Fleet, options: Options) -> MainStageChoice | None:
