@@ -37,6 +37,7 @@ class KVCache:
     ) -> None:
         """The states numbered in ``whole`` keep their whole context even if they read only a window of it."""
         self._block_size, self._device = limits.block_size, ctx.device
+        self.whole, self._windows = whole, [0, *(each.window for each in limits.windows)]
         # Like states are stacked, so that one call copies a sequence's for all layers.
         rows = limits.max_num_seqs + limits.snapshots
         self._stacks = {
@@ -68,6 +69,11 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         return sum(state.nbytes for state in self.states)
+
+    def window(self, number: int) -> int:
+        """That of the group whose blocks a state has, or else 0."""
+        backend = self._backends[number]
+        return self._windows[backend.group] if backend else 0
 
     def indices(self, layouts: Sequence[AttentionMetadata]) -> list[Any]:
         """One for each class of pages in each group."""

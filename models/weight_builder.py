@@ -14,6 +14,7 @@ from polystage.models.batch import PagedSpec, SlotSpec
 from polystage.models.checkpoint.conversion import Conversion
 from polystage.models.checkpoint.layouts import MISMATCH
 from polystage.models.checkpoint.weights import Checkpoint, Weight
+from polystage.models.state_shard import StateShard
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.cpu.memory import return_freed_memory
 from polystage.platforms.errors import PolystageError
@@ -57,6 +58,7 @@ class WeightBuilder:
     prefix: str = ""
     parameters: list[Parameter] = field(default_factory=list)
     states: list[PagedSpec | SlotSpec] = field(default_factory=list)
+    shards: list[StateShard] = field(default_factory=list)  # one for each state
     optional_kernels: set[str] = field(default_factory=set)
     expert_maps: list[Any] = field(default_factory=list)  # the ``ExpertMap`` of each layer whose experts are spread
 
@@ -235,8 +237,9 @@ class WeightBuilder:
 
         self.parameters.append(Parameter(value, load, 16 * len(value)))
 
-    def state(self, spec: PagedSpec | SlotSpec) -> int:
-        """Declare what a layer keeps between steps. Returns its index in ``Batch.states``."""
+    def state(self, spec: PagedSpec | SlotSpec, **shard: Any) -> int:
+        """Declare what a layer keeps between steps, as a ``StateShard``. Returns its index in ``Batch.states``."""
+        self.shards.append(StateShard(self.prefix, **shard))
         self.states.append(spec)
         if not isinstance(spec, SlotSpec) and spec.window:
             self.uses("window")

@@ -64,6 +64,12 @@ class AscendDeltaRule(DeltaRule):
     def memory_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self._narrow else torch.float32
 
+    def split_memories(self, memories: Tensor) -> list[Tensor]:
+        return [memories.mT if self._narrow else memories]
+
+    def join_memories(self, parts: list[Tensor]) -> Tensor:
+        return parts[0].mT if self._narrow else parts[0]
+
     def index(self, layout: AttentionMetadata, slots: Tensor) -> Any:
         counts, parts = layout.counts, []
         kernels = np.full(len(counts), _Kernel.REFERENCE)

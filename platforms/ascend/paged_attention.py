@@ -143,5 +143,9 @@ class AscendKVCache(PagedKVCache):
             return rows
         return dequantize(rows, scales.view(-1)[self._cells(slots)], self.spec.dtype).to(dtype)
 
+    def _cells_of(self, slots: Tensor) -> list[tuple[Tensor, Any]]:
+        places = super()._cells_of(slots)
+        return places[:2] + [(scales.view(-1), self._cells(slots)) for scales, _ in places[2:]]
+
     def _cells(self, slots: Tensor) -> Tensor:
         return scale_cells(slots, self.spec.kv_heads, self.block_size)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from polystage.platforms.cpu.jit import kernel, launch, routine, threaded
@@ -48,6 +49,12 @@ class PanelDeltaRule(DeltaRule):
     @property
     def memory_shape(self) -> tuple[int, ...]:
         return self.shape.value_heads, -(-self.shape.value_size // LANES), self.shape.key_size, LANES
+
+    def split_memories(self, memories: Tensor) -> list[Tensor]:
+        return [memories.transpose(2, 3).flatten(3)[..., : self.shape.value_size]]
+
+    def join_memories(self, parts: list[Tensor]) -> Tensor:
+        return F.pad(parts[0], (0, -self.shape.value_size % LANES)).unflatten(3, (-1, LANES)).transpose(2, 3)
 
     def index(self, layout: AttentionMetadata, slots: Tensor) -> _Index:
         starts, counts = (torch.from_numpy(np.ascontiguousarray(array)).to(slots.device) for array in layout[:2])

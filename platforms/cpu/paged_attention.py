@@ -93,6 +93,23 @@ class PanelKVCache(PagedKVCache):
         scoring = (float(scale), float(softcap), self.spec.window)
         return launch(_attend, out, *inputs, element, *tensors, shape, *index, scoring)
 
+    def gather(self, slots: Tensor) -> list[Tensor]:
+        parts = super().gather(slots)
+        return parts[:2] + [scales / self._gain for scales in parts[2:]]
+
+    def scatter(self, slots: Tensor, parts: list[Tensor]) -> None:
+        super().scatter(slots, parts[:2] + [scales * self._gain for scales in parts[2:]])
+
+    @property
+    def _gain(self) -> float:
+        return E4M3_GAIN if self.spec.dtype == "fp8" else 1
+
+    def _cells_of(self, slots: Tensor) -> list[tuple[Tensor, Any]]:
+        views = [self.keys.permute(0, 3, 1, 2), self.values.transpose(1, 2)[..., : self.spec.head_size]]
+        views += [scales.view(len(self.keys), -1, self.block_size).mT for scales in self.tensors[2:]]
+        index = slots // self.block_size, slots % self.block_size
+        return [(view, index) for view in views]
+
 
 @kernel
 def _attend(

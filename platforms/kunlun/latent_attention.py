@@ -57,6 +57,19 @@ class KunlunLatentCache(Indexed, LatentCache):
         (queries, query_scales), (keys, key_scales) = _rounded(queries), _rounded(keys)
         return uncaptured(partial(self._select, index), out, queries, weights * query_scales, keys, key_scales)
 
+    def _write_keys(self, slots: Tensor, keys: Tensor) -> None:
+        if self._int8_keys:
+            keys, scales = _rounded(keys)
+            self._key_scales.index_copy_(0, slots, scales)
+        self.index_keys.index_copy_(0, slots, keys)
+
+    def _read_keys(self, slots: Tensor) -> Tensor:
+        """Sixteen bits are enough for ``_write_keys`` to find the same codes again."""
+        keys = self.index_keys.index_select(0, slots)
+        if not self._int8_keys:
+            return keys
+        return (keys.float() * self._key_scales.index_select(0, slots)[:, None]).to(self.latents.dtype)
+
     def _attend(
         self,
         index: Index,

@@ -75,6 +75,13 @@ class EntryCache:
         rows = index.closing(self.spec.ratio)
         self.entries[self._slots(index.tables, index.owners[rows], index.positions[rows])] = entries
 
+    def gather(self, slots: Tensor) -> list[Tensor]:
+        """As ``PagedKVCache.gather``, with one head. The slots are those of positions that close an entry."""
+        return [self.entries[self._entries_at(slots), None]]
+
+    def scatter(self, slots: Tensor, parts: list[Tensor]) -> None:
+        self.entries[self._entries_at(slots)] = parts[0][:, 0]
+
     def recent(self, index: EntryIndex, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
         """The window that ends at each of these rows, [rows, window, width], and where it is before the start."""
         numbers = index.positions[rows, None] + torch.arange(1 - self.spec.window, 1, device=self.entries.device)
@@ -147,6 +154,9 @@ class EntryCache:
 
     def _slots(self, tables: Tensor, owners: Tensor, ends: Tensor) -> Tensor:
         return tables[owners, ends // self._block_size] * self._per_block + ends % self._block_size // self.spec.ratio
+
+    def _entries_at(self, slots: Tensor) -> Tensor:
+        return slots // self._block_size * self._per_block + slots % self._block_size // self.spec.ratio
 
     def _read(self, tables: Tensor, owners: Tensor, numbers: Tensor) -> Tensor:
         """Each owner's entries of these numbers, and zeros for a negative one."""

@@ -96,6 +96,22 @@ class DeltaRule:
     def memory_dtype(self) -> torch.dtype:
         return torch.float32
 
+    def split_tails(self, tails: Tensor) -> list[Tensor]:
+        """Rows of tails as those of queries, keys and values, each [rows, heads, taps - 1, size]."""
+        sizes = self.shape.key_size, self.shape.key_size, self.shape.value_size
+        runs = zip(tails.split(self.shape.widths, 2), sizes, strict=True)
+        return [run.unflatten(2, (-1, size)).transpose(1, 2) for run, size in runs]
+
+    def join_tails(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat([part.transpose(1, 2).flatten(2) for part in parts], 2)
+
+    def split_memories(self, memories: Tensor) -> list[Tensor]:
+        """Rows of memories in the reference's layout, whatever this class's own."""
+        return [memories]
+
+    def join_memories(self, parts: list[Tensor]) -> Tensor:
+        return parts[0]
+
     def index(self, layout: AttentionMetadata, slots: Tensor) -> Any:
         """Whatever a call needs to know about a batch. Made once per step and shared by all layers of this shape."""
         counts, fresh, kept = layout.counts, layout.starts == 0, self.shape.taps - 1

@@ -16,6 +16,7 @@ VALUES_AT_ONCE = 1 << 25
 @dataclass(frozen=True)
 class LatentCacheSpec:
     kernel: ClassVar[str] = "latents"
+    ratio: ClassVar[int] = 1
 
     heads: int  # that attend with it
     rank: int
@@ -121,6 +122,22 @@ class LatentCache:
                 best.masked_fill_(best > tiles.positions[..., None], -1)
                 out[tiles.rows.flatten(), : best.shape[2]] = best.flatten(0, 1).int()
         return out
+
+    def gather(self, slots: Tensor) -> list[Tensor]:
+        """As ``PagedKVCache.gather``, with one head: latents with their rotary parts, and any indexer's keys."""
+        return [self._read(slots)[:, None], *([self._read_keys(slots)[:, None]] if self.spec.index_size else [])]
+
+    def scatter(self, slots: Tensor, parts: list[Tensor]) -> None:
+        latents, ropes = parts[0][:, 0].split([self.spec.rank, self.spec.rope], 1)
+        self._write(slots, latents, ropes)
+        if self.spec.index_size:
+            self._write_keys(slots, parts[1][:, 0])
+
+    def _write_keys(self, slots: Tensor, keys: Tensor) -> None:
+        self.index_keys[slots] = keys
+
+    def _read_keys(self, slots: Tensor) -> Tensor:
+        return self.index_keys[slots]
 
     def _write(self, slots: Tensor, latents: Tensor, ropes: Tensor) -> None:
         self.latents[slots] = torch.cat([latents, ropes], 1)

@@ -26,6 +26,7 @@ _SHORT = 1024  # contexts up to this count as alike; longer ones do within a fac
 @dataclass(frozen=True)
 class KVCacheSpec:
     kernel: ClassVar[str] = "pages"
+    ratio: ClassVar[int] = 1  # the positions that one entry stands for
 
     kv_heads: int
     head_size: int
@@ -164,6 +165,23 @@ class PagedKVCache:
         for tiles in index.tilings:
             out[tiles.rows.flatten()] = self._attend(queries, tiles, values.shape[2], scale, softcap, sinks)
         return out
+
+    def gather(self, slots: Tensor) -> list[Tensor]:
+        """A copy of these slots, in one layout whatever the platform's own.
+
+        Keys and values are [slots, heads, head size]. If those are codes, their scales follow, [slots, heads].
+        """
+        return [tensor[index] for tensor, index in self._cells_of(slots)]
+
+    def scatter(self, slots: Tensor, parts: list[Tensor]) -> None:
+        """Write what any platform's ``gather`` gave."""
+        for (tensor, index), part in zip(self._cells_of(slots), parts, strict=True):
+            tensor[index] = part
+
+    def _cells_of(self, slots: Tensor) -> list[tuple[Tensor, Any]]:
+        """For each of those parts, a view of the cache and the index that picks it out."""
+        stored = self.keys, self.values, self.key_scales, self.value_scales
+        return [(each, slots) for each in stored if each is not None]
 
     def _write(self, cache: Tensor, scales: Tensor | None, slots: Tensor, rows: Tensor) -> None:
         if scales is not None:

@@ -55,6 +55,7 @@ class SimulatedNode:
         self.slots = [SimulatedCard(device) for device in devices]
         self._visible: list[SimulatedCard] | None = None
         self._thread = threading.local()
+        self._waiting = threading.RLock()  # any thread may wait for an event
 
     def visible(self) -> list[SimulatedCard]:
         """As a driver does, this follows the mask until a card is first used, and never after."""
@@ -90,10 +91,12 @@ class SimulatedNode:
         """The host needs a card to have reached a mark, or else to have finished."""
         if self.recorder:
             raise RuntimeError("Not allow to synchronize captured-stream, error code is 107027")
-        self.host_reads += 1
-        self.reached = mark or self.queued
-        while self._in_flight and self._in_flight[0][0] <= self.reached:
-            self._in_flight.popleft()[1]()
+        with self._waiting:
+            self.host_reads += 1
+            reached = mark or self.queued
+            while self._in_flight and self._in_flight[0][0] <= reached:
+                self._in_flight.popleft()[1]()
+            self.reached = max(self.reached, reached)
 
     def current(self) -> int:
         return getattr(self._thread, "index", 0)
