@@ -135,6 +135,11 @@ class KVCacheManager:
         """The share that is in use of the fullest group's blocks."""
         return max(1 - group.pool.available / group.pool.size for group in self._paged)
 
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Whether part of a transfer is of use. Windows and recurrent state are sent only as they are at its end."""
+        return len(self.pools) == 1
+
     def admit(self, sequence: Sequence) -> int | None:
         """Give it a slot and blocks, starting with its cached prefix. Returns the length of that, or None for no room.
 
@@ -144,21 +149,37 @@ class KVCacheManager:
             return None
         size, length = self._block_size, len(sequence.tokens)
         shared, hit = self._longest_hit(sequence)
+        # A transfer is not worth its round trip for the rest of a block. It brings windows and recurrent state whole.
+        receives = sequence.receiving and not (hit and length - hit * size <= size)
+        hit, resumes = (shared, (length - 1) // size) if receives else (hit, hit)
         wants = []
         for group in self._paged:
-            keys = [sequence.key(block) for block in group.needed(hit)]
-            wants.append((group, min(-(-length // size) - hit, group.most - len(keys)), keys))
-        if not all(group.pool.fits(count, keys) for group, count, keys in wants):
+            first = group.needed(resumes).start
+            keys = [] if receives and group.window else [sequence.key(block) for block in range(first, hit)]
+            wants.append((group, first, min(-(-length // size) - first, group.most) - len(keys), keys))
+        if not all(group.pool.fits(count, keys) for group, _, count, keys in wants):
             return None
         sequence.tables = [
-            BlockTable(group.pool.acquire(count, keys), hit - len(keys), unsent=len(keys) + count)
-            for group, count, keys in wants
+            BlockTable(group.pool.acquire(count, keys), first, unsent=len(keys) + count)
+            for group, first, count, keys in wants
         ]
+        if sequence.receiving and not receives:
+            sequence.pause = None
         sequence.slot, sequence.full_blocks = self._slots.pop(), hit
         sequence.checkpoints = sorted({hit, shared, (len(sequence.request.prompt) - 1) // size})
-        if self._state and hit:
+        if self._state and hit and not receives:
             (sequence.restore,) = self._state.pool.acquire(0, [sequence.key(hit - 1)])
         return hit * size
+
+    def receive(self, sequence: Sequence, stop: int, firsts: dict[int, int]) -> None:
+        """Every rank now has its cache up to ``stop``, from the position that ``firsts`` gives for each window."""
+        size, whole = self._block_size, stop == len(sequence.tokens) - 1
+        for group, table in zip(self._paged, sequence.tables, strict=True):
+            if self._caching and (whole or not group.window):
+                first = -(-firsts[group.window] // size) if group.window else sequence.full_blocks
+                for block in range(first, stop // size):
+                    group.pool.publish(table.blocks[block - table.first], sequence.key(block))
+        sequence.full_blocks = max(sequence.full_blocks, stop // size)
 
     def chunk_end(self, sequence: Sequence, start: int, stop: int) -> int:
         """Where a step over these of its known tokens should end. A snapshot can be taken only at the end of one."""

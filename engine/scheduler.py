@@ -6,6 +6,9 @@ Sequences are ordered by priority, then by their index in their group, then by t
 first goes before any group's second: one group alone has all the slots, and several have equal shares. The first in
 that order is never preempted, one sequence always fits the cache, and only a higher priority can get ahead of a
 group's oldest, so every request finishes.
+
+A sequence whose KV cache is being sent or received counts as running: it has a slot and blocks, gets no rows past its
+``pause``, and is preempted like any other. Whoever moves the cache resumes or removes it, however that ends.
 """
 
 import bisect
@@ -75,10 +78,19 @@ class Scheduler:
         self._turns, self._steps = itertools.count(), 0
         self.budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._async_scheduling = async_scheduling
+        self._stalled = False  # nothing can be scheduled until a transfer gets further
         self.proposer = proposer  # it may be changed between steps
 
     def __len__(self) -> int:
         return len(self._by_id)
+
+    def __getitem__(self, request_id: str) -> Sequence:
+        return self._by_id[request_id]
+
+    @property
+    def runnable(self) -> bool:
+        """Whether ``schedule`` may have something to do."""
+        return bool(self._by_id) and not self._stalled
 
     def add(self, request: Request) -> None:
         sequence = Sequence(request, self.limits.block_size, self.limits.lookahead)
@@ -86,7 +98,7 @@ class Scheduler:
             raise ValueError(f"the request id {request.id} is in use")
         if not request.prompt or not len(sequence.tokens) < sequence.limit <= self.limits.max_model_len:
             raise ValueError(f"a request needs a prompt, and room to answer within {self.limits.max_model_len} tokens")
-        self._by_id[request.id] = sequence
+        self._by_id[request.id], self._stalled = sequence, False
         group = self._groups.setdefault(sequence.group, SequenceGroup(next(self._turns)))
         sequence.precedence = Precedence(request.priority, len(group.members), group.turn)
         group.members.append(sequence)
@@ -97,6 +109,7 @@ class Scheduler:
         sequence = self._by_id.pop(request_id, None)
         if sequence is None:
             return
+        self._stalled = False
         if sequence.tables:
             self._suspend(sequence)
         else:
@@ -111,9 +124,18 @@ class Scheduler:
             del self._groups[sequence.group]
             self._shrunk.discard(sequence.group)
 
+    def resume(self, sequence: Sequence, position: int | None) -> None:
+        """End the wait of one that was receiving. It goes on from ``position``, or else from the prefix cache."""
+        sequence.pause, self._stalled = None, False
+        if position is None:
+            self._suspend(sequence)
+            bisect.insort(self.waiting, sequence, key=_PRECEDENCE)
+        else:
+            sequence.scheduled = sequence.prefilled = position
+
     def restart(self, budget: int) -> None:
         """Void the steps in flight, and recompute what they were part of in steps of at most ``budget`` rows."""
-        self.budget, self._since_restart = budget, 0
+        self.budget, self._since_restart, self._stalled = budget, 0, False
         while self.running:
             self._preempt()
 
@@ -154,17 +176,19 @@ class Scheduler:
             step.append(ScheduledSequence(sequence, sequence.epoch, start, tokens, samples, scored, copies))
             sequence.scheduled, sequence.drafting = stop, samples > 1
             budget -= len(tokens)
+        idle = not step and self.preemptions == preemptions
+        self._stalled = idle and any(each.pause is not None for each in self.running)
         return step
 
     def commit(self, step: list[ScheduledSequence], results: list[int | SampledTokens]) -> list[Output]:
         """Take in a step's results. Steps are committed in the order they were scheduled."""
-        outputs = []
+        outputs, self._stalled = [], False
         for entry, result in zip(step, results, strict=True):
             sequence, epoch, start, inputs, samples, _, _ = entry
             if epoch != sequence.epoch:
                 continue
             output, stop = Output(sequence.request.id, []), start + len(inputs)
-            output.cached = sequence.cached or 0
+            output.cached, output.transferred = sequence.cached or 0, sequence.transferred
             if isinstance(result, int):
                 output.tokens.append(result)
                 output.finish = sequence.append(result)
@@ -176,6 +200,7 @@ class Scheduler:
                 computed = self.cache.commit(sequence, start, stop, stop - samples + len(output.tokens))
                 if samples > 1:
                     sequence.scheduled, sequence.drafting = computed, False
+                sequence.prefilled = computed
             if output.finish:
                 self.remove(output.id)
             if output.tokens or output.finish:
@@ -217,7 +242,7 @@ class Scheduler:
             sequence = running[number]
             start = sequence.scheduled
             stop, known = start + 1, len(sequence.tokens)
-            if stop == known:
+            if stop == known and sequence.pause is None:
                 tokens = sequence.tokens[start:]
             elif ahead and known < stop < sequence.limit and not sequence.drafting and sequence.allows_async(stop):
                 tokens = [PLACEHOLDER_TOKEN]
@@ -232,6 +257,9 @@ class Scheduler:
 
     def _next_rows(self, sequence: Sequence, budget: int) -> tuple[list[int], int]:
         start, known = sequence.scheduled, len(sequence.tokens)
+        if sequence.pause is not None:
+            stop = self.cache.chunk_end(sequence, start, min(start + budget, sequence.pause))
+            return sequence.tokens[start:stop], 0
         if start >= known:
             ahead = self._async_scheduling and sequence.allows_async(start + 1)
             ahead = ahead and not sequence.drafting and start + 1 < sequence.limit
@@ -262,7 +290,7 @@ class Scheduler:
         """Start the first waiting sequence, if there is room for it."""
         if not self.waiting or (cached := self.cache.admit(sequence := self.waiting[0])) is None:
             return False
-        sequence.scheduled = cached
+        sequence.scheduled = sequence.prefilled = cached
         if sequence.cached is None:
             sequence.cached = min(cached, len(sequence.request.prompt))
         bisect.insort(self.running, self.waiting.pop(0), key=_PRECEDENCE)
@@ -287,6 +315,8 @@ class Scheduler:
         self.cache.free(sequence)
         sequence.drafting, sequence.counted, sequence.drafted = False, 0, None
         sequence.epoch += 1
+        if sequence.receiving:
+            sequence.pause = None
 
     def _extend(self, entry: ScheduledSequence, result: SampledTokens, output: Output) -> None:
         sequence = entry.sequence

@@ -79,8 +79,13 @@ class Sequence:
             None if request.prompt_top_logprobs is None or request.answer else []
         )
 
+        # KV transfer: no step goes past this position, and none samples. It is 0 while the cache is to be received.
+        self.pause: int | None = None
+        self.transferred = 0  # positions that have been
+
         # While it runs:
         self.scheduled = 0  # positions that steps have covered, finished or not
+        self.prefilled = 0  # those that are in the cache for certain, until it first samples
         self.drafting = False  # a step in flight will add an unknown number of tokens
         self.counted = 0  # positions that its slot's ``TokenCounts`` cover
         self.drafted: int | None = None  # positions that the drafter has been given, once it has met the sequence
@@ -111,6 +116,11 @@ class Sequence:
     def bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         given = self.request.sampling.bias
         return np.array(list(given), np.int64), np.array(list(given.values()), np.float32)
+
+    @property
+    def receiving(self) -> bool:
+        """It waits for another engine's KV cache of all its tokens but the last."""
+        return self.pause == 0
 
     @property
     def reusable(self) -> int:
