@@ -63,12 +63,12 @@ class TransformersModel(TokenModel):
         self._module, self._body = module, module.get_decoder()
         self.hidden_size, self.vocab_size = module.config.hidden_size, module.config.vocab_size
         held = dict(module.named_modules())
-        self._calls = [each for each in outline.calls if each.module in held]
-        self.pages = [KVCacheSpec(len(each.share(mesh.tensor)[1]), each.head_size, each.window) for each in self._calls]
-        for kernel in {kernel for each in self._calls for kernel in each.kernels}:
+        self.calls = [each for each in outline.calls if each.module in held]
+        self.pages = [KVCacheSpec(len(each.share(mesh.tensor)[1]), each.head_size, each.window) for each in self.calls]
+        for kernel in {kernel for each in self.calls for kernel in each.kernels}:
             builder.uses(kernel)
         self._first_state = len(builder.states)  # a drafter's follow its target's
-        bind_shard(module, builder, self._calls)
+        bind_shard(module, builder, self.calls)
         self.experts = [each for each in module.modules() if isinstance(each, Experts)]
 
     def embed(self, batch: Batch) -> Tensor:
@@ -76,8 +76,8 @@ class TransformersModel(TokenModel):
         return batch.tokens
 
     def forward(self, batch: Batch, hidden: Tensor) -> Tensor:
-        mine = slice(self._first_state, self._first_state + len(self._calls))
-        layers = zip(self._calls, batch.states[mine], batch.indices[mine], strict=True)
+        mine = slice(self._first_state, self._first_state + len(self.calls))
+        layers = zip(self.calls, batch.states[mine], batch.indices[mine], strict=True)
 
         def attend(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, __: Any, settings: dict[str, Any]) -> Tensor:
             return _attend(*next(layers), self._ctx.mesh.tensor, q, k, v, settings)

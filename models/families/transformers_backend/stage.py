@@ -111,8 +111,8 @@ class TransformersStage(TokenStage):
             builder = self._nowhere()
         with self.architecture.explained():
             model = TransformersModel(self.architecture.skeleton, self._outline, layers, builder)
-        for spec in model.pages:
-            builder.state(spec)
+        for call, spec in zip(model.calls, model.pages, strict=True):
+            (builder / call.module).state(spec, heads=(call.share(builder.ctx.mesh.tensor)[1],))
         return model
 
     def verify(self, model: TokenModel, builder: WeightBuilder) -> None:
