@@ -11,6 +11,7 @@ from typing import Any
 from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import Abort, JobResult, Load, StepLimit
 from polystage.actors.worker.core_lock import CoreLock
+from polystage.actors.worker.kv_connector.connector import Connector, TransferCounts
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.output_batcher import OutputBatcher
 from polystage.actors.worker.watchdog import Watchdog, step_cost
@@ -27,6 +28,7 @@ _OBJECTS_IN_FLIGHT = 16  # for each running sequence: its rows, its output and t
 
 class Loop(ABC):
     engine: TokenEngine | BatchEngine | DiffusionEngine
+    connector: Connector | None = None  # it stands before a prefill or decode engine
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
@@ -64,10 +66,10 @@ class Loop(ABC):
 
     def _take(self, message: Any, emit: Callable[..., None]) -> None:
         if isinstance(message, Abort):
-            self.engine.abort(message.id)
+            (self.connector or self.engine).abort(message.id)
             return
         try:
-            self.engine.add(message)
+            (self.connector or self.engine).add(message)
         except ValueError as error:
             emit(Output(message.id, [], "error", f"The engine refused the request: {error}."))
 
@@ -124,11 +126,12 @@ class TokenLoop(Loop):
         super()._take(message, emit)
 
     def _step(self) -> list[Any]:
-        return self._batcher.add(self.engine.step(), time.monotonic())
+        return self._batcher.add((self.connector or self.engine).step(), time.monotonic())
 
     def _load(self) -> Load:
         scheduler = self.engine.scheduler
         used = round(scheduler.cache.usage * scheduler.limits.blocks)
+        moved = self.connector.counts if self.connector else TransferCounts()
         return Load(
             len(scheduler.running),
             len(scheduler.waiting),
@@ -136,6 +139,10 @@ class TokenLoop(Loop):
             scheduler.preemptions,
             scheduler.num_draft_tokens,
             scheduler.num_accepted_tokens,
+            kv_transfers=moved.transfers,
+            kv_failures=moved.failures,
+            kv_tokens=moved.tokens,
+            kv_bytes=moved.bytes,
         )
 
 

@@ -30,7 +30,7 @@ from polystage.actors.ray_env.gc_freeze import long_lived
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.preprocessor import Preprocessor
 from polystage.actors.worker.sessions import Sessions
-from polystage.engine.request import JobProgress, Output, Request
+from polystage.engine.request import JobProgress, KVEndpoint, Output, Request
 from polystage.platforms.cards import Card
 
 if TYPE_CHECKING:
@@ -141,6 +141,8 @@ class Rank:
                     self._update(progress=message)
                 case Rendezvous():
                     self._update(rendezvous=message)
+                case KVEndpoint():
+                    self._update(kv_endpoint=message)
                 case Loaded():
                     self._update(state="ready", progress=None, loaded=message)
                 case Failed():

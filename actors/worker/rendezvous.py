@@ -57,6 +57,12 @@ class Peers:
         self._probe(mesh)
         return mesh
 
+    def another_experts_group(self) -> Any:
+        """A new process group of the ranks that share this one's experts. Every rank must call it."""
+        parallel = self._stage.parallel
+        handles = [dist.new_group(members, _TIMEOUT) for members in parallel.groups("data", "tensor")]
+        return handles[parallel.coordinates(self.rank).pipeline]
+
     def broadcast(self, message: Any) -> None:
         if self._connections:
             data = wire.encode(message)

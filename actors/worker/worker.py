@@ -17,6 +17,9 @@ from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import FETCHING, JOINING, Assignment, Failed, Loaded, Progress
 from polystage.actors.ray_env.gc_freeze import long_lived
 from polystage.actors.worker.core_lock import CoreLock
+from polystage.actors.worker.kv_connector.consumer import Consumer
+from polystage.actors.worker.kv_connector.producer import Producer
+from polystage.actors.worker.kv_connector.rank import TransferRank
 from polystage.actors.worker.loops import BatchLoop, DiffusionLoop, Loop, TokenLoop
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.rendezvous import Peers
@@ -39,7 +42,7 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.folders import cache_folder
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.registry import get_platform
-from polystage.platforms.selfcheck import CheckConfig, FaultyCard, verified_kernels
+from polystage.platforms.selfcheck import CheckConfig, FaultyCard, verified_dispatch, verified_kernels
 
 _VACATING = 30.0  # seconds for the rank before this one to give its card's memory back
 _METERING = 2.0  # seconds
@@ -118,7 +121,7 @@ class Worker:
             emit(JOINING)
         mesh = peers.join(self._address, announce=emit, discover=lambda: self._inbox.take(None)[0])
         emit(Progress("preparing kernels"))
-        kernels, notes = self._checked_kernels(stage, device, mesh)
+        kernels, notes = self._checked_kernels(stage, device, mesh, peers)
         model, builder = stage.build(ModelContext(device, dtype, kernels, mesh, plan.weights, plan.tile))
         builder.load(lambda fraction: emit(Progress("loading weights", fraction)))
         stage.verify(model, builder)
@@ -127,10 +130,15 @@ class Worker:
         emit(Loaded(notes, weights_fingerprint(whole.source, stage.files)))
         return work
 
-    def _checked_kernels(self, stage: Stage[Any], device: torch.device, mesh: Mesh) -> tuple[Kernels, list[str]]:
+    def _checked_kernels(
+        self, stage: Stage[Any], device: torch.device, mesh: Mesh, peers: Peers
+    ) -> tuple[Kernels, list[str]]:
         shard = Shard.of(self._stage, self._assignment.rank)
         fast = dataclasses.replace(shard.kernels, capture=None) if self._stage.enforce_eager else shard.kernels
-        kernels, notes = verified_kernels(fast, check_config(stage, shard, device))
+        config = check_config(stage, shard, device)
+        kernels, notes = verified_kernels(fast, config)
+        kernels, more = verified_dispatch(kernels, mesh, config, peers.another_experts_group)
+        notes += more
         if not shard.card.host:
             self._platform.free_memory(device)  # the weights must not be scattered over what the probes left cached
         # Ranks that split a layer capture together or not at all, since capturing runs their collectives.
@@ -178,11 +186,18 @@ class Worker:
         else:
             runner = ModelRunner(model, builder, plan.limits)
             notes += runner.record()
+            transfers = TransferRank(runner, plan.limits, self._address) if plan.role else None
             if not peers.drives:
-                return functools.partial(follow_driver, runner, peers.commands())
+                commands = transfers.follow(peers.commands()) if transfers else peers.commands()
+                return functools.partial(follow_driver, runner, commands)
             loop = TokenLoop(
                 self.watchdog, runner, plan.limits, plan.stream_interval, peers.broadcast, peers.coordinator
             )
+            if transfers:
+                kind, size = Producer if plan.role == "prefill" else Consumer, len(plan.ranks) // plan.parallel.data
+                loop.connector = kind(loop.engine, transfers, size, peers.broadcast, self._inbox.put)
+                if kind is Producer:
+                    self._emit(loop.connector.endpoint)
         return functools.partial(loop.run, self._inbox, self._emit, cores, self._recoverable)
 
     def _recoverable(self, error: BaseException) -> bool:
