@@ -12,15 +12,11 @@ import torch
 from torch import Tensor
 
 from polystage.models.batch import TokenModel
-from polystage.models.checkpoint.files import CheckpointFiles
-from polystage.models.checkpoint.layouts import BYTES, WORDS
-from polystage.models.checkpoint.quantization import Quantization
-from polystage.models.checkpoint.source import Source
-from polystage.models.checkpoint.tensors import StoredTensor, differ
-from polystage.models.checkpoint.weights import Checkpoint
+from polystage.models.checkpoint.tensors import differ
 from polystage.models.decoder import Decoder, DecoderSpec
 from polystage.models.drafters.spec import DrafterSpec
 from polystage.models.layers.feed_forward import ExpertsSpec
+from polystage.models.stored_weights import StoredWeights
 from polystage.models.weight_builder import ModelContext, WeightBuilder
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.errors import PolystageError
@@ -40,68 +36,24 @@ class FrameLimits(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stage(ABC, Generic[_Model]):
+class Stage(StoredWeights, ABC, Generic[_Model]):
     """A part of a model that runs by itself, and the files it loads from."""
 
     kind: ClassVar[str]
     # Many weights and little work: it is the first to leave a full card for the CPU, and --quantization covers it.
     bulky: ClassVar[bool] = False
 
-    name: str
-    source: Source
-    declared_dtype: torch.dtype
-    quantization: Quantization | None
     _: KW_ONLY
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the dtypes that it does not overflow in
-    tensors: str = ""  # where stages share files, a pattern for the names that are this one's
 
     @abstractmethod
     def assemble(self, builder: WeightBuilder) -> _Model:
         """Declare one rank's parameters."""
 
     @property
-    def files(self) -> tuple[CheckpointFiles, ...]:
-        """The checkpoints that its tensors come from."""
-        return (CheckpointFiles(self.source),)
-
-    @property
     def unused(self) -> tuple[str, ...]:
         """Patterns for tensors that may be there and are not needed."""
         return ()
-
-    @property
-    def transposed(self) -> bool:
-        """Whether linear layers are stored as [inputs, outputs]."""
-        return False
-
-    @cached_property
-    def table(self) -> dict[str, StoredTensor] | None:
-        """None unless every one of its checkpoints can be listed without downloading it."""
-        tables = [each.table() for each in self.files]
-        return None if None in tables else self._join([each for each in tables if each])
-
-    @cached_property
-    def stored_dtype(self) -> torch.dtype:
-        """The type of the largest floating-point tensor; configs are sometimes wrong about it."""
-        floats = [
-            each for each in (self.table or {}).values() if each.dtype.is_floating_point and each.dtype.itemsize > 1
-        ]
-        return max(floats, key=lambda each: torch.Size(each.shape).numel()).dtype if floats else self.declared_dtype
-
-    @cached_property
-    def packing(self) -> str | None:
-        """The format of a quantised checkpoint, or its narrowest."""
-        coded = self.table is None or any(each.dtype in BYTES + WORDS for each in self.table.values())
-        return self.quantization.format if self.quantization and coded else None
-
-    def fetch(self) -> None:
-        """Make sure that the weights are on this node."""
-        # Read afresh even if another process did the downloading: a table from the hub says where nothing is.
-        self.table = self._join([each.fetch() for each in self.files])
-
-    def checkpoint(self) -> Checkpoint:
-        """With no tensor claimed yet."""
-        return Checkpoint(self.table, self.declared_dtype, self.quantization, self.transposed)
 
     def build(self, ctx: ModelContext) -> tuple[_Model, WeightBuilder]:
         """One rank's modules, with their parameters allocated and not yet loaded."""
@@ -115,10 +67,6 @@ class Stage(ABC, Generic[_Model]):
 
     def verify(self, model: _Model, builder: WeightBuilder) -> None:
         """Once it has loaded: refuse a model that gives wrong values, where only running it can tell."""
-
-    def _join(self, tables: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
-        mine = re.compile(self.tensors).match
-        return {name: stored for table in tables for name, stored in table.items() if mine(name)}
 
 
 @dataclass(eq=False)

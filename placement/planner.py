@@ -35,7 +35,7 @@ def make_plan(
     Without ``cores``, it is left to the caller to share those among the stages.
     """
     plan = Plan(options.served_model_name or name, model.source.name, model.source.revision, options)
-    plan.task, plan.drafter = model.task, model.drafter and model.drafter.origin
+    plan.task, plan.drafter = model.task, model.drafter.origin if model.drafter else None
     if options.device != "cpu":
         plan.notes += [f"Warning, on node {node.name}: {text}" for node in fleet for text in node.mismatches]
     check_pins(model, options)

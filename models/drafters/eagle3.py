@@ -4,8 +4,7 @@ The original checkpoints have a Llama config with a few more keys. Those of the 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -29,7 +28,8 @@ from polystage.models.layers.norm import RMSNorm
 from polystage.models.layers.rotary import Rotary
 from polystage.models.layers.vocab_embedding import VocabParallelEmbedding
 from polystage.models.phases import Spans
-from polystage.models.stage import DecoderStage, Stage, TokenStage
+from polystage.models.stage import DecoderStage, TokenStage
+from polystage.models.stored_weights import StoredWeights
 from polystage.models.weight_builder import Parameter, WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -176,18 +176,16 @@ def _target_ids(builder: WeightBuilder, count: int, limit: int) -> Tensor:
 
 
 @dataclass(eq=False)
-class _Weights(Stage[Any]):
-    kind: ClassVar[str] = "drafter"
+class _Weights(StoredWeights):
+    """A head's tensors, or QuaRot's matrix, under one spelling and in shapes that a builder reads."""
+
     stem: str = ""  # of its one file, if that is not named as transformers would
 
-    def assemble(self, builder: WeightBuilder) -> Any:
-        raise NotImplementedError
-
-    @cached_property
+    @property
     def files(self) -> tuple[CheckpointFiles, ...]:
-        return (
-            CheckpointFiles(self.source, stem=self.stem) if self.stem else CheckpointFiles.of_transformers(self.source),
-        )
+        if self.stem:
+            return (CheckpointFiles(self.source, stem=self.stem),)
+        return (CheckpointFiles.of_transformers(self.source),)
 
     def _join(self, tables: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
         table = {

@@ -5,7 +5,7 @@ Of a model with several, the first is used for every draft token.
 
 import re
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ from polystage.models.layers.linear import RowParallelLinear
 from polystage.models.layers.rotary import Rotary
 from polystage.models.layers.vocab_embedding import VocabParallelEmbedding
 from polystage.models.phases import Spans
-from polystage.models.stage import DecoderStage, Stage, TokenStage
+from polystage.models.stage import DecoderStage, TokenStage
+from polystage.models.stored_weights import StoredWeights
 from polystage.models.weight_builder import WeightBuilder
 from polystage.platforms.errors import PolystageError
 
@@ -86,14 +87,10 @@ class MtpDrafter(Drafter):
 
 
 @dataclass(eq=False)
-class _MtpWeights(Stage[Any]):
+class _MtpWeights(StoredWeights):
     """An MTP layer in files of its own, under the names that it would have in the target's."""
 
-    kind: ClassVar[str] = "drafter"
     paddle_prefix: str | None
-
-    def assemble(self, builder: WeightBuilder) -> Any:
-        raise NotImplementedError
 
     @property
     def transposed(self) -> bool:
@@ -140,7 +137,7 @@ class Mtp(DrafterSpec):
         return spec.mtp.under(stage.prefix)
 
 
-def _is_its_own(stage: TokenStage, files: Stage[Any], copy: str, original: str) -> bool:
+def _is_its_own(stage: TokenStage, files: StoredWeights, copy: str, original: str) -> bool:
     """Whether the layer's copy of a table is not the target's: QuaRot folds another norm into each head.
 
     A plan is made before a hub model's values are here, so there it goes by the quantiser.

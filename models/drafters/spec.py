@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from polystage.models.batch import Drafter, TokenModel
 from polystage.models.checkpoint.fingerprint import weights_fingerprint
+from polystage.models.stored_weights import StoredWeights
 from polystage.models.weight_builder import WeightBuilder
 
 if TYPE_CHECKING:
-    from polystage.models.stage import Stage, TokenStage
+    from polystage.models.stage import TokenStage
 
 # A method of --speculative-config, and the hub id or folder and the revision of its weights, if they are apart.
 DrafterOrigin = tuple[str, str | None, str | None]
@@ -20,7 +21,7 @@ class DrafterSpec(ABC):
 
     method: ClassVar[str]
     takes_hidden_states: ClassVar[bool] = True
-    weights: "Stage[Any] | None"  # its checkpoint, unless its tensors are among the target's
+    weights: StoredWeights | None  # its checkpoint, unless its tensors are among the target's
 
     @abstractmethod
     def assemble(self, stage: "TokenStage", target: TokenModel, builder: WeightBuilder) -> Drafter:
@@ -59,4 +60,7 @@ class DrafterSpec(ABC):
         builder.checkpoint.refuse_unclaimed("|".join([r"inv_freq$", *self.unused(stage)]))
 
     def _reading(self, builder: WeightBuilder) -> WeightBuilder:
-        return replace(builder, checkpoint=self.weights.checkpoint()) if self.weights else builder
+        if self.weights is None:
+            return builder
+        builder.checkpoint.others.append(checkpoint := self.weights.checkpoint())
+        return replace(builder, checkpoint=checkpoint)
