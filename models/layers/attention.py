@@ -104,7 +104,7 @@ class Attention:
             builder.uses("softcap")
         if spec.gated:
             builder.uses("gate")
-        self._pages = builder.state(KVCacheSpec(len(keys), size, spec.window))
+        self._pages = builder.state(KVCacheSpec(len(keys), size, spec.window), heads=(keys,))
 
     def input_weights(self, builder: WeightBuilder, hidden: int, queries: range, keys: range) -> list[Weight]:
         """The weights of these heads' queries, keys, values and any gates, in that order."""

@@ -59,9 +59,10 @@ class GatedDelta:
         builder.uses("delta")
         narrow = builder.ctx.dtype == torch.bfloat16 and not spec.float32_memory
         shape = DeltaShape(len(keys), len(heads), spec.key_size, spec.value_size, spec.taps, narrow)
-        self._rule = builder.ctx.kernels.delta(shape, weights)
-        self._tails = builder.state(SlotSpec(self._rule.tail_shape, builder.ctx.dtype))
-        self._memories = builder.state(SlotSpec(self._rule.memory_shape, self._rule.memory_dtype))
+        self._rule = rule = builder.ctx.kernels.delta(shape, weights)
+        tails, memories = SlotSpec(rule.tail_shape, builder.ctx.dtype), SlotSpec(rule.memory_shape, rule.memory_dtype)
+        self._tails = builder.state(tails, heads=(keys, keys, heads), split=rule.split_tails, join=rule.join_tails)
+        self._memories = builder.state(memories, heads=(heads,), split=rule.split_memories, join=rule.join_memories)
 
     def input_weights(
         self, spec: DeltaSpec, builder: WeightBuilder, hidden: int, heads: range, keys: range
