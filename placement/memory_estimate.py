@@ -80,7 +80,8 @@ class MemoryEstimate:
         return Footprint(self._part(rank, ()).weights)
 
     def activations(self, limits: EngineConfig) -> int:
-        return _activations(self.stage, self._settings, limits)
+        buffers = get_platform(self.card.platform).kernels(self.card).dispatch.buffer_bytes(self.parallel)
+        return _activations(self.stage, self._settings, limits) + buffers
 
     @functools.cached_property
     def weight_format(self) -> str:

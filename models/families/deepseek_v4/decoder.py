@@ -27,6 +27,7 @@ class _Experts(Experts):
         super().__init__(spec, builder, hidden)
         if not spec.choice_bias:
             self.tid2eid = builder.indices("gate.tid2eid", spec.experts, vocab_size, spec.top_k)
+            self.experts.dispatcher.distinct = False  # nothing keeps the table from naming an expert twice
 
     def for_tokens(self, x: Tensor, tokens: Tensor) -> Tensor:
         logits = self.gate(x.float())
