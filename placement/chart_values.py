@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from polystage.engine.kv_transfer import STAGING_BYTES
 from polystage.placement.deployment import as_yaml, described
 from polystage.placement.fleet import Fleet
 from polystage.placement.plan import Plan, RankPlan
@@ -16,8 +17,10 @@ _CORES = 4  # for each card
 def chart_values(plans: list[Plan], fleet: Fleet) -> str:
     """Kubernetes chooses the nodes and the cards, so none is named."""
     ranks: dict[str, list[RankPlan]] = defaultdict(list)
-    for rank in (rank for plan in plans for stage in plan.stages for rank in stage.ranks):
+    staging: Counter[str] = Counter()  # a rank on the CPU has this in its claim
+    for stage, rank in ((stage, rank) for plan in plans for stage in plan.stages for rank in stage.ranks):
         ranks[rank.node].append(rank)
+        staging[rank.node] += STAGING_BYTES if stage.role and not rank.card.host else 0
     workers: dict[str, dict[str, Any]] = {}
     for node in (node for node in fleet if node.name in ranks):
         kinds = Counter(
@@ -25,7 +28,9 @@ def chart_values(plans: list[Plan], fleet: Fleet) -> str:
         )
         card, count = next(iter(kinds.items()), (node.host.card, 0))
         on_host = [each for each in ranks[node.name] if each.card.host]
-        memory = _RAY + sum(each.claim if each.card.host else _PROCESS for each in ranks[node.name])
+        memory = (
+            _RAY + staging[node.name] + sum(each.claim if each.card.host else _PROCESS for each in ranks[node.name])
+        )
         cores = max(_CORES * count, node.cores if on_host else 0)
         group = workers.setdefault(card.name + f"-x{count}" * bool(count), {"vendor": card.platform, "replicas": 0})
         group |= {"replicas": group["replicas"] + 1, "card": card.name, "cards": count}

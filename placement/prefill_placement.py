@@ -58,7 +58,7 @@ def mismatches(prefill: StagePlan, decode: StagePlan) -> list[str]:
 def prefill_notes(prefill: StagePlan, decode: StagePlan) -> Iterator[str]:
     yield (
         f"Stage {PREFILL} computes long prompts and sends their KV cache to stage {decode.name}, "
-        "which decodes, and computes whatever does not arrive."
+        f"which decodes. Each of its engines caches {prefill.cache_tokens:,} tokens."
     )
     if prefill.weight_format != decode.weight_format:
         yield (

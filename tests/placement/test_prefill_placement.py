@@ -120,6 +120,7 @@ def test_a_plan_written_to_a_file_or_to_helm_values_gives_the_same_plan(model, t
     assert code == 0 and "Stage prefill: 2 x ascend-910b" in said and "2 x kunlun-p800" in said
     chart = yaml.safe_load(values.read_text())
     assert {each["card"]: each["cards"] for each in chart["workers"].values()} == {"ascend-910b": 2, "kunlun-p800": 2}
+    assert [each["memoryGiB"] for each in chart["workers"].values()] == [4 + 2 * (3 + 0.5)] * 2  # Ray, ranks, staging
     values.write_text(yaml.safe_dump({"version": 2, "models": chart["models"]}))
     first, *others = (json.loads(command(each, *fleet, "--json")[1])["stages"] for each in (path, pinned, values))
     assert others == [first, first]
