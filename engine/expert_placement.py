@@ -4,6 +4,8 @@ A layer takes as long as its busiest rank. An expert's copies share its rows eve
 so every rank reaches the same placement by itself.
 """
 
+from typing import Any
+
 import numpy as np
 
 from polystage.platforms.block_table import Ints
@@ -12,6 +14,7 @@ from polystage.platforms.eplb_config import MOST_MOVES
 _LEAST_GAIN = 3  # percent of the busiest rank's rows
 _EVEN = 1  # percent above the mean
 _SCALE = 1 << 10  # parts of a row
+_Changes = dict[Any, Any]  # the new expert for each of some slots
 
 
 def rank_loads(load: Ints, placement: Ints, firsts: Ints) -> Ints:
@@ -27,7 +30,7 @@ def rebalance(load: Ints, placement: Ints, firsts: Ints) -> Ints | None:
     for search in searches[1:]:
         search.replicate()
     for search in searches:
-        search.swap()
+        search.improve()
     best = min(searches, key=lambda each: (each.peak, each.moved.sum()))
     return best.placement if 100 * (before - best.peak) > _LEAST_GAIN * before else None
 
@@ -57,24 +60,20 @@ class _Search:
                 stuck[hot] = True
                 continue
             rest = self._totals[self._owners[slots]] - self._per_copy[self.placement[slots]]
-            placement = self.placement.copy()
-            placement[slots[np.lexsort((rest, left[slots]))[0]]] = hot
-            self._set(placement)
+            self._change({slots[np.lexsort((rest, left[slots]))[0]]: hot})
 
-    def swap(self) -> None:
-        """Exchange experts between the busiest rank and another, while that helps."""
+    def improve(self) -> None:
+        """Relieve the busiest rank while that is possible, by one exchange of experts or one changed copy at a time."""
         best, least = self.placement, self.peak
         while 100 * self.peak * len(self._firsts) > (100 + _EVEN) * int(self._totals.sum()):
-            if (pair := self._best_swap()) is None:
+            if not (changes := self._best_swap() or self._best_copy()):
                 break
-            placement = self.placement.copy()
-            placement[pair] = placement[pair[::-1]]
-            self._set(placement)
+            self._change(changes)
             if self.peak < least:
-                best, least = placement, self.peak
+                best, least = self.placement, self.peak
         self._set(best)  # the last swaps may have relieved only some of several equally busy ranks
 
-    def _best_swap(self) -> list[int] | None:
+    def _best_swap(self) -> _Changes:
         busiest, experts, owners = self._totals.argmax(), self.placement, self._owners
         ours = np.flatnonzero(self._writable & (owners == busiest))
         theirs = np.flatnonzero(self._writable & ~self._holds[busiest, experts])
@@ -83,9 +82,30 @@ class _Search:
         gains = np.minimum(shed, self.peak - self._totals[owners[theirs]] - shed)
         gains[self._holds[owners[theirs], experts[ours, None]]] = 0
         if gains.max(initial=0) <= 0:
-            return None
+            return {}
         one, other = divmod(int(gains.argmax()), len(theirs))
-        return [ours[one], theirs[other]]
+        return {ours[one]: experts[theirs[other]], theirs[other]: experts[ours[one]]}
+
+    def _best_copy(self) -> _Changes:
+        """A redundant slot elsewhere takes one of the busiest rank's experts, or one of its own takes another."""
+        busiest, load, copies = self._totals.argmax(), self._load * _SCALE, self._copies
+        spare = np.flatnonzero(self._writable & (copies[self.placement] > 1))
+        slots, takers = np.nonzero(
+            ~self._holds[self._owners[spare]] & (self._holds[busiest] | (self._owners[spare, None] == busiest))
+        )
+        slots = spare[slots]
+        givers = self.placement[slots]
+        fewer, more = load[givers] // (copies[givers] - 1), load[takers] // (copies[takers] + 1)
+        totals = self._totals[:, None] + self._holds[:, givers] * (fewer - self._per_copy[givers])
+        totals += self._holds[:, takers] * (more - self._per_copy[takers])
+        totals[self._owners[slots], np.arange(len(slots))] += more - fewer
+        peaks = totals.max(0)
+        return {slots[peaks.argmin()]: takers[peaks.argmin()]} if peaks.min(initial=self.peak) < self.peak else {}
+
+    def _change(self, changes: _Changes) -> None:
+        placement = self.placement.copy()
+        placement[list(changes)] = list(changes.values())
+        self._set(placement)
 
     def _set(self, placement: Ints) -> None:
         self.placement, self.moved = placement, placement != self._start
