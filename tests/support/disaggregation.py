@@ -41,7 +41,7 @@ def processes(server, stage):
 
 @contextlib.contextmanager
 def in_mid_transfer(server, folder, position, **request):
-    """A stream whose prompt has partly reached its decode engine. Gives it, and the prefill rank that is held.
+    """A stream whose prompt has partly reached its decode engine.
 
     The server must take its orders from ``folder``. Prefill is held at ``position``, which must lie beyond its first
     few steps and a whole block, until the block ends.
@@ -52,7 +52,7 @@ def in_mid_transfer(server, folder, position, **request):
         assert held in processes(server, "prefill")
         until(lambda: transfers(server).since(before).tokens, "a part of the cache to arrive")
         assert not stream.tokens
-        yield stream, held
+        yield stream
     finally:
         order(folder)
 

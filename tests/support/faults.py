@@ -24,7 +24,7 @@ def order(folder, **faults):
     job, ``chunk_gate`` the first to reach that chunk, and ``load_gate`` the first to load. ``poison`` is a token, five
     of which in a step kill its ranks. A step of more than ``most_rows`` runs out of memory. ``error`` is raised once in
     a step and ``load_error`` in every load. ``die_loading`` is "once" or "always". ``kernel_error`` is raised by the
-    CPU's ``gate`` kernel.
+    CPU's ``gate`` kernel. ``cut`` breaks one socket of a KV transfer, within its first chunk from that position on.
     """
     name = uuid.uuid4().hex
     (folder / "next.json").write_text(json.dumps(faults | {"name": name}))

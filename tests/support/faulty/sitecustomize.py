@@ -89,6 +89,18 @@ def break_runner(module):
     module.ModelRunner.start = faulty
 
 
+def break_transfers(module):
+    send = module.Channel.send
+
+    def faulty(self, message):
+        send(self, message)
+        now = orders() if type(message).__name__ == "Frame" else {}
+        if "cut" in now and message.start >= now["cut"] and once(now["name"]):
+            self.cut()
+
+    module.Channel.send = faulty
+
+
 def break_loading(module):
     load = module.WeightBuilder.load
 
@@ -112,6 +124,7 @@ PATCHES = {
     "polystage.engine.batch_engine": break_jobs,
     "polystage.engine.diffusion_engine": break_chunks,
     "polystage.models.weight_builder": break_loading,
+    "polystage.actors.worker.kv_connector.channel": break_transfers,
 }
 
 
