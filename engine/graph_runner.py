@@ -54,7 +54,7 @@ class GraphRunner:
     def __init__(
         self, model: TokenModel, ctx: ModelContext, limits: EngineConfig, cache: KVCache, sizes: list[int]
     ) -> None:
-        self._model, self._ctx, self._cache, self._sizes = model, ctx, cache, sizes
+        self._model, self._ctx, self._cache, self.sizes = model, ctx, cache, sizes
         reaches = [limits.max_model_len, *(each.window + _MOST_RUN + limits.block_size for each in limits.windows)]
         self._widths = [-(-reach // limits.block_size) for reach in reaches]
         self._indices = {size: cache.fixed_indices(size, self._widths) for size in sizes}
@@ -65,13 +65,13 @@ class GraphRunner:
 
     def covers(self, step: PackedStep) -> bool:
         if step.groups:
-            return max(step.groups.rows) <= self._sizes[-1] and not step.groups.irregular
-        return len(step.tokens) <= self._sizes[-1] and regular(step, self._model)
+            return max(step.groups.rows) <= self.sizes[-1] and not step.groups.irregular
+        return len(step.tokens) <= self.sizes[-1] and regular(step, self._model)
 
     def __call__(self, layouts: list[AttentionMetadata], positions: np.ndarray, hidden: Tensor) -> Tensor:
         """What the model's ``forward`` gives for a step that is covered."""
         rows = self._ctx.mesh.rows
-        size = self._sizes[bisect.bisect_left(self._sizes, rows.most(len(hidden)))]
+        size = self.sizes[bisect.bisect_left(self.sizes, rows.most(len(hidden)))]
         self._fill(size, layouts, positions, hidden)
         with rows.agreed([size], rows.real(len(hidden))):
             self._replays[size](*self._indices[size])
@@ -80,7 +80,7 @@ class GraphRunner:
     def record(self) -> str | None:
         """Returns what went wrong, if any rank that shares these layers cannot replay them. It dirties the cache."""
         # Largest first, so that the others fit in the memory that it has freed.
-        for size in reversed(self._sizes):
+        for size in reversed(self.sizes):
             self.dummy_run(size)  # kernels are compiled, and peers connect, on first use
             if fault := self._agreed(self._capture, size) or self._agreed(self._compare, size):
                 return fault

@@ -9,7 +9,7 @@ import torch
 
 from polystage.engine.dp_coordinator import GroupSizes
 from polystage.engine.kv_cache_manager import NO_COPIES
-from polystage.engine.request import EngineConfig
+from polystage.engine.request import WARM_UP, EngineConfig
 from polystage.engine.scheduler import ScheduledSequence
 from polystage.models.phases import Span, Spans
 from polystage.platforms.block_table import Ints, PersistentBlockTable, TableRows
@@ -47,6 +47,10 @@ class PackedStep:
     copies_after: list[tuple[int, int]] = field(default_factory=list)
     groups: GroupSizes | None = None  # with data-parallel attention
     dummy: bool = False  # its one row is no request's, and only keeps this group in step with the others
+    warm_up: bool = False
+    # The drafter's passes before this step. Each is like a step, whose sampled rows give the next draft tokens.
+    draft_passes: list["PackedStep"] = field(default_factory=list)
+    next_tokens: Ints | None = None  # for a drafter that is fed: the token after each sequence's rows, if it is known
 
     @cached_property
     def sampled(self) -> Ints:
@@ -57,6 +61,11 @@ class PackedStep:
     def wanted(self) -> Ints:
         """The rows that reach the LM head: those that are sampled, then those for prompt logprobs."""
         return self.sampled if self.scored is None else np.concatenate([self.sampled, self.scored])
+
+    def first_sampled(self, slots: Ints) -> Ints:
+        """For the sequences in these slots, the place of each one's first among the sampled rows."""
+        order = self.slots.argsort()
+        return (self.samples.cumsum() - self.samples)[order[self.slots[order].searchsorted(slots)]]
 
 
 class PersistentBatch:
@@ -76,10 +85,15 @@ class PersistentBatch:
 
     def update(self, step: PackedStep) -> list[AttentionMetadata]:
         """Take in a step's new blocks. Returns its metadata for each group, which lasts until the next update."""
-        layouts, size = [], self._block_size
-        for table, window, new in zip(self._tables, self._windows, step.new_blocks, strict=True):
+        for table, new in zip(self._tables, step.new_blocks, strict=True):
             if new.size:
                 table.write(*new)
+        return self.layouts(step)
+
+    def layouts(self, step: PackedStep) -> list[AttentionMetadata]:
+        """The same for rows whose blocks it has."""
+        layouts, size = [], self._block_size
+        for table, window in zip(self._tables, self._windows, strict=True):
             # Attention depends only on distances, so a sequence can seem to begin with the first block that it reads.
             firsts = np.maximum(step.starts - window + 1, 0) // size if window else None
             starts = step.starts if firsts is None else step.starts - firsts * size
@@ -114,6 +128,7 @@ def pack(step: list[ScheduledSequence], axes: int) -> PackedStep:
     positions = runs(columns[0] + columns[1], columns[1])[None].repeat(axes, 0)
     new_blocks = [_new_blocks(step, group) for group in range(len(step[0].sequence.tables))]
     packed = PackedStep(_ints(tokens), positions, columns[0], columns[1], columns[2], columns[3], new_blocks)
+    packed.warm_up = step[0].sequence.request.id == WARM_UP
     if extras:
         _pack_extras(step, extras, packed)
     return packed

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from polystage.engine.data_parallel import allocated, dummy_layouts
+from polystage.engine.draft_runner import DraftRunner
+from polystage.engine.expert_balancer import ExpertBalancer
 from polystage.engine.graph_runner import GraphRunner, capture_sizes
 from polystage.engine.input_batch import PackedStep, PersistentBatch, SamplingGroup
 from polystage.engine.kv_cache import KVCache
@@ -34,21 +36,26 @@ class ModelRunner:
         self.model = model
         self.ctx = ctx = builder.ctx
         self._limits = limits
-        self.cache = KVCache(builder.states, ctx, allocated(limits, ctx.mesh.data.size))
+        whole = model.drafter.states if model.drafter else ()
+        self.cache = KVCache(builder.states, ctx, allocated(limits, ctx.mesh.data.size), whole)
+        self.shards = builder.shards  # one for each of the cache's states
         self.pipelined = ctx.mesh.downstream is not None
         self._pipeline = Pipeline(ctx.mesh, model.hidden_size, ctx.dtype, ctx.device)
         # Steps in flight overlap pipeline stages, or else the device with the host, which is async scheduling.
         self.async_scheduling = limits.steps_in_flight > 1 and not self.pipelined
         self._persistent = PersistentBatch(limits, ctx.device)
         self.token_counts = TokenCounts(model.vocab_size, self._persistent.last_tokens)
-        # A model with codes needs a step's batch again in order to finish it.
+        self.drafts = DraftRunner(model, ctx, limits, self.cache, self._persistent) if model.drafter else None
+        # Codes, and a drafter that is fed, need a step's batch and all of its rows again in order to finish it.
+        self._revisits = bool(model.code_width or model.feeds_drafter)
         self._unfinished: deque[Batch] = deque(maxlen=limits.steps_in_flight if self.pipelined else 1)
         self._graphs: GraphRunner | None = None
+        self.balancer = ExpertBalancer.of(builder)
 
     @property
     def persistent_bytes(self) -> int:
         """What it keeps on the device between steps, beside the cache and the graphs."""
-        return self._persistent.nbytes + self.token_counts.nbytes
+        return sum(each.nbytes for each in (self._persistent, self.token_counts, self.drafts, self.balancer) if each)
 
     def graphs(self) -> GraphRunner | None:
         """New ones, not yet captured, if the platform and the model allow any."""
@@ -62,39 +69,59 @@ class ModelRunner:
         if graphs and (fault := graphs.record()):
             return [f"Decode steps could not be recorded as graphs ({fault}), so they run eagerly, which is slower."]
         self._graphs = graphs
+        if self.drafts and (fault := self.drafts.record()):
+            return [f"Draft passes could not be recorded as graphs ({fault}), so they run eagerly, which is slower."]
         return []
 
-    def start(self, step: PackedStep) -> Tensor | None:
-        """Run this rank's layers. Returns the rows that ``finish`` needs, unless they go round a pipeline."""
+    def start(self, step: PackedStep, sampler: Sampler | None = None) -> Tensor | None:
+        """Draft, and run this rank's layers. Returns the rows for ``finish``, unless they go round a pipeline."""
+        if self.balancer:
+            self.balancer.before_step(step.warm_up)
         graphs = self._graphs if self._graphs and self._graphs.covers(step) else None
         layouts = dummy_layouts(self._limits) if step.dummy else self._persistent.update(step)
-        if self.model.code_width and self.pipelined:  # later steps will have written the tables before this finishes
+        if self._revisits and self.pipelined:  # later steps will have written the tables before this finishes
             layouts = [each._replace(tables=np.asarray(each.tables)) for each in layouts]
-        mesh, batch = self.ctx.mesh, self._batch(step, layouts, indexed=not graphs)
+        mesh, tokens = self.ctx.mesh, self._put(step.tokens)
+        if self.drafts and step.draft_passes:
+            tokens = self.drafts.propose(step, tokens, sampler)
+        batch = self._batch(step, tokens, layouts, indexed=not graphs or (self._revisits and mesh.first))
         hidden = self.model.embed(batch) if mesh.first else self._pipeline.receive(len(step.tokens))
         self.cache.copy_states(step.copies_before)
         with mesh.rows.agreed(step.groups.rows if step.groups else (), 0 if step.dummy else None):
             hidden = graphs(layouts, step.positions, hidden) if graphs else self.model.forward(batch, hidden)
         self.cache.copy_states(step.copies_after)
-        if self.model.code_width and mesh.first:
+        if self._revisits and mesh.first:
             self._unfinished.append(batch)
         # A pipeline is sent a copy even of a whole step, since the next may overwrite the model's own output.
-        if mesh.last and not self.model.code_width and (self.pipelined or len(step.sampled) < len(step.tokens)):
+        if mesh.last and not self._revisits and (self.pipelined or len(step.sampled) < len(step.tokens)):
             # A row goes back even if none is sampled. Otherwise a long prompt's chunks would pile up in the pipeline.
             hidden = hidden.index_select(0, self._put(step.wanted)) if len(step.wanted) else hidden[:1]
         if mesh.downstream is None:
             return hidden
-        self._pipeline.send(hidden, len(step.tokens) if self.model.code_width else len(step.wanted) or 1)
+        self._pipeline.send(hidden, len(step.tokens) if self._revisits else len(step.wanted) or 1)
         return None
 
     def finish(self, step: PackedStep, hidden: Tensor | None, sampler: Sampler | None) -> Tensor | None:
         """Sample. Only rank 0 has a ``sampler``, and the others take its tokens and codes.
 
-        Returns a row for each sampled one: its token, whether its logits were finite, and its codes.
+        Returns a row for each sampled one: its token, whether its logits were finite, and its codes or any
+        ``Sampler.inputs``.
         """
         hidden = self._pipeline.collect() if hidden is None else hidden
         if self.model.code_width:
             return self._finish_with_codes(step, hidden, sampler)
+        if not self._revisits:
+            return self._sample(step, hidden, sampler)[1]
+        assert self.drafts
+        batch, wanted = self._unfinished.popleft(), step.wanted
+        rows = hidden.index_select(0, self._put(wanted)) if len(wanted) else hidden[:0]
+        tokens, results = self._sample(step, rows, sampler)
+        if not step.dummy:
+            self.drafts.feed(step, batch, hidden, tokens)
+        return results
+
+    def _sample(self, step: PackedStep, hidden: Tensor, sampler: Sampler | None) -> tuple[Tensor | None, Tensor | None]:
+        """From the rows that are ``wanted``: the tokens, and what ``finish`` returns."""
         if step.scored is not None:
             for rows in hidden[len(step.sampled) :].split(_SCORED_AT_ONCE):
                 logits = self.model.logits(rows)
@@ -102,11 +129,14 @@ class ModelRunner:
                     sampler.logprobs.add_prompt_logits(logits)
             hidden = hidden[: len(step.sampled)]
         if not len(step.sampled):
-            return None
+            return None, None
         tokens, finite = self._choose(step, hidden, sampler)
         if self.async_scheduling:
             self._persistent.last_tokens.index_copy_(0, self._put(step.slots.repeat(step.samples)), tokens)
-        return torch.stack([tokens, finite.to(tokens.dtype)], 1) if sampler else None
+        if not sampler:
+            return tokens, None
+        inputs = [] if sampler.inputs is None else [sampler.inputs]
+        return tokens, torch.stack([tokens, finite.to(tokens.dtype), *inputs], 1)
 
     def _finish_with_codes(self, step: PackedStep, hidden: Tensor, sampler: Sampler | None) -> Tensor | None:
         """Such a model sees every row again, sampled or not, since it may keep state about their codes."""
@@ -139,8 +169,8 @@ class ModelRunner:
     def _put(self, array: Ints) -> Tensor:
         return to_device(array, self.ctx.device)
 
-    def _batch(self, step: PackedStep, layouts: list[AttentionMetadata], indexed: bool) -> Batch:
-        cache, tokens, slots = self.cache, self._put(step.tokens), self._put(step.slots)
+    def _batch(self, step: PackedStep, tokens: Tensor, layouts: list[AttentionMetadata], indexed: bool) -> Batch:
+        cache, slots = self.cache, self._put(step.slots)
         if PLACEHOLDER_TOKEN in step.tokens:
             owners = slots if len(step.slots) == len(step.tokens) else self._put(step.slots.repeat(step.counts))
             last = self._persistent.last_tokens.index_select(0, owners)

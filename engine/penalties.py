@@ -57,14 +57,18 @@ class TokenCounts:
         slots: Ints,
         penalties: NDArray[np.float32],
         drafts: list[tuple[int, int]],
+        inputs: Tensor | None = None,
     ) -> None:
         """In place, for these ``rows`` of the logits of ``spans``, or of all tokens.
 
         ``penalties`` is [rows, 3]: for repetition, presence and frequency. Each of ``drafts`` is a place in ``rows``
-        and a draft token that comes before that row, which counts for it alone.
+        and a draft token that comes before that row, which counts for it alone. With ``inputs``, its index there.
         """
         spans = spans or (Span(0, logits.shape[1]),)
         if logits.is_cpu:  # the counts can be read without a wait, and few are not zero
+            if drafts and inputs is not None:
+                tokens = inputs.tolist()
+                drafts = [(place, tokens[index]) for place, index in drafts]
             found = [self._seen(slot, [t for at, t in drafts if at == n], spans) for n, slot in enumerate(slots)]
             cells = [row * logits.shape[1] + columns for row, (columns, _) in zip(rows, found, strict=True)]
             seen, counts = (torch.from_numpy(np.concatenate(each)) for each in (cells, [each for _, each in found]))
@@ -74,7 +78,8 @@ class TokenCounts:
         places, owners = to_device(np.array([rows, slots]), self._device)
         counts, settings = self._counts.index_select(0, owners), to_device(penalties.T, self._device)
         if drafts:
-            _add_one(counts, *to_device(np.array(drafts).T, self._device))
+            before, given_as = to_device(np.array(drafts).T, self._device)
+            _add_one(counts, before, given_as if inputs is None else inputs.index_select(0, given_as))
         parts = [counts[:, span.start : span.stop] for span in spans]
         counts = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         for first in range(0, len(rows), _ROWS_AT_ONCE):

@@ -68,6 +68,7 @@ class Sampler:
     ) -> None:
         self.logprobs = LogprobsCollector(step)
         self.grammar_errors: dict[int, str] = {}  # by place in the step
+        self.inputs: Tensor | None = None  # each sampled row's token, if some are drafts that only the device knows
         self._step, self._slots, self._kernels, self._counts = step, packed.slots, kernels, counts
         settings = np.frombuffer(b"".join([entry.sequence.settings for entry in step]), SETTINGS)
         owners = np.arange(len(step)).repeat(packed.samples)
@@ -106,6 +107,13 @@ class Sampler:
         finite = _make_finite(logits)
         return SamplerOutput(self._draw(logits, self._rows, 1 + number), finite)
 
+    def draft(self, logits: Tensor, places: Ints) -> Tensor:
+        """Guesses of what these sampled rows will give, from a drafter's logits, which are overwritten.
+
+        They are drawn with those rows' own noise, so a drafter with the target's distribution is always right.
+        """
+        return self._draw(logits.nan_to_num_(0, 0), _Rows._make(each[places] for each in self._rows), 0)
+
     def _restricted(self, rows: _Rows) -> list[_Row]:
         """Void rows are left out, since the tokens before them may never be known."""
         numbers = rows.settings["restricts"].nonzero()[0]
@@ -126,12 +134,15 @@ class Sampler:
         for place, (owner, position) in enumerate(zip(owners.tolist(), rows.positions[numbers].tolist(), strict=True)):
             sequence, epoch, start, inputs, samples, _, _ = entry = self._step[owner]
             known = len(inputs) - samples + 1
-            if position > start + known:
-                drafts += [(place, token) for token in inputs[known : position - start]]
+            if (count := position - start - known) > 0:
+                after = int(numbers[place]) + 1
+                earlier = inputs[known : known + count] if self.inputs is None else range(after - count, after)
+                drafts += [(place, each) for each in earlier]
             elif epoch == sequence.epoch:  # or else its slot may be another's by now
                 updated.append(entry)
         self._counts.update(updated)
-        self._counts.penalize(logits, spans, numbers, self._slots[owners], rows.settings["penalties"][numbers], drafts)
+        slots, penalties = self._slots[owners], rows.settings["penalties"][numbers]
+        self._counts.penalize(logits, spans, numbers, slots, penalties, drafts, self.inputs)
 
     def _draw(self, logits: Tensor, rows: _Rows, column: int) -> Tensor:
         settings = rows.settings

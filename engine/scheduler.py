@@ -80,6 +80,7 @@ class Scheduler:
         self._async_scheduling = async_scheduling
         self._stalled = False  # nothing can be scheduled until a transfer gets further
         self.proposer = proposer  # it may be changed between steps
+        self.drafts_under_load = False  # whether drafts are worth their rows even while other sequences wait
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -273,17 +274,21 @@ class Scheduler:
         return tokens + drafts, 1 + len(drafts)
 
     def may_draft(self) -> bool:
-        """Drafts use only rows and blocks that no other sequence wants. One that waits for a slot wants neither."""
-        if not self.proposer:
+        running = len(self.running)
+        if not self.proposer or running > (self.limits.max_drafting_seqs or running):
             return False
-        limits, running = self.limits, len(self.running)
-        wanted = self.waiting and running < limits.max_num_seqs
-        return not wanted and running <= min(limits.spare_rows // 2, limits.max_drafting_seqs or running)
+        return 2 * running <= self._rows_with_drafts()
+
+    def _rows_with_drafts(self) -> int:
+        """Those that drafts may fill a step up to. A sequence that waits for a slot has no use for any."""
+        if self.waiting and len(self.running) < self.limits.max_num_seqs:
+            return min(self.limits.spare_rows, self.budget // 2) if self.drafts_under_load else 0
+        return self.limits.spare_rows
 
     def _draft_tokens(self, sequence: Sequence, known: int, most: int) -> list[int]:
         if not self.proposer or not self.may_draft() or sequence.request.phases or sequence.request.matcher:
             return []
-        most = min(most, self.cache.draft_room(sequence, known, self.limits.spare_rows // len(self.running)))
+        most = min(most, self.cache.draft_room(sequence, known, self._rows_with_drafts() // len(self.running)))
         return self.proposer(sequence)[:most] if most > 0 else []
 
     def _admit(self) -> bool:

@@ -1,6 +1,8 @@
 """The autoregressive engine. Rank 0 drives: it schedules, starts and reads steps, and the other ranks follow."""
 
 import dataclasses
+import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from polystage.engine.data_parallel import agree
 from polystage.engine.dp_coordinator import Coordinator
+from polystage.engine.draft_scheduler import Clock, DraftScheduler
 from polystage.engine.grammar_matcher import GrammarMatcher
 from polystage.engine.input_batch import PackedStep, pack
 from polystage.engine.model_runner import ModelRunner
@@ -29,6 +32,7 @@ class _PendingStep:
     packed: PackedStep
     sampler: Sampler
     hidden: Tensor | None  # until it is sampled; in a pipeline, never here
+    drafts: int  # that a drafter was asked for, for each sequence
     results: Callable[[], Tensor] | None = None  # on their way from the device
 
 
@@ -40,16 +44,19 @@ class TokenEngine:
         proposer: Proposer | None = None,
         tell_peers: Callable[[StepCommand], None] = lambda command: None,
         coordinator: Coordinator | None = None,
+        clock: Clock = time.perf_counter,
     ) -> None:
-        if not runner.model.shares_prefixes:
-            limits = dataclasses.replace(limits, prefix_caching=False)
-        if runner.model.code_width:
+        model = runner.model
+        caching = limits.prefix_caching and model.shares_prefixes
+        limits = dataclasses.replace(limits, prefix_caching=caching, lookahead=int(model.feeds_drafter))
+        if model.code_width or model.drafter:
             proposer = None
         elif limits.max_draft_tokens:
             proposer = proposer or (
                 lambda sequence: sequence.proposer.propose(sequence.tokens)[: limits.max_draft_tokens]
             )
-        self.scheduler = Scheduler(limits, runner.async_scheduling, proposer, runner.model.recurrent)
+        self.scheduler = Scheduler(limits, runner.async_scheduling, proposer, model.recurrent)
+        self.drafts = DraftScheduler(self.scheduler, model, clock) if model.drafter else None
         self._runner = runner
         self._tell_peers = tell_peers
         self._coordinator = coordinator
@@ -59,7 +66,7 @@ class TokenEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(len(self.scheduler) or self._pending or (self._coordinator and self._coordinator.due))
+        return bool(self.scheduler.runnable or self._pending or (self._coordinator and self._coordinator.due))
 
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that cannot be run."""
@@ -72,12 +79,16 @@ class TokenEngine:
         """After a step has run out of memory: begin again with steps half its size. False if it had only one row."""
         self._pending.clear()
         self.scheduler.restart(self._rows // 2 or 1)
+        if self.drafts:
+            self.drafts.restart()
         return self._rows > 1
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         """Start as many steps as may be in flight, and commit the oldest."""
-        while self._sample_newest() and len(self._pending) < self._depth and self._start():
+        if self.drafts:
+            self.drafts.prepare()
+        while self._sample_newest() and self._may_start() and self._start():
             pass
         if not self._pending:
             return []
@@ -85,21 +96,36 @@ class TokenEngine:
         if self._runner.pipelined:
             self._tell_peers(None)
             self._finish(oldest)
-        return self.scheduler.commit(oldest.step, self._read(oldest)) if oldest.step else []
+        outputs = self.scheduler.commit(oldest.step, self._read(oldest)) if oldest.step else []
+        if self.drafts:
+            self.drafts.observe(oldest.step, oldest.packed, oldest.drafts)
+        return outputs
+
+    def _may_start(self) -> bool:
+        """Where a draft starts depends on what the step before accepts, so that step must have been read."""
+        drafting = self.drafts and self.drafts.count and self._runner.async_scheduling
+        if drafting and any(each.packed.samples.any() for each in self._pending):
+            return False
+        return len(self._pending) < self._depth
 
     def _start(self) -> bool:
         """The next step, if there is one. Where another attention group has one, it may be a dummy."""
-        runner, step = self._runner, self.scheduler.schedule()
+        runner, drafts, step = self._runner, self.drafts, self.scheduler.schedule()
         packed = pack(step, runner.model.axes) if step else None
+        if drafts and packed:
+            drafts.pack(step, packed)
         if self._coordinator and (step or self.busy):
-            packed = agree(self._coordinator, packed, runner.model, self.scheduler.limits)
+            offer = drafts.offer(packed) if drafts else ()
+            packed = agree(self._coordinator, packed, runner.model, self.scheduler.limits, *offer)
+            if drafts and packed:
+                drafts.keep_step(packed)
         if packed is None:
             return False
-        self._rows = len(packed.tokens)
+        self._rows = max(len(each.tokens) for each in (packed, *packed.draft_passes))
         self._tell_peers(packed)
-        hidden = runner.start(packed)
         sampler = Sampler(step, packed, runner.ctx.kernels, runner.token_counts)
-        self._pending.append(_PendingStep(step, packed, sampler, hidden))
+        hidden = runner.start(packed, sampler)
+        self._pending.append(_PendingStep(step, packed, sampler, hidden, drafts.count if drafts else 0))
         return True
 
     def _sample_newest(self) -> bool:
@@ -122,6 +148,10 @@ class TokenEngine:
     def _read(self, pending: _PendingStep) -> list[int | SampledTokens]:
         samples, logprobs = pending.packed.samples, pending.sampler.logprobs.read()
         rows = np.zeros((1, 2), np.int64) if pending.results is None else pending.results().numpy()
+        if pending.sampler.inputs is not None:  # the drafts take the places that were kept for them
+            rows, inputs = rows[:, :-1], iter(rows[:, -1].tolist())
+            for entry in pending.step:
+                entry.tokens[len(entry.tokens) - entry.samples :] = itertools.islice(inputs, entry.samples)
         firsts = samples.cumsum() - samples
         tokens, finite, *codes = rows.take(firsts, 0, mode="clip").T
         results = tokens.tolist()

@@ -9,6 +9,7 @@ from typing import Any
 
 from polystage.models.speculative_config import SpeculativeConfig
 from polystage.placement.pin import Pin
+from polystage.platforms.eplb_config import EplbConfig
 from polystage.platforms.errors import PolystageError
 from polystage.platforms.parallel_config import ParallelConfig
 
@@ -91,6 +92,11 @@ class Options:
     scale_down_delay: int = _option(300, "Seconds that a replica must be unneeded before it is drained.")
     sequence_parallel_size: int | None = _option(None, "Ranks that split a video's tokens among them.", _RANKS)
     enable_expert_parallel: bool | None = _option(None, "Spread whole experts over tensor- and data-parallel ranks.")
+    enable_eplb: bool = _option(False, "With expert parallelism: move experts and copy hot ones, to even out load.")
+    eplb_config: str | None = _option(None, "JSON: its num_redundant_experts, window_size and step_interval.")
+    all2all_backend: str = _option(
+        "auto", "allgather_reducescatter keeps cards to that way of reaching experts. Any other value is auto."
+    )
     device: str = _option("auto", "A platform or card to use, such as ascend, nvidia-t4 or cpu. Default: the largest.")
     gpu_memory_utilization: float | None = _option(None, "The share of each device to use. Default: all but a reserve.")
     simulate: str | None = _option(None, "Run on the CPU under the rules of this fleet, such as 2xascend-910b.")
@@ -145,9 +151,11 @@ class Options:
         for name in ("job_expiry_hours", "job_disk_gib"):
             if not 0 < getattr(self, name) < math.inf:
                 raise PolystageError(f"{flag(name)} must be a number above 0, not {getattr(self, name)}.")
-        if isinstance(self.speculative_config, dict):  # from the Python API
-            object.__setattr__(self, "speculative_config", json.dumps(self.speculative_config, default=str))
-        self.picture_settings(), self.media_networks(), self.video_size, self.config_overrides, self.speculative
+        for name in ("speculative_config", "eplb_config"):
+            if isinstance(getattr(self, name), dict):  # from the Python API
+                object.__setattr__(self, name, json.dumps(getattr(self, name), default=str))
+        self.picture_settings(), self.media_networks(), self.video_size, self.config_overrides
+        self.speculative, self.eplb  # noqa: B018
         for each in FLAGS.values():
             value, (least, most) = getattr(self, each.name), each.metadata["bounds"]
             counted = each.type in (int, int | None) and value is not None
@@ -163,8 +171,15 @@ class Options:
         """The layout that was asked for and its replicas, for a stage with or without ``experts``."""
         tensor, pipeline, data, sequence, replicas = (getattr(self, name) or 1 for name in DEGREES)
         if experts and self.enable_expert_parallel and tensor * data > 1:
-            return ParallelConfig(tensor, pipeline, data, sequence, expert_parallel=True), replicas
+            return ParallelConfig(tensor, pipeline, data, sequence, expert_parallel=True, eplb=self.eplb), replicas
         return ParallelConfig(tensor, pipeline, 1, sequence), data * replicas
+
+    @property
+    def eplb(self) -> EplbConfig | None:
+        config = EplbConfig.parse(_json_object("eplb_config", self.eplb_config, '{"num_redundant_experts": 32}'))
+        if config.num_redundant_experts and not self.enable_eplb:
+            raise PolystageError("num_redundant_experts in --eplb-config needs --enable-eplb. Add that.")
+        return config if self.enable_eplb else None
 
     @property
     def online_quantization(self) -> str | None:

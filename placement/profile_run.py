@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from polystage.engine.graph_runner import capture_sizes
+from polystage.engine.draft_scheduler import pack_drafts
 from polystage.engine.input_batch import pack
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import MAX_LOGPROBS, EngineConfig, Request, SamplingParams
@@ -115,27 +115,28 @@ def profile_run(
     runner = ModelRunner(model, replace(builder, ctx=replace(ctx, kernels=kernels)), _one_block(limits))
     step = _largest_step(limits, model)
     packed, what = pack(step, model.axes), f"The model fails on a request of {limits.max_model_len} tokens"
+    if model.drafter:
+        pack_drafts(step, packed, model, (), 0)
     sampler = Sampler(step, packed, builder.ctx.kernels, runner.token_counts)
     # Every row may be an image token, whose features stay on the device for the whole step.
     features = (1 + model.deepstack) * len(packed.tokens) * model.hidden_size * ctx.dtype.itemsize
-    peak = runner.persistent_bytes + _peak(lambda: runner.finish(packed, runner.start(packed), sampler), what, tracking)
+    peak = _peak(lambda: runner.finish(packed, runner.start(packed, sampler), sampler), what, tracking)
+    peak = runner.persistent_bytes + max(peak, runner.balancer.switch_bytes if runner.balancer else 0)
     return peak + features if model.deepstack else peak
 
 
 @torch.no_grad()
 def profile_graphs(model: TokenModel, builder: WeightBuilder, limits: EngineConfig) -> int:
     """The bytes that captured decode graphs keep to themselves: their inputs, and the pool that they share."""
-    sizes = capture_sizes(model, builder.ctx, limits)
-    if not sizes:
+    if not builder.ctx.kernels.capture:
         return 0
     runner = ModelRunner(model, builder, _one_block(limits))
 
     def work() -> None:
-        graphs = runner.graphs()
-        assert graphs
-        # A kernel may need more for few rows, if it then splits each row's work.
-        for size in {sizes[0], sizes[-1]}:
-            graphs.dummy_run(size)
+        for graphs in filter(None, (runner.graphs(), runner.drafts and runner.drafts.graphs())):
+            # A kernel may need more for few rows, if it then splits each row's work.
+            for size in {graphs.sizes[0], graphs.sizes[-1]}:
+                graphs.dummy_run(size)
 
     return _peak(work, "The model fails on a decode step", _TrackAllocations())
 
@@ -165,17 +166,20 @@ def _largest_step(limits: EngineConfig, model: TokenModel) -> list[ScheduledSequ
     others = min(limits.max_num_seqs, limits.max_num_batched_tokens) - 1
     longest, step, budget = limits.max_model_len - 1, [], limits.max_num_batched_tokens
     logprobs = None if model.answers or model.code_width else MAX_LOGPROBS
+    # With a drafter, as many rows as may be are draft tokens, each of which is sampled.
+    spare = min(budget - others - 1, (others + 1) * limits.max_draft_tokens) if model.drafter else 0
+    runs = [1 + (spare + slot) // (others + 1) for slot in range(others + 1)]
     for slot in range(others + 1):
         length = longest if slot == 0 else min(longest, max(_NEIGHBOURS // others, budget))
-        count = min(length, budget - (others - slot))
-        request = Request(str(slot), [0] * length, 1, _COSTLIEST, top_logprobs=logprobs, prompt_top_logprobs=logprobs)
-        sequence = Sequence(validate_request(request, model), limits.block_size)
-        sequence.slot = slot
-        sequence.tables = [BlockTable([0] * -(-length // limits.block_size))] * (1 + len(limits.windows))
-        step.append(
-            ScheduledSequence(
-                sequence, 0, length - count, [0] * count, 1, sequence.prompt_logprob_positions(length - count, length)
-            )
+        count = min(length, budget - sum(runs[slot + 1 :]))
+        drafts = max(0, min(runs[slot], length - 1) - 1)
+        request = Request(
+            str(slot), [0] * (length - drafts), 1, _COSTLIEST, top_logprobs=logprobs, prompt_top_logprobs=logprobs
         )
+        sequence = Sequence(validate_request(request, model), limits.block_size)
+        sequence.slot, sequence.drafted = slot, length - count
+        sequence.tables = [BlockTable([0] * -(-length // limits.block_size))] * (1 + len(limits.windows))
+        scored = sequence.prompt_logprob_positions(length - count, length)
+        step.append(ScheduledSequence(sequence, 0, length - count, [0] * count, 1 + drafts, scored))
         budget -= count
     return step

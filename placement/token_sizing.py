@@ -87,6 +87,7 @@ class TokenSizing:
             replicas=self.layout.replicas,
             stream_interval=_PACED_INTERVAL if self._shares.crowded else 0.0,
             enforce_eager=estimate.enforce_eager,
+            all2all_backend=self.options.all2all_backend,
         )
 
     def _limits(self, length: int) -> EngineConfig:
@@ -94,19 +95,25 @@ class TokenSizing:
         card, parts = self.layout.card, self.layout.parallel.pipeline
         asked = self.options.speculative or SpeculativeConfig("ngram", _CPU_DRAFT_TOKENS * card.host)
         drafts = min(asked.num_speculative_tokens, EngineConfig.spare_rows - 1)
+        rows = min(self.options.max_num_batched_tokens or card.batch_tokens, self.sequences * length)
+        spare = 1 + drafts if card.host else EngineConfig.spare_rows
+        if self.estimate.stage.drafter:
+            # Its cost is measured, so any batch may draft. A recurrent model may run as many rows again.
+            spare = min(rows, 2 * self.sequences * (1 + drafts))
         return EngineConfig(
             max_model_len=length,
             max_num_seqs=self.sequences,
-            max_num_batched_tokens=min(
-                self.options.max_num_batched_tokens or card.batch_tokens, self.sequences * length
-            ),
+            max_num_batched_tokens=rows,
             block_size=card.block_size,
             blocks=0,
             prefix_caching=self.options.enable_prefix_caching,
             # A card computes while the host schedules; a CPU has nothing to overlap.
             steps_in_flight=parts if parts > 1 or card.host else 2,
             max_draft_tokens=drafts,
-            spare_rows=1 + drafts if card.host else EngineConfig.spare_rows,
+            spare_rows=spare,
+            adaptive_drafts=asked.adaptive,
+            drafter_graphs=not asked.enforce_eager,
+            max_drafting_seqs=asked.disable_by_batch_size,
             kv_cache_dtype=self.estimate.kv_cache_dtype,
         )
 
