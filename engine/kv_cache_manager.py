@@ -192,6 +192,7 @@ class KVCacheManager:
     def draft_room(self, sequence: Sequence, known: int, rows: int) -> int:
         """How many draft tokens may follow ``known`` rows, given that ``rows`` cost about as much as one."""
         free = min(group.pool.available for group in self._paged) * self._block_size
+        free += max(0, sequence.capacity - len(sequence.tokens))
         if not self._state:
             return min(rows - 1, free)
         if sequence.restore is None and not self._state.pool.available:
