@@ -26,6 +26,7 @@ _HARMLESS = """
     mm-processor-cache-gb mm-processor-cache-type model-loader-extra-config num-scheduler-steps
     safetensors-load-strategy scheduling-policy stage-init-timeout swap-space uvicorn-log-level
 """.split()  # noqa: SIM905
+_SERVING = ("host", "port")  # harmless in the command that only plans
 _PARSERS = """
     hermes qwen3 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json ernie45 deepseek_r1 deepseek_v3 deepseek_v4
     kimi_k2 minimax_m2
@@ -112,7 +113,7 @@ def translate(words: list[str], own: Container[str]) -> tuple[list[str], list[st
             _update(objects.setdefault(name, {}), name, match[2], value)
         elif respelled := _respelled(name, value):
             kept += respelled[1:]
-        elif f"--{name}" in own or not _drops(name, value):
+        elif f"--{name}" in own or not (_drops(name, value) or (name in _SERVING and "--fleet" in own)):
             kept.append(f"--{name}{word[2 + len(name) :]}")
             continue
         else:
