@@ -113,7 +113,7 @@ class Drafter(TokenModel):
     """
 
     states: range  # its places in ``Batch.states``. They keep the whole context, even where a layer has a window
-    context: int  # the positions that it was trained for. Beyond them it still runs, and guesses badly
+    context: int  # beyond so many positions it still runs, but guesses badly
     has_experts = False  # of the kind that attention groups share, so that they must make its passes together
 
     def condition(self, hidden: Tensor) -> Tensor:

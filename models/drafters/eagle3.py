@@ -77,7 +77,8 @@ class Eagle3Drafter(Drafter):
         spec, hidden, first = head.decoder, head.decoder.hidden_size, head.decoder.layers[0]
         self._head, self._width, self._unrotate = head, target.spec.hidden_size, unrotate
         self.hidden_size, self.vocab_size, self.axes = 2 * hidden, spec.vocab_size, target.axes
-        self.context, self._rotated_embedding = spec.rotary.context, shared[0] and unrotate is not None
+        self.context = target.spec.rotary.context  # its own config often has only the length that it was trained at
+        self._rotated_embedding = shared[0] and unrotate is not None
         self.embed_tokens = (
             target.embed_tokens
             if shared[0]

@@ -4,33 +4,24 @@ import functools
 import json
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from polystage.engine.kv_cache import KVCache
-from polystage.models.batch import Batch
 from polystage.models.registry import open_model
-from polystage.models.weight_builder import ModelContext
-from polystage.platforms.collectives import Group, Mesh
+from polystage.platforms.collectives import Mesh
 from polystage.platforms.errors import PolystageError
-from polystage.platforms.reference.paged_attention import AttentionMetadata
+from tests.support.draft_logits import ROWS, STEPS, TOKENS, Rank, assert_often_right, check, logits_on, opened, rms_norm
 from tests.support.drafters import HIDDEN, MTP, write_draft_model, write_eagle3, write_target, write_with_mtp
-from tests.support.engines import CPU, kernels_of, prompt, small_limits
 from tests.support.logits import expected_logits
 from tests.support.modelslim import dynamic
 from tests.support.quantized import fp8
-from tests.support.thread_ranks import assert_near, thread_groups
+from tests.support.thread_ranks import assert_near
 from tests.support.tiny import VOCAB, edit_json, edit_tensors, reference, write_model, write_tokenizer
 
-ROWS = 24
-TOKENS = torch.tensor(prompt(ROWS + 2))
-STEPS = (range(ROWS - 4), *(range(row, row + 1) for row in range(ROWS - 4, ROWS)))  # the last two are replayed
 OWN_LAYER = ("mtp", None, None)
 
 
@@ -42,80 +33,6 @@ def with_mtp(tmp_path_factory):
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     return write_target(tmp_path_factory.mktemp("target"), num_hidden_layers=7)
-
-
-def opened(folder, drafter):
-    stage = open_model(str(folder), drafter=(drafter[0], drafter[1] and str(drafter[1]), None)).language
-    stage.check()
-    stage.fetch()
-    return stage
-
-
-class Rank:
-    """One sequence on one rank's part of a model."""
-
-    def __init__(self, stage, mesh, weights="expanded"):
-        self.model, self.builder = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu"), mesh, weights))
-        self.builder.load()
-        self._cache = KVCache(self.builder.states, self.builder.ctx, small_limits(blocks=1))
-
-    def batch(self, rows, ahead=0, previous=None):
-        layout = AttentionMetadata(np.array([rows.start]), np.array([len(rows)]), np.zeros((1, 1), np.int64))
-        places, cache = torch.tensor(rows), self._cache
-        indices, positions = cache.by_state(cache.indices([layout])), places.repeat(self.model.axes, 1)
-        return Batch(
-            TOKENS[places + ahead], positions, layout, indices, places[:1] * 0, cache.states, previous=previous
-        )
-
-
-@torch.inference_mode()
-def logits_on(first, *later):
-    """The target's, the drafter's after a ``fill`` of the first step, and those of two whole passes."""
-    model, drafter, outputs = first.model, first.model.drafter, []
-    for rows in STEPS:
-        hidden = model.embed(first.batch(rows))
-        for rank in (first, *later):
-            hidden = rank.model.forward(rank.batch(rows), hidden)
-        outputs.append(hidden)
-
-    def passes(ahead, steps, previous):
-        batches = (first.batch(rows, ahead, each) for rows, each in zip(steps, previous, strict=True))
-        return [drafter.forward(batch, drafter.embed(batch)) for batch in batches]
-
-    if not model.feeds_drafter:
-        return model.logits(torch.cat(outputs)), drafter.logits(torch.cat(passes(0, STEPS, [None] * len(STEPS))))
-    states = [drafter.condition(each) for each in outputs]
-    drafter.fill(first.batch(STEPS[0], 1, states[0]))
-    filled, once = passes(1, STEPS[1:], states[1:]), passes(1, STEPS, states)
-    assert torch.equal(torch.cat(filled), torch.cat(once[1:]))
-    drafts = once, passes(2, STEPS, once)
-    return model.logits(torch.cat(outputs)), *(drafter.logits(torch.cat(each)) for each in drafts)
-
-
-def check(stage, expected, ranks=1, whole_experts=False, cuts=(), weights="expanded"):
-    """On a pipeline that is cut before these layers. Returns the first rank."""
-    bounds, groups = (0, *cuts, len(stage.layer_kinds)), thread_groups(ranks) if ranks > 1 else [Group()]
-
-    def part(group, number):
-        place = {"layers": range(*bounds[number : number + 2]), "first": number == 0, "last": number == len(cuts)}
-        return Rank(stage, Mesh(group, experts=group if whole_experts else Group(), **place), weights)
-
-    pipelines = [[part(group, number) for number in range(len(cuts) + 1)] for group in groups]
-    assert all(rank.model.drafted and not rank.model.drafter for each in pipelines for rank in each[1:])
-    with ThreadPoolExecutor(ranks) as pool:
-        for results in pool.map(lambda each: logits_on(*each), pipelines):
-            for actual, wanted in zip(results, expected, strict=True):
-                assert torch.equal(actual.isinf(), wanted.isinf())
-                assert_near(actual.nan_to_num(neginf=0), wanted.float().nan_to_num(neginf=0))
-    return pipelines[0][0]
-
-
-def assert_often_right(target_logits, draft_logits):
-    assert 0.2 < (target_logits[1:].argmax(1) == draft_logits[:-1].argmax(1)).float().mean() < 0.95
-
-
-def rms_norm(x, weight, eps):
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
 @functools.cache
@@ -154,6 +71,32 @@ def test_an_mtp_layer_gives_the_reference_logits_with_the_targets_own_tables(wit
 )
 def test_an_mtp_layer_is_split_like_the_others(with_mtp, name, whole_experts):
     check(opened(with_mtp(name), OWN_LAYER), expected_of_mtp(with_mtp(name), name), 2, whole_experts, cuts=(2,))
+
+
+def test_an_mtp_layers_experts_are_spread_over_attention_groups(with_mtp):
+    folder = with_mtp("deepseek-v3")
+    rank = check(opened(folder, OWN_LAYER), expected_of_mtp(folder, "deepseek-v3"), data=2)
+    assert rank.model.drafter.has_experts and rank.model.drafter.layer.mlp.experts.down_proj.spec.groups == 8 // 2
+
+
+@pytest.mark.parametrize(("name", "like"), [("glm-moe", "glm4-moe"), ("qwen3.5-vl", "qwen3.5")])
+def test_a_vision_model_has_its_mtp_layer_beside_its_nested_decoder(editable, name, like):
+    folder, nested = editable(name), "model.language_model.layers"
+    spec = open_model(str(folder)).language.spec
+    count, hidden = len(spec.layers), spec.hidden_size
+    names = {key: each.replace("model.layers.3", f"{nested}.{count}") for key, each in MTP[like][0].items()}
+
+    def graft(tensors):
+        layer = [each for each in sorted(tensors) if re.match(rf"{nested}\.\d\.self_attn", each)][-1].split("self")[0]
+        tensors |= {
+            key.replace(layer, f"{names['block']}."): each.clone() for key, each in tensors.items() if layer in key
+        }
+        tensors |= {f"{names[key]}.weight": torch.ones(hidden) for key in ("enorm", "hnorm", "norm")}
+        tensors[f"{names['eh_proj']}.weight"] = torch.eye(hidden).repeat(1, 2)
+
+    edit_tensors(folder, graft)
+    rank = Rank(opened(folder, OWN_LAYER), Mesh())
+    assert rank.model.drafter.axes == 3 and all(each.isfinite().all() for each in logits_on(rank))
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "ernie-moe", "glm4-moe"])
@@ -257,6 +200,7 @@ def expected_of_eagle3(target, head, aux_layers=(2, 3, 4), layers=1, **settings)
 
     def layer(stream, x, name):
         q, k, v = ((x @ w[f"{name}.self_attn.{each}_proj"].T).view(ROWS, 4, 16).transpose(0, 1) for each in "qkv")
+        q, k = norm(q, f"{name}.self_attn.q_norm"), norm(k, f"{name}.self_attn.k_norm")
         q, k = (y * angles.cos() + torch.cat([-y[..., 8:], y[..., :8]], -1) * angles.sin() for y in (q, k))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 1).flatten(1)
         stream = stream + mixed @ w[f"{name}.self_attn.o_proj"].T
@@ -284,7 +228,7 @@ def expected_of_eagle3(target, head, aux_layers=(2, 3, 4), layers=1, **settings)
     [
         (False, {}, {}),
         (False, {"aux_layers": [0, 4], "norm_before_fc": True}, {"ranks": 2, "cuts": (3, 4)}),
-        (True, {"norm_before_residual": True}, {}),
+        (True, {"family": "qwen3", "norm_before_residual": True}, {}),
         (
             True,
             {"aux_layers": [1, 3, 7], "layers": 2, "fc_norm": True, "norm_output": True, "norm_before_residual": False},
@@ -298,6 +242,11 @@ def test_an_eagle3_head_gives_the_reference_logits(target, tmp_path, speculators
     model = check(opened(target, ("auto", head)), expected, **layout).model
     assert model.drafter.embed_tokens is model.embed_tokens
     assert_often_right(*expected[:2])
+
+
+def test_an_eagle3_head_takes_states_from_between_layers_that_share_an_indexer(with_mtp, tmp_path):
+    head = write_eagle3(tmp_path, with_mtp("glm-5"))
+    check(opened(with_mtp("glm-5"), ("auto", head)), expected_of_eagle3(with_mtp("glm-5"), head, (0, 1, 2)))
 
 
 def test_an_eagle3_head_keeps_an_embedding_that_is_not_the_targets(target, tmp_path):
@@ -340,6 +289,13 @@ def test_a_draft_model_of_another_family_vocabulary_size_or_head_count(tiny, tmp
     draft = write_model(tmp_path, name, **sizes)
     ours, theirs = (expected_logits(each, [TOKENS[:ROWS].tolist()]) for each in (tiny("llama"), draft))
     check(opened(tiny("llama"), ("auto", draft)), [ours, F.pad(theirs, (0, 2), value=-torch.inf)[:, :VOCAB]], **layout)
+
+
+def test_the_transformers_backend_drafts_and_is_drafted_for(tiny):
+    folders = tiny("cohere"), tiny("gpt2")
+    check(
+        opened(folders[0], ("auto", folders[1])), [expected_logits(each, [TOKENS[:ROWS].tolist()]) for each in folders]
+    )
 
 
 def test_a_draft_model_runs_beyond_its_context_and_on_tokens_that_it_lacks(tiny, tmp_path):

@@ -101,7 +101,7 @@ def write_with_mtp(folder, name="deepseek-v3", **overrides):
     return folder
 
 
-def write_eagle3(folder, target, speculators=False, layers=1, aux_layers=None, **settings):
+def write_eagle3(folder, target, speculators=False, layers=1, aux_layers=None, family="llama", **settings):
     """A head for a folder from ``write_target``, with logits for all but every eighth token.
 
     The original layout is a pickle without an embedding. That of ``speculators`` has a copy of the target's.
@@ -118,6 +118,7 @@ def write_eagle3(folder, target, speculators=False, layers=1, aux_layers=None, *
         tensors |= {f"{layer}.{key}.weight": noise(*shape) * shape[1] ** -0.5 for key, shape in own.items()}
         names = ("input_layernorm", "post_attention_layernorm", "hidden_norm")[: 2 if number else 3]
         norms |= {f"{layer}.{each}": hidden for each in names}
+        norms |= {f"{layer}.self_attn.{each}_norm": 16 for each in "qk" if family == "qwen3"}
     norms |= {"input_norm": states * hidden} if settings.get("norm_before_fc") else {}
     norms |= {f"fc_norm.{each}": hidden for each in range(states)} if settings.get("fc_norm") else {}
     tensors |= {f"{key}.weight": 1 + 0.2 * noise(size) for key, size in norms.items()}
@@ -131,7 +132,8 @@ def write_eagle3(folder, target, speculators=False, layers=1, aux_layers=None, *
     tensors = {key: each.bfloat16() for key, each in tensors.items()}
     tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(VOCAB), ids)}
 
-    layer = {"model_type": "llama", **SIZES, "num_hidden_layers": layers, "num_key_value_heads": 4, "rope_theta": 900.0}
+    layer = {"model_type": family, **SIZES, "num_hidden_layers": layers, "num_key_value_heads": 4, "head_dim": 16}
+    layer["rope_theta"] = 900.0
     config = {"draft_vocab_size": len(ids), "torch_dtype": "bfloat16"} | settings
     if speculators:
         config |= {"architectures": ["Eagle3Speculator"], "speculators_model_type": "eagle3"}
