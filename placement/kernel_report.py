@@ -9,12 +9,15 @@ from typing import Any
 
 from polystage.engine.graph_runner import capture_sizes
 from polystage.models.stage import Stage, TokenStage
-from polystage.placement.kernel_trace import Shard, trace
+from polystage.placement.dispatch_report import dispatch_note
+from polystage.placement.kernel_trace import Shard, Trace, trace
 from polystage.placement.plan import StagePlan
 from polystage.placement.stage_cache import cached_per_stage
+from polystage.platforms.dispatch import ExpertsShape
 from polystage.platforms.reference.activation import GELU_TANH, SILU
 from polystage.platforms.reference.quantization import QuantSpec
 from polystage.platforms.selfcheck.calls import Call, format_name
+from polystage.platforms.selfcheck.dispatch import experts_shape
 
 # Convolutions and unquantised products are not named: each is one operator of torch, and so the vendor's own kernel.
 _NAMES = {
@@ -34,14 +37,16 @@ _CACHE_WRITES = "KV cache writes"
 
 
 def with_kernel_report(stage: Stage[Any], plan: StagePlan) -> StagePlan:
-    """The same plan, with ``unfused`` and ``why_eager`` filled in if it is on cards."""
-    if plan.ranks[0].card.host:
-        return plan
+    """The same plan, with ``dispatch`` filled in, and ``unfused`` and ``why_eager`` if it is on cards."""
+    shard = Shard.of(plan, 0)
+    if shard.card.host:
+        return replace(plan, dispatch=dispatch_note(shard, None))
     # Neither depends on the size of the cache, which differs from one plan of a model to the next.
     pools = tuple(replace(each, blocks=1) for each in plan.limits.windows)
     limits = replace(plan.limits, blocks=1, windows=pools, max_idle_blocks=None)
-    unfused, why_eager = _report(stage, Shard.of(plan, 0)._replace(layers=None, limits=limits))
-    return replace(plan, unfused=list(unfused), why_eager="as asked" if plan.enforce_eager else why_eager)
+    unfused, why_eager, shape = _report(stage, shard._replace(layers=None, limits=limits))
+    why_eager = "as asked" if plan.enforce_eager else why_eager
+    return replace(plan, unfused=list(unfused), why_eager=why_eager, dispatch=dispatch_note(shard, shape))
 
 
 def kernel_notes(plan: StagePlan) -> Iterator[str]:
@@ -51,31 +56,36 @@ def kernel_notes(plan: StagePlan) -> Iterator[str]:
     if plan.unfused is not None and plan.kind == "token" and plan.role != "prefill":
         eager = f"Decode steps run eagerly, without graphs: {plan.why_eager}."
         yield eager if plan.why_eager else "Decode steps are replayed as graphs."
+    if plan.dispatch:
+        yield f"In stage {plan.name}, {plan.dispatch}"
 
 
 @cached_per_stage
-def _report(stage: Stage[Any], shard: Shard) -> tuple[tuple[str, ...], str | None]:
-    prefill = _unfused(stage, shard, decoding=False)
+def _report(stage: Stage[Any], shard: Shard) -> tuple[tuple[str, ...], str | None, ExpertsShape | None]:
+    prefill = _unfused(calls := trace(stage, shard))
     if not isinstance(stage, TokenStage):
-        return tuple(prefill), "it has no decode steps"
-    decode = _unfused(stage, shard, decoding=True)
+        return tuple(prefill), "it has no decode steps", None
+    decode = _unfused(trace(stage, shard, decoding=True))
     names = tuple(
         name + (" in prefill" if name not in decode else " in decode" if name not in prefill else "")
         for name in prefill | decode
     )
+    return names, _why_eager(stage, shard, decode), experts_shape(calls, shard.parallel.expert)
+
+
+def _why_eager(stage: TokenStage, shard: Shard, decode: dict[str, str]) -> str | None:
     model, builder = stage.build(shard.context(shard.kernels, (0,), first=False))
     if not shard.kernels.capture:
-        return names, f"polystage has none for {shard.card.name}"
+        return f"polystage has none for {shard.card.name}"
     if not capture_sizes(model, builder.ctx, shard.limits):
-        return names, "polystage has none for this kind of model"
+        return "polystage has none for this kind of model"
     slow = [name for name, kernel in decode.items() if kernel in _CACHES and name != _CACHE_WRITES]
-    return names, f"{slow[0]} is not fused" if slow and not getattr(shard.kernels.capture, "piecewise", False) else None
+    return f"{slow[0]} is not fused" if slow and not getattr(shard.kernels.capture, "piecewise", False) else None
 
 
-def _unfused(stage: Stage[Any], shard: Shard, decoding: bool) -> dict[str, str]:
+def _unfused(calls: Trace) -> dict[str, str]:
     """The name of each, with its kernel, in the order of a step."""
-    calls = trace(stage, shard, decoding).items()
-    return {name: call.kernel for call, functions in calls if functions for name in _names(call, functions)}
+    return {name: call.kernel for call, functions in calls.items() if functions for name in _names(call, functions)}
 
 
 def _names(call: Call, functions: set[str]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from polystage.placement.plan import StagePlan
 from polystage.placement.profile_run import profile_call, profile_run
 from polystage.platforms.cards import Card
 from polystage.platforms.collectives import Mesh
+from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.parallel_config import ParallelConfig
 from polystage.platforms.reference.matrix import Matrix
@@ -42,16 +43,20 @@ class Shard(NamedTuple):
     layers: range | None  # None is all of them
     limits: EngineConfig
     frames: FrameLimits
+    all2all_backend: str = "auto"
 
     @classmethod
     def of(cls, plan: StagePlan, number: int) -> "Shard":
         rank, place = plan.ranks[number], (plan.parallel, number % plan.parallel.layer_size)
         layers, frames = range(*rank.layers) if rank.layers else None, FrameLimits(*plan.video_size, plan.tile)
-        return cls(rank.card, plan.dtype, plan.weights, *place, layers, plan.limits, frames)
+        return cls(rank.card, plan.dtype, plan.weights, *place, layers, plan.limits, frames, plan.all2all_backend)
 
     @property
     def kernels(self) -> Kernels:
-        return get_platform(self.card.platform).kernels(self.card)
+        kernels = get_platform(self.card.platform).kernels(self.card)
+        if self.all2all_backend == "allgather_reducescatter" and not self.card.host:
+            return replace(kernels, dispatch=DispatchConfig())
+        return kernels
 
     def context(self, kernels: Kernels, layers: Sequence[int] | None, first: bool = True) -> ModelContext:
         mesh = Mesh.unconnected(self.parallel, self.rank, layers, first)

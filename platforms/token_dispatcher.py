@@ -10,9 +10,9 @@ from polystage.platforms.collectives import Mesh
 from polystage.platforms.dispatch import DispatchConfig, ExpertsShape, Method
 from polystage.platforms.reference.matrix import Matrix
 
-# Rows of all attention groups that are exchanged at once. Every one of them may come to the same rank, so this, and
-# not the number of groups, bounds the memory that a step needs.
-ROWS_IN_A_ROUND = 1 << 14
+# Every row may come to the same rank. So these, and not the number of attention groups, bound a step's memory.
+ROWS_IN_A_ROUND = 1 << 15  # of all groups, that are exchanged at once
+ROWS_AT_ONCE = 1 << 12  # that go through a rank's experts, which copy a row for each of its choices
 
 Shared = Callable[[Tensor], Tensor]  # a tensor-parallel rank's term of the shared experts' result
 
@@ -66,9 +66,18 @@ class TokenDispatcher:
         Each of those is zero on all ranks but one, so adding them up across ranks rounds nothing.
         """
         if not self._ordered:
-            return self._up.experts(self._down, x, local, weights)
+            return self._compute(x, local, weights)
         singly = x.repeat_interleave(local.shape[1], 0), local.reshape(-1, 1), weights.reshape(-1, 1)
-        return self._up.experts(self._down, *singly).view(len(x), -1)
+        return self._compute(*singly).view(len(x), -1)
+
+    def _compute(self, x: Tensor, local: Tensor, weights: Tensor) -> Tensor:
+        if self._mesh.data.size == 1:
+            return self._up.experts(self._down, x, local, weights)
+
+        def piece(x: Tensor, local: Tensor, weights: Tensor, rows: int) -> Tensor:
+            return self._up.experts(self._down, x, local, weights) if rows else x
+
+        return _in_pieces(piece, ROWS_AT_ONCE, len(x), x, local, weights)
 
     def _reduce(self, terms: Tensor, x: Tensor, shared: Shared | None) -> Tensor:
         group = self._mesh.tensor
@@ -101,12 +110,10 @@ class TokenDispatcher:
         )
         local -= self._first
         if not self._ordered:
-            sums = self._up.experts(self._down, arrived, local, shares) if len(arrived) else arrived
-            returned = group.all_to_all(sums, received, sent).float()
+            returned = group.all_to_all(self._compute(arrived, local, shares), received, sent).float()
             return returned.new_zeros(x.shape).index_add_(0, sources, returned).to(x.dtype)
         own = _places(((local >= 0) & (local < self._up.spec.groups))[None], sum(answered))
-        singly = arrived[own // top_k], local.view(-1, 1)[own], shares.view(-1, 1)[own]
-        results = self._up.experts(self._down, *singly) if len(own) else singly[0]
+        results = self._compute(arrived[own // top_k], local.view(-1, 1)[own], shares.view(-1, 1)[own])
         terms = x.new_zeros(ids.numel(), x.shape[1])
         terms.index_copy_(0, _places(choices, sum(asked)), group.all_to_all(results, answered, asked))
         return _sum_in_order(terms.view(len(x), top_k * x.shape[1]), x.shape[1])
@@ -136,13 +143,16 @@ class TokenDispatcher:
 
 def _in_rounds(exchange: Callable[..., Tensor], senders: int, most: int, *routed: Tensor) -> Tensor:
     """Each of the ``senders`` has up to ``most`` rows, and takes part in every round even when it has none left."""
-    step = max(1, ROWS_IN_A_ROUND // senders)
+    return _in_pieces(exchange, max(1, ROWS_IN_A_ROUND // senders), most, *routed)
+
+
+def _in_pieces(work: Callable[..., Tensor], step: int, most: int, *routed: Tensor) -> Tensor:
+    """``work`` takes a piece of each of ``routed``, and the length of that piece of ``most`` rows."""
     if most <= step:
-        return exchange(*routed, most)
+        return work(*routed, most)
     whole = None
-    # A profile run learns all from two.
-    for start in range(0, most, step)[: 2 if routed[0].is_meta else None]:
-        part = exchange(*(each[start : start + step] for each in routed), min(step, most - start))
+    for start in range(0, most, step)[: 2 if routed[0].is_meta else None]:  # a profile run learns all from two
+        part = work(*(each[start : start + step] for each in routed), min(step, most - start))
         whole = part.new_empty(len(routed[0]), part.shape[1]) if whole is None else whole
         whole[start : start + step] = part
     assert whole is not None

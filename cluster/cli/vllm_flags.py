@@ -18,7 +18,7 @@ _HARMLESS_SWITCHES = """
     enable-request-id-headers enable-sleep-mode omni
 """.split()  # noqa: SIM905
 _HARMLESS = """
-    additional-config all2all-backend api-key attention-backend block-size compilation-config cpu-offload-gb
+    additional-config api-key attention-backend block-size compilation-config cpu-offload-gb
     cuda-graph-sizes cudagraph-capture-sizes data-parallel-address data-parallel-backend data-parallel-rpc-port
     data-parallel-size-local dbo-decode-token-threshold dbo-prefill-token-threshold distributed-executor-backend
     expert-placement-strategy guided-decoding-backend limit-mm-per-prompt long-prefill-token-threshold mamba-block-size

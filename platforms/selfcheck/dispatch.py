@@ -1,6 +1,6 @@
 """Sending rows to experts and back by each method, before any weight is loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ def probe(kernels: Kernels, random: Inputs) -> list[Tensor]:
     return [_round_trip(Kernels(dispatch=kernels.dispatch), Mesh(), shape, method, config.device, 5)[0]]
 
 
-def experts_shape(calls: tuple[Call, ...], ranks: int) -> ExpertsShape | None:
+def experts_shape(calls: Iterable[Call], ranks: int) -> ExpertsShape | None:
     """That of the first layer with experts, going by one rank's calls."""
     for call in calls:
         if call.method == "experts":
@@ -108,7 +108,9 @@ def _round_trip(
     outward = (torch.randn(hidden, _WIDTH, generator=generator) / _WIDTH**0.5).to(dtype)
     factors = 1 + torch.arange(slots) % 7
     up, down = (
-        kernels.matrix(MatrixSpec(*each.shape, dtype, per_rank, each is inward, routed=True), dtype, device)
+        kernels.matrix(
+            MatrixSpec(len(each), each.shape[1], dtype, per_rank, each is inward, routed=True), dtype, device
+        )
         for each in (inward, outward)
     )
     for local, slot in enumerate(mesh.experts.share(slots)):

@@ -29,7 +29,7 @@ from polystage.platforms.registry import catalogue
 from tests.support.drama import DATA, golden, token_stage, write_drama
 from tests.support.engines import BACK_ENDS, CPU, drain, kernels_of, make_engine
 from tests.support.plans import real_config
-from tests.support.thread_ranks import engine_on_ranks
+from tests.support.thread_ranks import drain_groups, engine_on_ranks, engines_on_ranks
 
 GOLDEN = golden()
 PROMPT, FRAMES = GOLDEN["in.prompt_rows"].tolist(), GOLDEN["greedy.frames"].tolist()
@@ -122,6 +122,12 @@ def test_ranks_give_the_same_frames(folder, alone, layout):
     with engine_on_ranks(token_stage(folder), weights="packed", max_num_batched_tokens=20, **layout) as engine:
         given = rows_of(engine, request_for(PROMPT, 4), *sampled(4))
     assert given == [rows[:4] for rows in (FRAMES, *alone)]
+
+
+def test_attention_groups_give_the_same_frames(folder):
+    with engines_on_ranks(token_stage(folder), 2, weights="packed", max_num_batched_tokens=20) as engines:
+        (outputs,) = drain_groups(engines, [], [request_for(PROMPT, 4)]).values()
+    assert [[*each.tokens, *each.codes[0]] for each in outputs] == FRAMES[:4]
 
 
 def test_only_the_codecs_codes_are_drawn_and_the_end_is_not_a_frame(folder):

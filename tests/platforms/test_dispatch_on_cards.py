@@ -69,7 +69,7 @@ def test_small_steps_take_mc2_and_read_nothing(everywhere, release, matrix):
     for (miss, reads), calls in everywhere(f"""
         node.fused_calls.clear()
         with cann.installed({release}):
-            outcome = on_a_card(layer, replace(kernels, matrix={matrix}), mesh, node, device, [6, 1, 3])
+            outcome = on_a_card(layer, replace(kernels, matrix={matrix}), mesh, node, device, [6, 0, 3])
         outcome, fused_calls()
     """):
         assert miss < 4e-3 and reads == 0 and calls == MC2
@@ -129,6 +129,55 @@ def test_all_ranks_fall_back_from_a_method_that_fails(everywhere, fault, words, 
         said, [sound.dispatch.all_to_all, bool(sound.dispatch.fused)], outcome
     """):
         assert words in note and methods == left and miss < 4e-3
+
+
+@fused.can_simulate
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("send(ids=ids * 0)", "must not choose an expert twice"),
+        ("send(x_active_mask=torch.tensor([False, True]).to(device))", "active rows must come first"),
+        ("send(x=x[: 1 + rank % 2], ids=ids[: 1 + rank % 2])", "must have the same BS"),
+        ("with mock.patch.dict(os.environ, HCCL_BUFFSIZE='0'): send()", "HCCL_BUFFSIZE is too SMALL"),
+        ("dist.all_reduce(x, group=handle)", "must carry nothing else"),
+        ("kernels.capture(lambda: mesh.experts.all_to_all(x, [1, 1, 0], [1, 1, 0]))", "a capture would freeze"),
+    ],
+)
+def test_the_simulator_refuses_what_hccl_forbids(everywhere, call, words):
+    for refusal in everywhere(f"""
+        name = kernels.dispatch.fused.connected(handle := dist.new_group(), None).communicator
+        x, ids, _ = (each.to(device) for each in layer.rows(2, 0))
+        def send(x=x, ids=ids, **options):
+            ops.npu_moe_distribute_dispatch_v2(x, ids.int(), name, 3, rank, 9, **options)
+        try:
+            {call}
+        except RuntimeError as error:
+            refusal = str(error)
+        refusal
+    """):
+        assert words in refusal
+
+
+@fused.can_simulate
+def test_a_models_own_shape_is_checked_and_its_graphs_record_mc2(everywhere, tiny):
+    folder = tiny("mixtral", hidden_size=1024, head_dim=16, num_hidden_layers=1)
+    for notes, calls in everywhere(f"""
+        from polystage.engine.model_runner import ModelRunner
+        from polystage.engine.request import EngineConfig
+        from polystage.models.registry import open_model
+        from polystage.models.weight_builder import ModelContext
+        from polystage.placement.kernel_trace import FrameLimits, ParallelConfig, Shard, check_config
+
+        stage, limits = open_model({str(folder)!r}).main, EngineConfig(128, 2, 8, 128, 4)
+        parallel = ParallelConfig(data=3, expert_parallel=True)
+        shard = Shard(card, "float16", "expanded", parallel, rank, None, limits, FrameLimits(0, 0, 0))
+        sound, said = verified_dispatch(shard.kernels, mesh, check_config(stage, shard, device), dist.new_group)
+        model, builder = stage.build(ModelContext(device, torch.float16, sound, mesh))
+        builder.load()
+        node.fused_calls.clear()
+        said + ModelRunner(model, builder, limits).record(), fused_calls()
+    """):
+        assert not notes and calls.keys() == MC2.keys()
 
 
 @fused.can_simulate

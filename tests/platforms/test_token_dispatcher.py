@@ -43,6 +43,7 @@ def step(config, tensor, groups, shared=False, placement=None):
 )
 def test_uneven_groups_and_experts_match_float64(monkeypatch, config, tensor, counts, shared, in_a_round):
     monkeypatch.setattr(token_dispatcher, "ROWS_IN_A_ROUND", in_a_round)
+    monkeypatch.setattr(token_dispatcher, "ROWS_AT_ONCE", in_a_round // 3)
     groups = [LAYER.rows(count, seed) for seed, count in enumerate(counts)]
     for got, routed in zip(step(config, tensor, groups, shared), groups, strict=True):
         assert LAYER.miss(got - 3 * shared * routed[0], *routed) < 1e-5

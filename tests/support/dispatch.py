@@ -47,7 +47,8 @@ class Layer:
     def miss(self, got, *routed):
         """As a share of the largest value."""
         wanted = self.expected(*routed)
-        return float((got.cpu().double() - wanted).abs().max() / wanted.abs().max())
+        assert got.shape == wanted.shape
+        return float((got.cpu().double() - wanted).abs().max() / wanted.abs().max()) if len(got) else 0.0
 
 
 def join(platform, store, rank, size):
