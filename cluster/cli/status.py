@@ -61,6 +61,10 @@ def show_status(found: dict[str, Any]) -> None:
                 f"{sum(each['running'] for each in stage['replicas'])} running, {queued} queued, "
                 f"{stage['finished']:,} finished, {stage['resumed_requests']:,} resumed."
             )
+            for number, replica in enumerate(stage["replicas"]):
+                if len(engines := replica["engines"]) > 1:
+                    running = ", ".join(str(each["running"]) for each in engines)
+                    say(f"Running in the {len(engines)} attention groups of replica {number}: {running}.")
             for rank in stage["ranks"]:
                 words = (rank[key] for key in ("replica", "node", "device", "card", "state"))
                 sizes = size_text(rank["claim"]), size_text(rank["used"])

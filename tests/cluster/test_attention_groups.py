@@ -10,6 +10,7 @@ import yaml
 from polystage.actors.protocol.state import driver_ranks
 from polystage.actors.supervisor.actor import Change
 from polystage.cluster.cli.main import _carried_over
+from polystage.cluster.cli.status import show_status
 from polystage.cluster.client.journal import TokenEntry
 from polystage.cluster.frontend.cluster_view import ClusterView
 from polystage.engine.request import Request
@@ -58,7 +59,7 @@ async def streams(cluster, *ingresses, **fields):
     return [await under_way(generate(pipeline(each), **fields), cluster, n + 1) for n, each in enumerate(ingresses)]
 
 
-def test_requests_are_spread_over_the_engines_and_all_are_counted(drill):
+def test_requests_are_spread_over_the_engines_and_all_are_counted(drill, capsys):
     async def script(cluster, first, second):
         assert all(each.status.warmed_up for each in drivers(cluster))
         running = await streams(cluster, *[first] * 5, transcript="key")
@@ -66,10 +67,12 @@ def test_requests_are_spread_over_the_engines_and_all_are_counted(drill):
         await asyncio.sleep(2.1)  # an ingress hears every engine's load once in each poll
         running.append(await under_way(generate(pipeline(second)), cluster, 6))
         assert [len(each.running) for each in drivers(cluster)] == [2, 2, 2]
-        (stage,) = ClusterView(*await second.deployment.gather()).as_json({})["models"][0]["stages"]
-        (replica,) = stage["replicas"]
+        view = ClusterView(*await second.deployment.gather())
+        (replica,) = view.as_json({})["models"][0]["stages"][0]["replicas"]
         assert (replica["running"], replica["in_flight"]) == (6, 6)
-        assert [each["running"] for each in replica["engines"]] == [2, 2, 2]
+        show_status(view.as_json({}))
+        assert "3 attention groups of replica 0: 2, 2, 2." in capsys.readouterr().out
+        assert [each.samples[0].value for each in view.readings() if each.name == "vllm:num_requests_running"] == [6]
         assert len((await pipeline(second).main.transcripts(["key"]))[0]) == 3
         assert [(await each).request.answer for each in running] == [ANSWER] * 6
 

@@ -10,11 +10,20 @@ import torch
 from polystage.engine.request import Request, SamplingParams
 from polystage.models.registry import open_model
 from polystage.platforms.kernels import Kernels
+from tests.models.test_drama import FRAMES, PROMPT, request_for
 from tests.platforms.test_pipeline import BlockingLink
 from tests.support import thread_ranks
+from tests.support.drama import token_stage, write_drama
 from tests.support.engines import Alternating, answers, load_once, make_engine, prompt, small_limits, small_windows
 from tests.support.plans import hosts, plan_on
-from tests.support.thread_ranks import answers_of_groups, coordinators, engines_on_ranks, in_thread, results
+from tests.support.thread_ranks import (
+    answers_of_groups,
+    coordinators,
+    drain_groups,
+    engines_on_ranks,
+    in_thread,
+    results,
+)
 from tests.support.tiny import VOCAB, greedy, reference
 
 REQUESTS = [Request(str(n), prompt(length, n), 3 + 2 * n) for n, length in enumerate((70, 2, 33, 9))]
@@ -89,6 +98,13 @@ def test_a_grammar_that_delays_sampling_in_one_group(tiny, depth):
     expected = answers(make_engine(load_once(tiny("ernie-moe"))), *requests())
     with engines_on_ranks(stage_of(tiny("ernie-moe")), 2, steps_in_flight=depth) as engines:
         assert answers_of_groups(engines, *([each] for each in requests())) == expected
+
+
+@pytest.mark.parametrize("bounds", [None, (0, 2, 4)])
+def test_a_model_with_codes_beside_an_idle_group(tmp_path, bounds):
+    with engines_on_ranks(token_stage(write_drama(tmp_path)), 2, bounds=bounds, weights="packed") as engines:
+        (outputs,) = drain_groups(engines, [], [request_for(PROMPT, 3)]).values()
+    assert [[*each.tokens, *each.codes[0]] for each in outputs] == FRAMES[:3]
 
 
 def test_dummy_steps_write_nothing_that_a_request_could_hold(tiny):
