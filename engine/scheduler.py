@@ -78,6 +78,7 @@ class Scheduler:
         self._turns, self._steps = itertools.count(), 0
         self.budget, self._since_restart = limits.max_num_batched_tokens, 0
         self._async_scheduling = async_scheduling
+        self._receiving: set[Sequence] = set()  # those of the running that wait for their KV cache
         self._stalled = False  # nothing can be scheduled until a transfer gets further
         self.proposer = proposer  # it may be changed between steps
         self.drafts_under_load = False  # whether drafts are worth their rows even while other sequences wait
@@ -128,6 +129,7 @@ class Scheduler:
     def resume(self, sequence: Sequence, position: int | None) -> None:
         """End the wait of one that was receiving. It goes on from ``position``, or else from the prefix cache."""
         sequence.pause, self._stalled = None, False
+        self._receiving.remove(sequence)
         if position is None:
             self._suspend(sequence)
             bisect.insort(self.waiting, sequence, key=_PRECEDENCE)
@@ -151,11 +153,8 @@ class Scheduler:
         self._displace()
         budget, preemptions = self.budget, self.preemptions
         # Where sequences must wait for their tokens, steps in flight each take a share, so that none is empty.
-        most = (
-            len(self)
-            if self._async_scheduling
-            else -(-min(len(self), self.limits.max_num_seqs) // self.limits.steps_in_flight)
-        )
+        decoding = min(len(self), self.limits.max_num_seqs) - len(self._receiving)
+        most = len(self) if self._async_scheduling else -(-decoding // self.limits.steps_in_flight)
         index = 0
         while budget and len(step) < most:
             if not self.may_draft() and (decodes := self._decodes(index, min(budget, most - len(step)))):
@@ -274,7 +273,7 @@ class Scheduler:
         return tokens + drafts, 1 + len(drafts)
 
     def may_draft(self) -> bool:
-        running = len(self.running)
+        running = len(self.running) - len(self._receiving)
         if not self.proposer or running > (self.limits.max_drafting_seqs or running):
             return False
         return 2 * running <= self._rows_with_drafts()
@@ -288,7 +287,8 @@ class Scheduler:
     def _draft_tokens(self, sequence: Sequence, known: int, most: int) -> list[int]:
         if not self.proposer or not self.may_draft() or sequence.request.phases or sequence.request.matcher:
             return []
-        most = min(most, self.cache.draft_room(sequence, known, self._rows_with_drafts() // len(self.running)))
+        share = self._rows_with_drafts() // (len(self.running) - len(self._receiving))
+        most = min(most, self.cache.draft_room(sequence, known, share))
         return self.proposer(sequence)[:most] if most > 0 else []
 
     def _admit(self) -> bool:
@@ -298,6 +298,8 @@ class Scheduler:
         sequence.scheduled = sequence.prefilled = cached
         if sequence.cached is None:
             sequence.cached = min(cached, len(sequence.request.prompt))
+        if sequence.receiving:
+            self._receiving.add(sequence)
         bisect.insort(self.running, self.waiting.pop(0), key=_PRECEDENCE)
         return True
 
@@ -322,6 +324,7 @@ class Scheduler:
         sequence.epoch += 1
         if sequence.receiving:
             sequence.pause = None
+            self._receiving.remove(sequence)
 
     def _extend(self, entry: ScheduledSequence, result: SampledTokens, output: Output) -> None:
         sequence = entry.sequence
