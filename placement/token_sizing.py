@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from polystage.engine.data_parallel import allocated
+from polystage.engine.kv_transfer import STAGING_BYTES
 from polystage.engine.request import EngineConfig
 from polystage.models.speculative_config import SpeculativeConfig
 from polystage.placement.cache_sizing import CacheSizing
 from polystage.placement.memory_estimate import Footprint, MemoryEstimate, cache_traits
 from polystage.placement.options import Options
-from polystage.placement.plan import StagePlan
+from polystage.placement.plan import PREFILL, StagePlan
 from polystage.placement.rank_layout import RankBudgets, RankLayout
 from polystage.platforms.registry import get_platform
 
@@ -131,7 +132,15 @@ class TokenSizing:
     @functools.cached_property
     def _activations(self) -> int:
         peak = self.estimate.activations(self._cache.sized(1))
-        return self._shares.activations(peak, self.estimate.load_overhead)
+        return self._shares.activations(peak, self.estimate.load_overhead) + self._staging
+
+    @property
+    def _staging(self) -> int:
+        """For KV transfers. A card's rank stages in its host's memory, which is no part of its budget."""
+        if not self.layout.card.host or PREFILL not in self.options.pins:
+            return 0
+        largest = self._cache.final(self.sequences * self._cache.least)
+        return min(STAGING_BYTES, self._bytes(self._cache.whole, largest))
 
     @functools.cached_property
     def _budgets(self) -> list[int]:
