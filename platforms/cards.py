@@ -1,8 +1,31 @@
 """Descriptions of device types and devices. Code asks these about capabilities, never about the vendor."""
 
 from dataclasses import dataclass
+from typing import Any
 
 GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class CardSpeed:
+    """Rated figures, and the share of them that kernels reach. Links are bytes a second for one card, one way."""
+
+    memory_gb_s: float
+    tflops_32: float
+    tflops_16: float
+    link_gb_s: float  # to the other cards of its node together
+    network_gb_s: float  # to other nodes, unless the fleet says
+    tflops_8: float = 0.0
+    formats_8: tuple[str, ...] = ()  # of the weights that our kernels multiply in 8 bits
+    experts_8: bool = True  # they do so for experts too
+    full_mesh: bool = False  # it has a link to each other card and no switch, so a smaller group gets fewer of them
+    memory_efficiency: float = 0.6
+    matmul_efficiency: float = 0.7
+    attention_efficiency: float = 0.5
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "CardSpeed":
+        return cls(**fields | {"formats_8": tuple(fields.get("formats_8", ()))})
 
 
 @dataclass(frozen=True)
@@ -19,6 +42,7 @@ class Card:
     batch_tokens: int = 2048  # rows in a step, unless the user says
     batch_sequences: int = 256
     host: bool = False  # its memory is the node's own, shared with everything else and taken only when touched
+    speed: CardSpeed | None = None  # None if it is not known
 
     def answers_to(self, device: str) -> bool:
         """Whether this value of ``--device`` selects it."""

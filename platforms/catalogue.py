@@ -7,7 +7,7 @@ import re
 from importlib import resources
 from typing import NamedTuple
 
-from polystage.platforms.cards import GIB, Card
+from polystage.platforms.cards import GIB, Card, CardSpeed
 
 
 class CatalogueEntry(NamedTuple):
@@ -23,7 +23,8 @@ def entries(platform: str) -> dict[str, CatalogueEntry]:
     found = {}
     for name, row in json.loads(text).items():
         memory, reserve = (int(row[key] * GIB) for key in ("memory_gib", "reserve_gib"))
-        card = Card(name, platform, memory, reserve, tuple(row["dtypes"]), **row.get("layout", {}))
+        speed = CardSpeed.from_json(row["speed"])
+        card = Card(name, platform, memory, reserve, tuple(row["dtypes"]), **row.get("layout", {}), speed=speed)
         found[name] = CatalogueEntry(card, row["model"], row["pattern"], row.get("capability", ""))
     return found
 

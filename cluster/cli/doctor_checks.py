@@ -114,7 +114,7 @@ def collective(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _activate(job: dict[str, Any]) -> tuple[Card, Platform, torch.device]:
     def device(fields: dict[str, Any]) -> Device:
-        card = Card(**fields["card"] | {"dtypes": tuple(fields["card"]["dtypes"])})
+        card = Card(**fields["card"] | {"dtypes": tuple(fields["card"]["dtypes"]), "speed": None})
         return Device(card, fields["id"], fields["capacity"])
 
     mine = device(job["device"])
