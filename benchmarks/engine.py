@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import random
 import statistics
+from typing import Any
 
 import torch
 
@@ -12,7 +13,6 @@ from polystage.cluster.launch.planning import plan_or_problem
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request
 from polystage.engine.token_engine import TokenEngine
-from polystage.models.registry import open_model
 from polystage.models.stage import DecoderStage
 from polystage.models.text import Text
 from polystage.models.weight_builder import ModelContext
@@ -35,20 +35,21 @@ PROMPTS = {
 class BareEngine:
     """A model as a rank on the CPU would hold it, with nothing around it."""
 
-    def __init__(self, name: str, quantization: str) -> None:
-        options = Options(device="cpu", quantization=quantization, max_model_len=2048 + ANSWER)
-        self.plan, model = plan_or_problem(name, options, None, None).plans[0].main, open_model(name)
+    def __init__(self, name: str, quantization: str, **flags: Any) -> None:
+        options = Options(device="cpu", quantization=quantization, **{"max_model_len": 2048 + ANSWER} | flags)
+        self.planned = plan_or_problem(name, options, None, None)
+        self.plan, model = self.planned.plans[0].main, self.planned.models[0]
         assert isinstance(model.language, DecoderStage)
         self.stage, self.text, self._random = model.language, Text(model.source), random.Random(0)
         self.stage.fetch()
         ctx = ModelContext(CpuPlatform().activate("0"), torch.float32, KERNELS, weights=self.plan.weights)
         built, self.builder = self.stage.build(ctx)
         self.builder.load()
-        self._runner = ModelRunner(built, self.builder, self.plan.limits)
+        self.runner = ModelRunner(built, self.builder, self.plan.limits)
         self.answer([[1] * 8], 4)
 
     def answer(self, prompts: list[list[int]], count: int, drafts: int = 0) -> list[int]:
-        engine, tokens = TokenEngine(self._runner, dataclasses.replace(self.plan.limits, max_draft_tokens=drafts)), []
+        engine, tokens = TokenEngine(self.runner, dataclasses.replace(self.plan.limits, max_draft_tokens=drafts)), []
         for number, prompt in enumerate(prompts):
             engine.add(Request(str(number), prompt, count))
         while engine.busy:

@@ -96,12 +96,16 @@ def _verified(fleet: Fleet, options: Options, changes: dict[str, Any], solve: So
         chosen |= {"data_parallel_size": plan.replicas, "replicas": 1}  # as the user spelled it
     changes = {key: chosen[key] if value is None else value for key, value in changes.items()}
     changes = {key: value for key, value in changes.items() if value != _now(options, key, value)}
-    return [word for each in changes.items() for word in _words(*each)] if solve(fleet, changes) else None
+    return flag_words(changes) if solve(fleet, changes) else None
 
 
 def _now(options: Options, key: str, like: Any) -> Any:
     value = getattr(options, key)
     return bool(value) if isinstance(like, bool) else value or 1 if key in DEGREES else value
+
+
+def flag_words(flags: dict[str, Any]) -> list[str]:
+    return [word for each in flags.items() for word in _words(*each)]
 
 
 def _words(key: str, value: Any) -> list[str]:

@@ -15,7 +15,7 @@ from polystage.platforms.registry import catalogue, discover, get_platform, plat
 
 FORMAT = 1
 NODE_LABEL = "polystage/node"
-_MOST_CARDS = 1024
+MOST_CARDS = 1024
 # What a described node is taken to have, unless it says. Only ranks on the CPU depend on these.
 _CORES, _MEMORY = 32, 256 * GIB
 
@@ -31,6 +31,7 @@ class Node:
     busy: int = 0  # cards that Ray has given to other work
     found: bool = False  # it was measured, not described
     mismatches: tuple[str, ...] = ()  # what is known to be wrong with its cards' software
+    network: float | None = None  # bytes a second to other nodes, for all of its cards together, if a file says
 
     @property
     def free_cards(self) -> list[Device]:
@@ -60,7 +61,7 @@ def read_fleet(description: str) -> Fleet:
     fleet: Fleet = []
     for part in description.split("+"):
         match = re.fullmatch(r"(?:([0-9]{1,9})\s*x\s*)?(\S+)", part.strip().lower())
-        if not match or not 1 <= int(match[1] or 1) <= _MOST_CARDS:
+        if not match or not 1 <= int(match[1] or 1) <= MOST_CARDS:
             raise PolystageError(f"{description!r} is not a fleet. Give a YAML file, or cards such as 2xascend-910b.")
         count, card = int(match[1] or 1), _card(match[2], PolystageError)
         per_node = 1 if card.host else card.per_node
@@ -96,9 +97,10 @@ def _card(name: str, refuse: Callable[[str], PolystageError]) -> Card:
 def _read_file(path: Path) -> Fleet:
     fleet: Fleet = []
     for item in Value.read(path).versioned(FORMAT, "nodes")[1].items():
-        keys = item.mapping([], ["card", "cards", "card_memory", "name", "count", "cores", "memory"])
+        keys = item.mapping([], ["card", "cards", "card_memory", "name", "count", "cores", "memory", "network"])
         host = Device(CPU, "0", keys["memory"].size() if "memory" in keys else _MEMORY)
         node = Node("", keys["cores"].count() if "cores" in keys else _CORES, host, _read_cards(item, keys))
+        node = dataclasses.replace(node, network=_read_rate(keys["network"])) if "network" in keys else node
         count = keys["count"].count() if "count" in keys else 1
         for number in range(count):
             name = keys["name"].text() + f"-{number}" * (count > 1) if "name" in keys else f"node-{len(fleet)}"
@@ -106,6 +108,16 @@ def _read_file(path: Path) -> Fleet:
                 raise keys.get("name", item).refuse(f"two nodes are named {name}. Rename one.")
             fleet.append(dataclasses.replace(node, name=name))
     return fleet
+
+
+def _read_rate(value: Value) -> float:
+    """Bytes a second. The case of the B tells bytes from bits."""
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*G([bB])(?:/s|ps)", value.text())
+    if not match or not float(match[1]):
+        raise value.refuse(
+            f"{value.key} must be a rate with its unit, such as 200 Gb/s or 25 GB/s, not {value.text()}."
+        )
+    return float(match[1]) * 1e9 / (8 if match[2] == "b" else 1)
 
 
 def _read_cards(item: Value, keys: dict[str, Value]) -> tuple[Device, ...]:

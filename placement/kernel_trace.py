@@ -91,7 +91,7 @@ def trace(stage: Stage[Any], shard: Shard, decoding: bool = False) -> Trace:
         return result
 
     def observe(operator: Any) -> None:
-        if running and "empty" not in operator.__name__ and (function := _reference_caller()):
+        if running and "empty" not in operator.__name__ and (function := reference_caller()):
             running[0].add(function)
 
     # Fused dispatch would run the experts without a call that can be seen.
@@ -114,7 +114,7 @@ def trace(stage: Stage[Any], shard: Shard, decoding: bool = False) -> Trace:
     return calls
 
 
-def _reference_caller() -> str | None:
+def reference_caller() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals["__name__"].startswith(_PASSED_OVER):
         frame = frame.f_back

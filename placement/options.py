@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from polystage.models.speculative_config import SpeculativeConfig
+from polystage.placement.load import Load
 from polystage.placement.pin import Pin
 from polystage.platforms.eplb_config import EplbConfig
 from polystage.platforms.errors import PolystageError
@@ -125,6 +126,7 @@ class Options:
     explicit: frozenset[str] = frozenset()  # the flags that were given, which beat a deployment file
     pins: dict[str, Pin] = field(default_factory=dict)  # by stage
     pin: Pin = field(default_factory=Pin)  # the one in force, after ``for_stage``
+    load: Load = field(default_factory=Load)  # what layouts are ranked for
 
     def __post_init__(self) -> None:
         if self.dtype not in _DTYPES:

@@ -1,38 +1,60 @@
 """Choosing how to run a token stage: its devices, parallel sizes, weight format and context length."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-
 from polystage.models.stage import TokenStage
 from polystage.placement.fleet import Fleet
-from polystage.placement.memory_estimate import MemoryEstimate
+from polystage.placement.layout_ranking import Layouts
 from polystage.placement.options import Options
-from polystage.placement.precision import automatic_weights, choose_dtype
-from polystage.placement.rank_layout import DevicePool, MainStageChoice, pools
+from polystage.placement.rank_layout import MainStageChoice, RankLayout, pools
 from polystage.placement.token_sizing import TokenSizing
-from polystage.platforms.parallel_config import ParallelConfig
 
-_AMPLE = 1 << 16  # tokens of cache that a replica should have before cards go to another replica instead
+_AMPLE = 1 << 16  # tokens of cache that an engine should have, however fast a layout with less would be
 _SHORTEST = 256  # the context is never shortened below this unless the user does it
-_NARROW = 512  # expert parallelism is used where tensor parallelism would cut experts narrower than this
+_NEAR_MISSES = 16  # layouts that are sized exactly when none holds the whole context
 
 
 def choose_token_split(stage: TokenStage, fleet: Fleet, options: Options) -> MainStageChoice | None:
     """None if the parallel sizes cannot be laid out at all."""
-    candidates = [each for pool in pools(fleet, options) for each in _candidates(stage, pool, options)]
-    if not candidates:
+    ways = [each for pool in pools(fleet, options) for each in Layouts.on(stage, pool, options) if each.candidates]
+    if not ways:
         return None
-    length, sequences = candidates[0].length, candidates[0].sequences
-    for tokens in (max(length, min(sequences * length, _AMPLE)), length):
-        for sizing in candidates:
+    first = ways[0].sizing(ways[0].candidates[0])
+    length = first.length
+    for tokens in dict.fromkeys((max(length, min(first.sequences * length, _AMPLE)), length)):
+        for layouts in ways:
             # A host's cache is cheap to do without, and its ranks are costly to join across a network.
-            if sizing.holds(_with_margin(sizing, length if sizing.layout.card.host else tokens)):
+            if sizing := _best_that_holds(layouts, length if layouts.pool.card.host else tokens):
                 return _choice(sizing, length)
-    roomiest = max(candidates, key=_closeness)
+    roomiest = max((each.sizing(layout) for each in ways for layout in _near_misses(each, length)), key=_closeness)
     if options.max_model_len is None:
         shortened = min(length, roomiest.most_tokens() // _with_margin(roomiest, 1) // _SHORTEST * _SHORTEST)
         return _choice(roomiest, shortened)
     return _choice(roomiest, 0)
+
+
+def _best_that_holds(layouts: Layouts, tokens: int) -> TokenSizing | None:
+    """A profile run is slow, so one that fails rules out the layouts that would have as many activations."""
+    profiled: list[tuple[RankLayout, int]] = []
+    for layout in layouts.ranked(tokens):
+        tensor, data = layout.parallel.tensor, layout.parallel.data
+        least = [size for each, size in profiled if each.parallel.tensor == tensor and each.parallel.data <= data]
+        if least and not layout.card.host and layouts.room(layout, tokens, max(least)) < 1:
+            continue
+        sizing = layouts.sizing(layout)
+        if sizing.holds(_with_margin(sizing, tokens)):
+            return sizing
+        if sizing.most_tokens(profiled=False) >= tokens:
+            profiled.append((layout, sizing.activations))
+    return None
+
+
+def _near_misses(layouts: Layouts, length: int) -> list[RankLayout]:
+    """The roomiest and the first of the largest, in their own order."""
+    found = layouts.candidates
+    if len(found) <= _NEAR_MISSES:
+        return found
+    roomiest = sorted(range(len(found)), key=lambda at: -layouts.room(found[at], length))[:_NEAR_MISSES]
+    largest = max(range(len(found)), key=lambda at: found[at].parallel.world_size)
+    return [found[at] for at in sorted({*roomiest, largest})]
 
 
 def _choice(sizing: TokenSizing, length: int) -> MainStageChoice:
@@ -49,64 +71,3 @@ def _with_margin(sizing: TokenSizing, tokens: int) -> int:
     """A context that nobody asked for may take only half of a host's free memory."""
     unasked = sizing.options.max_model_len is None and sizing.options.gpu_memory_utilization is None
     return 2 * tokens if sizing.layout.card.host and unasked else tokens
-
-
-def _candidates(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[TokenSizing]:
-    """Best first."""
-    dtype, _ = choose_dtype(stage, pool.card, options.dtype)
-    layouts = [layout for each in _splits(stage, pool, options) if (layout := pool.layout(*each))]
-    if pool.card.host:
-        layouts.sort(key=lambda each: len(each.slots))
-    else:
-        layouts.sort(
-            key=lambda each: (
-                each.crosses_nodes,
-                each.splits_island,
-                -each.replicas,
-                each.parallel.pipeline,
-                not stage.splits_evenly(each.parallel.tensor),
-                -len(each.slots),
-            )
-        )
-    for weights in _weight_modes(stage, pool, options, dtype):
-        for layout in layouts:
-            if stage.splits(layout.parallel):
-                # A layer is the same size in any part of a pipeline.
-                split = replace(layout.parallel, pipeline=1)
-                estimate = MemoryEstimate(
-                    stage, pool.card, dtype, weights, split, options.kv_cache_dtype, options.enforce_eager
-                )
-                yield TokenSizing(estimate, layout, options)
-
-
-def _splits(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[tuple[ParallelConfig, int]]:
-    """Each with its number of replicas."""
-    layers, count = len(stage.cuts) - 1, len(pool.slots)
-    if options.sizes_given:
-        if (options.pipeline_parallel_size or 1) <= layers:
-            yield options.parallel(stage.experts is not None)
-    elif pool.card.host:
-        yield from ((ParallelConfig(pipeline=parts), 1) for parts in range(1, min(count, layers) + 1))
-    else:
-        for tensor in range(1, count + 1):
-            spread = _spreads_experts(stage, options, tensor)
-            for parts in range(1, min(count // tensor, layers) + 1):
-                yield ParallelConfig(tensor, parts, expert_parallel=spread), count // (tensor * parts)
-
-
-def _spreads_experts(stage: TokenStage, options: Options, ranks: int) -> bool:
-    experts = stage.experts
-    if ranks == 1 or experts is None:
-        return False
-    if options.enable_expert_parallel is not None:
-        return options.enable_expert_parallel
-    return ranks <= experts.experts and experts.width < _NARROW * ranks
-
-
-def _weight_modes(stage: TokenStage, pool: DevicePool, options: Options, dtype: str) -> list[str]:
-    """The ways to hold the weights that ``--quantization`` allows, best first."""
-    if options.online_quantization:
-        return [options.online_quantization]
-    if options.quantization == "none" or stage.packing is None:
-        return ["expanded"]
-    return ["packed"] if options.quantization == "packed" else automatic_weights(stage, pool.card, dtype)

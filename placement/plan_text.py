@@ -34,15 +34,7 @@ def plain_table(words: Iterable[str], figures: Iterable[str]) -> Table:
     return table
 
 
-def show_plans(plans: list[Plan]) -> None:
-    console = wide_console()
-    for plan in plans:
-        if plan is not plans[0]:
-            console.print()
-        _show(plan, console)
-
-
-def _show(plan: Plan, console: Console) -> None:
+def show_plan(plan: Plan, console: Console) -> None:
     console.print(f"{plan.model} {'can' if plan.fits else 'cannot'} be served.", style="bold")
     for stage in plan.stages:
         console.print(f"\n{headline(stage)}", soft_wrap=True)

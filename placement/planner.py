@@ -29,6 +29,7 @@ def make_plan(
     options: Options,
     fleet_flag: tuple[str, str] | None = None,
     cores: bool = True,
+    fixes: bool = True,
 ) -> Plan:
     """``fleet_flag`` is the flag and value that described the fleet, if it was described rather than found.
 
@@ -70,7 +71,7 @@ def make_plan(
             plan.notes.append(_reason_for_small(model.stages[each.name], each, asked[each.name], fleet))
         plan.notes += kernel_notes(each)
     plan.notes += share_cores(plan.stages) if cores else []
-    if plan.problems:
+    if plan.problems and fixes:
         plan.fixes = find_fixes(model, fleet, asked[model.main.name], fleet_flag, solve)
     return plan
 
@@ -168,12 +169,11 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
     if stage.caveat:
         yield stage.caveat
     if chosen:
-        yield (
-            f"The parallel sizes give the most replicas that fit, {planned.replicas}, each on "
-            f"{parallel.world_size} {choice.layout.card.name}, "
-            "with tensor parallel preferred to pipeline parallel."
-        )
-    if parallel.expert_parallel and options.enable_expert_parallel is None:
+        why = "give the most replicas" if options.min_replicas else "are predicted to be about the fastest"
+        why = "are the smallest" if choice.layout.card.host else why
+        each = f"{planned.replicas} replicas, each" if planned.replicas > 1 else "one replica"
+        yield f"The parallel sizes {why} of those that fit: {each} on {parallel.world_size} {choice.layout.card.name}."
+    if parallel.expert_parallel and parallel.data == 1 and options.enable_expert_parallel is None:
         yield "Expert parallelism is used, since tensor parallelism would cut each expert too thin to be fast."
     if options.enable_expert_parallel and not parallel.expert_parallel:
         yield "--enable-expert-parallel has no effect without experts, and a tensor- or data-parallel size."

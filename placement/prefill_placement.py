@@ -15,7 +15,8 @@ from polystage.platforms.cards import Device
 
 def choose_prefill_split(stage: TokenStage, fleet: Fleet, options: Options, single: bool) -> MainStageChoice | None:
     """With ``single``, it gets one replica however many would fit."""
-    options = dataclasses.replace(options, enforce_eager=True)  # graphs are only of decode steps
+    prompts = dataclasses.replace(options.load, output_tokens=1)
+    options = dataclasses.replace(options, load=prompts, enforce_eager=True)  # graphs are only of decode steps
     choice = choose_token_split(stage, fleet, options)
     if choice and single and choice.plan.replicas > 1:
         flags = parallel_flags(choice.plan.parallel, replicas=1)

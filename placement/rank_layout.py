@@ -1,5 +1,6 @@
 """Mapping ranks to devices for given parallel sizes. This knows nothing of the model."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class RankLayout:
     slots: list[DeviceSlot]  # by replica, then as ``parallel`` numbers them
     splits_island: bool = False
 
-    @property
+    @functools.cached_property
     def crosses_nodes(self) -> bool:
         """Whether some tensor-parallel or sequence-parallel group spans nodes."""
         size = _group_size(self.parallel)
@@ -111,30 +112,48 @@ class DevicePool:
             return RankLayout(self.card, parallel, replicas, self._share_hosts(ranks, size))
         if ranks > len(self.slots):
             return None
-        # Tensor-parallel groups are cut from the closest sets of cards that can still supply one.
-        free, splits_island = list(self.slots), False
-        groups: list[list[DeviceSlot]] = []
-        for reach in ("island", "node", "fleet"):
-            for near in self._neighbourhoods(free, reach):
-                while len(near) >= size and len(groups) * size < ranks:
-                    group, near = near[:size], near[size:]
-                    groups.append(group)
-                    free = [slot for slot in free if slot not in group]
-                    islands = Counter(map(self._island, group))
-                    splits_island |= (
-                        bool(self.card.island) and len(islands) > 1 and min(islands.values()) < self.card.island
-                    )
-        return RankLayout(self.card, parallel, replicas, [slot for group in groups for slot in group], splits_island)
+        slots = self._in_order(size, parallel.data)[:ranks]
+        straddles = (
+            self._straddles(slots[at : at + n]) for n in {size, parallel.layer_size} for at in range(0, ranks, n)
+        )
+        return RankLayout(self.card, parallel, replicas, slots, bool(self.card.island) and any(straddles))
+
+    def _in_order(self, size: int, data: int) -> list[DeviceSlot]:
+        """As ranks take them, with so many in an attention group, and so many of those sharing experts."""
+        if (size, data) not in self._orders:
+            groups = self._runs([[slot] for slot in self.slots], size)
+            if data > 1:
+                # The fullest nodes come first, so that the groups that share experts span as few as they can.
+                counts = Counter(group[0].node.name for group in groups)
+                groups = self._runs(sorted(groups, key=lambda group: -counts[group[0].node.name]), data)
+            self._orders[size, data] = [slot for group in groups for slot in group]
+        return self._orders[size, data]
+
+    @functools.cached_property
+    def _orders(self) -> dict[tuple[int, int], list[DeviceSlot]]:
+        return {}
+
+    def _runs(self, parts: list[list[DeviceSlot]], count: int) -> list[list[DeviceSlot]]:
+        """Join so many parts at a time, from the closest sets of cards that can still supply them."""
+        runs: list[list[DeviceSlot]] = []
+        for reach in (self._island, lambda slot: slot.node.name, lambda slot: None):
+            near: dict[object, list[list[DeviceSlot]]] = {}
+            for part in parts:
+                near.setdefault(reach(part[0]), []).append(part)
+            parts = []
+            for each in near.values():
+                whole = len(each) - len(each) % count
+                runs += [[slot for part in each[at : at + count] for slot in part] for at in range(0, whole, count)]
+                parts += each[whole:]
+        return runs
+
+    def _straddles(self, group: list[DeviceSlot]) -> bool:
+        islands = Counter(map(self._island, group))
+        return len(islands) > 1 and min(islands.values()) < self.card.island
 
     def _island(self, slot: DeviceSlot) -> tuple[str, int]:
         number = int(slot.device.id) if slot.device.id.isdigit() else 0
         return slot.node.name, number // self.card.island if self.card.island else 0
-
-    def _neighbourhoods(self, slots: list[DeviceSlot], reach: str) -> list[list[DeviceSlot]]:
-        found: dict[object, list[DeviceSlot]] = {}
-        for slot in slots:
-            found.setdefault({"island": self._island(slot), "node": slot.node.name}.get(reach), []).append(slot)
-        return list(found.values())
 
     def _share_hosts(self, ranks: int, size: int) -> list[DeviceSlot]:
         """Each tensor-parallel group goes to the emptiest node, and spills over only onto idle cores."""

@@ -43,35 +43,35 @@ class TokenSizing:
     def holds(self, tokens: int) -> bool:
         """Whether the cache has room for so many tokens. It profiles only if the weights fit."""
         limits = self._cache.sized(-(-tokens // self.layout.card.block_size))
-        return bool(self._split(limits, 0) and self._split(limits, self._activations))
+        return bool(self._split(limits, 0) and self._split(limits, self.activations))
 
     def most_tokens(self, profiled: bool = True) -> int:
         """What the cache holds if it takes all the room there is."""
         if not self._split(self._cache.sized(1), 0):
             return 0
-        return self._most_blocks(self._cache.sized, self._activations if profiled else 0) * self.layout.card.block_size
+        return self._most_blocks(self._cache.sized, self.activations if profiled else 0) * self.layout.card.block_size
 
     def plan(self, length: int) -> StagePlan:
         """The plan for a context of ``length``, which overfills a card if ``holds`` says so."""
         card, parallel, estimate = self.layout.card, self.layout.parallel, self.estimate
         cache = replace(self._cache, limits=self._limits(length))
-        most = self._most_blocks(cache.sized, self._activations)
+        most = self._most_blocks(cache.sized, self.activations)
         if card.cache_values:
             most = min(most, card.cache_values // (card.block_size * estimate.key_width) - (parallel.data > 1))
         # A host's memory is everybody's, so the cache leaves half unless the user has set a share.
         halved = card.host and self.options.gpu_memory_utilization is None
-        limits = cache.final(self._most_blocks(cache.twice, self._activations) if halved else most)
+        limits = cache.final(self._most_blocks(cache.twice, self.activations) if halved else most)
         fixed = replace(cache.sized(cache.least), blocks=0)  # what does not grow with the cache's tokens
         cuts = estimate.stage.cuts
         even = [cuts[(len(cuts) - 1) * part // parallel.pipeline] for part in range(parallel.pipeline + 1)]
-        bounds = even if self._fits(even, limits) else self._split(cache.sized(most), self._activations) or even
+        bounds = even if self._fits(even, limits) else self._split(cache.sized(most), self.activations) or even
 
         ranks = []
         for number, slot in enumerate(self.layout.slots):
             part, rank = parallel.coordinates(number).pipeline, number % parallel.layer_size
             held = self._held(part, bounds[part], bounds[part + 1], rank)
             size = self._bytes(held, limits)
-            ranks.append(self._shares.rank(slot, held.weights, estimate.load_overhead, size, self._activations))
+            ranks.append(self._shares.rank(slot, held.weights, estimate.load_overhead, size, self.activations))
             ranks[-1].layers, ranks[-1].paged = (bounds[part], bounds[part + 1]), size - self._bytes(held, fixed)
         platform = get_platform(card.platform)
         return StagePlan(
@@ -130,7 +130,7 @@ class TokenSizing:
         return RankBudgets(self.layout.slots, self.options)
 
     @functools.cached_property
-    def _activations(self) -> int:
+    def activations(self) -> int:
         peak = self.estimate.activations(self._cache.sized(1))
         return self._shares.activations(peak, self.estimate.load_overhead) + self._staging
 
@@ -159,8 +159,7 @@ class TokenSizing:
     def _fits(self, bounds: list[int], limits: EngineConfig) -> bool:
         held = (self._held(part, bounds[part], bounds[part + 1]) for part in range(len(self._budgets)))
         return all(
-            h.weights + self._bytes(h, limits) + self._activations <= b
-            for h, b in zip(held, self._budgets, strict=True)
+            h.weights + self._bytes(h, limits) + self.activations <= b for h, b in zip(held, self._budgets, strict=True)
         )
 
     def _split(self, limits: EngineConfig, activations: int) -> list[int] | None:

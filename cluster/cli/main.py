@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help is instant."""
 
+import dataclasses
 import functools
 import inspect
 import io
@@ -18,6 +19,7 @@ from polystage.actors.ray_env.gc_freeze import long_lived
 from polystage.cluster.cli.bench import bench
 from polystage.cluster.cli.vllm_flags import translate
 from polystage.cluster.http.access import key_from_environment
+from polystage.placement.load import Load
 from polystage.placement.options import AXIS_SIZES, FLAGS, Options, flag
 from polystage.platforms.errors import PolystageError
 
@@ -36,6 +38,10 @@ Address = Annotated[
 ]
 _REPORT = Path("polystage-doctor.md")
 _SHORT = {name: (flag(name), f"-{name[0]}p") for name in AXIS_SIZES}
+
+
+def _of_load(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Load")
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -177,24 +183,45 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it as a deployment YAML.")] = None,
     helm_values: Annotated[Path | None, typer.Option(help="Write it as values for the Helm chart.")] = None,
+    concurrency: Annotated[int | None, _of_load("Requests at once. Default: 64 a card, or 16 on the CPU.")] = None,
+    prompt_tokens: Annotated[int | None, _of_load("The tokens in each prompt. Default: 1024.")] = None,
+    output_tokens: Annotated[int | None, _of_load("The tokens in each answer. Default: 256.")] = None,
+    max_ttft_ms: Annotated[float | None, _of_load("A limit on the mean time to first token.")] = None,
+    max_tpot_ms: Annotated[float | None, _of_load("A limit on the mean time per output token.")] = None,
+    draft_acceptance: Annotated[float | None, _of_load("The share of draft tokens accepted. Default: 0.7.")] = None,
+    cards: Annotated[
+        str | None, _of_load("Find the fewest of each of these that carry it: ascend-910b,nvidia or all.")
+    ] = None,
 ) -> None:
-    """Say whether and how a model can be served, without loading it. Exits with 1 if it cannot."""
+    """Say whether, how and how fast a model can be served, without loading it. Exits with 1 if it cannot."""
+    sizes = {"concurrency": concurrency, "prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
+    load = Load.from_flags(**sizes, max_ttft_ms=max_ttft_ms, max_tpot_ms=max_tpot_ms, draft_acceptance=draft_acceptance)
+    options = dataclasses.replace(options, load=load)
     with long_lived():
-        from polystage.cluster.launch.planning import plan_or_problem
+        from polystage.cluster.launch.planning import plan_or_problem, sized_fleets
         from polystage.placement.chart_values import chart_values
         from polystage.placement.deployment import deployment_text
-        from polystage.placement.plan_text import show_plans
+        from polystage.placement.speed_text import show_plans, show_sizings
 
     files = [(path, write) for path, write in ((output, deployment_text), (helm_values, chart_values)) if path]
+    if cards is not None:
+        if files:
+            raise PolystageError("--cards writes no file. Plan one of its answers with --fleet and its flags.")
+        sizings = sized_fleets(model, options, cards, bool(fleet or address))
+        if as_json:
+            print(json.dumps({"fleets": [each.as_json() for each in sizings]}, indent=2))
+        else:
+            show_sizings(model, sizings)
+        raise typer.Exit(0 if any(each.count for each in sizings) else 1)
     for path, _ in files:
         _check_writable(path)
-    made = plan_or_problem(model, options, address, fleet)
+    made = plan_or_problem(model, options, address, fleet, predicted=True)
     for path, write in files if made.fits else ():
         path.write_text(write(made.plans, made.fleet), encoding="utf-8")
     if as_json:
         print(json.dumps(made.as_json(), indent=2))
     else:
-        show_plans(made.plans)
+        show_plans(made.plans, made.speeds)
     raise typer.Exit(0 if made.fits else 1)
 
 

@@ -1,10 +1,11 @@
 """The steps that every command takes to start its models: find the fleet, plan, fetch, start Ray and a supervisor."""
 
 import contextlib
+import itertools
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polystage.cluster.core.request_context import logging_to
@@ -12,11 +13,13 @@ from polystage.cluster.launch.terminal import Terminal
 from polystage.models.model import Model
 from polystage.models.registry import open_model
 from polystage.placement.deployment import ModelSpec, resolve
+from polystage.placement.fewest_cards import Sizing, fewest_cards
 from polystage.placement.fleet import Fleet, on_this_machine, read_fleet, this_node
 from polystage.placement.multi_model import PlanRequest, plan_together
 from polystage.placement.options import Options
 from polystage.placement.plan import Plan
 from polystage.placement.plan_text import headline, refusals
+from polystage.placement.speed_report import SpeedReport, speed_report
 from polystage.placement.update import version_of
 from polystage.platforms.errors import PolystageError
 
@@ -28,6 +31,7 @@ class Planned(NamedTuple):
     plans: list[Plan]
     models: list[Model]
     fleet: Fleet
+    speeds: Sequence[SpeedReport | None] = ()  # of each plan, if they were asked for
 
     @property
     def fits(self) -> bool:
@@ -38,7 +42,8 @@ class Planned(NamedTuple):
         return refusals(self.plans, named=len(self.plans) > 1)
 
     def as_json(self) -> dict[str, object]:
-        plans = [plan.as_json() for plan in self.plans]
+        speeds = itertools.zip_longest(self.plans, self.speeds)
+        plans = [plan.as_json() | {"prediction": speed and speed.as_json()} for plan, speed in speeds]
         return {"fits": self.fits, "models": plans} if len(self.models) > 1 else plans[0]
 
 
@@ -81,26 +86,42 @@ def planned(wanted: list[ModelSpec], address: str | None, described: str | None 
             fleet, notes = node_inventory.survey(nodes.alive())
         else:
             fleet = [this_node()]
-        members = [
-            PlanRequest(
-                name, open_model(name, own.revision, own.trust_remote_code, own.config_overrides, own.drafter), own
-            )
-            for name, own in wanted
-        ]
+        members = list(map(_opened, wanted))
         plans = plan_together(members, fleet, flag)
         for plan in plans:
             plan.notes[:0] = notes
         yield Planned(plans, [each.model for each in members], fleet)
 
 
-def plan_or_problem(name: str, options: Options, address: str | None, described: str | None) -> Planned:
+def plan_or_problem(
+    name: str, options: Options, address: str | None, described: str | None, predicted: bool = False
+) -> Planned:
     """A plan in every case: what is wrong with the models' files or the fleet is among its problems."""
     try:
         with planned(resolve(name, options), address, described) as made:
-            return made
+            both = zip(made.plans, made.models, strict=True) if predicted and made.fits else ()
+            return made._replace(speeds=[speed_report(plan, model, made.fleet) for plan, model in both])
     except PolystageError as error:
         plan = Plan(options.served_model_name or name, name, options.revision, options, problems=[str(error)])
         return Planned([plan], [], [])
+
+
+def sized_fleets(name: str, options: Options, kinds: str, elsewhere: bool) -> list[Sizing]:
+    """The fewest cards of these ``kinds``. It is an error to have named a fleet ``elsewhere``."""
+    if elsewhere or options.simulate:
+        raise PolystageError("--cards finds a fleet. Leave out --fleet, --address and --simulate.")
+    wanted = resolve(name, options)
+    if len(wanted) > 1:
+        raise PolystageError(f"--cards is for one model, and {name} has {len(wanted)}. Give each by itself.")
+    (request,) = map(_opened, wanted)
+    return fewest_cards(*request, kinds)
+
+
+def _opened(spec: ModelSpec) -> PlanRequest:
+    name, own = spec
+    return PlanRequest(
+        name, open_model(name, own.revision, own.trust_remote_code, own.config_overrides, own.drafter), own
+    )
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """The Python API. ``options`` are the command line's flags as keywords, such as ``max_model_len=4096``."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from polystage.cluster.launch.planning import plan_or_problem
+from polystage.cluster.launch.planning import plan_or_problem, sized_fleets
 from polystage.cluster.launch.server import HttpOptions, Server
 from polystage.cluster.launch.terminal import Terminal
+from polystage.placement.load import Load
 from polystage.placement.options import Options
 
 
@@ -44,12 +46,15 @@ def plan(
     *,
     fleet: str | os.PathLike[str] | None = None,
     address: str | None = None,
+    cards: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Whether and how a model can be served, as ``polystage plan --json`` gives it."""
-    return plan_or_problem(
-        os.fspath(model), Options().with_flags(**options), address, os.fspath(fleet) if fleet else None
-    ).as_json()
+    """Whether, how and how fast a model can be served, as ``polystage plan --json`` gives it."""
+    load = Load.from_flags(**{each.name: options.pop(each.name, None) for each in dataclasses.fields(Load)})
+    name, asked = os.fspath(model), dataclasses.replace(Options().with_flags(**options), load=load)
+    if cards is not None:
+        return {"fleets": [each.as_json() for each in sized_fleets(name, asked, cards, bool(fleet or address))]}
+    return plan_or_problem(name, asked, address, os.fspath(fleet) if fleet else None, predicted=True).as_json()
 
 
 def run(

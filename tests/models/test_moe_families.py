@@ -201,5 +201,5 @@ def test_transformers_default_sizes_are_planned_as_it_counts_them(tmp_path, kind
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    plan = plan_on(tmp_path, fleet)
+    plan = plan_on(tmp_path, fleet, enable_expert_parallel=False)  # so one attention group
     assert plan.fits and sum(rank.weights for rank in plan.main.ranks) == pytest.approx(2 * count, rel=0.03)

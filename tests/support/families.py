@@ -87,6 +87,6 @@ def check_on_card(rank, folder, reference=None):
 
 def planned_weights(name, fleet, **options):
     """The bytes of weights on all ranks, in a plan from a publisher's config that fits the fleet."""
-    plan = plan_on(real_config(name), fleet, **options)
+    plan = plan_on(real_config(name), fleet, enable_expert_parallel=False, **options)  # so one attention group
     assert plan.fits, plan.problems
     return sum(rank.weights for stage in plan.stages for rank in stage.ranks)
