@@ -65,7 +65,12 @@ def _token_problems(stage: TokenStage, options: Options) -> list[str]:
         problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
     if stage.caveat and layers == 1 < parallel.pipeline:
         return [*problems, f"{stage.caveat} Use --tensor-parallel-size."]
-    if not stage.splits(parallel):
+    if stage.experts and parallel.redundant_experts > (most := stage.experts.experts * (parallel.expert - 1)):
+        problems.append(
+            f"--eplb-config has {parallel.redundant_experts} redundant experts, but with {most} each of the "
+            f"{parallel.expert} ranks holds all {stage.experts.experts}. Lower num_redundant_experts."
+        )
+    elif not stage.splits(parallel):
         problems.append(_uneven(stage, parallel, options))
     if parallel.pipeline > layers:
         why = "its layers" if layers == len(stage.layer_kinds) else "since some of its layers must stay together"
@@ -85,7 +90,8 @@ def _uneven(stage: TokenStage, parallel: ParallelConfig, options: Options) -> st
     if stage.experts and stage.splits(replace(parallel, data=1)):
         return (
             f"--data-parallel-size {parallel.data} spreads {stage.experts.experts} experts over {parallel.expert} "
-            "ranks, which leaves some with none. Lower it, and use --replicas for the other cards."
+            "ranks, which leaves some with none. Lower it, and use --replicas for the other cards. Or add "
+            f"--enable-eplb --eplb-config.num_redundant_experts {parallel.expert - stage.experts.experts}."
         )
     others = (replace(options, tensor_parallel_size=size).parallel(bool(stage.experts))[0] for size in range(1, 129))
     what = "experts" if stage.splits(ParallelConfig(parallel.tensor)) else "attention heads"

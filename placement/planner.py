@@ -177,6 +177,13 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         yield "Expert parallelism is used, since tensor parallelism would cut each expert too thin to be fast."
     if options.enable_expert_parallel and not parallel.expert_parallel:
         yield "--enable-expert-parallel has no effect without experts, and a tensor- or data-parallel size."
+    if parallel.eplb:
+        yield (
+            f"Experts are rebalanced every {parallel.eplb.step_interval:,} steps, with {parallel.redundant_experts} "
+            "redundant slots in each layer. They are read from the checkpoint, so leave its files in place."
+        )
+    elif options.enable_eplb:
+        yield "--enable-eplb has no effect without expert parallelism."
     if not stage.splits_evenly(parallel.tensor):
         yield f"The KV heads do not divide by {parallel.tensor}, so some ranks do more than others."
     if limits.max_model_len < (options.max_model_len or stage.default_context):

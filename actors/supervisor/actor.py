@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import OwnerDiedError, RayError
 
+from polystage.actors.protocol.messages import StageExpertLoad
 from polystage.actors.protocol.state import DeploymentState, IngressInfo, IngressReport, Totals, Update
 from polystage.actors.ray_env import internals, nodes, serve_application
 from polystage.actors.supervisor import checkpoint, planning, resources
 from polystage.actors.supervisor.deployment import Deployment, stages_of
+from polystage.actors.supervisor.expert_loads import ExpertLoads
 from polystage.actors.supervisor.ingresses import REPORT_PERIOD
 from polystage.actors.supervisor.rollout import roll_out
 from polystage.placement.deployment import ModelSpec, inherit
@@ -64,6 +66,7 @@ class Supervisor:
         self._launcher = lifetime.launcher and pickle.loads(lifetime.launcher)
         self._planning = asyncio.Lock()
         self._planned: tuple[str, list[ModelVersion]] | None = None  # a revision that has not been applied
+        self._expert_loads = ExpertLoads()
         self._stopping = False
         self._rollout: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -186,6 +189,9 @@ class Supervisor:
         """As it all stands at this moment, so that every ingress gives the same account."""
         await self._deployment.refresh()
         return self._deployment.state(), self._deployment.ingresses.totals()
+
+    async def expert_loads(self) -> list[StageExpertLoad]:
+        return await self._expert_loads.gather(self._deployment.replicas)
 
     async def reset_backoff(self, replica: str, event: str) -> None:
         for each in self._deployment.replicas:

@@ -30,14 +30,14 @@ from polystage.actors.ray_env.gc_freeze import long_lived
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.preprocessor import Preprocessor
 from polystage.actors.worker.sessions import Sessions
-from polystage.engine.request import JobProgress, KVEndpoint, Output, Request
+from polystage.engine.expert_load import ExpertLoad
+from polystage.engine.request import WARM_UP, JobProgress, KVEndpoint, Output, Request
 from polystage.platforms.cards import Card
 
 if TYPE_CHECKING:
     from polystage.actors.worker.worker import Worker
 
 MAX_CONCURRENCY = 80  # each ingress keeps a call waiting, and an update may double the ingresses
-_WARM_UP = "warm-up"
 _UNSUPERVISED = 10  # seconds without a call from the supervisor, after which it looks for one
 
 
@@ -80,7 +80,7 @@ class Rank:
         self._put_once("join", rendezvous)
 
     def warm_up(self, tokens: int) -> None:
-        self._put_once("warm_up", Request(_WARM_UP, [0], tokens))
+        self._put_once("warm_up", Request(WARM_UP, [0], tokens))
 
     def limit_steps(self, rows: int) -> None:
         self._inbox.put(StepLimit(rows))
@@ -94,6 +94,9 @@ class Rank:
             cause = f"A step has not finished in {seconds:.0f} s, so this rank or one of its peers is stuck."
             self._update(failed=Failed(cause, "If steps really take so long, raise --hang-timeout."))
         return dataclasses.replace(self._status, memory=self._worker.used_memory() if self._worker else 0)
+
+    def expert_load(self) -> ExpertLoad | None:
+        return self._worker.balancer.report() if self._worker and self._worker.balancer else None
 
     # An ingress's calls, which only a driver gets.
 
@@ -132,7 +135,7 @@ class Rank:
             match message:
                 case Load():
                     self._status.load = message
-                case Output(id=name) if name == _WARM_UP:
+                case Output(id=name) if name == WARM_UP:
                     if message.error:
                         self._update(failed=Failed(message.error, raised=True))
                     elif message.finish:

@@ -25,6 +25,7 @@ from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.rendezvous import Peers
 from polystage.actors.worker.watchdog import Watchdog
 from polystage.engine.diffusion_engine import follow_denoise_steps
+from polystage.engine.expert_balancer import ExpertBalancer
 from polystage.engine.graph_runner import on_any_rank
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.token_engine import follow_driver
@@ -78,6 +79,7 @@ class Worker:
         # Rank 0 takes the replica's turns with the cores. Any other driver's step includes the wait for them.
         least = math.inf if self._stage.turns and assignment.rank else assignment.hang_timeout
         self.watchdog = Watchdog(least, self._stage.limits.steps_in_flight)
+        self.balancer: ExpertBalancer | None = None
         self._loaded_on: torch.device | None = None
         self._memory, self._metered = 0, 0.0
 
@@ -187,6 +189,7 @@ class Worker:
             runner = ModelRunner(model, builder, plan.limits)
             notes += runner.record()
             transfers = TransferRank(runner, plan.limits, self._address) if plan.role else None
+            self.balancer = runner.balancer
             if not peers.drives:
                 commands = transfers.follow(peers.commands()) if transfers else peers.commands()
                 return functools.partial(follow_driver, runner, commands)

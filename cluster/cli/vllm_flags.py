@@ -14,7 +14,7 @@ _HARMLESS_SWITCHES = """
     async-scheduling calculate-kv-scales data-parallel-external-lb data-parallel-hybrid-lb disable-cascade-attn
     disable-custom-all-reduce disable-fastapi-docs disable-hybrid-kv-cache-manager disable-log-requests
     disable-log-stats disable-mm-preprocessor-cache disable-nccl-for-dp-synchronization disable-uvicorn-access-log
-    enable-auto-tool-choice enable-dbo enable-eplb enable-log-requests enable-prompt-tokens-details enable-reasoning
+    enable-auto-tool-choice enable-dbo enable-log-requests enable-prompt-tokens-details enable-reasoning
     enable-request-id-headers enable-sleep-mode omni
 """.split()  # noqa: SIM905
 _HARMLESS = """
@@ -86,7 +86,7 @@ models:
     "tokenizer": "Put the tokenizer in the model's folder.",
 }
 # Their values are JSON objects, which may also be given a key at a time: --speculative-config.method ngram
-_OWN_OBJECTS = ("hf-overrides", "rope-scaling", "speculative-config")
+_OWN_OBJECTS = ("eplb-config", "hf-overrides", "rope-scaling", "speculative-config")
 _OBJECTS = ("structured-outputs-config", *_OWN_OBJECTS)
 _HARMLESS_IN_STRUCTURED = ("backend", "disable_any_whitespace", "disable_fallback")
 _READ_FROM_FILES = re.compile(r"(awq|gptq)(_marlin)?|compressed-tensors|ascend|modelslim|mxfp4")

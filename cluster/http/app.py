@@ -1,5 +1,6 @@
 """The application: its middleware, its errors, and the routes that every model has."""
 
+import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from polystage.actors.protocol.state import Status
 from polystage.cluster.batch.service import BatchService
+from polystage.cluster.client.expert_metrics import expert_metrics
 from polystage.cluster.core.errors import InvalidRequest, RequestError, unexpected
 from polystage.cluster.core.schema import validation_error
 from polystage.cluster.frontend.cluster_view import ClusterView
@@ -79,9 +81,10 @@ def build_app(frontend: Frontend, batches: BatchService, access: Access) -> Fast
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        state, totals = await frontend.deployment.gather()
+        deployment = frontend.deployment
+        (state, totals), experts = await asyncio.gather(deployment.gather(), expert_metrics(deployment))
         text = frontend.metrics.text(totals.counters, ClusterView(state, totals).readings())
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(text + experts, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/")
     async def console() -> Response:

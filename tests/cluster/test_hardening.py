@@ -45,7 +45,7 @@ def company_proxy():
 @pytest.fixture(scope="module")
 def served(tiny, faults, company_proxy):
     (template := faults / "thinking.jinja").write_text(TEMPLATE + "{{ '<think>' if enable_thinking }}")
-    flags = ["--allowed-origins", ORIGIN, "--chat-template", template, "--enable-eplb", "--max_num_seqs", 8]
+    flags = ["--allowed-origins", ORIGIN, "--chat-template", template, "--disable-log-stats", "--max_num_seqs", 8]
     flags += ["--state-dir", faults / "state", "--log-file", faults / "log", "--drain-timeout", 1]
     with Served(tiny("olmo3"), *flags, env=with_faults(faults) | company_proxy | {"POLYSTAGE_API_KEY": KEY}) as server:
         yield server.ready(KEY)
@@ -54,7 +54,7 @@ def served(tiny, faults, company_proxy):
 
 def test_a_borrowed_model_gives_the_tokens_of_transformers(tiny, served):
     assert served.complete([5, 6, 7], 30) == greedy(reference(tiny("olmo3")), [5, 6, 7], 30)
-    assert "ignored: --enable-eplb" in served.output and "Bearer $POLYSTAGE_API_KEY" in served.output
+    assert "ignored: --disable-log-stats" in served.output and "Bearer $POLYSTAGE_API_KEY" in served.output
 
 
 def test_status_and_the_curl_line_pass_the_proxy_by(served, company_proxy):
