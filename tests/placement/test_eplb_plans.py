@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from polystage.actors.protocol import wire
+from polystage.cluster.cli.vllm_flags import translate
+from polystage.placement.options import Options
+from polystage.platforms.eplb_config import EplbConfig
+from polystage.platforms.errors import PolystageError
+from tests.support.plans import plan_on
+
+
+def plan(folder, redundant=None, **flags):
+    eplb = {} if redundant is None else {"enable_eplb": True, "eplb_config": {"num_redundant_experts": redundant}}
+    return plan_on(folder, "8xnvidia-a100", enable_expert_parallel=True, **eplb | flags)
+
+
+def test_vllms_spellings_carry_over():
+    given = '--enable-eplb --eplb-config {"window_size":8,"use_async":true} --eplb-config.num_redundant_experts 2'
+    (switch, flag, value), dropped = translate(given.split(), {"--enable-eplb", "--eplb-config"})
+    assert (switch, flag, dropped) == ("--enable-eplb", "--eplb-config", [])
+    assert Options(enable_eplb=True, eplb_config=value).eplb == EplbConfig(8, 3000, 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ([], "must be a JSON object"),
+        ({"window": 5}, "has no key window"),
+        ({"window_size": 0}, "window_size in --eplb-config must be a whole number from 1"),
+        ({"step_interval": True}, "step_interval in --eplb-config must be a whole number"),
+        ({"num_redundant_experts": -1}, "must be a whole number from 0"),
+        ({"log_balancedness": 1}, "must be true or false"),
+        ({"policy": "other"}, "has no policy other"),
+        ({"num_redundant_experts": 2}, "needs --enable-eplb"),
+    ],
+)
+def test_bad_settings_are_refused(config, message):
+    with pytest.raises(PolystageError, match=message):
+        Options(eplb_config=json.dumps(config))
+
+
+def test_redundant_slots_are_counted_on_the_ranks_that_hold_them(tiny):
+    none, three = (plan(tiny("qwen3-moe"), each, tensor_parallel_size=2).main for each in (0, 3))
+    expert = 2 * 3 * 40 * 64 * 2  # in both of its layers, of bfloat16
+    assert [more.weights - less.weights for less, more in zip(none.ranks, three.ranks, strict=True)] == [
+        expert,
+        2 * expert,
+    ]
+    assert wire.decode(wire.encode(three)).parallel.eplb == EplbConfig(num_redundant_experts=3)
+
+
+def test_the_slots_must_cover_the_ranks_with_no_expert_twice_on_one(tiny):
+    folder = tiny("qwen3-moe")
+    assert "--eplb-config.num_redundant_experts 1" in plan(folder, data_parallel_size=8).problems[0]
+    assert plan(folder, 1, data_parallel_size=8).fits
+    assert "with 7 each of the 2 ranks holds all 7" in plan(folder, 8, tensor_parallel_size=2).problems[0]
+
+
+def test_the_plan_says_when_there_is_nothing_to_balance(tiny):
+    assert "--enable-eplb has no effect without expert parallelism." in plan(tiny("llama"), 2, replicas=1).notes

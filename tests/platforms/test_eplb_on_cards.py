@@ -1,0 +1,87 @@
+"""Rebalancing between two simulated cards, whose graphs hold the addresses of weights in their vendors' layouts."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import fused, modelslim
+from tests.support.quantized import write_twins
+from tests.support.simulated import Rank
+
+pytestmark = fused.can_simulate
+_START = """
+from dataclasses import replace
+from polystage.engine.model_runner import ModelRunner
+from polystage.engine.request import EngineConfig, Request
+from polystage.engine.token_engine import TokenEngine
+from polystage.models.registry import open_model
+from polystage.models.weight_builder import ModelContext
+from polystage.platforms.eplb_config import EplbConfig
+from polystage.platforms.forward_rows import ForwardRows
+from tests.support.dispatch import join
+from tests.support.engines import answers, prompt
+from tests.support.eplb import reading_inline
+
+joined = join(platform, {store!r}, device.index, 2)
+
+def serve(folder):
+    mesh = replace(joined, eplb=EplbConfig(64, 12, 2), rows=ForwardRows())
+    ctx = ModelContext(device, torch.float16, platform.kernels(card), mesh, "packed")
+    model, builder = open_model(folder).stages["language"].build(ctx)
+    builder.load()
+    limits = EngineConfig(64, 4, 32, card.block_size, 8, steps_in_flight=2, prefix_caching=False)
+    with reading_inline():
+        runner = ModelRunner(model, builder, limits)
+    assert runner.record() == [] and runner._graphs
+    assert all(stack.matrix.native for each in builder.expert_maps for stack in each.stacks)
+    drains, before_step = [], runner.balancer.before_step
+
+    def watched(warm_up):
+        node.mark()
+        before_step(warm_up)
+        drains.append(node.reached == node.queued)
+
+    runner.balancer.before_step = watched
+    engine = TokenEngine(runner, limits)
+    for _ in range(2):
+        tokens = answers(engine, *(Request(str(n), prompt(9, n + 3 * device.index), 15) for n in range(3)))
+        report = runner.balancer.report()
+        yield tokens, report.moves, sum(report.rows["0"]), sum(drains)
+"""
+SIZES = {"num_hidden_layers": 1, "mlp_only_layers": (), "head_dim": 64, "moe_intermediate_size": 64, "num_experts": 5}
+
+
+@pytest.fixture(scope="module", params=[fused.ASCEND, fused.KUNLUN])
+def both(request, tmp_path_factory):
+    """Runs a snippet on both ranks, and gives their values."""
+    with ThreadPoolExecutor(2) as pool:
+        ranks = list(pool.map(lambda card: Rank(request.param, "01", card), "01"))
+        try:
+            run = lambda source, keep=False: list(pool.map(lambda each: each(source, keep), ranks))  # noqa: E731
+            run(_START.format(store=str(tmp_path_factory.mktemp("ranks") / "store")), keep=True)
+            yield run
+        finally:
+            for each in ranks:
+                each.close()
+
+
+@pytest.fixture(scope="module")
+def quantized(tiny, tmp_path_factory):
+    @functools.cache
+    def write(scheme):
+        plain, folder = tiny("qwen3-moe", **SIZES), tmp_path_factory.mktemp(scheme)
+        if scheme == "gptq":
+            return write_twins(plain, folder, scheme)[0]
+        modelslim.write_export(plain, folder, {r"experts\.": modelslim.dynamic})
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "gptq"])
+def test_replayed_steps_give_the_same_tokens_after_experts_have_moved(both, quantized, scheme):
+    for (wanted, none, rows, drains), (tokens, moves, _, _) in both(f"list(serve({str(quantized(scheme))!r}))"):
+        assert tokens == wanted and not none and moves
+        # Twelve steps have been added up: each group's three prompts and eleven tokens of each, but no padding.
+        assert rows == 2 * 3 * (9 + 11) * 2 and not drains
