@@ -12,7 +12,7 @@ from polystage.platforms.block_table import Ints
 from polystage.platforms.eplb_config import MOST_MOVES
 
 _LEAST_GAIN = 3  # percent of the busiest rank's rows
-_EVEN = 1  # percent above the mean
+_EVEN = 1  # percent, within which two loads count as equal
 _SCALE = 1 << 10  # parts of a row
 _Changes = dict[Any, Any]  # the new expert for each of some slots
 
@@ -100,7 +100,9 @@ class _Search:
         totals += self._holds[:, takers] * (more - self._per_copy[takers])
         totals[self._owners[slots], np.arange(len(slots))] += more - fewer
         peaks = totals.max(0)
-        return {slots[peaks.argmin()]: takers[peaks.argmin()]} if peaks.min(initial=self.peak) < self.peak else {}
+        if (100 + _EVEN) * peaks.min(initial=self.peak) >= 100 * self.peak:
+            return {}
+        return {slots[peaks.argmin()]: takers[peaks.argmin()]}
 
     def _change(self, changes: _Changes) -> None:
         placement = self.placement.copy()

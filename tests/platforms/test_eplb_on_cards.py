@@ -85,3 +85,37 @@ def test_replayed_steps_give_the_same_tokens_after_experts_have_moved(both, quan
         assert tokens == wanted and not none and moves
         # Twelve steps have been added up: each group's three prompts and eleven tokens of each, but no padding.
         assert rows == 2 * 3 * (9 + 11) * 2 and not drains
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_graph_sees_a_rewritten_slot_as_if_it_had_been_loaded_so(both, mode):
+    """The first int4 weights have the zeros that Kunlun's operator assumes, and the new ones do not."""
+    assert all(
+        both(f"""
+        from polystage.models.checkpoint.online_quantization import ROUNDED, quantize
+        from polystage.platforms.reference.matrix import MatrixSpec
+
+        torch.manual_seed(0)
+        kernels, blocks = platform.kernels(card), [quantize({mode!r}, torch.randn(256, 256) / 16) for _ in range(3)]
+        for each in blocks[:2] if {mode!r} == "int4" else ():
+            each.zeros.fill_(128)
+
+        def stack(*held):
+            spec = MatrixSpec(256, 256, ROUNDED[{mode!r}], 2, routed=True, movable=True)
+            matrix = kernels.matrix(spec, torch.float16, device)
+            for slot, expert in enumerate(held):
+                matrix.write(slot, 0, blocks[expert])
+            return matrix
+
+        with torch.inference_mode():
+            given = [x.to(device) for x in (torch.randn(2, 256).half(), torch.arange(2)[:, None], torch.ones(2, 1))]
+            matrix, out, same = stack(0, 1), torch.empty_like(given[0]), []
+            replay = kernels.capture(lambda: out.copy_(matrix.experts(matrix, *given)))
+            for expert in (2, 1):
+                matrix.write(0, 0, blocks[expert])
+                replay()
+                loaded = stack(expert, 1)
+                same.append(torch.equal(out.cpu(), loaded.experts(loaded, *given).cpu()))
+        all(same)
+        """)
+    )
