@@ -72,7 +72,7 @@ def break_chunks(module):
 def break_runner(module):
     start = module.ModelRunner.start
 
-    def faulty(self, step):
+    def faulty(self, step, *more):
         import torch
 
         now = {} if self.ctx.device.type == "meta" else orders()
@@ -84,7 +84,7 @@ def break_runner(module):
             raise RuntimeError(now["error"])
         if "gate" in now and step.positions.max() >= now["gate"]:
             hold(now)
-        return start(self, step)
+        return start(self, step, *more)
 
     module.ModelRunner.start = faulty
 
