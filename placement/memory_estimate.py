@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from polystage.engine.request import EngineConfig
 from polystage.models.batch import SlotSpec, TokenModel
 from polystage.models.stage import TokenStage
 from polystage.models.weight_builder import LOADERS, ModelContext, WeightBuilder
-from polystage.placement.profile_run import profile_graphs, profile_run
+from polystage.placement.profile_run import AttentionCosts, profile_graphs, profile_run
 from polystage.placement.stage_cache import cached_per_stage
 from polystage.platforms.cards import Card
 from polystage.platforms.collectives import Mesh
@@ -150,13 +150,20 @@ def _part(stage: TokenStage, settings: _Settings, rank: int, layers: tuple[int, 
 
 
 @cached_per_stage
+def _attention_costs(stage: TokenStage, card: Card) -> dict[Any, AttentionCosts]:
+    """Filled by the profile runs, of which layouts with the same heads on a rank then share the slowest part."""
+    return {}
+
+
+@cached_per_stage
 def _activations(stage: TokenStage, settings: _Settings, limits: EngineConfig) -> int:
     estimate = MemoryEstimate(stage, *settings)
     # A layer frees all it makes but its output, so the peak is that of each kind with another layer before it.
     layers = (*estimate.kinds, estimate.kinds[0])
     model, builder = estimate.build(0, layers, ends=True)
-    peak = profile_run(model, builder, limits)
+    known = _attention_costs(stage, estimate.card)
+    peak = profile_run(model, builder, limits, known=known)
     if not estimate.card.host and builder.ctx.kernels != Kernels():
         # Whether a card's kernels pass their check is known only on the card, and the references need room too.
-        peak = max(peak, profile_run(*estimate.build(0, layers, ends=True, fast=False), limits))
+        peak = max(peak, profile_run(*estimate.build(0, layers, ends=True, fast=False), limits, known=known))
     return peak if estimate.enforce_eager else peak + profile_graphs(model, builder, limits)

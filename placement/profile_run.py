@@ -32,6 +32,7 @@ _NEIGHBOURS = 1 << 17  # positions shared by the other sequences: enough to fill
 _RESULTS: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
 Observer = Callable[[Any], None]  # is told of each operator that is not a view, as it is launched
+AttentionCosts = dict[Any, tuple[int, torch.Size, torch.dtype]]  # each call's peak, and its result
 
 
 class _TrackAllocations(TorchDispatchMode):
@@ -68,9 +69,8 @@ class _TrackAllocations(TorchDispatchMode):
         return result
 
 
-def _attending_once(pages: Any, tracking: _TrackAllocations) -> Any:
+def _attending_once(pages: Any, tracking: _TrackAllocations, costs: AttentionCosts) -> Any:
     """A long context takes thousands of operations in each layer, so layers that are alike are charged as the first."""
-    costs: dict[Any, tuple[int, torch.Size, torch.dtype]] = {}
 
     def once(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def charged(self: Any, *args: Any, **settings: Any) -> Tensor:
@@ -106,12 +106,21 @@ def _outline(value: Any) -> Any:
 
 @torch.no_grad()  # not inference mode, which would hide the copies made inside a product or a reshape
 def profile_run(
-    model: TokenModel, builder: WeightBuilder, limits: EngineConfig, observe: Observer | None = None
+    model: TokenModel,
+    builder: WeightBuilder,
+    limits: EngineConfig,
+    observe: Observer | None = None,
+    known: dict[Any, AttentionCosts] | None = None,
 ) -> int:
-    """The most bytes that a step holds at once, beyond the weights and the cache."""
+    """The most bytes that a step holds at once, beyond the weights and the cache.
+
+    Runs that are given the same ``known`` work out each kind of attention once between them.
+    """
     tracking, ctx = _TrackAllocations(observe), builder.ctx
     paged = {spec.kernel for spec in builder.states if not isinstance(spec, SlotSpec)}
-    kernels = replace(ctx.kernels, **{name: _attending_once(getattr(ctx.kernels, name), tracking) for name in paged})
+    costs = ({} if known is None else known).setdefault(replace(_one_block(limits), steps_in_flight=1), {})
+    caches = {name: _attending_once(getattr(ctx.kernels, name), tracking, costs) for name in paged}
+    kernels = replace(ctx.kernels, **caches)
     runner = ModelRunner(model, replace(builder, ctx=replace(ctx, kernels=kernels)), _one_block(limits))
     step = _largest_step(limits, model)
     packed, what = pack(step, model.axes), f"The model fails on a request of {limits.max_model_len} tokens"
