@@ -75,6 +75,8 @@ def test_the_self_check_has_a_drafters_kernels(tiny):
         check_config(open_model(*origin).language, shard, device) for origin in (plan.origin, plan.origin[:4])
     )
     assert "softcap" in drafted.forms - plain.forms
+    widths = [{each.columns for call in config.calls for each in call.matrices} for config in (drafted, plain)]
+    assert widths[0] - widths[1] == {4 * 32}  # of its attention's output
 
 
 def test_new_draft_weights_restart_the_ranks_and_are_still_the_same_model(tiny, tmp_path):

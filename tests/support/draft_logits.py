@@ -30,18 +30,19 @@ def opened(folder, drafter):
 class Rank:
     """One sequence on one rank's part of a model."""
 
-    def __init__(self, stage, mesh):
-        self.model, self.builder = stage.build(ModelContext(CPU, torch.float32, kernels_of("cpu"), mesh))
+    def __init__(self, stage, mesh, device=CPU, dtype=torch.float32, kernels=None):
+        self.model, self.builder = stage.build(ModelContext(device, dtype, kernels or kernels_of("cpu"), mesh))
         self.builder.load()
-        self._cache = KVCache(self.builder.states, self.builder.ctx, small_limits(blocks=1))
+        limits = small_limits(blocks=1, block_size=32 if device == CPU else 128)
+        self._cache, self._device = KVCache(self.builder.states, self.builder.ctx, limits), device
 
     def batch(self, rows, ahead=0, previous=None):
         layout = AttentionMetadata(np.array([rows.start]), np.array([len(rows)]), np.zeros((1, 1), np.int64))
         places, cache = torch.tensor(rows), self._cache
-        indices, positions = cache.by_state(cache.indices([layout])), places.repeat(self.model.axes, 1)
-        return Batch(
-            TOKENS[places + ahead], positions, layout, indices, places[:1] * 0, cache.states, previous=previous
-        )
+        given = TOKENS[places + ahead], places.repeat(self.model.axes, 1), torch.tensor([0])
+        tokens, positions, slots = (each.to(self._device) for each in given)
+        indices = cache.by_state(cache.indices([layout]))
+        return Batch(tokens, positions, layout, indices, slots, cache.states, previous=previous)
 
 
 @torch.inference_mode()
@@ -63,7 +64,7 @@ def logits_on(first, *later):
     states = [drafter.condition(each) for each in outputs]
     drafter.fill(first.batch(STEPS[0], 1, states[0]))
     filled, once = passes(1, STEPS[1:], states[1:]), passes(1, STEPS, states)
-    assert torch.equal(torch.cat(filled), torch.cat(once[1:]))
+    assert torch.equal(torch.cat(filled).cpu(), torch.cat(once[1:]).cpu())
     drafts = once, passes(2, STEPS, once)
     return model.logits(torch.cat(outputs)), *(drafter.logits(torch.cat(each)) for each in drafts)
 
