@@ -125,10 +125,10 @@ def test_ernies_paddle_layout_has_its_mtp_layer_with_the_rest_or_in_a_subfolder(
     folder = shutil.copytree(with_mtp("ernie-moe"), tmp_path / "paddle")
 
     def to_paddle(tensors):
-        for fused, parts in (("qkv", ("q", "k", "v")), ("up_gate", ("gate", "up"))):
+        for whole, parts in (("qkv", ("q", "k", "v")), ("up_gate", ("gate", "up"))):
             for first in [each for each in tensors if each.endswith(f".{parts[0]}_proj.weight")]:
                 module = first.removesuffix(f"{parts[0]}_proj.weight")
-                tensors[f"{module}{fused}_proj.weight"] = torch.cat(
+                tensors[f"{module}{whole}_proj.weight"] = torch.cat(
                     [tensors.pop(f"{module}{each}_proj.weight") for each in parts]
                 )
         for key in list(tensors):
