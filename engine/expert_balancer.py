@@ -80,7 +80,7 @@ class ExpertBalancer:
         return max((stack.matrix.rewrite_bytes for each in self._maps for stack in each.stacks), default=0)
 
     def before_step(self, warm_up: bool) -> None:
-        """It waits for the device only when it rewrites slots."""
+        """Unless it rewrites slots, it waits for nothing that the last two steps have queued on the device."""
         if self._counts.is_meta:
             return
         if self._warming_up:  # or capturing graphs, before the first step

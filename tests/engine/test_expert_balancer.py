@@ -17,20 +17,30 @@ from polystage.models.movable_stack import MovableStack
 from polystage.models.registry import open_model
 from polystage.platforms.eplb_config import EplbConfig
 from tests.support import modelslim
+from tests.support.drafters import write_with_mtp
 from tests.support.engines import answers, drain, load_once, make_engine, prompt, small_limits
 from tests.support.eplb import reading_inline
 from tests.support.quantized import write_twins
-from tests.support.thread_ranks import coordinators, drain_groups, followed, in_thread, results, thread_runners
+from tests.support.speculation import FORCED
+from tests.support.thread_ranks import (
+    answers_of_groups,
+    coordinators,
+    drain_groups,
+    followed,
+    in_thread,
+    results,
+    thread_runners,
+)
 from tests.support.tiny import edit_tensors, reference
 
 OFTEN = {"window_size": 64, "step_interval": 4}
 
 
 @contextlib.contextmanager
-def ranks(folder, data, tensor, bounds=None, weights="expanded", eplb=None):
+def ranks(folder, data, tensor, bounds=None, weights="expanded", eplb=None, drafter=None):
     """Each attention group's engine, and every rank's runner."""
-    stage = open_model(str(folder)).stages["language"]
-    limits = small_limits(steps_in_flight=len(bounds) - 1 if bounds else 1, prefix_caching=False)
+    stage, drafts = open_model(str(folder), drafter=drafter).language, FORCED if drafter else {}
+    limits = small_limits(steps_in_flight=len(bounds) - 1 if bounds else 1, prefix_caching=False, **drafts)
     runners = thread_runners(stage, limits, data, tensor, bounds, True, weights, eplb=eplb)
     with followed(runners) as drivers:
         engines = [
@@ -115,6 +125,17 @@ def test_no_bit_changes_while_experts_move(tiny, tmp_path, checkpoint, data, ten
     assert found[0] == found[1]
     with ranks(folder, 1, 1, weights="packed") as (lone, _):
         assert [[token for token, _ in each] for each in found[0]] == answers(lone[0], *requests(24))
+
+
+def test_an_mtp_layer_is_counted_and_balanced_too(tmp_path, caplog):
+    write_with_mtp(tmp_path)
+    eplb = EplbConfig(num_redundant_experts=1, log_balancedness=True, log_balancedness_interval=1000, **OFTEN)
+    with reading_inline(), ranks(tmp_path, 2, 1, eplb=eplb, drafter=("mtp", None, None)) as (engines, runners):
+        first = (mtp := runners[0].balancer._maps[-1]).placement
+        given = [Request(str(n), prompt(20, n), 60) for n in range(2)]
+        assert answers_of_groups(engines, given[:1], given[1:]) == answers(make_engine(load_once(tmp_path)), *given)
+    assert sum(runners[0].balancer.report().rows["3"]) and (mtp.placement != first).any()
+    assert caplog.text.count("balancedness") == 1
 
 
 def test_a_skewed_load_becomes_even_in_the_rows_that_ranks_really_compute(editable):
