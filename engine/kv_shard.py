@@ -39,7 +39,8 @@ class KVShard:
         self, names: Container[str], extent: Extent, location: Location, start: int, stop: int
     ) -> dict[str, Callable[[], Tensor]]:
         """For each of the named parts that has entries in this chunk, a function that gives them on the host."""
-        slots, found = self._slot_mapping(location), {}
+        slots = self._slot_mapping(location)
+        found: dict[str, Callable[[], Tensor]] = {}
         for state, shard, parts in self._layers:
             entries = extent.entries(parts[0], start, stop)
             if not entries or not any(part.name in names for part in parts):

@@ -113,6 +113,8 @@ def plan_routes(senders: list[list[Part]], receivers: list[list[Part]]) -> dict[
     turns = {layer: turn for turn, layer in enumerate(dict.fromkeys(each[0][1].layer for each in holders.values()))}
     routes: dict[Route, list[Part]] = defaultdict(list)
     for receiver, parts in enumerate(receivers):
+        if not parts:  # it must still hear of each chunk
+            routes[Route(0, receiver)] = []
         for wanted in parts:
             head = wanted.first
             while head < wanted.stop:

@@ -7,10 +7,13 @@ import torch
 
 from polystage.actors.worker.kv_connector.consumer import Consumer
 from polystage.actors.worker.kv_connector.producer import Producer
+from polystage.engine.kv_shard import KVShard
+from polystage.engine.kv_transfer import Extent, Location
+from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Embedding, Request, SamplingParams
 from tests.support.drafters import write_draft_model, write_eagle3, write_target, write_with_mtp
-from tests.support.engines import answers, make_engine, prompt, small_windows
-from tests.support.kv_transfer import alone, disaggregated, joined, pair, replica
+from tests.support.engines import answers, load_once, make_engine, prompt, small_limits, small_windows
+from tests.support.kv_transfer import alone, disaggregated, joined, pair, poison, replica
 from tests.support.speculation import FORCED, build, open_drafted, recorded_drafts
 
 REQUESTS = [Request(str(n), prompt(length, n), 5, top_logprobs=2) for n, length in enumerate((150, 65, 2))]
@@ -105,6 +108,15 @@ def test_each_side_uses_its_own_prefix_cache(tiny, name):
         # The decode engine has no snapshot at the prompt's last block, but everything else.
         assert disaggregated(prefill, decode, replace(longer, id="same")) == [two]
         assert (decode.counts.transfers, decode.counts.failures) == (3 if name == "qwen3.5" else 2, 0)
+
+
+def test_a_window_that_arrives_from_within_a_block_has_zeros_before_it(tiny):
+    limits = small_limits(block_size=64, **CACHES["gemma3"])
+    poison(runner := ModelRunner(*load_once(tiny("gemma3")), limits))
+    extent, location = Extent.of(0, 127, [11], (32, 64)), Location({0: [0, 1], 11: [3, 2]}, {0: 0, 11: 0}, 0)
+    KVShard(runner, limits).pad(extent, location)
+    keys, _ = runner.cache.states[0].gather(torch.arange(2 * 64, 4 * 64))
+    assert extent.firsts[11] == 64 and keys[:64].isnan().all() and not keys[64:].any()
 
 
 def test_prompt_logprobs_and_prompts_of_one_token_stay_on_the_decode_engine(tiny):

@@ -93,6 +93,7 @@ def test_a_latent_is_sent_once_to_each_rank_and_its_holders_take_turns():
     whole = [part(layer) for layer in range(4)]
     routes = plan_routes([whole] * 2, [whole] * 3)
     assert routes == {(sender, receiver): whole[sender::2] for sender in range(2) for receiver in range(3)}
+    assert plan_routes([whole], [[]]) == {(0, 0): []}
 
 
 def test_an_entry_belongs_to_the_chunk_that_has_its_last_position():

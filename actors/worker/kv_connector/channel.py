@@ -131,7 +131,7 @@ class Listener:
             while not self._closed.is_set():
                 try:
                     in_background(self._answer, self._socket.accept()[0])
-                except OSError:  # such as too many open files, which passes
+                except (OSError, RuntimeError):  # such as too many files or threads, which passes
                     self._closed.wait(0.05)
 
     def _answer(self, raw: socket.socket) -> None:

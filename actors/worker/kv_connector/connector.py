@@ -87,5 +87,5 @@ class Connector(ABC):
         try:
             while True:
                 self._post(channel.receive())
-        except OSError as error:
+        except Exception as error:
             self._post(ConnectionError(f"The rank at {name_of(member.endpoint)} is gone: {describe(error)}"))

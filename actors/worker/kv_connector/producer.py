@@ -77,13 +77,8 @@ class Producer(Connector):
             return
         if (key := request.kv_transfer.key) in self._requests or request.id in self._keys:
             raise ValueError("its id or the key of its KV transfer is in use")
-        unsampled: dict[str, Any] = {
-            "grammar": None,
-            "matcher": None,
-            "top_logprobs": None,
-            "prompt_top_logprobs": None,
-        }
-        self._requests[key], self._keys[request.id] = dataclasses.replace(request, **unsampled), key
+        request = dataclasses.replace(request, grammar=None, matcher=None, top_logprobs=None, prompt_top_logprobs=None)
+        self._requests[key], self._keys[request.id] = request, key
         if key in self._ended:
             self._end(key)
 

@@ -5,16 +5,19 @@ So no frame, however broken or late, reaches blocks that have gone to another se
 """
 
 import dataclasses
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from polystage.actors.worker.kv_connector.channel import Channel, as_array
+from polystage.actors.worker.kv_connector.channel import Channel, as_array, describe
 from polystage.actors.worker.kv_connector.messages import Frame, Open, Staged
 from polystage.engine.kv_shard import KVShard, empty_part
 from polystage.engine.kv_transfer import Part
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -73,7 +76,16 @@ class ChunkReceiver:
                 self._changed.notify_all()
 
     def receive(self, channel: Channel, frame: Frame) -> None:
-        """Raises to refuse the frame. Its sender then ends the transfer, unless that has ended already."""
+        """A frame that is refused gets no reply. Its sender then ends the transfer, unless that has ended already."""
+        try:
+            self._take(channel, frame)
+        except Exception as error:
+            if frame.transfer in self._transfers:
+                _log.warning("Part of a KV transfer was refused: %s.", describe(error))
+        else:
+            channel.send(None)
+
+    def _take(self, channel: Channel, frame: Frame) -> None:
         heads = [(part.name, head) for part in frame.parts for head in range(part.first, part.stop)]
         if chunk := self._claim(frame, heads):
             for part in frame.parts:
@@ -83,7 +95,6 @@ class ChunkReceiver:
                 whole = not chunk.missing
             if whole:
                 self._report(Staged(self._name, dataclasses.replace(frame, parts=[]), chunk.nbytes))
-        channel.send(None)
 
     def _claim(self, frame: Frame, heads: list[tuple[str, int]]) -> _Chunk | None:
         """The chunk that it may write these heads of, or None if it is empty and nothing more is needed."""
