@@ -140,7 +140,7 @@ def launched(
     with contextlib.ExitStack() as stack:
         terminal.doing("planning")
         shared = cluster_address(address, wanted[0].options)
-        plans, models, fleet = made = stack.enter_context(planned(wanted, address))
+        plans, models, fleet, _ = made = stack.enter_context(planned(wanted, address))
         if not made.fits:
             raise PolystageError(made.refusal)
         if plans[0].simulated:
