@@ -15,7 +15,7 @@ from polystage.models.registry import open_model
 from polystage.models.stage import TokenStage
 from polystage.placement.load import Load
 from polystage.placement.memory_estimate import MemoryEstimate
-from polystage.placement.prediction import Engines, decode_throughput, predict
+from polystage.placement.prediction import Engines, predict, predict_decode
 from polystage.placement.step_time import Spread, StepTimer
 from polystage.placement.step_work import stage_work
 from polystage.platforms.cards import Card
@@ -80,8 +80,8 @@ def prompt_tokens_a_second(prefill: Engines, length: int) -> float:
     return length * predict(prefill, load).tokens_per_second
 
 
-def tpot_ms(decode: Engines, load: Load) -> float:
-    return 1e3 * load.concurrency / decode_throughput(decode, load)
+def decode_throughput(decode: Engines, load: Load) -> float:
+    return predict_decode(decode, load).tokens_per_second
 
 
 def rows(dispatch: DispatchConfig | None) -> Iterator[tuple[str, str, float, float]]:
@@ -99,7 +99,12 @@ def rows(dispatch: DispatchConfig | None) -> Iterator[tuple[str, str, float, flo
     yield name, "Each token, ms", 48.8, 1e3 * both.tpot
     yield name, "First token, ms", 6160, 1e3 * both.ttft
     decode = engines(v32, a3, "w8a8", groups(8, 4), 256, drafts=2)
-    yield "DeepSeek V3.2, four A3 nodes", "Each token, ms", 32, tpot_ms(decode, Load(17, 64_000, 3000))
+    yield (
+        "DeepSeek V3.2, four A3 nodes",
+        "Each token, ms",
+        32,
+        1e3 * predict_decode(decode, Load(17, 64_000, 3000)).tpot,
+    )
     alone = predict(engines(qwen, a3, "expanded", ParallelConfig(4), 4096), Load(32, 2000, 2000))
     yield "Qwen3-Next, A3", "Tokens/s", 580, alone.tokens_per_second
 

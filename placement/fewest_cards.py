@@ -1,19 +1,25 @@
 """The fewest cards of each kind that carry a load. Each answer has been planned in full."""
 
 import bisect
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from polystage.models.model import Model
+from polystage.models.stage import TokenStage
 from polystage.placement.fixes import flag_words
 from polystage.placement.fleet import MOST_CARDS, read_fleet
 from polystage.placement.layout_ranking import Layouts, layout_flags, shapes, tensor_sizes
 from polystage.placement.load import Load
 from polystage.placement.options import Options
+from polystage.placement.pin import Pin
 from polystage.placement.plan import PREFILL
 from polystage.placement.planner import make_plan
-from polystage.placement.prediction import Engines, Prediction, predict
-from polystage.placement.rank_layout import RankLayout, pools
+from polystage.placement.prediction import Engines, Prediction, by_prefill_speed, predict, predict_decode
+from polystage.placement.rank_layout import pools
 from polystage.placement.speed_report import speed_report
 from polystage.placement.yaml_file import nearest
 from polystage.platforms.cards import Card
@@ -21,27 +27,36 @@ from polystage.platforms.errors import PolystageError
 from polystage.platforms.registry import catalogue
 
 _MOST_PLANS = 6  # for each kind of card
+_SHAPES_TRIED = 3  # for each of prefill and decode
 
 
 @dataclass
 class Sizing:
     card: str
     count: int = 0  # 0 if no number of them will do
-    args: tuple[str, ...] = ()  # to add to the command
+    args: list[str] = field(default_factory=list)  # to add to the command
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # and to give in a deployment file
     prediction: Prediction | None = None
     problem: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        found = {"card": self.card, "count": self.count or None, "args": list(self.args), "problem": self.problem}
-        return found | {"prediction": self.prediction and self.prediction.as_json()}
+        found = {"card": self.card, "count": self.count or None, "args": self.args, "stages": self.stages}
+        return found | {"prediction": self.prediction and self.prediction.as_json(), "problem": self.problem}
 
 
-class _Answer(NamedTuple):
-    count: int
-    layouts: Layouts
-    layout: RankLayout  # of one replica
-    replicas: int
-    speed: float
+@dataclass
+class _Answer:
+    weights: str
+    main: Engines
+    prefill: Engines | None = None
+
+    @property
+    def count(self) -> int:
+        return _count(self.main) + (_count(self.prefill) if self.prefill else 0)
+
+    @property
+    def key(self) -> Hashable:
+        return self.weights, *((each.timer.parallel, each.replicas) for each in (self.main, self.prefill) if each)
 
 
 def fewest_cards(name: str, model: Model, options: Options, kinds: str) -> list[Sizing]:
@@ -71,67 +86,108 @@ def _cards(kinds: str) -> list[Card]:
 
 
 def _fewest(name: str, model: Model, options: Options, card: Card) -> Sizing:
-    stage, load = model.language, options.load
-    changes = {} if options.max_model_len else {"max_model_len": load.length}
-    options = options.with_flags(**changes)
-    (pool,) = pools(read_fleet(f"{MOST_CARDS}x{card.name}"), options)
-    # No tensor group crosses nodes, since a pipeline can always take the place of that.
-    splits = shapes(stage, options, tensor_sizes(card.per_node, card.per_node), MOST_CARDS, card.per_node)
-    nodes = ((each, -(-each.world_size // (card.per_node // each.tensor * each.tensor))) for each in splits)
-    single = (replace(pool, slots=pool.slots[: count * card.per_node]).layout(each, 1) for each, count in nodes)
-    candidates = [each for each in single if each and not each.crosses_nodes and not each.splits_island]
-    candidates.sort(key=lambda each: each.parallel.world_size)
-    ways, activations, failed = Layouts.on(stage, pool, options, candidates), 0, []
+    load = options.load
+    context = {} if options.max_model_len else {"max_model_len": load.length}
+    search = _Search(_single_replicas(model.language, options.with_flags(**context), card), load)
     for _ in range(_MOST_PLANS):
-        answer = _estimate(ways, load, activations, failed)
-        if answer is None:
+        if not (answer := search.best()):
             break
-        flags = layout_flags(answer.layout.parallel, answer.replicas) | changes
-        flags |= {"quantization": answer.layouts.weights} if answer.layouts is not ways[0] else {}
+        flags = context | ({"quantization": answer.weights} if answer.weights != search.ways[0].weights else {})
+        stages, sizes = {}, layout_flags(answer.main.timer.parallel, answer.main.replicas)
+        if prefill := answer.prefill:
+            stages = {PREFILL: layout_flags(prefill.timer.parallel, prefill.replicas), model.main.name: sizes}
+        else:
+            flags = sizes | flags
+        pins = options.pins | {stage: Pin(settings) for stage, settings in stages.items()}
         fleet = read_fleet(f"{answer.count}x{card.name}")
-        plan = make_plan(name, model, fleet, options.with_flags(**flags), fixes=False)
+        plan = make_plan(name, model, fleet, replace(options.with_flags(**flags), pins=pins), fixes=False)
         report = speed_report(plan, model, fleet, suggest=False)
         if report and report.loaded.carries:
-            return Sizing(card.name, answer.count, tuple(flag_words(flags)), report.loaded)
+            return Sizing(card.name, answer.count, flag_words(flags), stages, report.loaded)
         if not plan.stages:
             return Sizing(card.name, problem=plan.problems[0])
-        failed.append(answer)
-        activations = max(activations, plan.main.ranks[0].activations)
-    fits = any(each.room(layout, load.length) >= 1 for each in ways for layout in reversed(candidates))
-    problem = (
-        f"No layout on up to {MOST_CARDS} carries the load within its limits." if fits else "The model does not fit."
-    )
-    return Sizing(card.name, problem=problem)
+        search.failed.add(answer.key)
+        search.activations = max(each.ranks[0].activations for each in plan.stages if each.kind == "token")
+    return Sizing(card.name, problem=f"No layout of up to {MOST_CARDS} of them was found to carry the load.")
 
 
-def _estimate(ways: list[Layouts], load: Load, activations: int, failed: list[_Answer]) -> _Answer | None:
-    """Without a profile run. Among layouts of as many cards, the fastest."""
-    best: _Answer | None = None
-    for layouts in ways:
-        for layout in layouts.candidates:
-            most = (best.count if best else MOST_CARDS) // layout.parallel.world_size
-            if not most or layouts.room(layout, layouts.options.max_model_len or load.length, activations) < 1:
-                continue
-            tried = [each.replicas for each in failed if each.layouts is layouts and each.layout is layout]
-            engines = layouts.engines(layout, load, activations)
-            if replicas := _fewest_replicas(engines, load, range(max(tried, default=0) + 1, most + 1)):
-                speed = predict(replace(engines, replicas=replicas), load).tokens_per_second
-                answer = _Answer(_count(layout, replicas), layouts, layout, replicas, speed)
-                if answer.count <= MOST_CARDS and (not best or (answer.count, -speed) < (best.count, -best.speed)):
-                    best = answer
-    return best
+def _single_replicas(stage: TokenStage, options: Options, card: Card) -> list[Layouts]:
+    """Smallest first. No tensor group crosses nodes, since a pipeline can always take the place of that."""
+    (pool,) = pools(read_fleet(f"{MOST_CARDS}x{card.name}"), options)
+    splits = shapes(stage, options, tensor_sizes(card.per_node, card.per_node), MOST_CARDS, card.per_node)
+    layouts = (pool.layout(each, 1) for each in sorted(splits, key=lambda each: each.world_size))
+    near = [each for each in layouts if each and not each.crosses_nodes and not each.splits_island]
+    return Layouts.on(stage, pool, options, near)
 
 
-def _fewest_replicas(engines: Engines, load: Load, among: range) -> int | None:
-    def carries(replicas: int) -> bool:
-        return predict(replace(engines, replicas=replicas), load).carries
+@dataclass
+class _Search:
+    """It makes no profile run, and is told what a full plan has found."""
 
-    return among[bisect.bisect(among, False, key=carries)] if among and carries(among[-1]) else None
+    ways: list[Layouts]
+    load: Load
+    activations: int = 0
+    failed: set[Hashable] = field(default_factory=set)
+
+    def best(self) -> _Answer | None:
+        """Among those of as many cards, the fastest."""
+        found: list[_Answer] = []
+
+        def most() -> int:
+            return min((each.count for each in found), default=MOST_CARDS)
+
+        for layouts in self.ways:
+            for engines in self._fitting(layouts, most):
+                found += self._smallest(functools.partial(_Answer, layouts.weights), engines, most())
+        # Prompts that are computed elsewhere no longer hold up other requests' tokens.
+        if self.load.max_tpot_ms < math.inf and self.load.prompt_tokens >= self.ways[0].options.min_prefill_tokens:
+            for layouts in self.ways:
+                for decode, prefill in self._pairs(layouts, most):
+                    answer = functools.partial(_Answer, layouts.weights, decode)
+                    found += self._smallest(answer, prefill, most() - _count(decode) - 1)
+        fewest = [each for each in found if each.count == most()]
+        return max(fewest, key=lambda each: self._predict(each).tokens_per_second, default=None)
+
+    def _fitting(self, layouts: Layouts, most: Callable[[], int]) -> Iterator[Engines]:
+        context = layouts.options.max_model_len or self.load.length
+        for layout in itertools.takewhile(lambda each: each.parallel.world_size <= most(), layouts.candidates):
+            if layouts.room(layout, context, self.activations) >= 1:
+                yield layouts.engines(layout, self.load, self.activations)
+
+    def _pairs(self, layouts: Layouts, most: Callable[[], int]) -> Iterable[tuple[Engines, Engines]]:
+        """The smallest decode stages that could run all the requests, and the replicas that prefill fastest."""
+        fitting, load = list(self._fitting(layouts, most)), self.load
+        decodes = (_least(each, most(), lambda some: predict_decode(some, load).carries) for each in fitting)
+        smallest = sorted(filter(None, decodes), key=_count)[:_SHAPES_TRIED]
+        prefills = (each for each in by_prefill_speed(fitting, load) if 2 * each.ranks <= most())
+        return itertools.product(smallest, itertools.islice(prefills, _SHAPES_TRIED))
+
+    def _smallest(self, answer: Callable[[Engines], _Answer], engines: Engines, cards: int) -> list[_Answer]:
+        def works(some: Engines) -> bool:
+            return answer(some).key not in self.failed and self._predict(answer(some)).carries
+
+        return [answer(least)] if (least := _least(engines, cards, works)) else []
+
+    def _predict(self, answer: _Answer) -> Prediction:
+        return predict(answer.main, self.load, answer.prefill)
 
 
-def _count(layout: RankLayout, replicas: int) -> int:
+def _least(engines: Engines, cards: int, works: Callable[[Engines], bool]) -> Engines | None:
+    """With the fewest replicas that work, on at most so many cards."""
+
+    def scaled(replicas: int) -> Engines:
+        return replace(engines, replicas=replicas)
+
+    counts = range(1, cards // engines.timer.parallel.world_size + 1)
+    counts = counts[: bisect.bisect(counts, cards, key=lambda each: _count(scaled(each)))]
+    if not counts or not works(scaled(counts[-1])):
+        return None
+    return scaled(counts[bisect.bisect(counts, False, key=lambda each: works(scaled(each)))])
+
+
+def _count(engines: Engines) -> int:
     """With the cards that are left over in each node or island that tensor groups do not fill."""
-    tensor, card = layout.parallel.tensor, layout.card
+    tensor, card = engines.timer.parallel.tensor, engines.timer.card
     near = card.island if tensor <= card.island else card.per_node
-    full, rest = divmod(layout.parallel.world_size * replicas // tensor - 1, near // tensor)
+    full, rest = divmod(engines.ranks // tensor - 1, near // tensor)
     return full * near + (rest + 1) * tensor

@@ -72,10 +72,21 @@ def predict(engines: Engines, load: Load, prefill: Engines | None = None) -> Pre
     return max(found, key=lambda each: (each.carries, *each.score))
 
 
-def decode_throughput(engines: Engines, load: Load) -> float:
-    """Tokens a second, if other engines computed the prompts in no time."""
-    wait, tpot, queued = _serve(engines, load, load.concurrency, 0)
-    return Prediction(load, max(wait, tpot), tpot, queued, engines.drafts).tokens_per_second if tpot else 0.0
+def predict_decode(engines: Engines, load: Load) -> Prediction:
+    """If other engines computed the prompts in no time."""
+    wait, tpot, queued = _serve(engines, replace(load, output_tokens=max(2, load.output_tokens)), load.concurrency, 0)
+    return Prediction(load, wait + tpot, tpot, queued, engines.drafts)
+
+
+def by_prefill_speed(stages: list[Engines], load: Load) -> list[Engines]:
+    """Those that compute the most prompts for each card come first, when their steps are full."""
+
+    def speed(engines: Engines) -> float:
+        full = Load(engines.count * engines.timer.parallel.pipeline * math.ceil(engines.step_rows / load.prompt_tokens))
+        prompts = replace(full, prompt_tokens=load.prompt_tokens, output_tokens=1)
+        return _together(replace(engines, drafts=0), prompts).tokens_per_second / engines.ranks
+
+    return sorted(stages, key=speed, reverse=True)
 
 
 def _together(engines: Engines, load: Load) -> Prediction:
@@ -123,12 +134,12 @@ def _apart(prefill: Engines, decode: Engines, load: Load) -> Prediction:
     def at(decoding: float) -> tuple[Prediction, float]:
         """And how many requests would then be decoding."""
         waiting = total - decoding
-        computing = _serve(prefill, prompts, waiting, load.prompt_tokens)[0]
+        computing, _, crowded = _serve(prefill, prompts, waiting, load.prompt_tokens)
         # Each chunk is sent while the next is computed.
         first = max(computing + last_chunk, sending * max(1, waiting / min(prefill.count, decode.count)))
         wait, tpot, queued = _serve(decode, load, decoding, 0)
         later = wait + (load.output_tokens - 1) * tpot
-        return Prediction(load, first + wait, tpot, queued, decode.drafts), total * later / (first + later)
+        return Prediction(load, first + wait, tpot, queued or crowded, decode.drafts), total * later / (first + later)
 
     low, high = 0.0, float(total)
     for _ in range(12):

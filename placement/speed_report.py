@@ -12,7 +12,7 @@ from polystage.placement.load import Load
 from polystage.placement.memory_estimate import MemoryEstimate
 from polystage.placement.options import DEGREES
 from polystage.placement.plan import PREFILL, Plan, StagePlan
-from polystage.placement.prediction import Engines, Prediction, decode_throughput, predict
+from polystage.placement.prediction import Engines, Prediction, by_prefill_speed, predict, predict_decode
 from polystage.placement.rank_layout import DevicePool, DeviceSlot, RankLayout
 from polystage.placement.step_time import Spread, StepTimer
 from polystage.placement.step_work import stage_work
@@ -50,15 +50,17 @@ def speed_report(plan: Plan, model: Model, fleet: Fleet, suggest: bool = True) -
     if not plan.fits or plan.task != "text":
         return None
     stage, main = model.language, plan.main
-    context, devices = main.limits.max_model_len, 1 if main.ranks[0].card.host else len(main.ranks)
-    load = plan.options.load.filled(main.ranks[0].card, devices, context)
+    context, cards = main.limits.max_model_len, sum(len(each.cards) for each in plan.stages if each.kind == "token")
+    load = plan.options.load.filled(main.ranks[0].card, cards or 1, context)
     load.check_within(context)
+    sent = load.prompt_tokens >= plan.options.min_prefill_tokens
     engines = planned_engines(stage, main, fleet, load, model_drafts(plan.options))
-    prefill = plan.prefill and planned_engines(stage, plan.prefill, fleet, load)
-    if not engines or (plan.prefill and not prefill):
+    prefill = planned_engines(stage, plan.prefill, fleet, load) if plan.prefill and sent else None
+    if not engines or (plan.prefill and sent and not prefill):
         return None
     loaded = predict(engines, load, prefill)
-    offers = [*_with_mtp(stage, plan, engines, prefill, load), *_split(stage, plan, fleet, load)] if suggest else []
+    offers = list(_with_mtp(stage, plan, engines, prefill, load)) if suggest else []
+    offers += _split(stage, plan, fleet, load) if suggest and sent else ()
     better = [each for each in offers if _is_better(each.prediction, loaded)]
     return SpeedReport(loaded, predict(engines, replace(load, concurrency=1), prefill), better)
 
@@ -117,9 +119,8 @@ def _split(stage: TokenStage, plan: Plan, fleet: Fleet, load: Load) -> Iterator[
         )
 
     shapes = [layouts.engines(each, load, spare) for each in layouts.candidates if possible(each)]
-    prompts = replace(load, output_tokens=1)
-    for_prefill = sorted(shapes, key=lambda each: -predict(each, prompts).tokens_per_second / each.ranks)
-    for_decode = sorted(shapes, key=lambda each: -decode_throughput(each, load) / each.ranks)
+    for_prefill = by_prefill_speed(shapes, load)
+    for_decode = sorted(shapes, key=lambda each: -predict_decode(each, load).tokens_per_second / each.ranks)
     pairs = []
     for decode in for_decode[: 2 * _SHAPES_TRIED]:
         size = decode.timer.parallel.world_size

@@ -5,6 +5,7 @@ import math
 import shlex
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 
@@ -28,6 +29,8 @@ def show_plans(plans: list[Plan], speeds: Sequence[SpeedReport | None]) -> None:
         show_plan(plan, console)
         if speed:
             _show_speed(speed, console)
+            if plan.options.load != Load() and len(plan.main.cards) > 1 and not plan.options.sizes_given:
+                console.print("The layout is chosen for this load. To serve it, write it to a file with -o.")
 
 
 def _show_speed(report: SpeedReport, console: Console) -> None:
@@ -49,9 +52,7 @@ def _show_speed(report: SpeedReport, console: Console) -> None:
     if not loaded.within_limits:
         lines.append("That misses the limits on latency. --cards finds how many cards would meet them.")
     for each in report.suggestions:
-        stages = textwrap.indent(as_yaml({"stages": each.stages}), "  ").rstrip()
-        how = f"add {shlex.join(each.args)}" if each.args else f"give the model these in a deployment file:\n{stages}"
-        lines.append(f"For {each.change}, {how}")
+        lines.append(f"For {each.change}, " + (f"add {shlex.join(each.args)}" if each.args else _in_file(each.stages)))
     console.print(*lines, sep="\n", soft_wrap=True)
 
 
@@ -66,13 +67,22 @@ def show_sizings(model: str, sizings: list[Sizing]) -> None:
         table.add_column("Flags", no_wrap=True)
         for each in (each for each in sizings if each.prediction):
             assert each.prediction
-            table.add_row(f"{each.count}x{each.card}", *_cells(each.prediction), shlex.join(each.args))
+            table.add_row(
+                f"{each.count}x{each.card}",
+                *_cells(each.prediction),
+                shlex.join(each.args) + ", and a file" * bool(each.stages),
+            )
         console.print(table, crop=False)
         console.print(
             f"{_BASIS} Add the flags to serve, or to plan with that --fleet.", *_caveats(predictions), sep="\n"
         )
-    for each in (each for each in sizings if each.problem):
-        console.print(f"{each.card}: {each.problem}", soft_wrap=True)
+    for each in sizings:
+        if each.problem or each.stages:
+            console.print(f"{each.card}: {each.problem or _in_file(each.stages)}", soft_wrap=True)
+
+
+def _in_file(stages: dict[str, dict[str, Any]]) -> str:
+    return f"give the model these in a deployment file:\n{textwrap.indent(as_yaml({'stages': stages}), '  ').rstrip()}"
 
 
 def _caveats(predictions: list[Prediction]) -> list[str]:

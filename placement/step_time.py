@@ -162,8 +162,7 @@ class StepTimer:
 
     def _experts(self, work: LayerWork, step: Step) -> float:
         """On the busiest rank, if each row chooses its experts at random."""
-        assert self.stage.experts
-        ranks, total, rows = self.parallel.expert, self.stage.experts.experts, step.mean_rows * self.parallel.data
+        ranks, total, rows = self.parallel.expert, work.expert_count, step.mean_rows * self.parallel.data
         held, chance, luck = math.ceil(total / ranks), work.top_k / total, math.sqrt(2 * math.log(ranks))
         chosen = 1 - (1 - chance) ** max(1, rows)
         distinct = min(held, held * chosen + luck * math.sqrt(held * chosen * (1 - chosen)))
@@ -173,9 +172,8 @@ class StepTimer:
 
     def _exchange(self, work: LayerWork, step: Step) -> float:
         """Rows travel to their experts and back."""
-        assert self.stage.experts
         parallel, nodes, row, dtype = self.parallel, self.spread.layer, work.reduced[-1], getattr(torch, self.dtype)
-        ranks, slots = parallel.expert, self.stage.experts.experts + parallel.redundant_experts
+        ranks, slots = parallel.expert, work.expert_count + parallel.redundant_experts
         shape = ExpertsShape(ranks, math.ceil(slots / ranks), work.top_k, row // dtype.itemsize, dtype)
         method = self.work.dispatch.method(math.ceil(step.rows), parallel.tensor, shape)
         if method is Method.ALL_GATHER:

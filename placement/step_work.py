@@ -62,6 +62,7 @@ class LayerWork:
     matmuls: list[Matmul] = field(default_factory=list)
     attentions: list[Attention] = field(default_factory=list)
     experts: list[Matmul] = field(default_factory=list)
+    expert_count: int = 0
     top_k: int = 0
     state_bytes: int = 0  # recurrent state, for each sequence
     state_flops: int = 0  # for each row
@@ -95,7 +96,7 @@ def _stage_work(
 ) -> StageWork:
     most = CAPTURE_SIZES[-1]
     limits = EngineConfig(_CONTEXT, 1, most, card.block_size, 1, kv_cache_dtype=kv_cache_dtype)
-    tracer = _Tracer(stage.name, limits)
+    tracer = _Tracer(stage, limits)
     mesh = Mesh.unconnected(split)
     mesh = replace(mesh, tensor=_RecordingGroup(split.tensor, tracer))
     mesh = replace(mesh, experts=mesh.tensor) if split.expert_parallel else mesh
@@ -134,7 +135,7 @@ class _RecordingGroup(Group):
 
 
 class _Tracer:
-    def __init__(self, stage: str, limits: EngineConfig) -> None:
+    def __init__(self, stage: TokenStage, limits: EngineConfig) -> None:
         self.work = LayerWork()
         self._stage, self._limits = stage, limits
         self._matrices: dict[MatrixSpec, Matrix] = {}
@@ -160,7 +161,7 @@ class _Tracer:
         )
         batch.selected = self._selected
         hidden = torch.empty(1, model.hidden_size, dtype=builder.ctx.dtype, device=device)
-        profile_call(self._stage, lambda x: model.forward(batch, x), hidden, self._observe)
+        profile_call(self._stage.name, lambda x: model.forward(batch, x), hidden, self._observe)
         self._selected = batch.selected
         return self.work
 
@@ -185,6 +186,9 @@ class _Tracer:
         if call.method == "experts":
             work.experts += [_matmul(self._matrices[spec], gathered=unfused) for spec in call.matrices]
             work.top_k = tensors[1].shape[1]
+            if not work.expert_count:  # it chose them without the routing kernel
+                assert self._stage.experts
+                work.expert_count = self._stage.experts.experts
         elif call.kernel == "matrix":
             work.matmuls.append(_matmul(self._matrices[call.matrices[0]]))
         elif call.kernel == "per_head":
@@ -204,6 +208,7 @@ class _Tracer:
                 for each in self._attentions(call, tensors[0])
             ]
         else:
+            work.expert_count = tensors[0].shape[1] if call.kernel == "route" else work.expert_count
             work.row_bytes += 2 * launches * math.prod(tensors[0].shape) * tensors[0].dtype.itemsize
 
     def _attentions(self, call: Call, queries: TensorOutline) -> list[Attention]:
