@@ -82,7 +82,7 @@ def test_every_example_fits_the_cards_that_it_asks_for(example, tmp_path):
         {"card": each["card"], "cards": each["cards"], "count": each["replicas"], "memory": f"{each['memoryGiB']} GiB"}
         for each in values["workers"].values()
     ]
-    (tmp_path / "models.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}))
+    (tmp_path / "models.yaml").write_text(yaml.safe_dump({"version": 2, "models": models}))
     (tmp_path / "fleet.yaml").write_text(yaml.safe_dump({"version": 1, "nodes": nodes}))
     code, said = command(tmp_path / "models.yaml", "--fleet", tmp_path / "fleet.yaml")
     assert code == 0, said

@@ -7,7 +7,7 @@ metadata:
     {{- include "polystage.labels" . | nindent 4 }}
 data:
   deployment.yaml: |
-    {{- toYaml (dict "version" 1 "models" .Values.models) | nindent 4 }}
+    {{- toYaml (dict "version" 2 "models" .Values.models) | nindent 4 }}
 ---
 apiVersion: ray.io/v1
 kind: RayJob
