@@ -18,9 +18,9 @@ def chart_values(plans: list[Plan], fleet: Fleet) -> str:
     """Kubernetes chooses the nodes and the cards, so none is named."""
     ranks: dict[str, list[RankPlan]] = defaultdict(list)
     staging: Counter[str] = Counter()  # a rank on the CPU has this in its claim
-    for stage, rank in ((stage, rank) for plan in plans for stage in plan.stages for rank in stage.ranks):
+    for rank, role in ((rank, stage.role) for plan in plans for stage in plan.stages for rank in stage.ranks):
         ranks[rank.node].append(rank)
-        staging[rank.node] += STAGING_BYTES if stage.role and not rank.card.host else 0
+        staging[rank.node] += STAGING_BYTES if role and not rank.card.host else 0
     workers: dict[str, dict[str, Any]] = {}
     for node in (node for node in fleet if node.name in ranks):
         kinds = Counter(

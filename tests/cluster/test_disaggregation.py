@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from tests.support.batches import line, rows, tokens_of
 from tests.support.disaggregation import deployment_file, in_mid_transfer, processes, transfers, wait_until_idle
 from tests.support.engines import prompt
 from tests.support.faults import order, with_faults
-from tests.support.processes import Served, until
-from tests.support.streams import Stream
+from tests.support.processes import Served, polystage, until
+from tests.support.streams import Stream, events_of
 from tests.support.tiny import greedy, reference
+from tests.support.tiny_vision import chat, picture, reference_answer, reference_inputs
 
 pytestmark = pytest.mark.drill
 LENGTH, COUNT, MIDDLE = 420, 8, 260
@@ -76,6 +78,18 @@ def test_seeds_choices_logprobs_and_grammars_are_as_without_a_transfer(server, c
     assert json.loads(constrained["text"]) in (True, False) and transfers(server).since(before).count == 2
 
 
+def test_a_stream_is_resumed_from_its_decode_engine(server, case):
+    body, before = case[0] | {"stream": True, "ignore_eos": True, "return_token_ids": True}, transfers(server)
+
+    def events(**headers):
+        lines = server.http.post("/v1/completions", json=body, headers=headers).text.split("\n")
+        return [(json.loads(data)["choices"][0]["token_ids"], last) for data, last in events_of(lines) if last]
+
+    (seen, last), *_ = events()
+    assert seen + [token for tokens, _ in events(**{"Last-Event-ID": last}) for token in tokens] == case[1]
+    assert transfers(server).since(before) == (1, 0, LENGTH - 1)
+
+
 def test_a_cut_transfer_is_finished_by_the_decode_engine(server, folder, case):
     (request, expected), before = case, transfers(server)
     ranks = processes(server, "prefill") + processes(server, "language")
@@ -107,3 +121,19 @@ def test_a_rank_that_is_killed_in_mid_transfer_costs_only_a_pause(server, folder
     if stage == "language":  # its successor is sent the whole cache, which prefill has had no reason to drop
         assert transfers(server).since(before).tokens == LENGTH - 1
         assert stream.usage["prompt_tokens_details"]["cached_tokens"] >= 128
+
+
+def test_a_batch_with_pictures_goes_through_prefill_on_the_cpu(tiny, tmp_path):
+    folder, questions = tiny("glm"), [(picture(300, 300, seed), "What is it?") for seed in range(2)]
+    settings = {"dtype": "float32", "max_num_seqs": 1, "min_prefill_tokens": 32, "warm_spares": False}
+    path = deployment_file(tmp_path, folder, {"max_num_batched_tokens": 13}, {}, device="cpu", **settings)
+    fields = {"max_tokens": COUNT, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    lines = [line(str(n), "/v1/chat/completions", messages=chat(*each), **fields) for n, each in enumerate(questions)]
+    source, output, log = (tmp_path / name for name in ("in.jsonl", "out.jsonl", "log"))
+    source.write_text("\n".join(lines))
+    done = polystage("batch", path, "-i", source, "-o", output, "--log-file", log, "--state-dir", tmp_path / "state")
+    assert done.returncode == 0, done.stderr
+    found = rows(output.read_text())
+    for number, each in enumerate(questions):
+        assert tokens_of(found[str(number)]) == reference_answer(folder, reference_inputs(folder, *each), COUNT)[1]
+    assert log.read_text().count("stage=prefill outcome=stop") == 2
