@@ -36,7 +36,7 @@ def half_right(wanted):
 
 def rows_run(engine, monkeypatch):
     rows, start = [], engine._runner.start
-    monkeypatch.setattr(engine._runner, "start", lambda step: (rows.append(len(step.tokens)), start(step))[1])
+    monkeypatch.setattr(engine._runner, "start", lambda *given: (rows.append(len(given[0].tokens)), start(*given))[1])
     return rows
 
 
