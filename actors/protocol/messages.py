@@ -63,6 +63,8 @@ class Load:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    drafts: int = 0
+    accepted_per_position: list[int] = field(default_factory=list)  # by place in the draft
     # Of KV cache that a decode engine has pulled from prefill engines.
     kv_transfers: int = 0  # that have ended
     kv_failures: int = 0  # those whose rest was recomputed

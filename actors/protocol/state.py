@@ -1,5 +1,6 @@
 """What the supervisor publishes of a deployment, and what each ingress reports back. Neither holds a request."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,10 +20,18 @@ def driver_ranks(stage: StagePlan) -> range:
 
 
 def total_load(ranks: Iterable[RankStatus]) -> Load:
-    total = Counter[str]()
+    total, accepted = Counter[str](), []
     for rank in ranks:
-        total.update(vars(rank.load))
-    return Load(**total)
+        total.update(vars(rank.load) | {"accepted_per_position": 0})
+        accepted.append(rank.load.accepted_per_position)
+    by_position = list(map(sum, itertools.zip_longest(*accepted, fillvalue=0)))
+    return Load(**dict[str, Any](total, accepted_per_position=by_position))
+
+
+def load_totals(load: Load) -> Counter[str]:
+    """Its numbers by name, as in ``StageInfo.totals``."""
+    numbers = dict(vars(load))
+    return Counter({f"accepted_at_{at}": n for at, n in enumerate(numbers.pop("accepted_per_position"))} | numbers)
 
 
 class FirstRequest(NamedTuple):

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Protocol
 
 from polystage.actors.protocol.messages import Failed, RankStatus
-from polystage.actors.protocol.state import Crash, ReplicaInfo
+from polystage.actors.protocol.state import Crash, ReplicaInfo, load_totals
 from polystage.actors.supervisor.allocation import Allocation
 from polystage.actors.supervisor.backoff import Backoff, StepBackoff
 from polystage.actors.supervisor.placer import Placer
@@ -127,7 +127,7 @@ class Replica:
 
     @property
     def _load(self) -> Counter[str]:
-        return Counter(dataclasses.asdict(self.group.load) if self.group else {})
+        return load_totals(self.group.load) if self.group else Counter()
 
     def _release(self) -> None:
         """Ray may be out of reach. That must not end the caller, which keeps this replica or its stage going."""

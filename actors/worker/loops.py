@@ -139,6 +139,8 @@ class TokenLoop(Loop):
             scheduler.preemptions,
             scheduler.num_draft_tokens,
             scheduler.num_accepted_tokens,
+            scheduler.num_drafts,
+            [scheduler.num_accepted_per_position[place] for place in range(scheduler.limits.max_draft_tokens)],
             kv_transfers=moved.transfers,
             kv_failures=moved.failures,
             kv_tokens=moved.tokens,

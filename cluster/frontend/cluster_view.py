@@ -11,8 +11,10 @@ from polystage.cluster.client.metrics import FINISHED, MODEL, RESUMED, STAGE
 _RANK = (*STAGE, "replica", "rank", "node", "device")
 _STATES = ("ready", "starting", "restarting", "draining", "asleep", "unplaced", "failed")
 _WORK = ("running", "waiting", "blocks_used", "preemptions")
+_PER_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
 _ENGINE_TOTALS = {
     "vllm:num_preemptions_total": "preemptions",
+    "vllm:spec_decode_num_drafts_total": "drafts",
     "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
     "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
     "polystage_kv_transfers_total": "kv_transfers",
@@ -25,8 +27,10 @@ _READINGS: dict[str, tuple[tuple[str, ...], str]] = {
     "vllm:num_requests_waiting": (MODEL, "Requests that wait for a place in a batch."),
     "vllm:kv_cache_usage_perc": (MODEL, "The part of the cache that running requests hold, from 0 to 1."),
     "vllm:num_preemptions_total": (MODEL, "Times that a running request gave up its cache."),
+    "vllm:spec_decode_num_drafts_total": (MODEL, "Drafts, each of one or more tokens, that were verified."),
     "vllm:spec_decode_num_draft_tokens_total": (MODEL, "Draft tokens that were proposed."),
     "vllm:spec_decode_num_accepted_tokens_total": (MODEL, "Draft tokens that were accepted."),
+    _PER_POSITION: ((*MODEL, "position"), "Draft tokens that were accepted, by their place in the draft."),
     "polystage_kv_transfers_total": (MODEL, "Transfers of KV cache from a prefill engine that have ended."),
     "polystage_kv_transfer_failures_total": (MODEL, "Transfers that ended early, and whose rest was recomputed."),
     "polystage_kv_transfer_tokens_total": (MODEL, "Prompt tokens whose KV cache arrived from a prefill engine."),
@@ -134,6 +138,8 @@ class ClusterView:
                 yield "vllm:kv_cache_usage_perc", (), sum(each.load.blocks_used for each in live) / blocks
                 for metric, field in _ENGINE_TOTALS.items():
                     yield metric, (), stage.totals.get(field, 0)
+                for place in range(stage.plan.limits.max_draft_tokens):
+                    yield _PER_POSITION, (place,), stage.totals.get(f"accepted_at_{place}", 0)
             yield "polystage_stage_queued", (name,), queued
             yield "polystage_stage_in_flight", (name,), sum(totals.in_flight.get(each.id, 0) for each in replicas)
             yield "polystage_stage_restarts_total", (name,), stage.totals.get("restarts", 0)
