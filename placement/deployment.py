@@ -1,13 +1,14 @@
 """The deployment file: models, their flags, and what is pinned for each stage."""
 
 import dataclasses
+import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
-from polystage.placement.options import COPIES, DEGREES, FLAGS, PATHS, PER_STAGE, Options, flag
+from polystage.placement.options import COPIES, DEGREES, DRAFTS, FLAGS, PATHS, PER_STAGE, Options, flag
 from polystage.placement.pin import Pin
 from polystage.placement.yaml_file import Value
 from polystage.platforms.errors import PolystageError
@@ -66,6 +67,7 @@ def inherit(specs: list[ModelSpec], running: list["Plan"]) -> list[ModelSpec]:
             same = [each for each in running if each.source == name and "served_model_name" in each.options.explicit]
         source = same[0].options if same else first if from_file else Options()
         own |= COPIES if own & COPIES and not source.enable_expert_parallel else set()
+        own |= DRAFTS if own & DRAFTS else set()
         keys = source.explicit - own - (set() if same and same[0].source == name else {"served_model_name", "revision"})
         for key in (each for each in _SERVER_WIDE if each in own and getattr(options, each) != getattr(first, each)):
             raise PolystageError(
@@ -80,7 +82,8 @@ def _read_model(item: Value, options: Options, folder: Path, version: int) -> Mo
     keys = _migrated(item.mapping(["model"], [*FLAGS, "stages"]), version)
     name, stages = keys.pop("model").text(), keys.pop("stages", None)
     beside = folder / Path(name).expanduser()
-    settings = options.respelled(_settings(keys)) | {key: getattr(options, key) for key in options.explicit}
+    beating = options.explicit | (DRAFTS if options.explicit & DRAFTS else set())
+    settings = options.respelled(_settings(keys)) | {key: getattr(options, key) for key in beating}
     settings["served_model_name"] = settings.get("served_model_name") or name
     pins = {stage: _pin(value, version) for stage, value in stages.mapping((), None).items()} if stages else {}
     origin = Pin(lines={key: value.line for key, value in keys.items() if key not in options.explicit})
@@ -95,6 +98,9 @@ def _with_absolute_paths(options: Options, base: Path) -> Options:
     for key, each in given.items():
         if key not in ("state_dir", "log_file") and not Path(each).is_dir():
             raise PolystageError(f"{flag(key)} {each} is not a folder. Give one that exists.")
+    if (config := options.speculative) and config.model and (base / Path(config.model).expanduser()).is_dir():
+        drafter = {"model": str(base / Path(config.model).expanduser())}
+        given["speculative_config"] = json.dumps(json.loads(options.speculative_config or "{}") | drafter)
     if (template := options.chat_template) and "{{" not in template:
         try:
             given["chat_template"] = (base / Path(template).expanduser()).read_text("utf-8-sig")

@@ -18,6 +18,7 @@ AXIS_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_s
 DEGREES = (*AXIS_SIZES, "replicas")  # their product is the number of ranks
 # Without expert parallelism, data-parallel groups share nothing, so these two are the same setting.
 COPIES = frozenset({"data_parallel_size", "replicas"})
+DRAFTS = frozenset({"speculative_config", "max_draft_tokens"})  # so are these
 # As flags these are about a model's main stage only. A deployment file can give any stage its own.
 MAIN_ONLY = (
     *DEGREES,
