@@ -3,6 +3,7 @@
 import functools
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,30 @@ def test_answers_are_the_same_and_drafts_are_a_plain_loops(drafted, kind, limits
         assert answers(engine, *REQUESTS) == answers(make_engine(alone), *REQUESTS)
     assert mixed(engine) and bool(engine.scheduler.preemptions) == bool(limits)
     assert_plain(drafts, loaded)
+
+
+@pytest.mark.parametrize("name", ["ernie-moe", "deepseek-v4", "glm-5"])
+def test_so_are_those_of_other_families_mtp_layers(drafted, name):
+    _, loaded, alone = drafted("mtp", name)
+    with recorded_drafts() as drafts:
+        assert answers(engine := drafting(loaded), *REQUESTS) == answers(make_engine(alone), *REQUESTS)
+    assert mixed(engine)
+    assert_plain(drafts, loaded, most=6)
+
+
+@pytest.mark.parametrize("kind", [MTP, DRAFT], ids="-".join)
+def test_a_draft_pass_that_runs_out_of_memory_loses_nothing(drafted, kind):
+    _, loaded, alone = drafted(*kind)
+    engine = drafting(loaded)
+    engine.add(request := REQUESTS[2])
+    with mock.patch.object(loaded[0].drafter, "forward", side_effect=MemoryError), pytest.raises(MemoryError):
+        for _ in range(2):
+            first = engine.step()
+    engine.shrink_batch()
+    with recorded_drafts() as drafts:
+        rest = drain(engine)[request.id]
+    assert [[token for each in first + rest for token in each.tokens]] == answers(make_engine(alone), request)
+    assert_plain(drafts, loaded, most=6)
 
 
 @EACH

@@ -1,0 +1,49 @@
+"""Drafts on simulated cards, with their vendors' kernels and graphs."""
+
+import pytest
+
+from tests.support import fused
+from tests.support.drafters import write_with_mtp
+from tests.support.fused import ASCEND, KUNLUN
+
+pytestmark = fused.can_simulate
+_SERVE = """
+from polystage.engine.model_runner import ModelRunner
+from polystage.engine.request import Request, SamplingParams
+from polystage.engine.token_engine import TokenEngine
+from tests.support.engines import answers, prompt, small_limits
+from tests.support.speculation import FORCED, build, open_drafted
+
+sizes = dict(FORCED, max_draft_tokens=2, block_size=card.block_size, blocks=8, max_num_seqs=2, steps_in_flight=2)
+runner = ModelRunner(*build(open_drafted({folder!r}, "mtp"), fast, device, float16), small_limits(**sizes))
+notes = runner.record()
+sampled = SamplingParams(0.3, seed=1, frequency_penalty=0.5)
+requests = [Request("a", prompt(20), 10), Request("b", prompt(5, 1), 10, sampled)]
+wanted = answers(TokenEngine(runner, small_limits(**dict(sizes, max_draft_tokens=0))), *requests)
+
+engine, tokens, waits = TokenEngine(runner, small_limits(**sizes)), dict(a=[], b=[]), set()
+for request in requests:
+    engine.add(request)
+while engine.busy:
+    before = node.host_reads + node.unpinned_copies
+    for output in engine.step():
+        tokens[output.id] += output.tokens
+    waits.add(node.host_reads + node.unpinned_copies - before)
+counts = engine.scheduler.num_accepted_tokens, engine.scheduler.num_draft_tokens
+notes, bool(runner.drafts._graphs), list(tokens.values()), wanted, sorted(waits), counts
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+    return write_with_mtp(tmp_path_factory.mktemp("mtp"), "deepseek-v3", **latent)
+
+
+@pytest.mark.parametrize(("name", "expected"), [(ASCEND, [1, 2]), (KUNLUN, [1])])
+def test_the_host_reads_once_in_a_step_with_drafts(folder, name, expected):
+    """An NPU graph must also have finished before it is given new lengths, which makes a second draft pass wait."""
+    with fused.ranks() as on:
+        notes, graphs, tokens, wanted, waits, (accepted, drafted) = on(name)(_SERVE.format(folder=str(folder)))
+    assert (notes, graphs, tokens, waits) == ([], True, wanted, expected)
+    assert 0 < accepted < drafted
