@@ -118,6 +118,12 @@ class MemoryEstimate:
         return self.card, self.dtype, self.weights, self.parallel, self.kv_cache_dtype, self.enforce_eager
 
     def _part(self, rank: int, layers: tuple[int, ...]) -> Footprint:
+        parallel = self.parallel
+        if parallel.eplb and self.stage.experts:
+            # Each rank declares all experts, which is slow. Attention groups then differ only in their number of slots.
+            slots = self.stage.experts.experts + parallel.redundant_experts
+            longer = rank % parallel.expert < slots % parallel.expert
+            rank = rank % parallel.tensor + (0 if longer else parallel.expert - parallel.tensor)
         return _part(self.stage, self._settings, rank, layers)
 
 

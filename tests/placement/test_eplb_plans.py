@@ -1,9 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from polystage.actors.protocol import wire
 from polystage.cluster.cli.vllm_flags import translate
+from polystage.models.registry import open_model
+from polystage.placement.memory_estimate import MemoryEstimate
 from polystage.placement.options import Options
 from polystage.platforms.eplb_config import EplbConfig
 from polystage.platforms.errors import PolystageError
@@ -48,6 +51,13 @@ def test_redundant_slots_are_counted_on_the_ranks_that_hold_them(tiny):
         2 * expert,
     ]
     assert wire.decode(wire.encode(three)).parallel.eplb == EplbConfig(num_redundant_experts=3)
+
+
+def test_each_attention_groups_ranks_are_planned_for_their_own_slots(tiny):
+    stage = plan(tiny("qwen3-moe"), 2, tensor_parallel_size=2, data_parallel_size=3).main
+    estimate = MemoryEstimate(open_model(str(tiny("qwen3-moe"))).main, stage.ranks[0].card, stage.dtype, stage.weights)
+    built = (replace(estimate, parallel=stage.parallel).build(rank, (0, 1, 2), ends=True)[1] for rank in range(6))
+    assert [rank.weights for rank in stage.ranks] == [each.nbytes for each in built]
 
 
 def test_the_slots_must_cover_the_ranks_with_no_expert_twice_on_one(tiny):
