@@ -12,23 +12,26 @@ from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Request, SamplingParams
 from polystage.engine.token_engine import TokenEngine
 from tests.support.engines import answers, prompt, small_limits
-from tests.support.speculation import FORCED, build, open_drafted
+from tests.support.speculation import FORCED, assert_same_penalties, build, open_drafted, recorded_penalties
 
 sizes = dict(FORCED, max_draft_tokens=2, block_size=card.block_size, blocks=8, max_num_seqs=2, steps_in_flight=2)
 runner = ModelRunner(*build(open_drafted({folder!r}, "mtp"), fast, device, float16), small_limits(**sizes))
 notes = runner.record()
 sampled = SamplingParams(0.3, seed=1, frequency_penalty=0.5)
 requests = [Request("a", prompt(20), 10), Request("b", prompt(5, 1), 10, sampled)]
-wanted = answers(TokenEngine(runner, small_limits(**dict(sizes, max_draft_tokens=0))), *requests)
+with recorded_penalties() as plain:
+    wanted = answers(TokenEngine(runner, small_limits(**dict(sizes, max_draft_tokens=0))), *requests)
 
 engine, tokens, waits = TokenEngine(runner, small_limits(**sizes)), dict(a=[], b=[]), set()
 for request in requests:
     engine.add(request)
-while engine.busy:
-    before = node.host_reads + node.unpinned_copies
-    for output in engine.step():
-        tokens[output.id] += output.tokens
-    waits.add(node.host_reads + node.unpinned_copies - before)
+with recorded_penalties() as penalties:
+    while engine.busy:
+        before = node.host_reads + node.unpinned_copies
+        for output in engine.step():
+            tokens[output.id] += output.tokens
+        waits.add(node.host_reads + node.unpinned_copies - before)
+assert_same_penalties(penalties, plain)
 counts = engine.scheduler.num_accepted_tokens, engine.scheduler.num_draft_tokens
 notes, bool(runner.drafts._graphs), list(tokens.values()), wanted, sorted(waits), counts
 """

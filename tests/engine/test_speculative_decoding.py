@@ -24,7 +24,16 @@ from tests.support.engines import (
     small_limits,
     small_windows,
 )
-from tests.support.speculation import FORCED, assert_plain, build, open_drafted, recorded_drafts, spoil
+from tests.support.speculation import (
+    FORCED,
+    assert_plain,
+    assert_same_penalties,
+    build,
+    open_drafted,
+    recorded_drafts,
+    recorded_penalties,
+    spoil,
+)
 from tests.support.thread_ranks import answers_of_groups, engine_on_ranks, engines_on_ranks
 from tests.support.tiny import VOCAB
 
@@ -85,8 +94,11 @@ def mixed(*engines):
 def test_answers_are_the_same_and_drafts_are_a_plain_loops(drafted, kind, limits):
     _, loaded, alone = drafted(*kind)
     engine = drafting(loaded, **limits)
-    with recorded_drafts() as drafts:
-        assert answers(engine, *REQUESTS) == answers(make_engine(alone), *REQUESTS)
+    with recorded_penalties() as plain:
+        wanted = answers(make_engine(alone), *REQUESTS)
+    with recorded_drafts() as drafts, recorded_penalties() as penalties:
+        assert answers(engine, *REQUESTS) == wanted
+    assert_same_penalties(penalties, plain)
     assert mixed(engine) and bool(engine.scheduler.preemptions) == bool(limits)
     assert_plain(drafts, loaded)
 

@@ -54,6 +54,27 @@ def recorded_drafts():
         yield found
 
 
+@contextlib.contextmanager
+def recorded_penalties():
+    """By request and position, what penalties last took from the logits. A wrong count seldom changes a token."""
+    found, original = {}, Sampler._penalize
+
+    def penalize(sampler, logits, rows, spans):
+        before = logits.clone()
+        original(sampler, logits, rows, spans)
+        for owner, position, taken in zip(rows.owners, rows.positions.tolist(), before - logits, strict=True):
+            found[sampler._step[owner].sequence.request.id, position] = taken
+
+    with mock.patch.object(Sampler, "_penalize", penalize):
+        yield found
+
+
+def assert_same_penalties(found, wanted, tolerance=1e-3):
+    assert any(each.any() for each in wanted.values())
+    for key, each in wanted.items():
+        torch.testing.assert_close(found[key].cpu(), each.cpu(), rtol=0, atol=tolerance)
+
+
 class PlainDrafter:
     """It keeps nothing: each pass runs a whole sequence from its start."""
 
