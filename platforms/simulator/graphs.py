@@ -57,6 +57,11 @@ class Graph:
             result = run(*args, **kwargs)
         else:
             result = written[0] if name == "aten" else None
+            # Later operators are run for their shapes, and may take these for indices.
+            with on_the_host(), torch.inference_mode():
+                for each in written:
+                    if _storage(each) in self._own and not each.is_floating_point():
+                        each.zero_()
         given = {_storage(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
         made = {
             place: each
