@@ -14,9 +14,8 @@ _CONTEXT = 2048  # a row with this much context costs about twice what one witho
 def step_cost(step: PackedStep) -> float:
     """An attention group waits for the one that has most to do, and its experts take a share of every group's rows."""
     if groups := step.groups:
-        return max(rows + pairs / _CONTEXT for rows, pairs in zip(groups.rows, groups.attended, strict=True)) + fmean(
-            groups.rows
-        )
+        slowest = max(rows + pairs / _CONTEXT for rows, pairs in zip(groups.rows, groups.attended, strict=True))
+        return slowest + fmean(groups.rows)
     return float(step.counts @ (1 + (step.starts + step.counts) / _CONTEXT))
 
 

@@ -198,12 +198,14 @@ def test_another_nodes_command_is_refused(typed):
 
 @pytest.mark.drill
 def test_streams_outlast_a_killed_driver_and_a_killed_follower(tiny, tmp_path):
-    flags = ["--simulate", "4xascend-910b", "--dtype", "float32", "-dp", 2, "-tp", 2, "--enable-expert-parallel"]
+    flags = ["--simulate", "4xkunlun-p800", "--dtype", "float32", "-dp", 2, "-tp", 2, "--enable-expert-parallel"]
     flags += ["--max-num-seqs", 2, "--no-warm-spares", "--hang-timeout", 60]
+    flags += ["--enable-eplb", "--eplb-config", '{"step_interval": 4, "num_redundant_experts": 4}']
     prompts, model = [prompt(length, length) for length in (40, 3, 9)], reference(tiny("deepseek-v3"))
     expected = [greedy(model, each, 10) for each in prompts]
     with Served(tiny("deepseek-v3"), *flags, env=with_faults(tmp_path)) as server:
         server.ready()
+        assert server.stage()["graphs"] and not any("eagerly" in note for note in server.plan()["notes"])
         assert server.complete(prompts[0], 10) == expected[0]  # the other group is idle
         for restarts, victim in enumerate((2, 1), 1):
             gate = order(tmp_path, gate=44)
@@ -215,3 +217,5 @@ def test_streams_outlast_a_killed_driver_and_a_killed_follower(tiny, tmp_path):
             assert [each.result()[0] for each in running] == expected
             assert server.settle() == [restarts] * 4
             server.expect(f"rank {victim}, failed on node")
+        assert server.complete(prompts[0], 10) == expected[0]
+        assert server.metric("polystage_expert_rows_total") > 0 and server.metric("polystage_eplb_moves_total") > 0
