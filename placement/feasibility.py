@@ -65,6 +65,8 @@ def _token_problems(stage: TokenStage, options: Options) -> list[str]:
         problems.append(f"--max-model-len is {options.max_model_len}, but the model has {stage.context} positions.")
     if stage.caveat and layers == 1 < parallel.pipeline:
         return [*problems, f"{stage.caveat} Use --tensor-parallel-size."]
+    if options.eplb_settings().num_redundant_experts and not options.enable_eplb:
+        problems.append("--eplb-config has redundant experts, and so needs --enable-eplb. Add that.")
     if stage.experts and parallel.redundant_experts > (most := stage.experts.experts * (parallel.expert - 1)):
         problems.append(
             f"--eplb-config has {parallel.redundant_experts} redundant experts, but with {most} each of the "

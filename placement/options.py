@@ -158,7 +158,7 @@ class Options:
             if isinstance(getattr(self, name), dict):  # from the Python API
                 object.__setattr__(self, name, json.dumps(getattr(self, name), default=str))
         self.picture_settings(), self.media_networks(), self.video_size, self.config_overrides
-        self.speculative, self.eplb  # noqa: B018
+        self.speculative, self.eplb_settings()
         for each in FLAGS.values():
             value, (least, most) = getattr(self, each.name), each.metadata["bounds"]
             counted = each.type in (int, int | None) and value is not None
@@ -179,10 +179,10 @@ class Options:
 
     @property
     def eplb(self) -> EplbConfig | None:
-        config = EplbConfig.parse(_json_object("eplb_config", self.eplb_config, '{"num_redundant_experts": 32}'))
-        if config.num_redundant_experts and not self.enable_eplb:
-            raise PolystageError("num_redundant_experts in --eplb-config needs --enable-eplb. Add that.")
-        return config if self.enable_eplb else None
+        return self.eplb_settings() if self.enable_eplb else None
+
+    def eplb_settings(self) -> EplbConfig:
+        return EplbConfig.parse(_json_object("eplb_config", self.eplb_config, '{"num_redundant_experts": 32}'))
 
     @property
     def online_quantization(self) -> str | None:

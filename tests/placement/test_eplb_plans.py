@@ -35,12 +35,19 @@ def test_vllms_spellings_carry_over():
         ({"num_redundant_experts": -1}, "must be a whole number from 0"),
         ({"log_balancedness": 1}, "must be true or false"),
         ({"policy": "other"}, "has no policy other"),
-        ({"num_redundant_experts": 2}, "needs --enable-eplb"),
     ],
 )
 def test_bad_settings_are_refused(config, message):
     with pytest.raises(PolystageError, match=message):
         Options(eplb_config=json.dumps(config))
+
+
+def test_a_deployment_file_may_ask_for_redundant_experts_if_it_enables_eplb(tiny, tmp_path):
+    item = {"model": str(tiny("qwen3-moe")), "eplb_config": {"num_redundant_experts": 2}}
+    (path := tmp_path / "file.yaml").write_text(json.dumps({"version": 2, "models": [item]}))
+    assert "needs --enable-eplb" in plan(path, tensor_parallel_size=2).problems[0]
+    path.write_text(json.dumps({"version": 2, "models": [item | {"enable_eplb": True}]}))
+    assert plan(path, tensor_parallel_size=2).main.parallel.redundant_experts == 2
 
 
 def test_redundant_slots_are_counted_on_the_ranks_that_hold_them(tiny):
