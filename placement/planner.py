@@ -171,8 +171,8 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
     if chosen:
         why = "give the most replicas" if options.min_replicas else "are predicted to be about the fastest"
         why = "are the smallest" if choice.layout.card.host else why
-        each = f"{planned.replicas} replicas, each" if planned.replicas > 1 else "one replica"
-        yield f"The parallel sizes {why} of those that fit: {each} on {parallel.world_size} {choice.layout.card.name}."
+        count = f"{planned.replicas} replicas, each" if planned.replicas > 1 else "one replica"
+        yield f"The parallel sizes {why} of those that fit: {count} on {parallel.world_size} {choice.layout.card.name}."
     if parallel.expert_parallel and parallel.data == 1 and options.enable_expert_parallel is None:
         yield "Expert parallelism is used, since tensor parallelism would cut each expert too thin to be fast."
     if options.enable_expert_parallel and not parallel.expert_parallel:

@@ -71,7 +71,7 @@ def model(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
     device, plan = _activate(job)[2], wire.decode(bytes.fromhex(job["stage"]))
     shard = Shard.of(plan, 0)
-    config = check_config(open_model(*job["origin"]).stages[plan.name], shard, device)
+    config = check_config(plan.stage_of(open_model(*job["origin"])), shard, device)
     for name in job["kernels"]:
         called = any(each.kernel == name and has_sized_probe(each) for each in config.calls)
         yield _checked(name, shard.kernels, [config]) if called else {}

@@ -56,8 +56,9 @@ def show_status(found: dict[str, Any]) -> None:
         for stage in model["stages"]:
             states = Counter(each["state"] for each in stage["replicas"])
             queued = stage["queued"] + sum(each["waiting"] for each in stage["replicas"])
+            name = stage["name"] + " (decode)" * (stage.get("role") == "decode")
             say(
-                f"Stage {stage['name']}: {', '.join(f'{count} {state}' for state, count in states.items())}. "
+                f"Stage {name}: {', '.join(f'{count} {state}' for state, count in states.items())}. "
                 f"{sum(each['running'] for each in stage['replicas'])} running, {queued} queued, "
                 f"{stage['finished']:,} finished, {stage['resumed_requests']:,} resumed."
             )

@@ -68,7 +68,7 @@ class PrefillClient(StageClient):
         super().__init__(stage, metrics, reset_backoff)
         self.partners: dict[str, set[str]] = {}  # for each decode replica, the prefill replicas of its own version
         self.dispatch_decode: Callable[[], None] = lambda: None
-        self._copies: dict[str, _Copy] = {}  # by the id of their request, until that gives a token or leaves its engine
+        self._copies: dict[TokenEntry, _Copy] = {}  # by their request, until that gives a token or leaves its engine
         self._on_prefill, self._on_decode = PrefixIndex(), PrefixIndex()
         self._least_tokens = 0
 
@@ -93,7 +93,7 @@ class PrefillClient(StageClient):
             self._on_decode.add(target.name, keys, target.capacity)
             return
         copy = _Copy(entry, source, target, keys, length - self._on_prefill.shared(source.name, keys))
-        self._copies[entry.id] = copy
+        self._copies[entry] = copy
         self._on_prefill.add(source.name, keys, source.capacity)
         source.replica.run(copy, source.number)
         entry.kv_transfer = KVTransfer(copy.id, source.replica.info.drivers[source.number].kv_endpoint)
@@ -101,7 +101,7 @@ class PrefillClient(StageClient):
     def stop(self, entry: TokenEntry, answered: bool) -> None:
         """It has no more use for a copy: its decode engine has ``answered``, or no longer has it."""
         entry.kv_transfer = None
-        if copy := self._copies.pop(entry.id, None):
+        if copy := self._copies.pop(entry, None):
             copy.source.replica.abort(copy)
             if answered:
                 self._on_decode.add(copy.target.name, copy.keys, copy.target.capacity)
@@ -119,7 +119,7 @@ class PrefillClient(StageClient):
     def dispatch(self) -> None:
         """The request of a copy that has failed is sent again, since its decode engine may be waiting for it."""
         for copy in [each for each in self._copies.values() if each.failed]:
-            if self._copies.get(copy.original.id) is copy:
+            if self._copies.get(copy.original) is copy:  # sending one again may have settled others
                 copy.original.prefill_failures.append(copy.source.replica.info.id)
                 self.stop(copy.original, answered=False)
                 if copy.target.replica.connected:  # otherwise that may have crashed too, which must count

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from polystage.placement.options import Options
+from polystage.placement.plan import PREFILL
 
 if TYPE_CHECKING:
     from polystage.models.model import Model
@@ -29,6 +30,9 @@ def fingerprint_of(model: "Model", options: Options) -> str:
     # Left out where they are not given, so that work stored before they existed keeps its fingerprint.
     settings |= {"kv_cache_dtype": options.kv_cache_dtype} if options.kv_cache_dtype != "auto" else {}
     settings |= {"long_rotary": True} if model.needs_long_rotary(asked[model.main.name].max_model_len) else {}
+    prefill = options.for_stage(PREFILL, main=False, bulky=True).online_quantization
+    if PREFILL in options.pins and prefill != asked[model.main.name].online_quantization:
+        settings[PREFILL] = prefill
     checkpoints = (each for stage in model.stages.values() for each in stage.files)
     name = (options.served_model_name or model.source.name).encode(errors="replace")
     return f"{hashlib.sha256(name).hexdigest()[:8]}-{fingerprint(model.source, checkpoints, settings)}"

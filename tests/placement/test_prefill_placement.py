@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from polystage.cluster.cli.vllm_flags import translate
+from polystage.cluster.storage.provenance import fingerprint_of
 from polystage.models.registry import open_model
 from polystage.placement import planner
 from polystage.placement.deployment import resolve
@@ -105,6 +106,15 @@ def test_what_cannot_work_is_refused_with_its_cause(plan, monkeypatch, fleet, pr
     monkeypatch.setattr(planner, "find_fixes", lambda *given: [])  # it plans dozens of variations
     made = plan(fleet, prefill, decode)
     assert not made.fits and words in " ".join(made.problems)
+
+
+def test_stored_work_is_kept_when_prefill_is_added_unless_that_has_other_weights(tiny, tmp_path):
+    def fingerprint(**prefill):
+        ((name, options),) = resolve(str(deployment_file(tmp_path, tiny("llama"), prefill, {})), Options())
+        return fingerprint_of(open_model(name), options)
+
+    plain = fingerprint_of(open_model(str(tiny("llama"))), Options(served_model_name=str(tiny("llama"))))
+    assert plain == fingerprint(replicas=2) != fingerprint(quantization="int8")
 
 
 def test_only_a_text_model_may_have_a_prefill_stage(tiny, tmp_path):
