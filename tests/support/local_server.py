@@ -7,6 +7,7 @@ import json
 import random
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 from polystage.actors.protocol.state import DeploymentState, Update
 from polystage.cluster.batch.service import BatchService
@@ -34,7 +35,7 @@ class FakeServedModel:
         self._model, ready = open_model(str(folder)), SimpleNamespace(stages_state="ready", detail=None)
         stages = self._model.stages.values()
         self.task = self._model.task
-        plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", replicas=1)])
+        plan = Plan(name, str(folder), None, options, stages=[SimpleNamespace(kind="chunk", role="", replicas=1)])
         self.pipeline = SimpleNamespace(
             plan=plan,
             deployment=SimpleNamespace(jobs_changed=lambda: None),  # until a server has it
@@ -80,7 +81,8 @@ class LocalServer:
         self._peers.append(self)
         self.statuses = [SimpleNamespace(model=SimpleNamespace(first_request=True, events=[]))]
         supervisor = SimpleNamespace(jobs_changed=SimpleNamespace(remote=self._jobs_changed))
-        self.deployment = DeploymentClient(supervisor, DeploymentState(0, [], True, None, [], 1, None, 0), 0)
+        with mock.patch("ray.get_runtime_context"):  # which would start a Ray, with its default settings
+            self.deployment = DeploymentClient(supervisor, DeploymentState(0, [], True, None, [], 1, None, 0), 0)
         self.update(*models)
 
     def update(self, *models, others=None):
