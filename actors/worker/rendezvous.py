@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import json
 import os
 import queue
 import secrets
@@ -89,14 +90,14 @@ class Peers:
         _reach(0, where.address, where.store_port).close()  # the store's own client would try for hours
         store = _private(connect_store(where.address, where.store_port, _TIMEOUT), where.key)
         called = driver_ranks(self._stage)[parent_of(self._data_rank) if self.drives else self._data_rank]
-        host, port = wire.decode(store.get(f"listener/{called}")) if called else (where.address, where.step_port)
+        host, port = json.loads(store.get(f"listener/{called}")) if called else (where.address, where.step_port)
         connection = handshake.dial(_reach(called, host, port), where.key)
         connection.send_bytes(wire.encode(self.drives))
         if not self.drives:
             self._connections = [connection]
             return store
         with listen(address) as listener:
-            store.set(f"listener/{self.rank}", wire.encode([address, listener.getsockname()[1]]))
+            store.set(f"listener/{self.rank}", json.dumps([address, listener.getsockname()[1]]))
             self._admit(listener, where.key, parent=connection)
         return store
 

@@ -68,7 +68,8 @@ def test_a_long_prefill_is_not_a_hang_but_a_stuck_decode_is(monkeypatch):
 
     def overdue_after(seconds, start, rows):
         dog.begin()
-        dog.expect(watchdog.step_cost(types.SimpleNamespace(starts=np.array([start]), counts=np.array([rows]))))
+        step = types.SimpleNamespace(starts=np.array([start]), counts=np.array([rows]), groups=None)
+        dog.expect(watchdog.step_cost(step))
         clock.now += seconds
         late = dog.overdue()
         if not late:
