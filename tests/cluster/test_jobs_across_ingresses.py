@@ -123,7 +123,8 @@ def test_a_wait_ends_if_an_update_leaves_its_video_too_large(tiny, tmp_path):
 
 def test_a_replaced_version_is_alive_while_its_successor_is():
     def version(key):
-        stage, ready = SimpleNamespace(name="main", kind="chunk"), {"state": "ready", "shown_state": "ready"}
+        stage = SimpleNamespace(name="main", kind="chunk", role="", required=True)
+        ready = {"state": "ready", "shown_state": "ready"}
         replicas = [SimpleNamespace(id=key, detail=None, startup_error=None, **ready)]
         plan, stages = Plan("m", "m", None, Options(), stages=[stage]), {"main": StageInfo(key, stage, replicas, {})}
         return ModelInfo(key, plan, key, stages, True, False, 0, ("question", "answer"), None, [])
