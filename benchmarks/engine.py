@@ -36,7 +36,7 @@ class BareEngine:
     """A model as a rank on the CPU would hold it, with nothing around it."""
 
     def __init__(self, name: str, quantization: str, **flags: Any) -> None:
-        options = Options(device="cpu", quantization=quantization, **{"max_model_len": 2048 + ANSWER} | flags)
+        options = Options(device="cpu", quantization=quantization, max_model_len=2048 + ANSWER).with_flags(**flags)
         self.planned = plan_or_problem(name, options, None, None)
         self.plan, model = self.planned.plans[0].main, self.planned.models[0]
         assert isinstance(model.language, DecoderStage)

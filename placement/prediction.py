@@ -82,11 +82,14 @@ def by_prefill_speed(stages: list[Engines], load: Load) -> list[Engines]:
     """Those that compute the most prompts for each card come first, when their steps are full."""
 
     def speed(engines: Engines) -> float:
-        full = Load(engines.count * engines.timer.parallel.pipeline * math.ceil(engines.step_rows / load.prompt_tokens))
-        prompts = replace(full, prompt_tokens=load.prompt_tokens, output_tokens=1)
+        prompts = Load(engines.count * _prompts_at_once(engines, load), load.prompt_tokens, 1)
         return _together(replace(engines, drafts=0), prompts).tokens_per_second / engines.ranks
 
     return sorted(stages, key=speed, reverse=True)
+
+
+def _prompts_at_once(engines: Engines, load: Load) -> int:
+    return engines.timer.parallel.pipeline * math.ceil(engines.step_rows / load.prompt_tokens)
 
 
 def _together(engines: Engines, load: Load) -> Prediction:
@@ -126,7 +129,8 @@ def _serve(engines: Engines, load: Load, requests: float, computed: int) -> tupl
 def _apart(prefill: Engines, decode: Engines, load: Load) -> Prediction:
     """Requests divide between the two so that as many pass through each in a second."""
     prompts, total = replace(load, output_tokens=1), load.concurrency
-    prefill = replace(prefill, drafts=0)
+    # It has room for more, but any beyond the prompts of its steps in flight, and of the next, only wait.
+    prefill = replace(prefill, drafts=0, most_running=min(prefill.most_running, 2 * _prompts_at_once(prefill, load)))
     rate = 1e9 * min(_SOCKET_GB_S, prefill.timer.speed.network_gb_s, decode.timer.speed.network_gb_s)
     sending = load.prompt_tokens * decode.timer.work.cache_bytes / decode.timer.parallel.pipeline / rate
     last_chunk = sending * min(1, prefill.step_rows / load.prompt_tokens)

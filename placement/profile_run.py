@@ -142,7 +142,7 @@ def profile_graphs(model: TokenModel, builder: WeightBuilder, limits: EngineConf
     runner = ModelRunner(model, builder, _one_block(limits))
 
     def work() -> None:
-        for graphs in filter(None, (runner.graphs(), runner.drafts and runner.drafts.graphs())):
+        for graphs in filter(None, (runner.graphs(), runner.drafts.graphs() if runner.drafts else None)):
             # A kernel may need more for few rows, if it then splits each row's work.
             for size in {graphs.sizes[0], graphs.sizes[-1]}:
                 graphs.dummy_run(size)

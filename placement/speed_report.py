@@ -108,7 +108,7 @@ def _split(stage: TokenStage, plan: Plan, fleet: Fleet, load: Load) -> Iterator[
         return
     places, spare = main.cards, main.ranks[0].activations
     slots = [DeviceSlot(node, each) for node in fleet for each in node.cards if (node.name, each.id) in places]
-    options = replace(plan.options.for_stage(main.name, True), **dict.fromkeys(DEGREES))
+    options = plan.options.for_stage(main.name, True).with_flags(**dict.fromkeys(DEGREES))
     ways = Layouts.on(stage, DevicePool(main.ranks[0].card, slots), options)
     layouts = next(each for each in ways if each.weights == main.weights)
 

@@ -46,9 +46,7 @@ def _show_speed(report: SpeedReport, console: Console) -> None:
     lines = [f"{_BASIS} --concurrency, --prompt-tokens and --output-tokens state another load."]
     lines += _caveats([loaded, *(each.prediction for each in report.suggestions)])
     if loaded.queued:
-        lines.append(
-            "The cache or --max-num-seqs has no room for so many at once, so the first token waits for a place."
-        )
+        lines.append("The engines cannot run so many requests at once, so the first token waits in a queue.")
     if not loaded.within_limits:
         lines.append("That misses the limits on latency. --cards finds how many cards would meet them.")
     for each in report.suggestions:

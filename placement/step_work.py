@@ -116,7 +116,7 @@ def _stage_work(
     return StageWork(
         layers=layers,
         head=_matmul(head),
-        drafter=model.drafter and tracer.run(model.drafter, ends),
+        drafter=tracer.run(model.drafter, ends) if model.drafter else None,
         stream_bytes=model.hidden_size * ctx.dtype.itemsize,
         cache_bytes=sum(each.read / each.ratio for each in attentions),
         replayed_rows=_CPU_REPLAYED_ROWS if kernels.replayer and not model.recurrent else replayed,

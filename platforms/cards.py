@@ -1,6 +1,6 @@
 """Descriptions of device types and devices. Code asks these about capabilities, never about the vendor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 GIB = 1 << 30
@@ -8,7 +8,7 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class CardSpeed:
-    """Rated figures, and the share of them that kernels reach. Links are bytes a second for one card, one way."""
+    """Rated figures, and the share of them that kernels reach. Links are those of one card, one way."""
 
     memory_gb_s: float
     tflops_32: float
@@ -25,7 +25,7 @@ class CardSpeed:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "CardSpeed":
-        return cls(**fields | {"formats_8": tuple(fields.get("formats_8", ()))})
+        return replace(cls(**fields), formats_8=tuple(fields.get("formats_8", ())))
 
 
 @dataclass(frozen=True)

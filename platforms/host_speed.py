@@ -16,6 +16,7 @@ from polystage.platforms.cpu.platform import cores, free_memory
 from polystage.platforms.folders import cache_folder
 
 _FORMAT = 1
+_NETWORK_GB_S = 1.0  # assumed
 _KEPT_SECONDS = 86_400
 _READ_BYTES, _SIDE, _TRIES = 1 << 29, 1024, 5
 
@@ -30,8 +31,9 @@ class HostSpeed(NamedTuple):
         """For one of so many ranks, which talk through memory."""
         share = min(threads / cores(), 1 / ranks)
         memory, tflops = share * self.memory_gb_s, share * self.tflops
-        efficiencies = {"memory_efficiency": 1.0, "matmul_efficiency": 0.85, "attention_efficiency": 0.5}
-        return CardSpeed(memory, tflops, tflops, memory / 2, 1.0, **efficiencies)  # type: ignore[arg-type]
+        return CardSpeed(
+            memory, tflops, tflops, memory / 2, _NETWORK_GB_S, memory_efficiency=0.85, matmul_efficiency=0.9
+        )
 
 
 @functools.cache

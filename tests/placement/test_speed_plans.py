@@ -133,6 +133,7 @@ def test_a_tight_limit_on_each_token_is_met_with_a_prefill_stage(deepseek):
     load = Load(512, 4000, 500, max_tpot_ms=100)
     (found,) = fewest_cards("m", deepseek, Options(quantization="w8a8", load=load), "ascend-910b")
     assert list(found.stages) == ["prefill", "language"] and found.prediction.tpot <= 0.1
+    assert found.prediction.ttft < 10  # the limit is not met by leaving most requests to wait for prefill
 
 
 def test_the_command_shows_cards_side_by_side(folder):
