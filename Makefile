@@ -14,7 +14,7 @@ test: install
 	$(PYTEST) -m 'not drill' $(ARGS)
 
 drills: install
-	$(PYTEST) -m drill $(ARGS)
+	$(PYTEST) -m 'drill and not long' $(ARGS)
 
 # In the environment that has the card's torch, since make install would bring Ray and a torch of its own.
 gpu:

@@ -14,7 +14,7 @@ from tests.support.streams import Stream
 def deployment_file(folder, model, prefill, decode, **settings):
     """``prefill`` and ``decode`` are the keys of those stages, and ``settings`` the model's."""
     item = {"model": str(model), **{key: value for key, value in settings.items() if value is not None}}
-    item["stages"] = {"prefill": prefill, "language": decode}
+    item["stages"] = ({} if prefill is None else {"prefill": prefill}) | {"language": decode}
     (path := folder / "deployment.yaml").write_text(yaml.safe_dump({"version": 2, "models": [item]}, sort_keys=False))
     return path
 
