@@ -19,7 +19,7 @@ class ForwardRows:
     def __init__(self) -> None:
         self._counts: Sequence[int] = ()
         self._real = _ALL
-        self._flags: dict[int, Tensor] = {}  # by top k: 1 for each choice of a real row. Each replay reads them anew
+        self._flags: dict[int, Tensor] = {}  # by top k. They stay in place, so each replay reads them anew
 
     @contextlib.contextmanager
     def agreed(self, counts: Sequence[int], real: int | None = None) -> Iterator[None]:
@@ -41,18 +41,19 @@ class ForwardRows:
         """How many of this group's rows are real. A graph would freeze it."""
         return min(own, self._real)
 
-    def count(self, counts: Tensor, ids: Tensor) -> None:
-        """Add one to ``counts``, of float32, for each of the real rows' ``ids``. It is one kernel in a graph."""
+    def flags(self, ids: Tensor) -> Tensor:
+        """For ``ids`` of [rows, top k], flattened: a float32 1 for each choice of a real row, and otherwise 0."""
         rows, top_k = ids.shape
         if rows > _MOST_REPLAYED:
-            chosen = ids[: self.real(rows)].flatten()
-            counts.scatter_add_(0, chosen, counts.new_ones(len(chosen)))
-            return
+            flags = ids.new_ones(rows * top_k, dtype=torch.float32)
+            if self._real < rows:
+                flags[self._real * top_k :].zero_()
+            return flags
         if top_k not in self._flags:
             with torch.inference_mode(False):
-                self._flags[top_k] = counts.new_empty(_MOST_REPLAYED * top_k)
+                self._flags[top_k] = ids.new_empty(_MOST_REPLAYED * top_k, dtype=torch.float32)
             self._fill_flags()
-        counts.scatter_add_(0, ids.flatten(), self._flags[top_k].narrow(0, 0, rows * top_k))
+        return self._flags[top_k].narrow(0, 0, rows * top_k)
 
     def _set(self, counts: Sequence[int], real: int) -> None:
         changed, self._counts, self._real = real != self._real, counts, real

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from polystage.platforms import expert_counts
 from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.reference import convolution, rowwise, sampling
 from polystage.platforms.reference.compressed_attention import EntryCache
@@ -17,7 +18,7 @@ from polystage.platforms.reference.paged_attention import PagedKVCache
 # Kernels that few models use. Each is compiled and checked only for a model that declares it.
 # The last is ``route`` with sigmoid scores, for which vendors have another operator.
 OPTIONAL = frozenset(
-    {"convolve", "delta", "dispatch", "entries", "gate", "indexer", "latents", "per_head", "sigmoid_route"}
+    {"convolve", "count", "delta", "dispatch", "entries", "gate", "indexer", "latents", "per_head", "sigmoid_route"}
 )
 # Likewise the ways of scoring that ``pages`` has beyond the plain one.
 SCORING = frozenset({"sinks", "softcap", "window"})
@@ -58,6 +59,7 @@ class Kernels:
     delta: type[DeltaRule] = DeltaRule
     gate: Callable[[Tensor, Tensor], Tensor] = rowwise.gate
     convolve: Callable[[Tensor, Tensor, Tensor | None, Sequence[int]], Tensor] = convolution.convolve
+    count: Callable[[Tensor, Tensor, Tensor], None] = expert_counts.count
     dispatch: DispatchConfig = _ALL_GATHER
     # Records what a function does on the device, or raises and leaves the device usable. The function has been run
     # before, and keeps nothing that it allocates. Replays never overlap, so they should all share one pool of memory.

@@ -25,6 +25,7 @@ class ExpertMap:
 
     def __init__(self, builder: WeightBuilder, experts: int) -> None:
         self._builder, self._mesh, self.checkpoint = builder, builder.ctx.mesh, builder.checkpoint
+        self._count = builder.ctx.kernels.count
         group = self._mesh.experts
         eplb = self._mesh.eplb if group.size > 1 else None
         self.layer = int([0, *re.findall(r"(?<![^.])\d+(?=\.)", builder.prefix)][-1])  # its number in the checkpoint
@@ -41,6 +42,7 @@ class ExpertMap:
             builder.parameters.append(Parameter(self._table, lambda: self.place(self.placement), self._table.nbytes))
         if group.size > 1:
             builder.expert_maps.append(self)
+            builder.uses("count")
 
     def stack(
         self,
@@ -66,15 +68,18 @@ class ExpertMap:
 
     def __call__(self, ids: Tensor) -> Tensor:
         """The slots for ``ids`` of [rows, top k], which are all the rows of this attention group."""
+        if self.counts is None and self._table is None:
+            return ids
+        # A card's router may give any ids for a row that has overflowed, and an index out of range would stop the card.
+        chosen = (ids if ids.is_cpu else ids.clamp(0, self.experts - 1)).long().contiguous()
         if self.counts is not None:
-            self._mesh.rows.count(self.counts, ids.long().contiguous())
+            self._count(self.counts, chosen.flatten(), self._mesh.rows.flags(chosen))
         if self._table is None:
             return ids
-        ids = ids.long().contiguous()
         if len(ids) <= _TABLE_ROWS:
-            return torch.gather(self._table.narrow(0, 0, len(ids)), 1, ids, out=torch.empty_like(ids))
+            return torch.gather(self._table.narrow(0, 0, len(ids)), 1, chosen, out=torch.empty_like(chosen))
         firsts = torch.arange(len(ids), device=ids.device) % _TABLE_ROWS * self.experts
-        return self._table.view(-1).index_select(0, (ids + firsts[:, None]).view(-1)).view(ids.shape)
+        return self._table.view(-1).index_select(0, (chosen + firsts[:, None]).view(-1)).view(ids.shape)
 
 
 def first_placement(experts: int, slots: int, group: Group) -> Ints:

@@ -5,6 +5,7 @@ from polystage.platforms.ascend.gated_delta import AscendDeltaRule
 from polystage.platforms.ascend.latent_attention import AscendLatentCache, per_head
 from polystage.platforms.ascend.matrix import AscendMatrix
 from polystage.platforms.ascend.paged_attention import AscendKVCache
+from polystage.platforms.expert_counts import scatter_count
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.transfer import read_early
 
@@ -18,6 +19,7 @@ KERNELS = Kernels(
     rotate=rowwise.rotate,
     route=rowwise.route,
     delta=AscendDeltaRule,
+    count=scatter_count,
     capture=graphs.capture,
     read=read_early,
 )

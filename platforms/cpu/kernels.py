@@ -7,6 +7,7 @@ from polystage.platforms.cpu.matrix import PanelMatrix
 from polystage.platforms.cpu.paged_attention import PanelKVCache
 from polystage.platforms.cpu.replay import KernelReplayer
 from polystage.platforms.dispatch import DispatchConfig
+from polystage.platforms.expert_counts import scatter_count
 from polystage.platforms.kernels import Kernels
 
 KERNELS = Kernels(
@@ -22,6 +23,7 @@ KERNELS = Kernels(
     delta=PanelDeltaRule,
     gate=rowwise.gate,
     convolve=convolution.convolve,
+    count=scatter_count,
     dispatch=DispatchConfig(all_to_all=True, small_step=16, ordered=True),  # it has no graphs
     replayer=KernelReplayer,
 )

@@ -1,6 +1,7 @@
 """The P800's kernels. Each leaves a call to the reference if its operator is not known to take it."""
 
 from polystage.platforms.dispatch import DispatchConfig
+from polystage.platforms.expert_counts import scatter_count
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.kunlun import rowwise
 from polystage.platforms.kunlun.gated_delta import KunlunDeltaRule
@@ -19,6 +20,7 @@ KERNELS = Kernels(
     rotate=rowwise.rotate,
     route=rowwise.route,
     delta=KunlunDeltaRule,
+    count=scatter_count,
     dispatch=DispatchConfig(all_to_all=True),
     capture=PiecewiseCapture(),
     read=read_early,

@@ -2,6 +2,7 @@
 
 from polystage.platforms.cards import Card
 from polystage.platforms.dispatch import DispatchConfig
+from polystage.platforms.expert_counts import scatter_count
 from polystage.platforms.kernels import Kernels
 from polystage.platforms.nvidia import flash_attention, rowwise
 from polystage.platforms.nvidia.gated_delta import TritonDeltaRule
@@ -26,6 +27,7 @@ def triton_kernels(card: Card) -> Kernels:
         add_rms_norm=rowwise.add_rms_norm,
         rotate=rowwise.rotate,
         delta=TritonDeltaRule,
+        count=scatter_count,
         dispatch=DispatchConfig(all_to_all=True),
         capture=GraphCapture(),
         read=read_early,

@@ -20,7 +20,7 @@ from polystage.platforms.reference.quantization import QuantSpec
 from polystage.platforms.reference.rowwise import SOFTMAX, Rotation, Scoring
 from polystage.platforms.reference.sampling import SamplingMetadata
 from polystage.platforms.selfcheck import dispatch
-from polystage.platforms.selfcheck.inputs import Inputs
+from polystage.platforms.selfcheck.inputs import CheckConfig, Inputs
 from polystage.platforms.slot_mapping import rows_of
 
 EVERY_FORM: frozenset[MatrixVariant | str] = (
@@ -241,19 +241,35 @@ def _convolve(kernels: Kernels, random: Inputs) -> list[Tensor]:
 
 def _capture(kernels: Kernels, random: Inputs) -> list[Tensor]:
     """That a replay reads its tensors afresh. Each of a model's own graphs is checked when it is recorded."""
-    x, out, block_size = random(3, 80), random(3, 80), random.config.block_size
+    x, out = random(3, 80), random(3, 80)
 
     def work() -> None:
         torch.mul(x, 2, out=out)
 
-    work()
-    replay = kernels.capture(work) if kernels.capture and not x.is_meta else None
+    replay = _captured(kernels, random.config, work)
     x.copy_(random(3, 80))
-    if replay:
-        replay(kernels.pages.fixed_index(1, 1, block_size, random.config.device))
-    else:
-        work()
+    replay()
     return [out]
+
+
+def _count(kernels: Kernels, random: Inputs) -> list[Tensor]:
+    """In a graph too, so that a card which cannot capture this kernel loses it, and not its graphs."""
+    device = random.config.device
+    ids, amounts = random.host(2048, 40).argmax(1).to(device), (random.host(2048) > -1).float().to(device)
+    layers = torch.zeros(3, 40, dtype=torch.float32, device=device)
+    replay = _captured(kernels, random.config, lambda: kernels.count(layers[1], ids, amounts))
+    layers.fill_(1)  # a capture may have run it any number of times
+    kernels.count(layers[2], ids, amounts)
+    replay()
+    return [layers.long()]
+
+
+def _captured(kernels: Kernels, config: CheckConfig, work: Callable[[], None]) -> Callable[[], None]:
+    """Does ``work``. The result does it again, as a graph if there are any."""
+    work()
+    if not kernels.capture or config.device.type == "meta":
+        return work
+    return functools.partial(kernels.capture(work), kernels.pages.fixed_index(1, 1, config.block_size, config.device))
 
 
 def _replayer(kernels: Kernels, random: Inputs) -> list[Tensor]:
@@ -286,6 +302,7 @@ PROBES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     "convolve": _convolve,
     "dispatch": dispatch.probe,
     "capture": _capture,
+    "count": _count,
     "replayer": _replayer,
     "read": _read,
 }

@@ -9,25 +9,27 @@ from polystage.platforms.collectives import Mesh
 from polystage.platforms.cpu.replay import KernelReplayer
 from polystage.platforms.eplb_config import EplbConfig
 from polystage.platforms.parallel_config import ParallelConfig
-from tests.support.engines import CPU
+from tests.support.engines import CPU, kernels_of
 
 PLACEMENT = np.array([0, 1, 2, 0, 3, 0])
 
 
-def placed(rank=0):
+def placed(rank=0, back_end="cpu"):
+    kernels = kernels_of(back_end)
     mesh = Mesh.unconnected(
         ParallelConfig(data=3, expert_parallel=True, eplb=EplbConfig(num_redundant_experts=2)), rank
     )
-    builder = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(CPU, torch.float32, mesh=mesh))
+    builder = WeightBuilder(Checkpoint(None, torch.float32), ModelContext(CPU, torch.float32, kernels, mesh))
     slots = ExpertMap(builder / "model.layers.12.mlp", 4)
     slots.place(PLACEMENT)
     slots.counts = torch.zeros(4)
     return slots, mesh
 
 
+@pytest.mark.parametrize("back_end", ["cpu", "reference"])
 @pytest.mark.parametrize("rows", [6, 600])
-def test_rows_share_an_experts_copies_and_only_real_ones_are_counted(rows):
-    (slots, mesh), ids = placed(), torch.tensor([[3, 0]], dtype=torch.int32).repeat(rows, 1)
+def test_rows_share_an_experts_copies_and_only_real_ones_are_counted(rows, back_end):
+    (slots, mesh), ids = placed(0, back_end), torch.tensor([[3, 0]], dtype=torch.int32).repeat(rows, 1)
     with mesh.rows.agreed((), real=rows - 2):
         found = np.bincount(slots(ids).flatten())
     assert abs(found - np.array([1, 0, 0, 1, 3, 1]) * rows // 3).max() <= rows // 256

@@ -119,3 +119,36 @@ def test_a_graph_sees_a_rewritten_slot_as_if_it_had_been_loaded_so(both, mode):
         all(same)
         """)
     )
+
+
+def test_a_row_that_has_overflowed_may_have_any_ids(both):
+    for slots, counts in both("""
+        from polystage.models.checkpoint.weights import Checkpoint
+        from polystage.models.layers.expert_map import ExpertMap
+        from polystage.models.weight_builder import WeightBuilder
+
+        mesh = replace(joined, eplb=EplbConfig(), rows=ForwardRows())
+        ctx = ModelContext(device, torch.float16, platform.kernels(card), mesh)
+        slots = ExpertMap(WeightBuilder(Checkpoint(None, torch.float16), ctx), 4)
+        slots.place(slots.placement[::-1].copy())
+        slots.counts = torch.zeros(4, device=device)
+        found = slots(torch.tensor([[-1, 1 << 20], [1, 2]], dtype=torch.int32).to(device))
+        found.cpu().tolist(), slots.counts.cpu().tolist()
+    """):
+        assert set(slots[0]) <= {0, 1, 2, 3} and slots[1] == [2, 1] and counts[1:3] == [1, 1]
+
+
+@pytest.mark.parametrize("fault", ["counts.scatter_add_(0, ids, amounts).cpu()", "counts.scatter_(0, ids, amounts)"])
+def test_a_card_that_cannot_count_by_scattering_keeps_its_graphs(both, fault):
+    """The first is right until it is captured, as is an operator that a vendor leaves to the host."""
+    for (note,), kept in both(f"""
+        from polystage.platforms.kernels import Kernels
+        from polystage.platforms.selfcheck import CheckConfig, compare, verified_kernels
+
+        fast = platform.kernels(card)
+        given = Kernels(pages=fast.pages, capture=fast.capture, count=lambda counts, ids, amounts: {fault})
+        config = CheckConfig(device, torch.float16, torch.float16, card.block_size, frozenset(["count"]))
+        kernels, notes = verified_kernels(given, config)
+        notes, kernels == replace(given, count=Kernels().count) and not compare("capture", kernels, config)
+    """):
+        assert "fast count kernel" in note and kept
