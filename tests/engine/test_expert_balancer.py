@@ -16,7 +16,8 @@ from polystage.engine.token_engine import TokenEngine
 from polystage.models.movable_stack import MovableStack
 from polystage.models.registry import open_model
 from polystage.platforms.eplb_config import EplbConfig
-from tests.support import modelslim
+from tests.platforms.test_pipeline import BlockingLink
+from tests.support import modelslim, thread_ranks
 from tests.support.drafters import write_with_mtp
 from tests.support.engines import answers, drain, load_once, make_engine, prompt, small_limits
 from tests.support.eplb import reading_inline
@@ -38,10 +39,12 @@ OFTEN = {"window_size": 64, "step_interval": 4}
 
 @contextlib.contextmanager
 def ranks(folder, data, tensor, bounds=None, weights="expanded", eplb=None, drafter=None):
-    """Each attention group's engine, and every rank's runner."""
+    """Each attention group's engine, and every rank's runner. A pipeline's sends block, as they do on cards."""
     stage, drafts = open_model(str(folder), drafter=drafter).language, FORCED if drafter else {}
     limits = small_limits(steps_in_flight=len(bounds) - 1 if bounds else 1, prefix_caching=False, **drafts)
-    runners = thread_runners(stage, limits, data, tensor, bounds, True, weights, eplb=eplb)
+    mesh = {"eplb": eplb, "capacity": len(bounds) - 2 if bounds else None}
+    with mock.patch.object(thread_ranks, "ThreadLink", BlockingLink):
+        runners = thread_runners(stage, limits, data, tensor, bounds, True, weights, **mesh)
     with followed(runners) as drivers:
         engines = [
             TokenEngine(runner, limits, tell_peers=tell, coordinator=coordinator if data > 1 else None)
@@ -108,7 +111,7 @@ CHECKPOINTS = {
     ("checkpoint", "data", "tensor", "bounds", "redundant"),
     [
         ("deepseek", 2, 2, (0, 2, 3), 3),
-        ("deepseek", 1, 3, None, 0),
+        ("deepseek", 1, 3, (0, 1, 2, 3), 0),  # the first stage has no experts
         ("stacked with biases", 1, 2, None, 2),
         ("int4", 5, 1, None, 2),  # more ranks than experts
         ("int8 with folded biases", 2, 1, None, 1),
@@ -120,7 +123,7 @@ def test_no_bit_changes_while_experts_move(tiny, tmp_path, checkpoint, data, ten
         eplb = EplbConfig(64, interval, redundant)
         with reading_inline(), ranks(folder, data, tensor, bounds, "packed", eplb) as (engines, runners):
             found.append(scored(engines, 24))
-        reports = [each.balancer.report() for each in runners[:: data * tensor]]
+        reports = [each.balancer.report() for each in runners[:: data * tensor] if each.balancer]
         assert any(each.moves for each in reports) == (interval == 4) and not any(each.failures for each in reports)
     assert found[0] == found[1]
     with ranks(folder, 1, 1, weights="packed") as (lone, _):

@@ -2,15 +2,19 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from polystage.platforms import token_dispatcher
+from polystage.platforms.ascend import mc2
 from polystage.platforms.collectives import Group
 from polystage.platforms.dispatch import DispatchConfig
 from polystage.platforms.errors import PolystageError
+from polystage.platforms.kernels import Kernels
 from polystage.platforms.selfcheck import CheckConfig, verified_dispatch
+from polystage.platforms.simulator import npu_dispatch
 from tests.support.dispatch import Layer
 from tests.support.engines import CPU, kernels_of
 from tests.support.thread_ranks import ThreadGroup, in_thread, results, thread_meshes
@@ -92,6 +96,31 @@ def test_a_row_goes_once_to_each_rank_that_has_any_of_its_experts(monkeypatch, c
         config, 2, [(x, torch.tensor([[0, 1, 6], [4, 2, 3]]), weights), (x[:1], torch.tensor([[5, 4, 0]]), weights[:1])]
     )
     assert sends == {0: [1, 0, 0, 1], 1: [0, 1, 1, 0], 2: [1, 0, 1, 0], 3: [0, 0, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("a3", "tensor", "counts", "shared"), [(False, 8, (11, 1), True), (True, 2, (1, 5), False), (True, 3, (4, 2), True)]
+)
+def test_mc2_takes_each_tensor_parallel_ranks_run_of_rows(monkeypatch, a3, tensor, counts, shared):
+    """The simulator's operators, on the host. Ranks have unequal numbers of experts, and some have no rows."""
+    layer, meshes = Layer(19, 3, 1024 if a3 else 64, torch.float16), thread_meshes(len(counts), tensor)
+    groups, config = [layer.rows(count, seed) for seed, count in enumerate(counts)], mc2.dispatch_config(a3)
+    dispatch = mock.Mock(wraps=npu_dispatch.npu_moe_distribute_dispatch_v2)
+    monkeypatch.setattr(npu_dispatch, "npu_moe_distribute_dispatch_v2", dispatch)
+    monkeypatch.setattr(mc2, "extension", lambda: npu_dispatch)
+    for rank, mesh in enumerate(meshes):
+        monkeypatch.setitem(npu_dispatch.COMMUNICATORS, str(rank), npu_dispatch.Communicator(mesh.experts, a3))
+
+    def run(rank, mesh):
+        fused, routed = replace(config.fused, communicator=str(rank), rank=rank), groups[mesh.data.rank]
+        dispatcher = layer.dispatcher(Kernels(dispatch=replace(config, fused=fused)), mesh)
+        with mesh.rows.agreed(counts):
+            got = dispatcher(*routed, (lambda x: x / tensor) if shared else None)
+        return layer.miss(got.double() - shared * routed[0], *routed)
+
+    assert all(miss < 1e-2 for miss in results([in_thread(run, *each) for each in enumerate(meshes)]))
+    sent = [len(call.args[0]) for call in dispatch.call_args_list]
+    assert sent == [math.ceil(max(counts) / tensor)] * len(meshes)
 
 
 def checked(kernels):
