@@ -256,7 +256,9 @@ def open_eagle3(stage: TokenStage, source: Source, config: Config) -> Eagle3:
     if decoder.vocab_size != target.vocab_size:
         raise PolystageError(f"{source.name} has {decoder.vocab_size} tokens, not {target.vocab_size}. {remedy}.")
     count = len(target.layers)
-    aux = config.items(_LAYER_IDS, int) or extra.items(_LAYER_IDS, int) or [2, count // 2, count - 3]
+    # SpecForge and NVIDIA's trainer, which write ``eagle_config``, name the layers whose outputs they take.
+    after = [each + 1 for each in extra.items(_LAYER_IDS, int)]
+    aux = config.items(_LAYER_IDS, int) or after or [2, count // 2, count - 3]
     if not all(0 <= each <= count for each in aux):
         raise PolystageError(f"{source.name} takes the inputs of layers {aux}, but there are {count}. {remedy}.")
     head = HeadSpec(
@@ -270,6 +272,8 @@ def open_eagle3(stage: TokenStage, source: Source, config: Config) -> Eagle3:
     weights = _Weights(
         "drafter", source, config.dtype if config.dtype_name else layers.dtype, read_quantization(config)
     )
+    if not layers.values.get("use_sliding_window", True):  # a Qwen2.5 head's Llama config has a window that is off
+        layers.get("sliding_window")
     layers.refuse_unread()
     return Eagle3(weights, head, tuple(sorted(aux)), _rotation(stage.source))
 

@@ -235,7 +235,7 @@ def expected_of_eagle3(target, head, aux_layers=(2, 3, 4), layers=1, **settings)
     ("speculators", "settings", "layout"),
     [
         (False, {}, {}),
-        (False, {"aux_layers": [0, 4], "norm_before_fc": True}, {"ranks": 2, "cuts": (3, 4)}),
+        (False, {"aux_layers": [1, 4], "norm_before_fc": True}, {"ranks": 2, "cuts": (3, 4)}),
         (True, {"family": "qwen3", "norm_before_residual": True}, {}),
         (
             True,

@@ -140,8 +140,9 @@ def write_eagle3(folder, target, speculators=False, layers=1, aux_layers=None, f
         config |= {"transformer_layer_config": layer, "eagle_aux_hidden_state_layer_ids": aux_layers}
         save_file(tensors | {"embed_tokens.weight": theirs["model.embed_tokens.weight"]}, folder / "model.safetensors")
     else:
-        config |= layer | {"architectures": ["LlamaForCausalLM"]}
-        config |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": aux_layers}} if aux_layers else {}
+        config |= layer | {"architectures": ["LlamaForCausalLM"], "sliding_window": 4, "use_sliding_window": False}
+        if aux_layers:  # named by the layers whose outputs they are
+            config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [each - 1 for each in aux_layers]}
         torch.save(tensors, folder / "pytorch_model.bin")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
