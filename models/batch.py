@@ -80,8 +80,7 @@ class TokenModel(ABC):
     code_width = 0  # codes that accompany each token
     code_values = 0  # each is below this
     capturable = False  # ``forward`` reads only the positions, the indices and the states, so a graph may replay it
-    drafted = False  # it has a drafter, on this rank or another
-    feeds_drafter = False  # which takes the last layer's output, for every row
+    feeds_drafter = False  # a drafter, on this rank or another, takes the last layer's output for every row
     drafter: "Drafter | None" = None  # only on the first pipeline stage, which has the embedding and the LM head
 
     @abstractmethod

@@ -134,7 +134,7 @@ class TokenStage(Stage[TokenModel]):
     def build(self, ctx: ModelContext) -> tuple[TokenModel, WeightBuilder]:
         model, builder = super().build(ctx)
         if self.drafter:
-            model.drafted, model.feeds_drafter = True, self.drafter.takes_hidden_states
+            model.feeds_drafter = self.drafter.takes_hidden_states
             model.drafter = self.drafter.build(self, model, builder) if ctx.mesh.first else None
         return model, builder
 

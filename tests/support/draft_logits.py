@@ -79,7 +79,7 @@ def check(stage, expected, ranks=1, whole_experts=False, cuts=(), data=1):
         return Rank(stage, replace(mesh, **place))
 
     pipelines = [[part(mesh, number) for number in range(len(cuts) + 1)] for mesh in meshes]
-    assert all(rank.model.drafted and not rank.model.drafter for each in pipelines for rank in each[1:])
+    assert all(not rank.model.drafter for each in pipelines for rank in each[1:])
     with ThreadPoolExecutor(len(meshes)) as pool:
         for results in pool.map(lambda each: logits_on(*each), pipelines):
             for actual, wanted in zip(results, expected, strict=True):
