@@ -52,7 +52,7 @@ class DraftRunner:
         return fault
 
     def propose(self, step: PackedStep, tokens: Tensor, sampler: Sampler | None) -> Tensor:
-        """The step's ``tokens``, with drafts for their placeholders. Only rank 0 has a ``sampler``."""
+        """The step's ``tokens``, with drafts for their placeholders. Only the driver has a ``sampler``."""
         drafts: list[Tensor] = []
         previous, places = None, []
         for number, each in enumerate(step.draft_passes):

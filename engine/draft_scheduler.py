@@ -1,4 +1,4 @@
-"""Rank 0's side of speculative decoding with a drafter's model: who drafts, how much, and the passes that it takes.
+"""The driver's side of speculative decoding with a drafter's model: who drafts, how much, and the passes that it takes.
 
 A step's draft passes run just before its forward pass, and their tokens stay on the device. Until the step is read, the
 scheduler holds placeholders for them.
@@ -90,7 +90,7 @@ class DraftScheduler:
         self._sequences = 0  # in the latest step
         self._behind: set[Sequence] = set()
         self._filled: dict[int, bytes] = {}  # the key of each full block that the draft model has computed
-        self._observed: float | None = None  # when the last step was, unless the engine has been idle since
+        self._observed: float | None = None  # when the last step was, unless the engine may have been idle since
         self._accepted = [0] * self._most
 
     def prepare(self) -> None:
@@ -107,6 +107,8 @@ class DraftScheduler:
         pack_drafts(step, packed, self._model, self._behind, self._scheduler.budget)
         self._behind.clear()
         self._sequences = len(step)
+        if all(entry.sequence.drafted is None for entry in step):  # none has decoded, so the engine may have been idle
+            self._observed = None
         lazy = not self._model.feeds_drafter and self._scheduler.limits.prefix_caching
         if lazy and packed.draft_passes:
             self._note_blocks(step, packed.draft_passes[0])
@@ -127,7 +129,7 @@ class DraftScheduler:
             accepted = [new - old for new, old in zip(totals[:count], self._accepted, strict=False)]
             steady = all(each.dummy or each.samples.all() for each in packed.draft_passes)
             self._controller.observe(len(step), accepted, now - before, steady)
-        self._observed, self._accepted = now if self._scheduler.runnable else None, totals
+        self._observed, self._accepted = now, totals
 
     def restart(self) -> None:
         """After a step has failed, perhaps before its draft passes."""

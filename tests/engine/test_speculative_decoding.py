@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from polystage.engine.draft_controller import DraftController
 from polystage.engine.model_runner import ModelRunner
 from polystage.engine.request import Embedding, Request, SamplingParams
 from polystage.engine.token_engine import TokenEngine
@@ -246,6 +247,20 @@ def test_drafting_stops_while_it_is_slow_and_comes_back(drafted, kind):
     assert_plain(drafts, loaded, most=8)
 
 
+def test_the_idle_time_after_an_abort_is_no_steps_time(drafted):
+    now = [0.0]
+    engine = drafting(drafted(*MTP)[1], lambda: now[0], adaptive_drafts=True)
+    with mock.patch.object(DraftController, "observe") as observe:
+        for name in "ab":
+            engine.add(Request(name, prompt(1), 20))
+            for _ in range(3):
+                now[0] += 1
+                engine.step()
+            engine.abort(name)
+            now[0] += 3600
+    assert [call.args[2] for call in observe.call_args_list] == [1] * 4
+
+
 @pytest.mark.parametrize("kind", [MTP, EAGLE, DRAFT], ids="-".join)
 def test_passes_are_replayed_from_graphs(drafted, kind):
     stage, loaded, alone = drafted(*kind)
@@ -267,6 +282,14 @@ def test_tensor_and_pipeline_parallel_ranks_draft_the_same(drafted, kind):
         assert answers(engine, *REQUESTS) == answers(make_engine(alone), *REQUESTS)
     assert mixed(engine)
     assert_plain(drafts, loaded, 1e-3, most=8)
+
+
+def test_layers_that_choose_experts_by_token_stay_with_the_drafter(drafted):
+    stage, _, alone = drafted("mtp", "deepseek-v4")
+    assert replace(stage, drafter=None).cuts == [0, 1, 2, 3]
+    with engine_on_ranks(stage, 1, stage.cuts, **FORCED) as engine:
+        assert answers(engine, *REQUESTS[:2]) == answers(make_engine(alone), *REQUESTS[:2])
+    assert stage.cuts == [0, 2, 3] and engine.scheduler.num_accepted_tokens
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 from polystage.models.batch import TokenModel
 from polystage.models.checkpoint.quantization import read_quantization
@@ -32,6 +33,14 @@ class V4Stage(DecoderStage):
 
     def assemble(self, builder: WeightBuilder) -> TokenModel:
         return V4Decoder(self.spec, builder)
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """Only the first pipeline stage knows a drafter's tokens, so it has the layers that choose experts by token."""
+        feed_forwards = enumerate(each.feed_forward for each in self.spec.layers)
+        hashed = [number for number, each in feed_forwards if isinstance(each, ExpertsSpec) and not each.choice_bias]
+        last = max(hashed, default=0) if self.drafter else 0
+        return [cut for cut in range(len(self.spec.layers) + 1) if not 0 < cut <= last]
 
     @property
     def caveat(self) -> str:
