@@ -84,13 +84,24 @@ def _runs(sequences: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
 
 
 class KunlunDeltaRule(DeltaRule):
+    @property
+    def _sized(self) -> bool:
+        """Whether the operators take these sizes. Memories then have their layout, whatever the type."""
+        return (self.shape.key_size, self.shape.value_size, self.shape.taps) == _SIZES
+
+    def split_memories(self, memories: Tensor) -> list[Tensor]:
+        return [memories.mT if self._sized else memories]
+
+    def join_memories(self, parts: list[Tensor]) -> Tensor:
+        return parts[0].mT if self._sized else parts[0]
+
     def index(self, layout: AttentionMetadata, slots: Tensor) -> _Index:
         return _Index(layout, slots, functools.cache(functools.partial(super().index, layout, slots)))
 
     def __call__(self, x: Tensor, controls: Tensor, tails: Tensor, memories: Tensor, index: _Index) -> Tensor:
         shape = self.shape
-        if (shape.key_size, shape.value_size, shape.taps) != _SIZES or x.dtype not in operators.HALVES:
-            return super().__call__(x, controls, tails, memories, index.for_reference())
+        if not self._sized or x.dtype not in operators.HALVES:
+            return super().__call__(x, controls, tails, self.split_memories(memories)[0], index.for_reference())
         if len(index.groups) == 1:
             return self._advance(x, controls, tails, memories, index.groups[0])
         out = x.new_empty(len(x), shape.widths[2])

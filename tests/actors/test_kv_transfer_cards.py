@@ -35,9 +35,8 @@ engine.run(lambda: engine.finished("a"))
 engine.close()
 wire.encode(engine.outputs["a"]).hex()
 """
-_LAYOUTS = """
+_LATENTS = """
 import numpy as np
-from polystage.platforms.reference.gated_delta import DeltaShape, DeltaWeights
 from polystage.platforms.reference.latent_attention import LatentCacheSpec
 from polystage.platforms.reference.paged_attention import AttentionMetadata
 
@@ -54,17 +53,14 @@ torch.testing.assert_close(parts[1].cpu()[:, 0], keys, rtol=0, atol=0.04)
 assert torch.equal(*(each.index_keys[128:133].cpu() for each in (first, second)))
 assert all(torch.equal(one.cpu(), other.cpu()) for one, other in zip(parts, second.gather(slots)))
 
-shape, x, controls = DeltaShape(1, 2, 16, 32, 4, True), torch.randn(5, 160).bfloat16(), torch.randn(5, 4).bfloat16()
-weights, memories = [torch.randn(4, 96), torch.randn(2), torch.randn(2), torch.ones(32)], []
-for kernels, place in ((Kernels(), torch.device("cpu")), (fast, device)):
-    rule = kernels.delta(shape, DeltaWeights(*(each.to(place) for each in weights), 1e-6))
-    tails = torch.zeros(1, *rule.tail_shape, dtype=bfloat16, device=place)
-    own = torch.zeros(1, *rule.memory_shape, dtype=rule.memory_dtype, device=place)
-    rule(x.to(place), controls.to(place), tails, own, rule.index(layout, torch.zeros(1, dtype=int64, device=place)))
-    memories.append(rule.split_memories(own)[0].float().cpu())
-    assert torch.equal(rule.join_memories(rule.split_memories(own)).cpu(), own.cpu())
-torch.testing.assert_close(*memories, rtol=0, atol=0.02)
-str(first.index_keys.dtype), str(own.dtype)
+str(first.index_keys.dtype)
+"""
+_PAGES_AND_MEMORIES = """
+from tests.support.kv_layouts import check_memories, check_pages
+
+check_pages(fast, device, bfloat16, "auto", size=128, block_size=128)
+for dtype, sizes in ((bfloat16, (16, 32)), (bfloat16, (128, 128)), (float32, (128, 128))):
+    check_memories(fast, device, dtype, *sizes)
 """
 
 
@@ -112,9 +108,11 @@ def test_a_prompt_from_one_vendor_is_answered_by_another(tiny, on, name, limits,
     assert joined(outputs, [REQUEST], "logprobs") == [[pytest.approx(row, abs=0.03) for row in logprobs]]
 
 
-@pytest.mark.parametrize(
-    ("card", "types"),
-    [(fused.ASCEND, ["torch.bfloat16", "torch.bfloat16"]), (fused.KUNLUN, ["torch.int8", "torch.float32"])],
-)
-def test_the_layouts_of_full_size_latents_and_of_narrow_memories_leave_as_the_references(on, card, types):
-    assert on(card)(_LAYOUTS) == types
+@pytest.mark.parametrize(("card", "keys"), [(fused.ASCEND, "torch.bfloat16"), (fused.KUNLUN, "torch.int8")])
+def test_full_size_latents_leave_in_the_references_layout(on, card, keys):
+    assert on(card)(_LATENTS) == keys
+
+
+@pytest.mark.parametrize("card", [fused.ASCEND, fused.KUNLUN])
+def test_so_do_pages_and_memories_of_the_sizes_that_the_vendors_operators_take(on, card):
+    on(card)(_PAGES_AND_MEMORIES)
