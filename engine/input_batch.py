@@ -1,4 +1,4 @@
-"""The input batch: what rank 0 sends of each step, and what every rank keeps between steps so that it need not."""
+"""The input batch: what the driver sends of a step, and what every rank keeps between steps so that it need not."""
 
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -102,7 +102,7 @@ class ModelRunner:
         return None
 
     def finish(self, step: PackedStep, hidden: Tensor | None, sampler: Sampler | None) -> Tensor | None:
-        """Sample. Only rank 0 has a ``sampler``, and the others take its tokens and codes.
+        """Sample. Only the driver has a ``sampler``, and the others take its tokens and codes.
 
         Returns a row for each sampled one: its token, whether its logits were finite, and its codes or any
         ``Sampler.inputs``.
@@ -185,5 +185,5 @@ class ModelRunner:
 
 
 def _empty_output(rows: Tensor) -> SamplerOutput:
-    """Buffers for tokens that rank 0 samples and broadcasts."""
+    """Buffers for tokens that the driver samples and broadcasts."""
     return SamplerOutput(rows.new_empty(len(rows), dtype=torch.int64), rows.new_empty(len(rows), dtype=torch.bool))

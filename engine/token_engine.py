@@ -1,4 +1,4 @@
-"""The autoregressive engine. Rank 0 drives: it schedules, starts and reads steps, and the other ranks follow."""
+"""The autoregressive engine. Its driver schedules, starts and reads steps, and its other ranks follow."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,7 @@ from polystage.engine.scheduler import Proposer, SampledTokens, ScheduledSequenc
 from polystage.models.batch import TokenModel
 from polystage.models.phases import Phase, Span, check_phases
 
-# What rank 0 tells its peers: a step to start, or None to finish the oldest one in the pipeline.
+# What the driver tells its peers: a step to start, or None to finish the oldest one in the pipeline.
 StepCommand = PackedStep | None
 
 
@@ -209,7 +209,7 @@ def validate_request(request: Request, model: TokenModel) -> Request:
 
 @torch.inference_mode()
 def follow_driver(runner: ModelRunner, commands: Iterable[StepCommand]) -> None:
-    """Do on another rank what rank 0 does."""
+    """Do on another rank what the driver does."""
     started: deque[PackedStep] = deque()
     for step in commands:
         if not runner.ctx.mesh.first:

@@ -152,7 +152,7 @@ class DecoderLayer:
 
 
 class Decoder(TokenModel):
-    """The first pipeline stage holds the embedding and the LM head, so tied weights exist once and rank 0 samples."""
+    """The first pipeline stage holds the embedding and the LM head, so tied weights exist once, with the driver."""
 
     def __init__(self, spec: DecoderSpec, builder: WeightBuilder) -> None:
         self.spec = spec

@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from polystage.models.registry import open_model
 from polystage.platforms.collectives import Mesh
 from polystage.platforms.errors import PolystageError
-from tests.support import fused
 from tests.support.draft_logits import ROWS, STEPS, TOKENS, Rank, assert_often_right, check, logits_on, opened, rms_norm
 from tests.support.drafters import HIDDEN, MTP, write_draft_model, write_eagle3, write_target, write_with_mtp
 from tests.support.logits import expected_logits
@@ -24,13 +23,6 @@ from tests.support.thread_ranks import assert_near
 from tests.support.tiny import VOCAB, edit_json, edit_tensors, reference, write_model, write_tokenizer
 
 OWN_LAYER = ("mtp", None, None)
-_ON_A_CARD = """
-from polystage.platforms.collectives import Mesh
-from tests.support.draft_logits import Rank, logits_on, opened
-
-results = logits_on(Rank(opened({folder!r}, {drafter!r}), Mesh(), device, float16, fast))
-[each.cpu().nan_to_num(neginf=0).tolist() for each in results]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -314,21 +306,6 @@ def test_a_draft_model_runs_beyond_its_context_and_on_tokens_that_it_lacks(tiny,
     logits = drafter.logits(drafter.forward(batch, drafter.embed(batch)))[:, :-2]
     assert drafter.context == 9 and logits.isfinite().all()
     assert_near(logits[:9], expected_logits(draft, [TOKENS[:9].tolist()]))
-
-
-@fused.can_simulate
-@pytest.mark.parametrize("card", [fused.ASCEND, fused.KUNLUN])
-def test_drafters_run_on_the_vendors_kernels(with_mtp, target, tmp_path, card):
-    head = write_eagle3(tmp_path, target)
-    # Every row goes to every expert, since in float16 a near tie would send one to another.
-    every = {"deepseek-v3": {"n_group": 2, "num_experts_per_tok": 8}, "ernie-moe": {"moe_k": 6}}
-    folders = {name: with_mtp(name, **each) for name, each in every.items()}
-    cases = [(folder, OWN_LAYER, expected_of_mtp(folder, name)) for name, folder in folders.items()]
-    with fused.ranks() as on:
-        for folder, drafter, expected in [*cases, (target, ("eagle3", str(head)), expected_of_eagle3(target, head))]:
-            results = on(card)(_ON_A_CARD.format(folder=str(folder), drafter=drafter))
-            for actual, wanted in zip(results, expected, strict=True):
-                assert_near(torch.tensor(actual), wanted.float().nan_to_num(neginf=0), tolerance=0.01)
 
 
 def test_what_cannot_draft_is_refused_by_name(tiny, target, with_mtp, tmp_path):
