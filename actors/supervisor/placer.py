@@ -173,6 +173,8 @@ class Placer:
         await asyncio.sleep(_RELEASE)
         mine = [each.stage for each in self._allocations if each.stage.model == stage.model]
         names = [each.name for each in mine if await self.sound(each)]
+        if not stage.required and plan.main.name not in names:
+            raise PolystageError(f"Stage {stage.name} is given no cards until stage {plan.main.name} has its own.")
         displaced = (each for each in plan.stages if names.count(each.name) < each.first_replicas)
         small = frozenset(each.name for each in displaced if each.kind == "batch")
         resources = await self.cluster_resources(shunned)

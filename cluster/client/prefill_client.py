@@ -103,7 +103,8 @@ class PrefillClient(StageClient):
         entry.kv_transfer = None
         if copy := self._copies.pop(entry, None):
             copy.source.replica.abort(copy)
-            if answered:
+            # Recurrent state that was sent leaves no snapshot, so nothing can resume from its prefix there.
+            if answered and not (entry.transferred and copy.target.replica.info.stage.limits.snapshots):
                 self._on_decode.add(copy.target.name, copy.keys, copy.target.capacity)
             # Its own last word may be on its way, and it says the same whether or not the cache arrived.
             copy.finish = "stop" if answered and entry.transferred else copy.finish if copy.failed else None

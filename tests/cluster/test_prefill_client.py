@@ -66,10 +66,10 @@ def drill(tiny, tmp_path, monkeypatch):
     for module in (planning, replan, update):
         monkeypatch.setattr(module, "open_model", opened)
 
-    def run(script, prefill=ONE, decode=ONE, cards=4, loading=lambda rank: None, **settings):
+    def run(script, prefill=ONE, decode=ONE, cards=4, loading=lambda rank: None, model="llama", **settings):
         flags = Options().with_flags(simulate=f"{cards}xascend-910b", warm_spares=False)
 
-        def specs(model="llama", prefill=prefill, **changes):
+        def specs(model=model, prefill=prefill, **changes):
             own = {"served_model_name": "m", "dtype": "float32", "max_model_len": 2048} | settings | changes
             folder = tiny(model, max_position_embeddings=2048)
             return resolve(str(deployment_file(tmp_path, folder, prefill, decode, **own)), flags)
@@ -262,3 +262,23 @@ def test_a_prefill_stage_scales_by_itself(drill):
         await eventually(lambda: len(server.ranks("prefill")) == 1)
 
     drill(script, prefill=TWO | {"min_replicas": 1}, scale_down_delay=10)
+
+
+def test_a_decode_engine_is_not_taken_to_have_a_snapshot_of_recurrent_state_that_it_was_sent(drill):
+    async def script(server):
+        await server.ask(first := prompt(600))
+        await server.ask(first + prompt(50, 1))
+        assert len(server.requests("prefill")) == 2
+
+    drill(script, model="qwen3.5")
+
+
+def test_the_last_card_goes_to_decode_when_both_roles_have_lost_theirs(drill):
+    async def script(server):
+        for role in ("prefill", "decode"):
+            server.ranks(role)[0].fail(Failed("ECC", severity="hardware"))
+        await eventually(lambda: len(server.cluster.starts) == 3)
+        assert [each.role for each in server.cluster.ranks] == ["decode"]
+        assert (await server.ask(prompt(500))).request.answer == ANSWER
+
+    drill(script, cards=3)
