@@ -1,6 +1,7 @@
 """A replica's ranks, from their start until the first of them fails, which ends them all."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from polystage.placement.plan import Plan
 _T = TypeVar("_T")
 # Seconds between heartbeats. They are quicker where another replica could take over.
 _HEARTBEAT, _QUICK_HEARTBEAT = 2.0, 0.4
+_NODE_CHECKS = 0.5  # seconds from one check of its nodes to the next, at the least
 # In hang time-outs. Imports hold the interpreter for seconds at a time, and HCCL may take minutes to connect.
 _LATE, _WHILE_STARTING, _WHILE_STALLED = 0.05, 8, 40
 
@@ -51,6 +53,8 @@ class RankGroup:
         self._heard = asyncio.Event()
         self._late: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._node_check: asyncio.Task[bool] | None = None
+        self._node_check_began = 0.0
         replicated = any(each.name == self.stage.name and each.replicas > 1 for each in plan.stages)
         self._heartbeat = _QUICK_HEARTBEAT if replicated else _HEARTBEAT
 
@@ -203,14 +207,22 @@ class RankGroup:
                 if waited >= limit:
                     raise _Silent(f"It has not answered for {limit:.0f} s.")
                 self._mark_late(number, loaded and waited >= self._heartbeat + _LATE * timeout)
-                if await self._monitor.lost(self.stage) and not task.done():
+                if await self._node_lost() and not task.done():
                     raise _Silent("A node of its replica has left the cluster.")
             self._mark_late(number, False)
             return task.result()
         finally:
             task.cancel()
 
+    async def _node_lost(self) -> bool:
+        """Silent ranks share one check, which connects to every node. As they start, hundreds may be silent."""
+        now = time.monotonic()
+        if not self._node_check or (self._node_check.done() and now - self._node_check_began >= _NODE_CHECKS):
+            self._node_check, self._node_check_began = asyncio.create_task(self._monitor.lost(self.stage)), now
+        return await asyncio.shield(self._node_check)
+
     def _mark_late(self, number: int, late: bool) -> None:
-        if late != (number in self._late):
-            self._late ^= {number}
+        before = self.responsive
+        (self._late.add if late else self._late.discard)(number)
+        if self.responsive != before:
             self._changed()

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from polystage.actors.protocol.state import driver_ranks
+from polystage.actors.supervisor import node_monitor
 from polystage.actors.supervisor.actor import Change
 from polystage.cluster.cli.main import _carried_over
 from polystage.cluster.cli.status import show_status
@@ -103,6 +104,21 @@ def test_every_engines_streams_outlast_the_death_of_any_rank(drill, victim):
         assert cluster.deployment.replicas[0].restarts == 1
 
     drill(script)
+
+
+def test_silent_ranks_share_their_checks_of_the_nodes(drill, monkeypatch):
+    async def script(cluster, first, _):
+        pings, ping = [], node_monitor.ping
+        with monkeypatch.context() as patch:
+            patch.setattr(node_monitor, "ping", lambda node: pings.append(node) or ping(node))
+            for rank in cluster.ranks:
+                rank.frozen = True
+            await asyncio.sleep(10)
+        assert 5 <= len(pings) <= 20
+        cluster.node_answers, replica = False, cluster.deployment.replicas[0]
+        await eventually(lambda: "has left the cluster" in (replica.detail or ""), within=6)
+
+    drill(script, hang_timeout=20)
 
 
 def test_only_a_request_that_had_every_engine_to_itself_is_blamed(drill):
