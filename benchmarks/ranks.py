@@ -11,6 +11,7 @@ from typing import Any
 
 from polystage.actors.protocol import wire
 from polystage.actors.protocol.messages import Assignment, Failed, Loaded, Rendezvous
+from polystage.actors.protocol.state import driver_ranks
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.worker import Worker
 from polystage.engine.request import Output, Request
@@ -52,13 +53,14 @@ def _receive(outbox: _Queue) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def running(plan: Plan) -> Iterator[Callable[[list[Request]], list[list[int]]]]:
-    """Once the ranks have loaded: a function from requests to their tokens."""
+    """Once the ranks have loaded: a function from requests to their tokens. The engines get requests in turn."""
     stage, outbox = dataclasses.replace(plan.main, turns=None), _Queue()
     inboxes, heard = [_Queue() for _ in stage.ranks], _receive(outbox)
 
     def answer(requests: list[Request]) -> list[list[int]]:
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}
-        inboxes[0].put(*requests)
+        for engine, rank in enumerate(driver_ranks(stage)):
+            inboxes[rank].put(*requests[engine :: stage.parallel.data])
         unfinished = len(requests)
         while unfinished:
             if isinstance(message := next(heard), Output):

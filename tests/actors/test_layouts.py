@@ -23,8 +23,9 @@ def answers_from_ranks(plan, requests):
         return answer(requests)
 
 
-def degrees(tensor=1, pipeline=1, experts=False):
-    return {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "enable_expert_parallel": experts}
+def degrees(tensor=1, pipeline=1, experts=False, data=1):
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "data_parallel_size": data}
+    return sizes | {"enable_expert_parallel": experts}
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,7 @@ def degrees(tensor=1, pipeline=1, experts=False):
         pytest.param("mistral", hosts(2), degrees(pipeline=2), id="uneven pipeline"),
         pytest.param("granite", hosts(2), degrees(pipeline=3), id="a layer a rank"),
         pytest.param("qwen3-moe", hosts(2, 2), degrees(2, 2, True), id="all at once"),
+        pytest.param("qwen3-moe", hosts(2, 2), degrees(1, 2, True, data=2), id="attention groups in a pipeline"),
         pytest.param("granite", "2xascend-910b", degrees(2, experts=True), id="simulated HCCL"),
         pytest.param("qwen3-moe", "4xkunlun-p800", degrees(2, 2), id="simulated BKCL"),
         pytest.param("llama", "2xnvidia-t4", degrees(2), id="simulated NCCL"),
@@ -48,7 +50,8 @@ def test_tiny_models(tiny, name, fleet, split):
     folder, simulate = tiny(name), fleet if isinstance(fleet, str) else None
     sizes = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 50}
     plan = plan_on(folder, None if simulate else fleet, simulate=simulate, **sizes, **split)
-    assert len(plan.stages[0].ranks) == split["tensor_parallel_size"] * split["pipeline_parallel_size"]
+    ranks = split["tensor_parallel_size"] * split["pipeline_parallel_size"] * split["data_parallel_size"]
+    assert (len(plan.main.ranks), plan.main.replicas) == (ranks, 1)
     expected = answers(make_engine(load_once(folder)), *REQUESTS)
     assert expected[1] == greedy(reference(folder), REQUESTS[1].prompt, 12)
     assert answers_from_ranks(plan, REQUESTS) == expected
