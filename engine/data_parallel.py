@@ -48,13 +48,16 @@ def agree(
 
     Every group must give as many ``extra`` numbers.
     """
-    sizes = 0, 0, 0
+    sizes = 0, 0, 0, 0
     if step:
-        sizes = len(step.tokens), int(step.counts @ (step.starts + step.counts)), not regular(step, model)
+        pairs = int(step.counts @ (step.starts + step.counts))
+        sizes = len(step.tokens), pairs, not regular(step, model), step.draft_rows
     table = coordinator.exchange(*sizes, *extra)
-    rows, attended, irregular = table.T[: len(sizes)]
+    rows, attended, irregular, draft_rows = table.T[: len(sizes)]
     if not rows.any():
         return None
     step = step or dummy_step(model, limits)
-    step.groups = GroupSizes(rows.clip(1).tolist(), attended.tolist(), bool(irregular.any()), table[:, len(sizes) :])
+    step.groups = GroupSizes(
+        rows.clip(1).tolist(), attended.tolist(), bool(irregular.any()), table[:, len(sizes) :], draft_rows.tolist()
+    )
     return step

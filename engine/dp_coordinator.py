@@ -6,6 +6,7 @@ overlaps the step before, and no driver has more than a few neighbours however m
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 
@@ -22,6 +23,7 @@ class GroupSizes:
     attended: list[int]  # pairs of a row and a position of its sequence
     irregular: bool  # some group's step has a shape that no graph takes
     extra: np.ndarray  # [groups, any]: whatever else the engines must agree on, such as their drafters' passes
+    draft_rows: Sequence[int] = ()  # in all the draft passes before it
 
 
 def parent_of(group: int) -> int:
@@ -39,6 +41,7 @@ class Coordinator:
     def __init__(self, group: int, parent: Connection | None, children: Sequence[Connection]) -> None:
         self._group, self._parent, self._children = group, parent, children
         self._neighbours = [*children, parent] if parent else list(children)
+        self.around_exchange: Callable[[], AbstractContextManager[None]] = nullcontext
         self._asleep = True
         self._watching = threading.Event()
 
@@ -49,22 +52,26 @@ class Coordinator:
 
     def exchange(self, rows: int, *others: int) -> np.ndarray:
         """Every driver's arguments, [groups, arguments]. It returns once all have called it."""
+        own = np.array([self._group, rows, *others], np.int64)
+        with self.around_exchange():
+            table = np.frombuffer(self._all_gather(own.tobytes()), np.int64).reshape(-1, len(own))
+        self._asleep = not table[:, 1].any()
+        return table[table[:, 0].argsort(), 1:]
+
+    def _all_gather(self, own: bytes) -> bytes:
         if self._asleep:
             # Each that wakes does the same, so this reaches every driver.
             for neighbour in self._neighbours:
                 neighbour.send_bytes(b"")
             for neighbour in self._neighbours:
                 neighbour.recv_bytes()
-        own = np.array([self._group, rows, *others], np.int64)
-        data = b"".join([own.tobytes(), *(child.recv_bytes() for child in self._children)])
+        data = b"".join([own, *(child.recv_bytes() for child in self._children)])
         if self._parent:
             self._parent.send_bytes(data)
             data = self._parent.recv_bytes()
         for child in self._children:
             child.send_bytes(data)
-        table = np.frombuffer(data, np.int64).reshape(-1, len(own))
-        self._asleep = not table[:, 1].any()
-        return table[table[:, 0].argsort(), 1:]
+        return data
 
     def alarm(self, wake: Callable[[], None]) -> Callable[[], None]:
         """A function to call before sleeping. ``wake`` is called once ``due`` is true, and at times when it is not."""

@@ -62,6 +62,10 @@ class PackedStep:
         """The rows that reach the LM head: those that are sampled, then those for prompt logprobs."""
         return self.sampled if self.scored is None else np.concatenate([self.sampled, self.scored])
 
+    @property
+    def draft_rows(self) -> int:
+        return sum(len(each.tokens) for each in self.draft_passes)
+
     def first_sampled(self, slots: Ints) -> Ints:
         """For the sequences in these slots, the place of each one's first among the sampled rows."""
         order = self.slots.argsort()

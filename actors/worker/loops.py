@@ -14,7 +14,7 @@ from polystage.actors.worker.core_lock import CoreLock
 from polystage.actors.worker.kv_connector.connector import Connector, TransferCounts
 from polystage.actors.worker.message_queue import MessageQueue
 from polystage.actors.worker.output_batcher import OutputBatcher
-from polystage.actors.worker.watchdog import Watchdog, step_cost
+from polystage.actors.worker.watchdog import Watchdog, draft_cost, step_cost
 from polystage.engine.batch_engine import BatchEngine
 from polystage.engine.diffusion_engine import DiffusionEngine
 from polystage.engine.dp_coordinator import Coordinator
@@ -97,7 +97,7 @@ class TokenLoop(Loop):
 
         def tell(order: StepCommand) -> None:
             if order is not None:
-                watchdog.expect(step_cost(order))
+                watchdog.expect(step_cost(order), draft_cost(order))
             tell_peers(order)
 
         self.engine = TokenEngine(runner, limits, tell_peers=tell, coordinator=coordinator)

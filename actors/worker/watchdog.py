@@ -1,7 +1,9 @@
 """Telling a step that is stuck from one that is merely large."""
 
+import contextlib
 import time
 from collections import deque
+from collections.abc import Iterator
 from statistics import fmean
 
 from polystage.engine.input_batch import PackedStep
@@ -19,6 +21,11 @@ def step_cost(step: PackedStep) -> float:
     return float(step.counts @ (1 + (step.starts + step.counts) / _CONTEXT))
 
 
+def draft_cost(step: PackedStep) -> float:
+    """At the most, since a drafter's row costs less than the model's."""
+    return max(step.groups.draft_rows) if step.groups else step.draft_rows
+
+
 class Watchdog:
     """The engine's thread reports its steps, and another thread asks whether it is overdue.
 
@@ -29,6 +36,8 @@ class Watchdog:
         self._least = least
         self._costs: deque[float] = deque(maxlen=steps_in_flight)
         self._cost = 0.0  # of the largest step in flight
+        self._extras: deque[float] = deque(maxlen=steps_in_flight)
+        self._extra = 0.0
         self._largest: tuple[float, float] | None = None  # cost, seconds
         self._since: float | None = None
         self._started = False  # a step that starts nothing says nothing about how long one takes
@@ -36,9 +45,20 @@ class Watchdog:
     def begin(self) -> None:
         self._since, self._started = time.monotonic(), False
 
-    def expect(self, cost: float) -> None:
+    def expect(self, cost: float, extra: float = 0) -> None:
+        """``extra`` may be far too high. It extends this step's deadline, and must not shorten a later one's."""
         self._costs.append(cost)
-        self._cost, self._started = max(self._costs), True
+        self._extras.append(extra)
+        self._cost, self._extra, self._started = max(self._costs), max(self._extras), True
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """This time is not the step's."""
+        since, self._since, began = self._since, None, time.monotonic()
+        try:
+            yield
+        finally:
+            self._since = None if since is None else since + time.monotonic() - began
 
     def end(self) -> None:
         since, self._since = self._since, None
@@ -47,9 +67,9 @@ class Watchdog:
 
     def overdue(self) -> float | None:
         """How many seconds the current step has taken, if that is too long."""
-        since, largest = self._since, self._largest
+        since, largest, cost = self._since, self._largest, self._cost + self._extra
         if since is None:
             return None
-        expected = largest[1] * max(1, self._cost / largest[0]) if largest else self._least * _FIRST_STEP / _MARGIN
+        expected = largest[1] * max(1, cost / largest[0]) if largest else self._least * _FIRST_STEP / _MARGIN
         taken = time.monotonic() - since
         return taken if taken > max(self._least, _MARGIN * expected) else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 import re
 import time
@@ -76,9 +75,7 @@ class Worker:
         self._inbox = inbox
         self._emit = emit
         self._platform = get_platform(self._rank.card.platform)
-        # Rank 0 takes the replica's turns with the cores. Any other driver's step includes the wait for them.
-        least = math.inf if self._stage.turns and assignment.rank else assignment.hang_timeout
-        self.watchdog = Watchdog(least, self._stage.limits.steps_in_flight)
+        self.watchdog = Watchdog(assignment.hang_timeout, self._stage.limits.steps_in_flight)
         self.balancer: ExpertBalancer | None = None
         self._loaded_on: torch.device | None = None
         self._memory, self._metered = 0, 0.0
@@ -173,6 +170,9 @@ class Worker:
         plan = self._stage
         loop: Loop
         cores = CoreLock(self._folder / plan.turns if plan.turns and peers.rank == 0 else None)
+        if plan.turns and peers.rank and peers.coordinator:
+            # Rank 0 takes the cores for the whole replica, so the other drivers' wait for it may be of any length.
+            peers.coordinator.around_exchange = self.watchdog.paused
         if isinstance(stage, BatchStage):
             self._emit(Progress("running a first job"))
             with torch.inference_mode():
