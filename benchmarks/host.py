@@ -1,6 +1,6 @@
 """The host's own work for one decode step: ``python -m benchmarks.host``.
 
-It times rank 0's engine thread as on a card with graphs and async scheduling: scheduling, packing, sending to a peer,
+It times a driver's engine thread as on a card with graphs and async scheduling: scheduling, packing, sending to a peer,
 the vendor's attention metadata, sampling and outputs. The model does nothing and has two tokens, and CPU tensors stand
 for the card's, so what a driver takes to launch a kernel or a copy is not measured.
 """

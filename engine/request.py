@@ -108,7 +108,7 @@ class Request:
     priority: int = 0  # the lowest goes first
     salt: str = ""  # only requests with the same one share cached prefixes
     group: str = ""  # the same for the n choices of one API request, which are scheduled fairly as one
-    transcript: str = ""  # if given, rank 0 keeps the answer under this key, for its stream to be resumed
+    transcript: str = ""  # if given, the driver keeps the answer under this key, for its stream to be resumed
     kv_transfer: KVTransfer | None = None
 
 

@@ -114,7 +114,7 @@ class StageExpertLoad:
     balancedness: dict[tuple[int, int], float] = field(default_factory=dict)
 
 
-# The rest pass between an ingress and rank 0. Each id is the ingress's session, a slash, and a number.
+# The rest pass between an ingress and a driver. Each id is the ingress's session, a slash, and a number.
 
 
 @dataclass

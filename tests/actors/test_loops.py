@@ -1,4 +1,4 @@
-"""Rank 0's loop over a real engine."""
+"""A driver's loop over a real engine."""
 
 import contextlib
 from unittest import mock
