@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 import signal
 from importlib import import_module
@@ -13,6 +14,8 @@ from tests.support.tiny_speech import write_spark, write_whole_drama
 from tests.support.tiny_vision import QWEN, write_glm, write_glm_moe, write_idefics, write_qwen
 
 warm_up_mkl()
+# Or a stray call would start a Ray with its own defaults, which reach beyond this machine.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # A shell's background job ignores Ctrl-C, and so would the servers that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
