@@ -67,6 +67,8 @@ def fewest_cards(name: str, model: Model, options: Options, kinds: str) -> list[
         raise PolystageError("--cards needs a load to carry. Give --concurrency.")
     if options.sizes_given or options.device != "auto" or PREFILL in options.pins or model.main.name in options.pins:
         raise PolystageError("--cards chooses the device and the parallel sizes. Leave them out, or use --fleet.")
+    if options.min_replicas:
+        raise PolystageError("--cards chooses the number of replicas. Leave out --min-replicas.")
     cards, stage = _cards(kinds), model.language
     context = options.max_model_len or stage.context
     load = options.load.filled(cards[0], 1, context)

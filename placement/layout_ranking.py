@@ -23,6 +23,7 @@ from polystage.platforms.cards import CardSpeed
 from polystage.platforms.parallel_config import ParallelConfig
 
 CLOSE = 1.1  # predictions within this factor of each other are not told apart
+_CLEAR_GAIN = 1.5  # what attention groups, or a single replica, must gain at a load that is only assumed
 _NARROW = 512  # expert parallelism is used where tensor parallelism would cut experts narrower than this
 _ANY_TENSOR = 16  # a larger tensor group is a power of two, or whole nodes
 _DATA_PIPELINES = (1, 2, 4)  # the depths that are tried with data-parallel attention
@@ -100,11 +101,15 @@ class Layouts:
     def _by_speed(self, layouts: list[RankLayout]) -> Iterator[RankLayout]:
         context = self.options.max_model_len or self.stage.default_context
         load = self.options.load.filled(self.pool.card, len(self.pool.slots), context)
-        predictions = (predict(self.engines(each, load, self.likely_activations), load) for each in layouts)
-        scores = {at: each.score for at, each in enumerate(predictions)}
+
+        def score(layout: RankLayout) -> tuple[bool, float]:
+            within, speed = predict(self.engines(layout, load, self.likely_activations), load).score
+            return within, speed if self.options.load.concurrency else speed / _gain_needed(layout)
+
+        scores = dict(enumerate(map(score, layouts)))
         while scores:
             within, fastest = max(scores.values())
-            at = next(at for at, score in scores.items() if score >= (within, fastest / CLOSE))
+            at = next(at for at, each in scores.items() if each >= (within, fastest / CLOSE))
             del scores[at]
             yield layouts[at]
 
@@ -137,12 +142,18 @@ def _tier(layout: RankLayout) -> tuple[bool, bool]:
     return layout.crosses_nodes, layout.splits_island
 
 
+def _gain_needed(layout: RankLayout) -> float:
+    """Attention groups are slow at light loads and need more collectives. A single replica has none to fail over to."""
+    return _CLEAR_GAIN ** ((layout.parallel.data > 1) + (layout.replicas == 1))
+
+
 def _preference(stage: TokenStage, layout: RankLayout) -> tuple[int, ...]:
     """Replicas fail, restart and scale one at a time, and a pipeline makes each request slower."""
     if layout.card.host:
         return (len(layout.slots),)
     parallel, uneven = layout.parallel, not stage.splits_evenly(layout.parallel.tensor)
-    return *_tier(layout), -layout.replicas, parallel.pipeline, parallel.data, uneven, -len(layout.slots)
+    simplest = parallel.data > 1, parallel.pipeline, parallel.data
+    return *_tier(layout), -layout.replicas, *simplest, uneven, -len(layout.slots)
 
 
 def _splits(stage: TokenStage, pool: DevicePool, options: Options) -> Iterator[tuple[ParallelConfig, int]]:

@@ -169,10 +169,14 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
     if stage.caveat:
         yield stage.caveat
     if chosen:
-        why = "give the most replicas" if options.min_replicas else "are predicted to be about the fastest"
+        why = "are the simplest that are predicted to be fast,"
+        why = "are predicted to be about the fastest" if options.load.concurrency else why
+        why = "give the most replicas" if options.min_replicas else why
         why = "are the smallest" if choice.layout.card.host else why
         count = f"{planned.replicas} replicas, each" if planned.replicas > 1 else "one replica"
         yield f"The parallel sizes {why} of those that fit: {count} on {parallel.world_size} {choice.layout.card.name}."
+        if parallel.data > 1:
+            yield "They use data-parallel attention. --no-enable-expert-parallel would leave that out."
     if parallel.expert_parallel and parallel.data == 1 and options.enable_expert_parallel is None:
         yield "Expert parallelism is used, since tensor parallelism would cut each expert too thin to be fast."
     if options.enable_expert_parallel and not parallel.expert_parallel:
@@ -197,8 +201,9 @@ def _token_notes(stage: TokenStage, choice: MainStageChoice, chosen: bool) -> It
         )
     elif (trained := stage.short_context) and not options.max_model_len:
         yield f"--max-model-len allows up to {stage.context}, with other rotary frequencies beyond {trained}."
+    cache = "Each attention group's cache" if parallel.data > 1 else "The cache"
     yield (
-        f"The cache holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
+        f"{cache} holds {planned.cache_tokens:,} tokens: {planned.cache_tokens / limits.max_model_len:.1f} requests "
         f"of the full {limits.max_model_len:,}, or up to {limits.max_num_seqs} shorter ones."
     )
     for each in limits.windows:

@@ -46,9 +46,14 @@ def _show_speed(report: SpeedReport, console: Console) -> None:
     lines = [f"{_BASIS} --concurrency, --prompt-tokens and --output-tokens state another load."]
     lines += _caveats([loaded, *(each.prediction for each in report.suggestions)])
     if loaded.queued:
-        lines.append("The engines cannot run so many requests at once, so the first token waits in a queue.")
+        lines.append("So many requests exceed the KV cache or --max-num-seqs, so the first token waits in a queue.")
+    else:
+        queued = (each for each in report.suggestions if each.prediction.queued)
+        lines += (f"With {each.change}, the first token waits in a queue." for each in queued)
     if not loaded.within_limits:
         lines.append("That misses the limits on latency. --cards finds how many cards would meet them.")
+    if report.suggestions:
+        lines.append("A change takes memory that its figures do not count, so plan again with it.")
     for each in report.suggestions:
         lines.append(f"For {each.change}, " + (f"add {shlex.join(each.args)}" if each.args else _in_file(each.stages)))
     console.print(*lines, sep="\n", soft_wrap=True)
@@ -71,9 +76,10 @@ def show_sizings(model: str, sizings: list[Sizing]) -> None:
                 shlex.join(each.args) + ", and a file" * bool(each.stages),
             )
         console.print(table, crop=False)
-        console.print(
-            f"{_BASIS} Add the flags to serve, or to plan with that --fleet.", *_caveats(predictions), sep="\n"
-        )
+        lines = [f"{_BASIS} Add the flags to serve, or to plan with that --fleet.", *_caveats(predictions)]
+        if load.max_ttft_ms == load.max_tpot_ms == math.inf:
+            lines.append("Memory alone decided these, however slow they are. --max-tpot-ms sets a limit.")
+        console.print(*lines, sep="\n", soft_wrap=True)
     for each in sizings:
         if each.problem or each.stages:
             console.print(f"{each.card}: {each.problem or _in_file(each.stages)}", soft_wrap=True)

@@ -24,6 +24,9 @@ from polystage.platforms.parallel_config import ParallelConfig
 from tests.support.plans import LLAMA_8B, command, config_only, with_flags
 
 SHORT = {"max_position_embeddings": 9000}  # a profile run's time grows with the context
+QWEN3_235B = {"model_type": "qwen3_moe", "torch_dtype": "bfloat16", "vocab_size": 151_936, "hidden_size": 4096}
+QWEN3_235B |= {"num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
+QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +98,24 @@ def test_no_layout_is_predicted_to_be_much_faster_than_the_chosen_one(llama, loa
         sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": parts, "replicas": 4 // (ranks * parts)}
         other = planned(llama, "4xnvidia-h100", load=load, **sizes)[1]
         assert other.loaded.tokens_per_second <= 1.1 * chosen.loaded.tokens_per_second
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return open_model(str(config_only(tmp_path_factory.mktemp("235b"), QWEN3_235B | SHORT)))
+
+
+@pytest.mark.parametrize("fleet", ["16xkunlun-p800", "16xascend-910b"])
+def test_attention_groups_are_chosen_for_a_small_gain_only_at_a_stated_load(qwen, fleet):
+    (default, assumed), (fastest, stated) = (planned(qwen, fleet, load=Load(each)) for each in (0, 1024))
+    assert assumed.loaded.load == stated.loaded.load
+    assert default.parallel.data == 1 < fastest.parallel.data
+    assert 1.1 < stated.loaded.tokens_per_second / assumed.loaded.tokens_per_second < 1.7
+
+
+def test_a_second_replica_is_given_up_for_a_small_gain_only_at_a_stated_load(tmp_path):
+    small = open_model(str(config_only(tmp_path, QWEN3_235B | SHORT | {"num_hidden_layers": 4, "vocab_size": 1024})))
+    assert [planned(small, "2xascend-910b", load=Load(each))[0].replicas for each in (0, 128)] == [2, 1]
 
 
 def test_an_autoscaled_stage_gets_the_most_replicas_whatever_the_load(llama):
@@ -172,6 +193,7 @@ def test_only_this_machines_cpu_and_listed_cards_have_predictions(tiny, llama, m
         ({"cards": "ascend-901b", "concurrency": 1}, "Did you mean ascend-910b?"),
         ({"cards": "all", "concurrency": 1, "fleet": "1xcpu"}, "Leave out --fleet"),
         ({"cards": "all", "concurrency": 1, "replicas": 2}, "chooses the device and the parallel sizes"),
+        ({"cards": "all", "concurrency": 1, "min_replicas": 2}, "Leave out --min-replicas"),
         ({"cards": "all", "concurrency": 1, "prompt_tokens": 9000}, "do not fit the context of 9,000"),
     ],
 )
