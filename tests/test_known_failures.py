@@ -67,14 +67,12 @@ def test_ernie_in_fp8_fits_four_p800s(real):
 def test_ernie_is_refused_expanded_on_four_with_fixes_that_lose_nothing(real):
     plan = plan_on(real(ERNIE), "8xkunlun-p800", quantization="none", **ERNIE_SIZES)
     assert "139.5 GiB of weights" in plan.problems[0]
-    on_all_eight = ["--data-parallel-size", "2", "--enable-expert-parallel"]
+    on_all_eight = ["--tensor-parallel-size", "8", "--enable-expert-parallel"]
     assert [fix.args for fix in plan.fixes[:2]] == [on_all_eight, ["--quantization", "auto"]]
 
 
 def test_ernie_spans_two_nodes_of_910bs(real):
-    chosen = plan_on(real(ERNIE), "16xascend-910b")
-    assert chosen.fits and (chosen.main.parallel.tensor, chosen.main.parallel.data) == (8, 2)
-    plan = plan_on(real(ERNIE), "16xascend-910b", enable_expert_parallel=False)
+    plan = plan_on(real(ERNIE), "16xascend-910b")
     (stage,) = plan.stages
     assert plan.fits and (stage.parallel.tensor, stage.parallel.pipeline, stage.weight_format) == (8, 2, "bfloat16")
     assert [rank.node for rank in stage.ranks] == ["node-0"] * 8 + ["node-1"] * 8
