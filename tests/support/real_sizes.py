@@ -18,6 +18,7 @@ _ERNIE = {
     "moe_num_experts": 64,
     "moe_k": 8,
     "moe_intermediate_size": 3584,
+    "num_nextn_predict_layers": 1,
     "moe_num_shared_experts": 0,
 }
 
