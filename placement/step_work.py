@@ -106,10 +106,11 @@ def _stage_work(
     def build(*layers: int) -> tuple[TokenModel, WeightBuilder]:
         return stage.build(replace(ctx, mesh=replace(mesh, layers=layers, first=not layers)))
 
-    layers = {kind: tracer.run(*build(kind)) for kind in sorted(set(stage.layer_kinds))}
+    built = {kind: build(kind) for kind in sorted(set(stage.layer_kinds))}
+    layers = {kind: tracer.run(*each) for kind, each in built.items()}
     model, ends = build()
-    tables = (each.value for each in reversed(ends.parameters) if isinstance(each.value, Matrix))
-    head = max(tables, key=lambda each: each.spec.rows)
+    held = ends.parameters or built[0][1].parameters  # a model that cannot be cut has its ends in its one layer
+    head = max((each.value for each in reversed(held) if isinstance(each.value, Matrix)), key=lambda x: x.spec.rows)
     graphs = capture_sizes(model, ctx, replace(limits, max_num_seqs=most))
     replayed = 0 if any(each.unfused_attention for each in layers.values()) else max(graphs, default=0)
     attentions = [each for kind in stage.layer_kinds for each in layers[kind].attentions]

@@ -228,5 +228,5 @@ def test_a_profile_run_charges_the_code_predictors_layers_as_if_each_had_run(fol
 
     peak()  # a process's first profile run counts one small tensor fewer, so it is not compared
     quick = peak()
-    monkeypatch.setattr(profile_run, "_attending_once", lambda pages, counting: pages)
+    monkeypatch.setattr(profile_run, "_attending_once", lambda pages, *_: pages)
     assert quick == peak() > 63 * 4095 * 4 * 4  # at least one layer's scores

@@ -63,6 +63,11 @@ def test_a_prompt_multiplies_by_every_weight_and_attends_causally(llama):
     assert flops(engines(llama).timer, Step(prefill=8192, prompt=8192)) == pytest.approx(expected, rel=1e-6)
 
 
+def test_a_model_that_the_transformers_backend_cannot_cut_is_counted_whole():
+    timer = engines(opened({"model_type": "gpt2", "torch_dtype": "bfloat16"})).timer
+    assert bytes_read(timer, Step(1, 1)) == pytest.approx(2 * 768 * (12 * 12 * 768 + 50_257), rel=0.01)
+
+
 def test_a_window_bounds_what_is_read():
     timer = engines(opened(LLAMA_8B | {"model_type": "mistral", "sliding_window": 1000})).timer
     added = bytes_read(timer, Step(1, 50_000)) - bytes_read(timer, Step(1, 400))
