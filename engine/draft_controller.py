@@ -64,15 +64,16 @@ class DraftController:
         self._latest = -1  # the drafts of the last step that was observed
         self._pace = 0.0  # seconds a token, before the trial
         self._debt, self._rested, self._turns = 0.0, 0, itertools.count()
-        self._trial = self._trial_steps = self._trial_timed = 0
+        self._trial = self._trial_size = self._trial_steps = self._trial_timed = 0
 
     def choose(self, sequences: int) -> int:
         """For the next step of a batch of this size."""
-        if self._trial_steps and self._trial_timed < _TRIAL_STEPS:
+        size = _size_class(sequences)
+        # A trial that began as a batch drained would cost far more in the next burst, and say nothing of its own size.
+        if self._trial_steps and self._trial_timed < _TRIAL_STEPS and abs(size - self._trial_size) <= 1:
             self._trial_steps -= 1
             return self._trial
         self._trial_steps = 0
-        size = _size_class(sequences)
         speeds, timings = self._speeds(size), self._timings[size]
         best = speeds.index(max(speeds))
         first = not timings.tried and best in timings.medians and self._rested >= _TRIAL_STEPS
@@ -84,6 +85,7 @@ class DraftController:
         else:
             self._trial = speeds.index(max(speeds[1:]), 1)
         self._trial_steps, self._trial_timed, self._rested, timings.tried = _LONGEST_TRIAL, 0, 0, True
+        self._trial_size = size
         return self._trial
 
     def observe(self, sequences: int, accepted: Sequence[int], seconds: float, steady: bool = True) -> None:

@@ -60,6 +60,13 @@ def test_each_batch_size_has_its_own_number():
         assert (chosen[0] > 20) == (sequences == 128)
 
 
+def test_a_trial_at_the_end_of_one_burst_does_not_run_on_into_the_next():
+    controller, machine = DraftController(5), (0.5, lambda n: 1 + 0.9 * n, 20)
+    serve(controller, 100, 16, *machine)
+    assert serve(controller, 4, 2, *machine)[0][1] == 1  # the first step of a trial
+    assert serve(controller, 20, 16, *machine)[0] == {0: 20}
+
+
 def test_a_trial_ends_though_no_step_can_be_timed():
     controller = DraftController(2)
     while controller.choose(1):
