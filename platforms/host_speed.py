@@ -1,4 +1,4 @@
-"""The speed of this machine's cores and memory. It is measured in a fraction of a second, and kept for a day."""
+"""The speed of this machine's cores and memory. It is measured in about a second, and kept for a day."""
 
 import contextlib
 import functools
@@ -18,7 +18,9 @@ from polystage.platforms.folders import cache_folder
 _FORMAT = 1
 _NETWORK_GB_S = 1.0  # assumed
 _KEPT_SECONDS = 86_400
-_READ_BYTES, _SIDE, _TRIES = 1 << 29, 1024, 5
+_READ_BYTES, _SIDE = 1 << 29, 1024
+# Seconds. A virtual machine's bandwidth can stay a quarter lower for the first moments of a load.
+_READING, _MULTIPLYING = 1.2, 0.1
 
 
 class HostSpeed(NamedTuple):
@@ -57,14 +59,14 @@ def measure_host() -> HostSpeed:
     rows = max(_SIDE, min(_READ_BYTES, free_memory() // 8) // (4 * _SIDE))
     tall = np.ones((rows, _SIDE), np.float32)
     square, other = tall[:_SIDE], tall[-_SIDE:].copy()
-    reading, multiplying = _least(lambda: tall @ other[0]), _least(lambda: square @ other)
+    reading, multiplying = _least(lambda: tall @ other[0], _READING), _least(lambda: square @ other, _MULTIPLYING)
     return HostSpeed(tall.nbytes / reading / 1e9, 2 * _SIDE**3 / multiplying / 1e12)
 
 
-def _least(work: Callable[[], object]) -> float:
-    def timed() -> float:
-        began = time.perf_counter()
+def _least(work: Callable[[], object], seconds: float) -> float:
+    """The shortest time that it takes, in as many tries as begin within so long."""
+    times = [time.perf_counter()]
+    while times[-1] < times[0] + seconds:
         work()
-        return time.perf_counter() - began
-
-    return min(timed() for _ in range(_TRIES))
+        times.append(time.perf_counter())
+    return float(np.diff(times).min())
