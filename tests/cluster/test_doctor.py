@@ -28,6 +28,7 @@ def test_a_simulated_fleet_passes_and_says_that_it_is_simulated(tiny, tmp_path):
     assert re.search(r"Kernel matrix on card 0 \(ascend-910b\): ok \([\d.]+ ms, reference [\d.]+ ms\)", about_the_model)
 
 
+@pytest.mark.drill
 def test_a_kernel_that_crashes_or_is_wrong_is_named_and_the_rest_are_still_checked(tmp_path):
     result = polystage("doctor", env=with_faults(tmp_path, kernels=True), cwd=tmp_path)
     assert result.returncode == 1

@@ -187,6 +187,7 @@ def test_run_with_pictures_across_two_vendors(tiny, tmp_path):
     ) + "\n"
 
 
+@pytest.mark.drill
 def test_smolvlm_names_what_is_drawn():
     with Served(SMOLVLM, "--no-warm-spares", "--mm-processor-kwargs", '{"do_image_splitting": false}') as server:
         server.ready()
