@@ -201,7 +201,8 @@ def test_the_start_up_check_passes_them_and_catches_each_that_fails(ctx, monkeyp
 
     monkeypatch.setattr(launch, "program", refuse)
     kernels, notes = verified_kernels(ctx.kernels, bench)
-    kept = {name: getattr(ctx.kernels, name) for name in ("read", "latents", "delta")}  # not compiled, or unused
+    names = "read", "count", "dispatch", "latents", "delta"  # not compiled, or unused
+    kept = {name: getattr(ctx.kernels, name) for name in names}
     assert kernels == replace(REFERENCE, **kept)
     assert len(notes) == 5 and all("cannot compile" in note for note in notes)
 
