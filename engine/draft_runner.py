@@ -102,7 +102,7 @@ class DraftRunner:
         positions, slots = self._put(step.positions), self._put(step.slots)
         batch = Batch(tokens, positions, layouts[0], indices, slots, cache.states, previous=previous)
         hidden = self._drafter.embed(batch)
-        with self._ctx.mesh.rows.agreed(step.groups.rows if step.groups else (), 0 if step.dummy else None):
+        with self._ctx.mesh.rows.agreed(*step.agreed_rows):
             return graphs(layouts, step.positions, hidden) if graphs else self._drafter.forward(batch, hidden)
 
     def _place(self, slots: Ints, positions: Ints) -> Tensor:

@@ -63,6 +63,11 @@ class PackedStep:
         return self.sampled if self.scored is None else np.concatenate([self.sampled, self.scored])
 
     @property
+    def agreed_rows(self) -> tuple[list[int], int | None]:
+        """The arguments of ``ForwardRows.agreed``."""
+        return self.groups.rows if self.groups else [], 0 if self.dummy else None
+
+    @property
     def draft_rows(self) -> int:
         return sum(len(each.tokens) for each in self.draft_passes)
 
@@ -76,7 +81,7 @@ class PersistentBatch:
     """What a rank knows of the sequence in each slot. It must be given every step, in order."""
 
     def __init__(self, limits: EngineConfig, device: torch.device) -> None:
-        self._block_size, self._windows = limits.block_size, [0, *(each.window for each in limits.windows)]
+        self._block_size, self._windows = limits.block_size, limits.group_windows
         width = -(-limits.max_model_len // limits.block_size)
         self._tables = [PersistentBlockTable(limits.max_num_seqs, width, device) for _ in self._windows]
         # Async scheduling: the token that each sampled last, which the host may not know yet.

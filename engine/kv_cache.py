@@ -37,7 +37,7 @@ class KVCache:
     ) -> None:
         """The states numbered in ``whole`` keep their whole context even if they read only a window of it."""
         self._block_size, self._device = limits.block_size, ctx.device
-        self.whole, self._windows = whole, [0, *(each.window for each in limits.windows)]
+        self.whole, self._windows = whole, limits.group_windows
         # Like states are stacked, so that one call copies a sequence's for all layers.
         rows = limits.max_num_seqs + limits.snapshots
         self._stacks = {

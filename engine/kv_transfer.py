@@ -89,7 +89,7 @@ class Location:
 
     @classmethod
     def of(cls, sequence: Sequence, limits: EngineConfig) -> "Location":
-        tables = dict(zip((0, *(each.window for each in limits.windows)), sequence.tables, strict=True))
+        tables = dict(zip(limits.group_windows, sequence.tables, strict=True))
         # Until its first step, a sequence's state is still in the snapshot that it resumes from.
         row = sequence.slot if sequence.restore is None else limits.max_num_seqs + sequence.restore
         blocks = {window: list(table.blocks) for window, table in tables.items()}

@@ -87,7 +87,7 @@ class ModelRunner:
         batch = self._batch(step, tokens, layouts, indexed=not graphs or (self._revisits and mesh.first))
         hidden = self.model.embed(batch) if mesh.first else self._pipeline.receive(len(step.tokens))
         self.cache.copy_states(step.copies_before)
-        with mesh.rows.agreed(step.groups.rows if step.groups else (), 0 if step.dummy else None):
+        with mesh.rows.agreed(*step.agreed_rows):
             hidden = graphs(layouts, step.positions, hidden) if graphs else self.model.forward(batch, hidden)
         self.cache.copy_states(step.copies_after)
         if self._revisits and mesh.first:

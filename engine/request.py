@@ -178,3 +178,8 @@ class EngineConfig:
     windows: tuple[WindowPool, ...] = ()  # a layer whose window is not here holds its whole context
     snapshots: int = 0  # copies of a sequence's recurrent state, for the prefix cache and for rolling drafts back
     kv_cache_dtype: str = "auto"  # or "fp8" or "int8"
+
+    @property
+    def group_windows(self) -> list[int]:
+        """For each group of the KV cache. The first holds whole contexts, and has 0."""
+        return [0, *(each.window for each in self.windows)]

@@ -171,9 +171,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
-    drafter: tuple[str, str | None, str | None] | None = (
-        None  # as ``Options.drafter``, with its method and commit found
-    )
+    # As ``Options.drafter``, with its method and commit found.
+    drafter: tuple[str, str | None, str | None] | None = None
 
     @property
     def main(self) -> StagePlan:
