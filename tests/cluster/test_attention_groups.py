@@ -19,7 +19,7 @@ from polystage.placement.deployment import resolve
 from polystage.placement.options import Options
 from polystage.platforms.errors import PolystageError
 from tests.support.engines import prompt
-from tests.support.fake_ray import POISON, FakeRay, eventually, generate, ready, under_way
+from tests.support.fake_ray import POISON, FakeRay, eventually, generate, under_way
 from tests.support.faults import held_at_gate, order, with_faults
 from tests.support.plans import command, plan_on, real_config
 from tests.support.processes import Served, until
@@ -37,12 +37,7 @@ def drill(tiny):
     def run(script, cards=6, **options):
         flags = LAYOUT | {"dtype": "float32", "warm_spares": False} | options
         plan, cluster = plan_on(tiny("ernie-moe"), None, simulate=f"{cards}xascend-910b", **flags), FakeRay(cards)
-
-        async def launched():
-            await cluster.launch(plan)
-            await script(cluster, *await ready(await cluster.ingress("first"), await cluster.ingress("second")))
-
-        cluster.run(launched())
+        cluster.run_with_two_ingresses(plan, script)
 
     return run
 

@@ -11,7 +11,7 @@ from polystage.cluster.core.errors import Overloaded
 from polystage.cluster.core.request_context import request_context
 from polystage.cluster.frontend.cluster_view import ClusterView
 from polystage.engine.request import Request
-from tests.support.fake_ray import POISON, FakeRay, eventually, generate, ready, under_way
+from tests.support.fake_ray import POISON, FakeRay, eventually, generate, under_way
 from tests.support.plans import plan_on
 
 ANSWER = list(range(50))
@@ -25,12 +25,7 @@ def drill(tiny):
         sizes = {"data_parallel_size": 1, "max_num_seqs": 4, "warm_spares": False}
         plan = plan_on(tiny("llama"), None, simulate=f"{cards}xascend-910b", dtype="float32", **sizes | options)
         cluster = FakeRay(cards)
-
-        async def launched():
-            await cluster.launch(plan)
-            await script(cluster, *await ready(await cluster.ingress("first"), await cluster.ingress("second")))
-
-        cluster.run(launched())
+        cluster.run_with_two_ingresses(plan, script)
 
     return run
 

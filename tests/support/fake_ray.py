@@ -282,6 +282,15 @@ class FakeRay:
         for task in [task for task, owner in self._tasks.items() if owner == process]:
             task.cancel()
 
+    def run_with_two_ingresses(self, plan, script):
+        """Runs ``script(self, first, second)`` once they both serve the plan."""
+
+        async def launched():
+            await self.launch(plan)
+            await script(self, *await ready(await self.ingress("first"), await self.ingress("second")))
+
+        self.run(launched())
+
     def run(self, work):
         """The result of a coroutine."""
         now, wall = [time.monotonic()], time.time() - time.monotonic()
